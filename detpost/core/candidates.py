@@ -1,0 +1,100 @@
+"""One view of every model's output, and the contract that both post-processors keep.
+
+For each image, on either device and to the byte:
+
+1. Rows from `counts` on, rows whose `owners` entry is another image, and rows with a negative class id are padding.
+2. A row whose objectness is NaN or infinite is invalid and dropped. Objectness takes the activation too (unless that
+   is softmax); a row whose objectness is not above the floor is dropped unread.
+3. A class value that is NaN or infinite makes its row invalid and is skipped; the other classes still count.
+   A logit of minus infinity is only a probability of zero. A class id that is not finite drops its row as invalid.
+4. score = float32(activation, computed in float64) * objectness, the product in float32. The background class takes
+   part in the softmax sum and in nothing else.
+5. An entry is a row with its best class (the lowest on a tie), or with `multi_label` a row with any class. It passes
+   if its score is above the floor and its class is wanted. If its decoded box is not finite, the row is invalid and
+   dropped. A row counts as invalid once at most.
+6. Entries are visited by falling score, then row, then class. With `nms`, one is suppressed when an entry kept before,
+   of another row and of the same class (any class with `agnostic`), has shared / (a + b - shared) > iou in float32.
+   The visit ends at the first surviving entry that would make box number `max_det` + 1; `capped` tells whether that
+   entry is above `conf`.
+7. A kept row's first label is its first kept entry. Further labels are its other wanted classes above `conf` (with
+   `multi_label`, only its other kept entries) by falling score, then class, up to `top_k` labels in all.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A NumPy or a CuPy array, with any strides.
+Array: TypeAlias = Any
+
+Activation: TypeAlias = Literal["none", "sigmoid", "softmax"]
+
+# With v the row's box values, p its prior (x, y, w, h) and all arithmetic in float32 unless said:
+#   xyxy, yxyx     corners as given
+#   xywh           v0, v1, v0 + v2, v1 + v3
+#   cxcywh         v0 -+ v2 * 0.5, v1 -+ v3 * 0.5
+#   prior          cxcywh of: (v0 * variance0) * p.w + p.x, likewise y, float32(exp64(v2 * variance1)) * p.w, likewise h
+#   distribution   four runs of K logits; d = float32(sum of k * softmax64 over a run), or the value itself if K is 1;
+#                  p.x - d0 * p.w, p.y - d1 * p.h, p.x + d2 * p.w, p.y + d3 * p.h
+Coding: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution"]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """Borrowed views of a batch's outputs. They expire at the next inference."""
+
+    boxes: Array  # (B, N, 4), or (B, N, 4K) for distributions; any real type
+    scores: Array  # (B, N, C) float32 or float16; C is 1 where class_ids is given
+    objectness: Array | None = None  # (B, N), of the scores' type
+    class_ids: Array | None = None  # (B, N), any real type
+    counts: Array | None = None  # (B,), any real type: how many leading rows are real
+    owners: Array | None = None  # (B, N), any real type: the image that each row belongs to
+    priors: NDArray[np.float32] | None = None  # (N, 4), on the host; the same object while the input size stays
+    variances: tuple[float, float] = (1.0, 1.0)
+    coding: Coding = "cxcywh"
+    activation: Activation = "none"
+    background: int | None = None  # a column of the scores (never negative), or a class id, that means "no object"
+    nms: bool = True
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which candidates to keep. Thresholds are compared in float32."""
+
+    conf: float = 0.25
+    floor: float = 0.25  # at most conf
+    iou: float = 0.45
+    max_det: int = 300
+    top_k: int = 5
+    classes: tuple[int, ...] | None = None
+    agnostic: bool = False
+    multi_label: bool = False
+
+    @property
+    def floor32(self) -> np.float32:
+        return _threshold(self.floor)
+
+    @property
+    def conf32(self) -> np.float32:
+        return _threshold(self.conf)
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """One image's surviving rows in the order of their visit, as host arrays of their own."""
+
+    boxes: NDArray[np.float32]  # (n, 4) corners in the model's units
+    class_ids: NDArray[np.int32]  # (n, top_k), best first, padded with -1
+    scores: NDArray[np.float32]  # (n, top_k), padded with 0
+    capped: bool
+    invalid: int  # rows that held NaN or infinity
+
+
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+def _threshold(value: float) -> np.float32:
+    # CuPy's kernels flush subnormal numbers to zero, so neither device lets them pass.
+    return np.float32(max(value, _SMALLEST_NORMAL))

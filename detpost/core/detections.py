@@ -1,0 +1,98 @@
+"""What was found in one picture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Ints: TypeAlias = NDArray[np.integer[Any]]
+
+BOX_DECIMALS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """Parallel arrays, one row a box. Index with a slice, a mask or indices to get a subset.
+
+    A detector gives float32; what is read from a file is float64, so that no digit is lost.
+    """
+
+    boxes: Floats  # (n, 4) left, top, right, bottom
+    top_classes: Ints  # (n, k) best first, padded with -1
+    top_scores: Floats  # (n, k) padded with 0
+    names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    capped: bool = False  # max_det cut boxes off
+    invalid: int = 0  # rows of the model's output that held NaN or infinity
+
+    @classmethod
+    def of(cls, boxes: Any, scores: Any, class_ids: Any, names: Mapping[int, str] | None = None) -> "Detections":
+        """Build from array-likes, one label a box."""
+        return cls(
+            np.asarray(boxes, np.float64).reshape(-1, 4),
+            np.asarray(class_ids, np.int64).reshape(-1, 1),
+            np.asarray(scores, np.float64).reshape(-1, 1),
+            {} if names is None else names,
+        )
+
+    @classmethod
+    def empty(cls) -> "Detections":
+        return cls.of([], [], [])
+
+    def __post_init__(self) -> None:
+        count = len(self.boxes)
+        labels = self.top_classes.shape
+        if self.boxes.shape != (count, 4) or labels != self.top_scores.shape or labels[:-1] != (count,):
+            shapes = self.boxes.shape, labels, self.top_scores.shape
+            raise ValueError(f"expected boxes (n, 4), classes (n, k) and scores (n, k), found {shapes}")
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, index: Any) -> "Detections":
+        if isinstance(index, int | np.integer):
+            index = [index]
+        rows = self.boxes[index], self.top_classes[index], self.top_scores[index]
+        return Detections(*rows, self.names, self.capped, self.invalid)
+
+    @property
+    def scores(self) -> Floats:
+        return self.top_scores[:, 0]
+
+    @property
+    def class_ids(self) -> Ints:
+        return self.top_classes[:, 0]
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label(class_id) for class_id in self.class_ids.tolist()]
+
+    def label(self, class_id: int) -> str:
+        """Return the class's name, or its id as text if it has none."""
+        return self.names.get(class_id) or str(class_id)
+
+    def also(self, index: int) -> list[tuple[int, float]]:
+        """Return a box's further labels as (class id, score), by falling score."""
+        pairs = zip(self.top_classes[index, 1:].tolist(), self.top_scores[index, 1:].tolist(), strict=True)
+        return [pair for pair in pairs if pair[0] >= 0]
+
+    def with_boxes(self, boxes: Floats) -> "Detections":
+        return replace(self, boxes=boxes)
+
+    def in_report_order(self) -> "Detections":
+        return self[report_order(self.boxes, self.scores, self.class_ids)]
+
+
+def printed_boxes(boxes: Floats) -> Floats:
+    """Round to whole pixels by way of the stored decimals, so that a report can be rebuilt from its records."""
+    unit = 10.0**BOX_DECIMALS
+    whole: Floats = np.rint(np.rint(np.multiply(boxes, unit, dtype=np.float64)) / unit)
+    return whole
+
+
+def report_order(boxes: Floats, scores: Floats, class_ids: Ints) -> Ints:
+    """Sort by left edge as printed, then top, right, bottom, falling score and class id."""
+    left, top, right, bottom = printed_boxes(boxes).T
+    return np.lexsort((class_ids, -scores, bottom, right, top, left))

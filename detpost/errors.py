@@ -1,0 +1,34 @@
+"""Errors that a user can act on. Each message names the thing, what was found and the next step."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DetpostError(Exception):
+    """The job cannot be done. The command line prints the message and exits with 2."""
+
+
+class UsageError(DetpostError, ValueError):
+    """An option or argument has a value that makes no sense."""
+
+
+class ModelError(DetpostError):
+    """A model or its card cannot be found, loaded or understood."""
+
+
+class ImageError(DetpostError):
+    """One picture cannot be used. The message holds no path, since it goes into reports."""
+
+
+class FormatError(DetpostError):
+    """A file of detections, labels or names is malformed."""
+
+
+class DeviceError(DetpostError):
+    """The device that was asked for cannot do the work."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return " (did you mean 'x'?)" if a choice resembles the word, else nothing."""
+    close = get_close_matches(word, list(choices), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

@@ -1,0 +1,1 @@
+"""What a model is, and how to feed and read it."""

@@ -1,0 +1,1 @@
+"""From a model's candidates to detections, on the CPU or on CUDA."""
