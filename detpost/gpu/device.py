@@ -1,0 +1,137 @@
+"""One card and one stream. Nothing else in the package touches CuPy."""
+
+import ctypes
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from detpost.core.candidates import Array
+from detpost.errors import DeviceError
+from detpost.gpu.kernels import OPTIONS, Program
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: a toolkit without a driver
+
+
+def present() -> bool:
+    """Whether an NVIDIA driver with a card seems to be there. A broken driver counts, so that its fault gets told."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return False
+    return driver.cuInit(0) not in (_NO_DEVICE, _STUB_LIBRARY)
+
+
+def _import_cupy() -> Any:
+    try:
+        with warnings.catch_warnings():
+            # CuPy warns when there is no system-wide toolkit, although the CUDA wheels serve it as well.
+            warnings.filterwarnings("ignore", "CUDA path could not be detected")
+            import cupy
+    except ImportError as error:
+        reason = "is not installed" if error.name == "cupy" else f"cannot be loaded ({' '.join(str(error).split())})"
+        raise DeviceError(f"CuPy {reason}; run: pip install 'detpost[cuda]'") from error
+    return cupy
+
+
+class Gpu:
+    """Memory, copies and launches, all ordered on one stream. Any thread may call it."""
+
+    ort_device = "cuda"
+
+    def __init__(self, index: int = 0) -> None:
+        self._cupy = cupy = _import_cupy()
+        self._runtime = cupy.cuda.runtime
+        self._kernels: dict[tuple[Program, str], Any] = {}
+        self._modules: dict[Program, Any] = {}
+        self.index = index
+        try:
+            count = self._runtime.getDeviceCount()
+            if not 0 <= index < count:
+                raise DeviceError(f"there is no CUDA card {index}: found {count}, numbered from 0")
+            self._device = cupy.cuda.Device(index)
+            with self._device:
+                self._stream = cupy.cuda.Stream(non_blocking=True)
+            self.name: str = self._runtime.getDeviceProperties(index)["name"].decode(errors="replace")
+        except RuntimeError as error:
+            raise DeviceError(f"CUDA cannot start ({error}); check the card and its driver with nvidia-smi") from error
+        self.stream_ptr: int = self._stream.ptr
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        with self._device, self._stream:
+            return self._cupy.empty(shape, dtype)
+
+    def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Return page-locked host memory, the only kind that is copied without blocking."""
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        with self._device:
+            return np.ndarray(shape, dtype, buffer=self._cupy.cuda.alloc_pinned_memory(max(size, 1)))
+
+    def upload(self, device_array: Array, host_array: NDArray[Any]) -> None:
+        """Queue a copy to the card. A pinned source must stay unchanged until the next `wait`."""
+        size = _same_bytes(device_array, host_array)
+        self._transfer(device_array.data.ptr, host_array.ctypes.data, size, self._runtime.memcpyHostToDevice)
+
+    def download(self, pinned_array: NDArray[Any], device_array: Array) -> None:
+        """Queue a copy to the host, which can be read after `wait`."""
+        size = _same_bytes(device_array, pinned_array)
+        self._transfer(pinned_array.ctypes.data, device_array.data.ptr, size, self._runtime.memcpyDeviceToHost)
+
+    def copy(self, target_view: Array, source_view: Array) -> None:
+        """Queue a copy between device arrays of any strides, casting to the target's type."""
+        with self._device, self._stream:
+            self._cupy.copyto(target_view, source_view, casting="unsafe")
+
+    def pointer(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def launch(self, program: Program, name: str, grid: tuple[int, ...], threads: int, *arguments: Any) -> None:
+        """Queue a kernel. Arguments are device arrays, NumPy scalars, or one-element record arrays for structs."""
+        if 0 in grid:  # CuPy would run one block
+            return
+        with self._device, self._stream:
+            kernel = self._kernels.get((program, name)) or self._compile(program, name)
+            kernel(grid, (threads,), arguments)
+
+    def wait(self) -> None:
+        with self._device:
+            self._stream.synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        """Return the card's free and total bytes."""
+        with self._device:
+            free, total = self._runtime.memGetInfo()
+        return free, total
+
+    def release(self) -> None:
+        """Give the memory of arrays that are gone back to the driver."""
+        self.wait()
+        with self._device:
+            self._cupy.get_default_memory_pool().free_all_blocks()
+            self._cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+    def _transfer(self, target: int, source: int, size: int, kind: int) -> None:
+        if size:
+            with self._device:
+                self._runtime.memcpyAsync(target, source, size, kind, self.stream_ptr)
+
+    def _compile(self, program: Program, name: str) -> Any:
+        try:
+            if program not in self._modules:
+                self._modules[program] = self._cupy.RawModule(code=program.source(), options=OPTIONS)
+            kernel = self._kernels[program, name] = self._modules[program].get_function(name)
+        except (RuntimeError, OSError, self._cupy.cuda.compiler.CompileException) as error:
+            raise DeviceError(
+                f"{program.path} cannot be compiled for {self.name} ({error}); use --post-device cpu"
+            ) from error
+        return kernel
+
+
+def _same_bytes(device_array: Array, host_array: NDArray[Any]) -> int:
+    assert device_array.flags.c_contiguous and host_array.flags.c_contiguous, "a transfer needs contiguous arrays"
+    assert device_array.nbytes == host_array.nbytes, "a transfer needs arrays of equal size"
+    return host_array.nbytes
