@@ -1,0 +1,151 @@
+"""Tell a picture's format, size and orientation from its bytes, without decoding it."""
+
+import io
+import re
+import struct
+import threading
+import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import BinaryIO
+
+from PIL import Image
+
+from detpost.errors import ImageError
+
+# Format, how its files start, and the Pillow class that reads it. Image.open would import every plug-in
+# and apply Pillow's pixel limit in place of ours.
+_FORMATS = (
+    ("JPEG", rb"\xff\xd8\xff", "PIL.JpegImagePlugin:JpegImageFile"),
+    ("PNG", rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin:PngImageFile"),
+    ("WebP", rb"RIFF....WEBP", "PIL.WebPImagePlugin:WebPImageFile"),
+    ("TIFF", rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin:TiffImageFile"),
+    ("BMP", rb"BM.{12}.\0\0\0", "PIL.BmpImagePlugin:BmpImageFile"),
+    ("GIF", rb"GIF8[79]a", "PIL.GifImagePlugin:GifImageFile"),
+    ("AVIF", rb"....ftyp(....)*avi[fs]", "PIL.AvifImagePlugin:AvifImageFile"),
+    ("HEIF", rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif:HeifImageFile"),
+    ("JPEG 2000", rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", "PIL.Jpeg2KImagePlugin:Jpeg2KImageFile"),
+    ("PNM", rb"P[1-6]\s", "PIL.PpmImagePlugin:PpmImageFile"),
+)
+_ORIENTATION_TAG = 0x0112
+_PNG_SIGNATURE_SIZE = 8
+_PNG_ORIENTATION_TEXTS = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")
+_PILLOW_LIMIT_LOCK = threading.Lock()
+
+# Odd metadata is no reason to alarm anyone, and catch_warnings is not safe among threads.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.\w+ImagePlugin")
+
+
+@dataclass(frozen=True)
+class Header:
+    format: str
+    image: Image.Image  # opened, not yet decoded
+    orientation: int  # the EXIF turn, 1 to 8, that the decoded pixels still need
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        width, height = self.image.size
+        return (height, width) if self.orientation >= 5 else (width, height)
+
+
+def read_header(file: BinaryIO) -> Header:
+    """Parse the header. The file must stay open for as long as the header's image is used."""
+    start = file.read(64)
+    if not start:
+        raise ImageError("the file is empty")
+    for name, signature, reader in _FORMATS:
+        if re.match(signature, start, re.DOTALL):
+            module, _, attribute = reader.partition(":")
+            opener = getattr(import_module(module), attribute)
+            file.seek(0)
+            with decoding(name):
+                image = opener(io.BytesIO(_png_metadata(file)) if name == "PNG" else file)
+            return Header(name, image, _orientation(name, image))
+    raise ImageError(f"not a picture in a known format ({', '.join(row[0] for row in _FORMATS)})")
+
+
+@contextmanager
+def decoding(format_name: str) -> Iterator[None]:
+    """Turn whatever a decoder raises on bad data, which is no one class, into an ImageError."""
+    try:
+        yield
+    except ImageError:
+        raise
+    except MemoryError as error:
+        raise ImageError("there is not enough memory to decode the picture") from error
+    except Exception as error:
+        if re.search("truncated|premature end|end of file|not enough", str(error), re.IGNORECASE):
+            raise ends_early(format_name) from error
+        raise ImageError(f"the {format_name} data is damaged, or of a kind that cannot be read") from error
+
+
+def ends_early(format_name: str) -> ImageError:
+    return ImageError(f"the {format_name} data ends early")
+
+
+def load_pixels(image: Image.Image) -> None:
+    """Decode with Pillow. Its process-wide pixel limit is lifted only while a larger picture loads."""
+    with _PILLOW_LIMIT_LOCK:
+        limit = Image.MAX_IMAGE_PIXELS
+        if limit is not None and image.width * image.height > limit:
+            Image.MAX_IMAGE_PIXELS = None
+            try:
+                image.load()
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+    image.load()
+
+
+def png_pixel_chunks(file: BinaryIO) -> bytes:
+    """Return the PNG with only the chunks that hold pixels, each verified: libpng prints its complaints."""
+    file.seek(0)
+    parts = [file.read(_PNG_SIGNATURE_SIZE)]
+    for kind, size in _png_chunks(file):
+        if kind in (b"IHDR", b"PLTE", b"IDAT", b"IEND"):
+            chunk = file.read(size)
+            if zlib.crc32(memoryview(chunk)[4:-4]) != int.from_bytes(chunk[-4:]):
+                raise ImageError("the PNG data is damaged")
+            parts.append(chunk)
+    return b"".join(parts)
+
+
+def _png_metadata(file: BinaryIO) -> bytes:
+    """Return the PNG without its pixels. The orientation may follow them, and Pillow would decode to get there."""
+    parts = [file.read(_PNG_SIGNATURE_SIZE)]
+    for kind, size in _png_chunks(file):
+        if kind in (b"IHDR", b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+            chunk = file.read(size)
+            if kind in (b"IHDR", b"eXIf") or chunk.startswith(_PNG_ORIENTATION_TEXTS, 8):
+                parts.append(chunk)
+    return b"".join(parts) + b"\0\0\0\0IDAT"
+
+
+def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
+    """Yield each chunk's kind and whole size, with the file at the chunk's start."""
+    end = file.seek(0, io.SEEK_END)
+    position, kind = _PNG_SIGNATURE_SIZE, b""
+    while kind != b"IEND":
+        file.seek(position)
+        length, kind = struct.unpack(">I4s", file.read(8).ljust(8))
+        size = length + 12
+        if position + size > end:
+            raise ends_early("PNG")
+        file.seek(position)
+        yield kind, size
+        position += size
+
+
+def _orientation(format_name: str, image: Image.Image) -> int:
+    if format_name in ("TIFF", "HEIF"):  # their readers turn the pixels themselves
+        return 1
+    if format_name == "JPEG":  # viewers heed only EXIF here
+        image.info.pop("xmp", None)
+    with suppress(Exception):  # like a viewer, show a picture with unreadable EXIF as it is stored
+        # The base method, because the PNG reader's own would decode the picture.
+        orientation = Image.Image.getexif(image).get(_ORIENTATION_TAG, 1)
+        if orientation in range(1, 9):
+            return int(orientation)
+    return 1
