@@ -1,0 +1,73 @@
+"""Class names: reading them, and finding a class by its name."""
+
+import ast
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from detpost.core.text import read_text
+from detpost.errors import FormatError, UsageError, suggestion
+
+MAX_CLASSES = 100_000
+MAX_NAMES_BYTES = 8 * 2**20
+
+
+def names_from_value(value: Any) -> tuple[str, ...]:
+    """Accept a list of names or a mapping from ids to names. Ids that are left out get an empty name."""
+    if isinstance(value, Mapping):
+        try:
+            by_id = {int(class_id): name for class_id, name in value.items()}
+        except (TypeError, ValueError, OverflowError):
+            raise FormatError("expected a list of names, or class ids with a name each") from None
+        if not all(0 <= class_id < MAX_CLASSES for class_id in by_id):
+            raise FormatError(f"class ids must be from 0 to {MAX_CLASSES - 1:,}")
+        value = [by_id.get(class_id, "") for class_id in range(max(by_id, default=-1) + 1)]
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str | int | float) for name in value):
+        raise FormatError("expected a list of names, or class ids with a name each")
+    if not 0 < len(value) <= MAX_CLASSES:
+        raise FormatError(f"expected from 1 to {MAX_CLASSES:,} names, found {len(value):,}")
+    return tuple(map(str, value))
+
+
+def names_from_metadata(text: str) -> tuple[str, ...]:
+    """Read the JSON or the Python literal that exporters store. Nothing is evaluated."""
+    if len(text) > MAX_NAMES_BYTES:
+        raise FormatError(f"the text is longer than {MAX_NAMES_BYTES // 2**20} MiB")
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return names_from_value(parse(text.strip()))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise FormatError("it is neither a JSON nor a Python list or dictionary of names")
+
+
+def read_names(path: Path) -> tuple[str, ...]:
+    lines = read_text(path, MAX_NAMES_BYTES).strip().split("\n")
+    return names_from_value([line.strip() for line in lines])
+
+
+def class_ids_for(
+    wanted: str | int | Sequence[str | int], names: Mapping[int, str], count: int | None = None
+) -> tuple[int, ...]:
+    """Turn the value of --classes into ids. A name wins over an id, since a class may be called "7"."""
+    items: Iterable[str | int] = (
+        wanted.split(",") if isinstance(wanted, str) else wanted if isinstance(wanted, Iterable) else [wanted]
+    )
+    found: set[int] = set()
+    for item in items:
+        word = str(item).strip()
+        named = [class_id for class_id, name in names.items() if name == word]
+        named = named or [class_id for class_id, name in names.items() if name.casefold() == word.casefold()]
+        if named and isinstance(item, str):
+            found.update(named)
+        elif word.isascii() and word.isdigit() and len(word) < 10:
+            if count is not None and int(word) >= count:
+                raise UsageError(f"--classes: there is no class {word}; the ids go from 0 to {count - 1}")
+            found.add(int(word))
+        elif word:
+            hint = suggestion(word, names.values()) if names else "; the classes have no names, so give ids or --names"
+            raise UsageError(f"--classes: there is no class {word!r}{hint}")
+    if not found:
+        raise UsageError("--classes is empty; give names or ids, separated by commas")
+    return tuple(sorted(found))

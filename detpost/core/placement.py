@@ -1,0 +1,37 @@
+"""Where a picture lies in the model's input, and the way back."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from detpost.core.detections import Floats
+
+# What a model's box values count: pixels of its input, fractions of its input, or pixels of the original picture.
+Units: TypeAlias = Literal["input", "fraction", "image"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    image_wh: tuple[int, int]
+    input_wh: tuple[int, int]
+    resized_wh: tuple[int, int]
+    offset_xy: tuple[int, int] = (0, 0)
+
+    @property
+    def scale_xy(self) -> tuple[float, float]:
+        return self.resized_wh[0] / self.image_wh[0], self.resized_wh[1] / self.image_wh[1]
+
+    @property
+    def canvas_wh(self) -> tuple[int, int]:
+        """The whole input, padding included, in pixels of the picture."""
+        scale_x, scale_y = self.scale_xy
+        return round(self.input_wh[0] / scale_x), round(self.input_wh[1] / scale_y)
+
+    def to_image(self, boxes: Floats, units: Units) -> Floats:
+        """Undo scale and padding, and clip to the picture."""
+        extent = {"input": self.input_wh, "fraction": (1, 1), "image": self.canvas_wh}[units]
+        in_input = boxes.reshape(-1, 2, 2) * np.divide(self.input_wh, extent)
+        in_image = np.clip((in_input - self.offset_xy) / self.scale_xy, 0, self.image_wh)
+        # Adding zero turns -0.0 into 0.0.
+        return in_image.reshape(-1, 4).astype(np.float32) + np.float32(0)  # type: ignore[no-any-return]

@@ -1,0 +1,44 @@
+"""Users' text in files and in line-based output."""
+
+import codecs
+import re
+from pathlib import Path
+
+from detpost.errors import FormatError
+
+# Controls, line separators, direction overrides, and the surrogates that stand for bytes which are not UTF-8.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SHORT = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
+
+
+def escape(text: str) -> str:
+    """Make text safe as part of one printed line."""
+    return _UNSAFE.sub(_escaped, text)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    if 0xDC80 <= code <= 0xDCFF:
+        return f"\\x{code - 0xDC00:02x}"
+    return _SHORT.get(match[0]) or (f"\\x{code:02x}" if code < 0x80 else f"\\u{code:04x}")
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """Read UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it, with any line ends."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1) if path.stat().st_size <= most_bytes else None
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error
+    if content is None or len(content) > most_bytes:
+        raise FormatError(f"{path} is larger than {most_bytes // 2**20} MiB, the limit for this kind of file")
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise FormatError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
