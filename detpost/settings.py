@@ -1,0 +1,123 @@
+"""The options of a detector, their defaults and their checks. Standard library only: the command line imports it."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+from detpost.errors import UsageError, suggestion
+
+DEFAULT_MODEL = "detr-resnet-50"
+DEFAULT_CONF = 0.25
+MAX_SIDE = 16_384
+MAX_DET = 1_000_000
+MAX_TOP_K = 2_000
+MAX_BATCH = 1_024
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Size: TypeAlias = int | str | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves the choice to the model's card or to detpost."""
+
+    conf: float | None = None
+    floor: float | None = None
+    iou: float = 0.45
+    max_det: int = 300
+    top_k: int = 5
+    classes: str | int | Sequence[str | int] | None = None
+    agnostic_nms: bool = False
+    multi_label: bool = False
+
+    card: PathLike | None = None
+    layout: str | None = None
+    names: PathLike | Sequence[str] | None = None
+    imgsz: Size | None = None
+    resize: str | None = None
+    interpolation: str | None = None
+    pad: int | None = None
+    color: str | None = None
+    divide: float | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+    device: str | int = "auto"
+    post_device: str | int | None = None
+    batch: int | None = None
+    workers: int | None = None
+
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> "Settings":
+        known = [field.name for field in fields(cls)]
+        for name in options:
+            if name not in known:
+                raise UsageError(f"unknown option {name!r}{suggestion(name, known)}")
+        return cls(**{name: value for name, value in options.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name in ("conf", "floor", "iou"):
+            check_fraction(name, getattr(self, name))
+        for name, most in (("max_det", MAX_DET), ("top_k", MAX_TOP_K), ("batch", MAX_BATCH), ("workers", MAX_BATCH)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and 1 <= int(value) <= most):
+                raise UsageError(f"{_flag(name)} must be a whole number from 1 to {most:,}, not {value!r}")
+        if self.imgsz is not None:
+            parse_size(self.imgsz)
+        parse_device(self.device)
+        if self.post_device is not None:
+            parse_device(self.post_device, "--post-device")
+
+    def thresholds(self, card_conf: float | None = None) -> tuple[float, float]:
+        """Return conf and floor."""
+        conf = next(value for value in (self.conf, card_conf, DEFAULT_CONF) if value is not None)
+        if self.floor is not None and self.floor > conf:
+            raise UsageError(f"--floor {self.floor:g} is above --conf {conf:g}; the floor is the lower of the two")
+        return float(conf), float(conf / 2 if self.floor is None else self.floor)
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "auto", "cpu" or "cuda"
+    index: int = 0
+
+    def __str__(self) -> str:
+        return f"cuda:{self.index}" if self.kind == "cuda" else self.kind
+
+
+def parse_device(value: str | int, flag: str = "--device") -> Device:
+    text = str(value).strip().lower()
+    if text in ("auto", "cpu", "cuda"):
+        return Device(text)
+    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", text):
+        return Device("cuda", int(match[1]))
+    raise UsageError(f"{flag} must be auto, cpu, cuda, cuda:N or N, not {value!r}")
+
+
+def parse_size(value: Size, what: str = "--imgsz", most: int = MAX_SIDE) -> tuple[int, int]:
+    """Read 640, "640", "640x480" or (640, 480) as width and height."""
+    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    match = re.fullmatch(r"([0-9]{1,9})(?:x([0-9]{1,9}))?", text.strip().lower())
+    sides = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not all(1 <= side <= most for side in sides):
+        raise UsageError(f"{what} must be N or WIDTHxHEIGHT with sides from 1 to {most:,}, not {value!r}")
+    return sides
+
+
+def check_fraction(name: str, value: object) -> None:
+    if value is None or (isinstance(value, Real) and 0 <= float(value) <= 1):
+        return
+    percent = isinstance(value, Real) and 1 < float(value) <= 100
+    hint = f" (for {value:g}%, write {float(value) / 100:g})" if isinstance(value, Real) and percent else ""
+    raise UsageError(f"{_flag(name)} must be a number from 0 to 1, not {value!r}{hint}")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
