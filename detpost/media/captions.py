@@ -16,22 +16,22 @@ Mask: TypeAlias = NDArray[np.uint8]
 Box: TypeAlias = Sequence[int]  # left, top, right, bottom; the last two lie just outside
 
 _MAX_NAME_LENGTH = 80
-_MAX_CACHED_SIZE = 64  # larger text would fill the cache with megabytes, and is cheap beside its picture
+_MAX_SMALL_SIZE = 48  # larger text takes far more memory, so less of it is kept
 
 
 def caption_mask(labels: Sequence[tuple[str, str]], size: int, font: Path | None, max_width: int) -> Mask:
     """Render (name, score) pairs on a line. If it is too wide, further labels go first, then the name's end."""
-    render = _cached_piece if size <= _MAX_CACHED_SIZE else _piece
     margin = _margin(size)
     room = max_width - 2 * margin.shape[1]
     # Names and scores are rendered apart, since each recurs far more often than their pairs do.
     pieces: list[Mask] = []
     for name, score in labels:
-        added = [render(text, size, font) for text in (", " if pieces else "", name, score) if text]
+        added = [_piece(", ", size, font)] if pieces else []
+        added += [_piece(name, size, font), *_score(score, size, font)]
         width = sum(piece.shape[1] for piece in added)
         if width > room:
             if pieces:
-                added = [render(", …", size, font)]
+                added = [_piece(", …", size, font)]
                 pieces += added if added[0].shape[1] <= room else []
             else:
                 pieces = _shortened(name, added[1:], size, font, room)
@@ -42,7 +42,7 @@ def caption_mask(labels: Sequence[tuple[str, str]], size: int, font: Path | None
 
 
 def _shortened(name: str, score: list[Mask], size: int, font: Path | None, room: int) -> list[Mask]:
-    whole, ellipsis = _cached_piece(name, size, font), _cached_piece("…", size, font)
+    whole, ellipsis = _piece(name, size, font), _piece("…", size, font)
     score_width = sum(piece.shape[1] for piece in score)
     if room - score_width < 4 * size:  # the name says more than the score
         score, score_width = [], 0
@@ -55,13 +55,23 @@ def _shortened(name: str, score: list[Mask], size: int, font: Path | None, room:
 
 
 def _piece(text: str, size: int, font: Path | None) -> Mask:
+    return (_small_text if size <= _MAX_SMALL_SIZE else _large_text)(text, size, font)
+
+
+def _score(text: str, size: int, font: Path | None) -> list[Mask]:
+    """Set a score from single characters, so that a dozen renderings serve every score."""
+    return [_piece(character, size, font) for character in text]
+
+
+def _render(text: str, size: int, font: Path | None) -> Mask:
     if len(text) > _MAX_NAME_LENGTH:
         text = text[: _MAX_NAME_LENGTH - 1] + "…"
     visible = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
     return render_text(unicodedata.normalize("NFC", "".join(visible)), size, font)
 
 
-_cached_piece = lru_cache(maxsize=2048)(_piece)
+_small_text = lru_cache(maxsize=2048)(_render)
+_large_text = lru_cache(maxsize=128)(_render)
 
 
 @lru_cache(maxsize=64)

@@ -9,7 +9,7 @@ Color: TypeAlias = tuple[int, int, int]
 # Neighbours differ in hue and brightness, since classes with close ids tend to share a picture.
 _PALETTE = (
     *(0x1F5FFF, 0xFFD60A, 0xE0192D, 0x19D3F5, 0xFF8A14, 0x8A2BE2, 0x7CE82B, 0xFF5FC8, 0x00806E, 0xFFB8A0),
-    *(0x2B2F9E, 0x2EF0B0, 0xA3124F, 0xC9B3FF, 0x8F5410, 0x8FC7FF, 0xC814B4, 0xE4F57A, 0x1B7F24, 0xFF7066),
+    *(0x2B2F9E, 0x2EF0B0, 0xA3124F, 0xC9B3FF, 0x8F5410, 0x8FC7FF, 0xC814B4, 0xE4F57A, 0x12B03C, 0xFF7066),
 )
 _GOLDEN_RATIO = 0.6180339887498949
 _SHADES = ((0.85, 1.0), (0.9, 0.65), (0.45, 1.0))  # saturation and value

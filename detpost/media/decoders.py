@@ -6,7 +6,7 @@ from typing import Any, BinaryIO, TypeAlias, cast
 
 import cv2
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -93,7 +93,7 @@ def _to_8_bits(samples: NDArray[Any]) -> Pixels:
     known = samples[np.isfinite(samples)] if is_float else samples
     low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
     if not is_float and low >= 0 and high < 1 << 16 and (high >= _LOW_RANGE or low == high):
-        return (samples >> 8).astype(np.uint8)
+        return np.asarray(samples >> 8, np.uint8)
     if (is_float and low >= 0 and high <= 1) or low == high:
         low, high = 0.0, 1.0
     scaled = np.nan_to_num(samples.astype(np.float32), copy=False, nan=low).clip(low, high)

@@ -18,7 +18,8 @@ from detpost.media.fonts import check_font, line_height
 __all__ = ["Style", "check_style", "class_color", "draw"]
 
 MAX_STYLE_PIXELS = 1000
-_MIN_FONT_SIZE = 9
+_MIN_FONT_SIZE = 7
+_MIN_EMS_FOR_SCORES = 10  # in a narrower picture, captions with scores would hide all of it
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def check_style(style: Style) -> None:
         check_font(Path(style.font))
 
 
-def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style()) -> NDArray[np.uint8]:  # noqa: B008
+def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style()) -> NDArray[np.uint8]:
     """Return a copy of the (height, width, 3) BGR pixels with the boxes drawn on it, weakest first."""
     check_style(style)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
@@ -66,9 +67,9 @@ def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style
 
 
 def _font_size(extent: float, height: int) -> int:
-    size = max(_MIN_FONT_SIZE, round(5 + extent / 62))
+    size = max(_MIN_FONT_SIZE, round(5.5 + extent / 62))
     size -= size % (1 << max(0, size.bit_length() - 4))  # few distinct sizes, so that cached text is reused
-    while size > _MIN_FONT_SIZE // 2 and line_height(size) > height:
+    while size > _MIN_FONT_SIZE and line_height(size) > height:
         size -= 1
     return size
 
@@ -91,10 +92,11 @@ def _captions(
 ) -> list[tuple[Mask, int, int]]:
     font = None if style.font is None else Path(style.font)
     placer = CaptionPlacer(width, height, size)
+    with_scores = style.scores and width >= _MIN_EMS_FOR_SCORES * size
     captions = []
     for box, class_ids, scores in zip(boxes, ranked.top_classes.tolist(), ranked.top_scores.tolist(), strict=True):
         labels = [
-            (ranked.label(class_id), f" {score:.0%}" if style.scores else "")
+            (ranked.label(class_id), f" {score:.0%}" if with_scores else "")
             for class_id, score in zip(class_ids, scores, strict=True)
             if class_id >= 0
         ]

@@ -6,13 +6,13 @@ import threading
 import unicodedata
 from functools import cache, lru_cache
 from io import BytesIO
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 
-import font_roboto
+import font_roboto  # type: ignore[import-untyped]
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, features
 
 from detpost.errors import UsageError
 
@@ -23,6 +23,7 @@ _NO_CHARACTER = "\U0010ffff"  # in no font, so it shows a font's mark for a miss
 _PREFERRED = ("notosanscjk", "notosans", "segoeui", "msyh", "malgun", "pingfang", "arial unicode", "dejavusans")
 _LOCK = threading.Lock()  # a FreeType face serves one thread at a time
 
+_announced: set[str] = set()
 logger = logging.getLogger("detpost")
 
 
@@ -44,7 +45,7 @@ def render_text(text: str, size: int, font: Path | None) -> NDArray[np.uint8]:
     with _LOCK:
         runs = [(run, _face(path, size)) for run, path in _runs(text, font)]
         widths = [round(face.getlength(run)) for run, face in runs]
-        image = Image.new("L", (sum(widths) + 1, line_height(size)))
+        image = Image.new("L", (max(sum(widths), 1), line_height(size)))
         pen, left = ImageDraw.Draw(image), 0
         for (run, face), width in zip(runs, widths, strict=True):
             pen.text((left, size), run, 255, face, anchor="ls")
@@ -56,10 +57,10 @@ def _runs(text: str, font: Path | None) -> list[tuple[str, Path]]:
     """Split the text by font. One font for all of it is best: joining and direction stop at a run's end."""
     chosen = [_font_for(character, font) for character in text]
     if None in chosen:
-        _warn_once("no font has all the characters of a caption, so some are drawn as boxes; pass one with --font")
+        _warn_once("glyphs", f"no font has all the characters of {text!r}, so some are drawn as boxes; use --font")
     right_to_left = any(unicodedata.bidirectional(character) in ("R", "AL") for character in text)
-    if right_to_left and _face(_BUILT_IN, _PROBE_SIZE).layout_engine != ImageFont.Layout.RAQM:
-        _warn_once("right-to-left captions are drawn in the wrong order; install the FriBiDi library")
+    if right_to_left and not features.check_feature("raqm"):
+        _warn_once("direction", "right-to-left captions are drawn in the wrong order; install the FriBiDi library")
     for path in dict.fromkeys(chosen):
         if path and font in (None, path) and all(_has_glyph(path, character) for character in text):
             return [(text, path)]
@@ -69,7 +70,7 @@ def _runs(text: str, font: Path | None) -> list[tuple[str, Path]]:
 
 @lru_cache(maxsize=8192)
 def _font_for(character: str, font: Path | None) -> Path | None:
-    for path in chain([font] if font else [], [_BUILT_IN]):
+    for path in (font, _BUILT_IN) if font else (_BUILT_IN,):
         if _has_glyph(path, character):
             return path
     return next((path for path in _system_fonts() if _has_glyph(path, character)), None)
@@ -89,6 +90,8 @@ def _has_glyph(path: Path, character: str) -> bool:
 
 @lru_cache(maxsize=32)
 def _face(path: Path, size: int, layout: ImageFont.Layout | None = None) -> ImageFont.FreeTypeFont:
+    if path == _BUILT_IN:  # its scripts need no shaping, and so look the same with and without FriBiDi
+        layout = ImageFont.Layout.BASIC
     path.stat()  # FreeType does not say why a file cannot be opened
     # FreeType reads a named file lazily, but not every system's build can open a name outside ASCII.
     source = str(path) if str(path).isascii() else BytesIO(path.read_bytes())
@@ -113,6 +116,7 @@ def _preference(path: Path) -> tuple[int, bool, int, Path]:
     return family, "regular" not in name, len(name), path
 
 
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _announced:
+        _announced.add(topic)
+        logger.warning(message)

@@ -6,8 +6,8 @@ import struct
 import threading
 import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import BinaryIO
@@ -62,7 +62,7 @@ def read_header(file: BinaryIO) -> Header:
             opener = getattr(import_module(module), attribute)
             file.seek(0)
             with decoding(name):
-                image = opener(io.BytesIO(_png_metadata(file)) if name == "PNG" else file)
+                image = _open(opener, io.BytesIO(_png_metadata(file)) if name == "PNG" else file)
             return Header(name, image, _orientation(name, image))
     raise ImageError(f"not a picture in a known format ({', '.join(row[0] for row in _FORMATS)})")
 
@@ -87,16 +87,31 @@ def ends_early(format_name: str) -> ImageError:
 
 
 def load_pixels(image: Image.Image) -> None:
-    """Decode with Pillow. Its process-wide pixel limit is lifted only while a larger picture loads."""
+    """Decode with Pillow, whatever its own pixel limit."""
     with _PILLOW_LIMIT_LOCK:
         limit = Image.MAX_IMAGE_PIXELS
-        if limit is not None and image.width * image.height > limit:
-            Image.MAX_IMAGE_PIXELS = None
-            try:
-                image.load()
-            finally:
-                Image.MAX_IMAGE_PIXELS = limit
-    image.load()
+    with _pillow_limit_lifted() if limit is not None and image.width * image.height > limit else nullcontext():
+        image.load()
+
+
+def _open(opener: Callable[[BinaryIO], Image.Image], file: BinaryIO) -> Image.Image:
+    try:
+        return opener(file)
+    except Image.DecompressionBombError:  # a few readers apply Pillow's limit this early
+        file.seek(0)
+        with _pillow_limit_lifted():
+            return opener(file)
+
+
+@contextmanager
+def _pillow_limit_lifted() -> Iterator[None]:
+    """The limit is process-wide and may guard the caller's own code, so it is always put back."""
+    with _PILLOW_LIMIT_LOCK:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def png_pixel_chunks(file: BinaryIO) -> bytes:
