@@ -20,7 +20,9 @@ _LOW_RANGE = 1 << 14
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code; 5 to 8 transpose first
 _BITS_PER_SAMPLE = 258
 _TIFF_EXTENT_TAGS = ((273, 279), (324, 325))  # offsets and byte counts of strips, and of tiles
+_OPENCV_LOG: Any = getattr(cv2.utils, "logging", cv2)  # where setLogLevel lives depends on the version
 _OPENCV_LOG_LOCK = threading.Lock()
+_SILENT = 0
 
 
 def decode(file: BinaryIO, header: Header) -> Pixels:
@@ -63,11 +65,11 @@ def _tiff(file: BinaryIO, image: Image.Image) -> NDArray[Any]:
         return _with_pillow(file, image)
     file.seek(0)
     with _OPENCV_LOG_LOCK:  # Pillow keeps only the top byte of colour; OpenCV logs every tag it does not know
-        level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        level = _OPENCV_LOG.setLogLevel(_SILENT)
         try:
             return _with_opencv(file.read(), "TIFF")
         finally:
-            cv2.utils.logging.setLogLevel(level)
+            _OPENCV_LOG.setLogLevel(level)
 
 
 def _with_opencv(data: bytes, format_name: str) -> NDArray[Any]:
