@@ -91,7 +91,7 @@ def _check(candidates: Candidates) -> None:
         found = " and ".join(sorted({str(scores.dtype), str(objectness.dtype)}))
         raise ModelError(f"scores must be all float32 or all float16, found {found}")
     width = 4 * max(candidates.boxes.shape[-1] // 4, 1) if candidates.coding == "distribution" else 4
-    expected = {
+    expected: dict[str, list[tuple[int, ...]]] = {
         "boxes": [(batch, rows, width)],
         "objectness": [(batch, rows)],
         "class_ids": [(batch, rows)],

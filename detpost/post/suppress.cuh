@@ -6,6 +6,7 @@
 constexpr int SUPPRESS_THREADS = 512;
 constexpr int TILE = 64;
 constexpr int TEAM = SUPPRESS_THREADS / TILE;  // threads for each entry of a tile
+constexpr int NEARBY = 384;  // kept entries that also stay in shared memory, which ends at 48 KiB
 constexpr int HEADER = 3;  // a result starts with boxes, capped and invalid
 
 typedef unsigned long long TileMask;
@@ -24,6 +25,8 @@ struct Visit {
     Box boxes[ROUND];
     Entry entries[ROUND];
     bool has_more_labels[ROUND];
+    Box kept_boxes[NEARBY];
+    Entry kept_entries[NEARBY];
     TileMask rivals[TILE];  // earlier entries of the tile that suppress this one if they are kept
     TileMask siblings[TILE];  // earlier entries of the tile with the same row
     int kept_siblings[TILE];  // from earlier tiles; -1 if the entry is already suppressed
@@ -61,9 +64,13 @@ __device__ inline void compare_tile(const Job& job, const Image& image, Visit& v
         Box box = visit.boxes[start + own];
         auto competes = [&](Entry other) { return job.nms && (job.agnostic || other.class_id == entry.class_id); };
         for (int i = lane; i < visit.kept_count && !suppressed; i += TEAM) {
-            Entry other = image.kept[i];
-            if (other.row == entry.row) kept_siblings++;
-            else suppressed = competes(other) && overlaps(image.rows[other.row].box, box, job.iou);
+            Entry other = i < NEARBY ? visit.kept_entries[i] : image.kept[i];
+            if (other.row == entry.row) {
+                kept_siblings++;
+            } else if (competes(other)) {
+                Box kept_box = i < NEARBY ? visit.kept_boxes[i] : image.rows[other.row].box;
+                suppressed = overlaps(kept_box, box, job.iou);
+            }
         }
         for (int i = lane; i < own; i += TEAM) {
             Entry other = visit.entries[start + i];
@@ -79,6 +86,11 @@ __device__ inline void compare_tile(const Job& job, const Image& image, Visit& v
         visit.siblings[own] = siblings;
         visit.kept_siblings[own] = suppressed || own >= size ? -1 : kept_siblings;
     }
+}
+
+__device__ inline void remember(const Image& image, Visit& visit, int at, int number) {
+    image.kept[number] = visit.entries[at];
+    if (number < NEARBY) visit.kept_entries[number] = visit.entries[at], visit.kept_boxes[number] = visit.boxes[at];
 }
 
 __device__ inline void open_slot(const Job& job, const Image& image, Visit& visit, int at, int slot) {
@@ -118,7 +130,7 @@ __device__ inline void settle_tile(const Job& job, const Image& image, Visit& vi
         survivors &= overflow - 1;  // at most one bit is set, and none leaves all survivors
 
         bool keeps = survivors >> lane & 1;
-        if (keeps) image.kept[kept_count + __popc(survivors & before)] = visit.entries[at];
+        if (keeps) remember(image, visit, at, kept_count + __popc(survivors & before));
         if (keeps && opens) open_slot(job, image, visit, at, slot);
         __syncwarp();
         if (keeps && !opens && place < job.labels && key_value(visit.keys[at]) > job.conf) {
@@ -137,6 +149,7 @@ __device__ inline void add_further_labels(const Job& job, const Image& image, in
     Entry first = image.kept[slot];
     Scorer scorer = image.rows[first.row].scorer;
     const char* scores = address(job.scores, image.index, first.row);
+    int* out = slot_of(job, image, slot);
     Key limit = ABOVE_ALL_KEYS;
     for (int place = 1; place < job.labels; place++) {
         Key best = NO_KEY;
@@ -147,11 +160,11 @@ __device__ inline void add_further_labels(const Job& job, const Image& image, in
         }
         limit = group_max(best, 32);
         if (limit == NO_KEY) return;
-        if (threadIdx.x % 32 == 0) write_label(job, slot_of(job, image, slot), place, key_index(limit), key_value(limit));
+        if (threadIdx.x % 32 == 0) write_label(job, out, place, key_index(limit), key_value(limit));
     }
 }
 
-extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS) suppress(const Job job) {
+extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS, 1) suppress(const Job job) {
     __shared__ Visit visit;
     long long index = blockIdx.x;
     const Key* keys = job.keys + index * job.row_count * job.entries_per_row;

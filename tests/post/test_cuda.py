@@ -50,10 +50,12 @@ def test_the_cap_is_exact_and_reported(gpu, max_det):
 
 
 def test_a_suppressed_box_suppresses_nothing(gpu):
-    left = np.arange(200, dtype=np.float32)
+    left = np.arange(2100, dtype=np.float32)
     boxes = np.stack([left, 0 * left, left + 4, 0 * left + 4], axis=1)[None]
-    (kept,) = check(gpu, Candidates(boxes, np.ones((1, 200, 1), np.float32), coding="xyxy"), Selection(iou=0.5))
-    assert kept.boxes[:, 0].tolist() == list(range(0, 200, 2))
+    candidates = Candidates(boxes, np.ones((1, 2100, 1), np.float32), coding="xyxy")
+    # Each box overlaps the next two, so chains cross every tile, and more are kept than shared memory holds.
+    (kept,) = CudaSelector(gpu).select(on_device(gpu, candidates), Selection(iou=0.3, max_det=1000))
+    assert kept.boxes[:, 0].tolist() == list(range(0, 2100, 3))
 
 
 def test_logits_that_round_to_one_score_tie(gpu):
