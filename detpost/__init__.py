@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from detpost.core.detections import Detections as Detections
     from detpost.core.record import Record as Record
-    from detpost.detector import Detector as Detector
+    from detpost.detector.api import Detector as Detector
+    from detpost.detector.tensors import postprocess as postprocess
     from detpost.errors import DetpostError as DetpostError
-    from detpost.tensors import postprocess as postprocess
 
 __version__ = "0.1.0"
 
 # Loaded on first use, so that `detpost --help` pays for no numerical library.
 _HOMES = {
     "Detections": "detpost.core.detections",
-    "Detector": "detpost.detector",
+    "Detector": "detpost.detector.api",
     "DetpostError": "detpost.errors",
     "Record": "detpost.core.record",
-    "postprocess": "detpost.tensors",
+    "postprocess": "detpost.detector.tensors",
 }
 __all__ = ["Detections", "Detector", "DetpostError", "Record", "postprocess"]
 

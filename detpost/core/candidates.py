@@ -21,6 +21,7 @@ For each image, on either device and to the byte:
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -72,11 +73,11 @@ class Selection:
     agnostic: bool = False
     multi_label: bool = False
 
-    @property
+    @cached_property
     def floor32(self) -> np.float32:
         return _threshold(self.floor)
 
-    @property
+    @cached_property
     def conf32(self) -> np.float32:
         return _threshold(self.conf)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,7 +83,16 @@ class Detections:
         return replace(self, boxes=boxes)
 
     def in_report_order(self) -> "Detections":
-        return self[report_order(self.boxes, self.scores, self.class_ids)]
+        if len(self.boxes) < 2:
+            return self
+        lefts = self.boxes[:, 0].tolist() if len(self.boxes) <= 32 else []
+        order: Any = sorted(range(len(lefts)), key=lefts.__getitem__)
+        # A few left edges that lie well apart cannot round to the same pixel, and that is the everyday case.
+        if not lefts or any(lefts[after] - lefts[before] < 1.02 for before, after in pairwise(order)):
+            order = report_order(self.boxes, self.scores, self.class_ids)
+        order = np.asarray(order)
+        rows = self.boxes.take(order, 0), self.top_classes.take(order, 0), self.top_scores.take(order, 0)
+        return Detections(*rows, self.names, self.capped, self.invalid)
 
 
 def printed_boxes(boxes: Floats) -> Floats:
@@ -94,5 +104,5 @@ def printed_boxes(boxes: Floats) -> Floats:
 
 def report_order(boxes: Floats, scores: Floats, class_ids: Ints) -> Ints:
     """Sort by left edge as printed, then top, right, bottom, falling score and class id."""
-    left, top, right, bottom = printed_boxes(boxes).T
-    return np.lexsort((class_ids, -scores, bottom, right, top, left))
+    edges = printed_boxes(boxes)
+    return np.lexsort((class_ids, -scores, edges[:, 3], edges[:, 2], edges[:, 1], edges[:, 0]))

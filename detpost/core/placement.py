@@ -34,4 +34,4 @@ class Placement:
         in_input = boxes.reshape(-1, 2, 2) * np.divide(self.input_wh, extent)
         in_image = np.clip((in_input - self.offset_xy) / self.scale_xy, 0, self.image_wh)
         # Adding zero turns -0.0 into 0.0.
-        return in_image.reshape(-1, 4).astype(np.float32) + np.float32(0)  # type: ignore[no-any-return]
+        return in_image.reshape(-1, 4).astype(np.float32) + np.float32(0)

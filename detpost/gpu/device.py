@@ -97,6 +97,11 @@ class Gpu:
             kernel = self._kernels.get((program, name)) or self._compile(program, name)
             kernel(grid, (threads,), arguments)
 
+    def follow_current_stream(self) -> None:
+        """Make later work wait for what the caller has queued on CuPy's current stream."""
+        with self._device:
+            self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
+
     def wait(self) -> None:
         with self._device:
             self._stream.synchronize()

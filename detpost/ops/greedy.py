@@ -1,118 +1,91 @@
-"""Exact greedy non-maximum suppression in NumPy, without a Python loop over boxes.
+"""Exact greedy non-maximum suppression on the CPU, by ONNX Runtime's compiled operator.
 
-Boxes are taken in rounds. A sweep along x lists the few pairs that can overlap enough, and the greedy rule is then
-solved on those pairs. The cost follows the number of such pairs, not the square of the number of boxes.
+Its overlap is the contract's, in float32 and with a strict comparison. OpenCV's works in float64 and separates classes
+by shifting coordinates, so it would not agree with the kernels at the threshold.
 """
 
-from typing import TypeAlias
+from functools import cache
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost.core.detections import Floats, Ints
+from detpost.core.ort import onnxruntime
 
-_FIRST_ROUND = 2048
-_SMALLEST_ROUND = 64
-# A round with more pairs than this is cut down: in a dense crowd its first boxes suppress most of the others.
-_PAIR_BUDGET = 150_000
-
-_Windows: TypeAlias = tuple[Ints, Ints]  # for each box, its first partner and how many follow
+# The operator takes a table of groups by boxes. Past this many cells, a call per group is cheaper.
+_MOST_CELLS = 400_000
+_ONE_FLOAT32 = 0x3F800000
+_FLOAT, _INT64 = 1, 7
 
 
-def suppress(
-    boxes: Floats, iou: float, groups: Ints | None = None, rows: Ints | None = None, enough: int | None = None
-) -> Ints:
+def suppress(boxes: Floats, iou: float, groups: Ints | None = None, most: int | None = None) -> Ints:
     """Return the ascending indices that survive among finite float32 boxes, which are sorted best first.
 
-    Only boxes of one group suppress each other, and never two of one row. The work may stop early once `enough`
-    rows have survived; what is returned is then the start of the full answer.
+    Only boxes of one group (a whole number from 0) suppress each other. Each group keeps `most` boxes at most.
     """
-    if len(boxes) < 2:
-        return np.arange(len(boxes))
-    sweep = _Sweep(boxes, iou, groups, rows)
-    kept = np.empty(0, np.intp)
-    start, size = 0, _FIRST_ROUND
-    while start < len(boxes):
-        fresh = np.arange(start, min(start + size, len(boxes)))
-        survivors = sweep.survivors(kept, fresh, may_refuse=size > _SMALLEST_ROUND)
-        if survivors is None:
-            size //= 4
-            continue
-        kept = np.concatenate([kept, survivors])
-        start += size
-        size = max(min(size * 2, _FIRST_ROUND), len(kept))
-        if enough is not None and len(kept if rows is None else np.unique(rows[kept])) >= enough:
-            break
+    count = len(boxes)
+    if count < 2:
+        return np.arange(count)
+    inverted = boxes[:, 2:] < boxes[:, :2]
+    if np.count_nonzero(inverted):
+        # The operator would turn them round; they have no area, and overlap nothing.
+        boxes = np.where(inverted.any(axis=1, keepdims=True), np.float32(0), boxes)
+    # Consecutive bit patterns are distinct, falling floats for any number of boxes.
+    ranks = np.arange(_ONE_FLOAT32 + count, _ONE_FLOAT32, -1, dtype=np.int32).view(np.float32)
+    if groups is None:
+        return _run(boxes, ranks[None], iou, most or count)
+    highest = int(np.maximum.reduce(groups))
+    if highest * count <= _MOST_CELLS:
+        present = np.zeros(highest + 1, np.intp)
+        present[groups] = 1
+        lines = np.add.accumulate(present)
+        table = np.zeros((lines[-1] + 1, count), np.float32)
+        table[lines[groups], np.arange(count)] = ranks
+        kept = _run(boxes, table[1:], iou, most or count)
+    else:
+        order = groups.argsort(kind="stable")
+        members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+        kept = np.concatenate([own[_run(boxes[own], ranks[None, : len(own)], iou, most or count)] for own in members])
+    kept.sort()
     return kept
 
 
-class _Sweep:
-    def __init__(self, boxes: Floats, iou: float, groups: Ints | None, rows: Ints | None) -> None:
-        self._iou = np.float32(iou)
-        self._rows = rows
-        self._columns = np.empty((5, len(boxes)), np.float32)
-        self._columns[:4] = boxes.T
-        left, top, right, bottom, area = self._columns
-        np.multiply(right - left, bottom - top, out=area)
-        self._left = left.astype(np.float64)
-        # A box that starts further right than this cannot overlap enough. The margin covers float32 rounding.
-        self._reach = self._left + np.maximum(right - self._left, 0) * (1.0001 - iou)
-        if groups is not None:
-            # Only the sweep sees the groups laid side by side; overlaps come from the untouched coordinates.
-            shift = groups * (4 * (float(np.abs(boxes).max()) + 1))
-            self._left += shift
-            self._reach += shift
-
-    def survivors(self, kept: Ints, fresh: Ints, may_refuse: bool) -> Ints | None:
-        """Return the fresh boxes that survive, or None if they make too many pairs."""
-        fresh = self._by_left(fresh)
-        if len(kept):
-            kept = self._by_left(kept)
-            _, after = self._overlapping(kept, fresh, self._windows(kept, fresh))
-            before, _ = self._overlapping(fresh, kept, self._windows(fresh, kept))
-            fresh = fresh[~np.isin(fresh, np.concatenate([after, before]))]
-        first = np.arange(1, len(fresh) + 1)
-        counts = self._left[fresh].searchsorted(self._reach[fresh], "right") - first
-        if may_refuse and counts.sum() > _PAIR_BUDGET:
-            return None
-        one, other = self._overlapping(fresh, fresh, (first, counts))
-        alive = np.zeros(len(self._left), bool)
-        alive[fresh] = True
-        return _resolve(alive, np.minimum(one, other), np.maximum(one, other)).nonzero()[0]
-
-    def _by_left(self, indices: Ints) -> Ints:
-        return indices[self._left[indices].argsort()]
-
-    def _windows(self, sources: Ints, targets: Ints) -> _Windows:
-        lefts = self._left[targets]
-        first = lefts.searchsorted(self._left[sources])
-        return first, lefts.searchsorted(self._reach[sources], "right") - first
-
-    def _overlapping(self, sources: Ints, targets: Ints, windows: _Windows) -> tuple[Ints, Ints]:
-        first, counts = windows
-        partners = (first - counts.cumsum() + counts).repeat(counts)
-        partners += np.arange(len(partners))
-        other = targets.take(partners)
-        a = self._columns.take(sources, axis=1).repeat(counts, axis=1)
-        b = self._columns.take(other, axis=1)
-        sides = np.minimum(a[2:4], b[2:4], out=a[2:4])
-        sides -= np.maximum(a[:2], b[:2], out=a[:2])
-        np.maximum(sides, np.float32(0), out=sides)
-        shared = sides[0] * sides[1]
-        hits = (shared / (a[4] + b[4] - shared) > self._iou).nonzero()[0]
-        one, other = sources.repeat(counts).take(hits), other.take(hits)
-        if self._rows is None:
-            return one, other
-        apart = self._rows[one] != self._rows[other]
-        return one[apart], other[apart]
+def _run(boxes: Floats, table: Floats, iou: float, most: int) -> Ints:
+    feeds = {
+        "boxes": np.ascontiguousarray(boxes)[None],
+        "scores": table[None],
+        "most": np.array(most, np.int64),
+        "iou": np.array(iou, np.float32),
+        "floor": np.zeros(1, np.float32),
+    }
+    kept: Ints = _session().run(["kept"], feeds)[0][:, 2]
+    return kept
 
 
-def _resolve(alive: NDArray[np.bool_], better: Ints, worse: Ints) -> NDArray[np.bool_]:
-    """Apply the greedy rule to overlapping pairs: a box that nothing threatens is kept, and its victims fall."""
-    while len(better):
-        safe = alive.copy()
-        safe[worse] = False
-        alive[worse[safe.take(better)]] = False
-        undecided = (alive.take(better) & alive.take(worse)).nonzero()[0]
-        better, worse = better.take(undecided), worse.take(undecided)
-    return alive
+@cache
+def _session() -> Any:
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(operator_model(), options, providers=["CPUExecutionProvider"])
+
+
+def operator_model() -> bytes:
+    """Return a model of the one operator, by the field numbers of onnx.proto: importing `onnx` takes a second."""
+
+    def number(field: int, value: int) -> bytes:
+        return bytes([field << 3, value])
+
+    def nested(field: int, content: bytes) -> bytes:
+        size = len(content)
+        return bytes([field << 3 | 2, *([size] if size < 128 else [size & 127 | 128, size >> 7])]) + content
+
+    def port(field: int, name: bytes, element: int) -> bytes:
+        return nested(field, nested(1, name) + nested(2, nested(1, number(1, element))))
+
+    inputs = {b"boxes": _FLOAT, b"scores": _FLOAT, b"most": _INT64, b"iou": _FLOAT, b"floor": _FLOAT}
+    node = b"".join(nested(1, name) for name in inputs) + nested(2, b"kept") + nested(4, b"NonMaxSuppression")
+    ports = b"".join(port(11, name, element) for name, element in inputs.items()) + port(12, b"kept", _INT64)
+    return number(1, 7) + nested(7, nested(1, node) + nested(2, b"nms") + ports) + nested(8, number(2, 11))

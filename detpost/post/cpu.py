@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from detpost.core.candidates import Candidates, Kept, Selection
 from detpost.core.detections import Floats, Ints
 from detpost.ops.greedy import suppress
-from detpost.post.decode import decode, take_rows
+from detpost.post import few
+from detpost.post.decode import decode
 from detpost.post.scores import Scored, score
 
 
@@ -18,72 +19,104 @@ def select(candidates: Candidates, selection: Selection) -> list[Kept]:
 
 def _select_one(candidates: Candidates, selection: Selection, image: int) -> Kept:
     scored = score(candidates, image, selection.floor32)
-    places, class_ids, scores = _entries(scored, selection)
-    boxes = decode(candidates, image, scored.rows[places])
+    places, class_ids, scores = _passing_labels(scored, selection.floor32)
+    if len(places) <= few.MOST_LABELS and not selection.multi_label and not len(scored.invalid):
+        labels = list(zip((-scores).tolist(), places.tolist(), class_ids.tolist(), strict=True))
+        if found := few.select_few(decode(candidates, image, scored.rows), labels, selection, candidates.nms):
+            return found
+    order = _best_first(places, class_ids if scored.class_ids is None else 0, scores, scored.table.shape[1])
+    return _select_many(candidates, selection, image, scored, places[order], class_ids[order], scores[order])
+
+
+def _select_many(
+    candidates: Candidates,
+    selection: Selection,
+    image: int,
+    scored: Scored,
+    places: Ints,
+    class_ids: Ints,
+    scores: Floats,
+) -> Kept:
+    entries = np.arange(len(places)) if selection.multi_label else _first_of_each(places, len(scored.rows))
+    wanted = None if selection.classes is None else np.isin(class_ids, selection.classes)
+    if wanted is not None:
+        entries = entries[wanted[entries]]
+    owners = places[entries]
+    boxes = decode(candidates, image, scored.rows[owners])
     invalid = scored.invalid
-    if not np.isfinite(boxes).all():
+    if not _all(np.isfinite(boxes)):
         sound = np.isfinite(boxes).all(axis=1)
-        invalid = np.concatenate([invalid, scored.rows[places[~sound]]])
-        boxes, places, class_ids, scores = boxes[sound], places[sound], class_ids[sound], scores[sound]
+        invalid = np.concatenate([invalid, scored.rows[owners[~sound]]])
+        boxes, entries, owners = boxes[sound], entries[sound], owners[sound]
 
-    kept: Ints = np.arange(len(places))
-    if candidates.nms:
-        groups = None if selection.agnostic else class_ids
-        kept = suppress(boxes, selection.iou, groups, places if selection.multi_label else None, selection.max_det + 1)
-    leaders = kept[np.sort(np.unique(places[kept], return_index=True)[1])] if selection.multi_label else kept
+    kept = _survivors(boxes, owners, class_ids[entries], selection) if candidates.nms else np.arange(len(entries))
+    firsts = kept[_first_of_each(owners[kept], len(scored.rows))] if selection.multi_label else kept
     capped = False
-    if len(leaders) > selection.max_det:
-        cut = leaders[selection.max_det]
-        capped = bool(scores[cut] > selection.conf32)
-        leaders, kept = leaders[: selection.max_det], kept[kept < cut]
+    if len(firsts) > selection.max_det:
+        cut = firsts[selection.max_det]
+        capped = bool(scores[entries[cut]] > selection.conf32)
+        firsts, kept = firsts[: selection.max_det], kept[kept < cut]
 
-    top_classes = np.full((len(leaders), selection.top_k), -1, np.int32)
-    top_scores = np.zeros((len(leaders), selection.top_k), np.float32)
+    leaders = entries[firsts]
+    top_classes = np.empty((len(leaders), selection.top_k), np.int32)
+    top_classes.fill(-1)
+    top_scores = np.zeros(top_classes.shape, np.float32)
     top_classes[:, 0], top_scores[:, 0] = class_ids[leaders], scores[leaders]
-    if selection.top_k > 1 and scored.class_ids is None:
-        if selection.multi_label:
-            further = np.setdiff1d(kept[scores[kept] > selection.conf32], leaders)
-            slot_of = np.empty(len(scored.rows), np.intp)
-            slot_of[places[leaders]] = np.arange(len(leaders))
-            labels = slot_of[places[further]], class_ids[further], scores[further]
-        else:
-            labels = _other_labels(take_rows(scored.table, places[leaders]), class_ids[leaders], selection)
-        _add_labels(top_classes, top_scores, *labels)
-    return Kept(boxes[leaders], top_classes, top_scores, capped, len(np.unique(invalid)) if len(invalid) else 0)
+    if selection.top_k > 1 and (selection.multi_label or len(places) > len(entries)):
+        slot_of = np.zeros(len(scored.rows), np.intp)  # from 1; 0 for a row that was not kept
+        slot_of[owners[firsts]] = np.arange(1, len(firsts) + 1)
+        slots = slot_of[places]
+        slots[leaders] = 0
+        further = entries[kept] if selection.multi_label else slots.nonzero()[0]
+        if len(further):
+            shown = (slots[further] > 0) & (scores[further] > selection.conf32)
+            further = further[shown if wanted is None else shown & wanted[further]]
+            _add_labels(top_classes, top_scores, slots[further] - 1, class_ids[further], scores[further])
+    return Kept(boxes[firsts], top_classes, top_scores, capped, len(np.unique(invalid)) if len(invalid) else 0)
 
 
-def _entries(scored: Scored, selection: Selection) -> tuple[Ints, Ints, Floats]:
-    """Return the passing entries in the order of their visit, as places in the table, class ids and scores."""
+def _survivors(boxes: Floats, owners: Ints, class_ids: Ints, selection: Selection) -> Ints:
+    most = selection.max_det + 1  # one more tells whether the cap cut anything
+    if not selection.agnostic:
+        return suppress(boxes, selection.iou, class_ids, most)
+    if not selection.multi_label:
+        return suppress(boxes, selection.iou, None, most)
+    # Across classes, a row's labels stand or fall with its best one.
+    firsts = _first_of_each(owners, int(owners.max(initial=0)) + 1)
+    return np.flatnonzero(np.isin(owners, owners[firsts[suppress(boxes[firsts], selection.iou, None, most)]]))
+
+
+def _all(mask: NDArray[np.bool_]) -> bool:
+    return bool(np.count_nonzero(mask) == mask.size)  # a third of the time of `all` on a small array
+
+
+def _passing_labels(scored: Scored, floor: np.float32) -> tuple[Ints, Ints, Floats]:
+    """Return the places in the table, the class ids and the scores that lie above the floor."""
     table = scored.table
-    if selection.multi_label:
-        places, columns = (table > selection.floor32).nonzero()
-    else:
-        places, columns = np.arange(len(table)), table.argmax(axis=1)
-    scores = table[places, columns]
-    class_ids = columns if scored.class_ids is None else scored.class_ids[places]
-    passing = scores > selection.floor32
-    if selection.classes is not None:
-        passing &= np.isin(class_ids, selection.classes)
-    order = _best_first(scores, passing.nonzero()[0])
-    return places[order], class_ids[order], scores[order]
+    by_class = table.flags.f_contiguous
+    flat = table.ravel("F" if by_class else "C")
+    found = (flat > floor).nonzero()[0]
+    major, minor = np.divmod(found, table.shape[0 if by_class else 1])
+    places, columns = (minor, major) if by_class else (major, minor)
+    return places, columns if scored.class_ids is None else scored.class_ids[places], flat[found]
 
 
-def _best_first(scores: Floats, indices: Ints) -> Ints:
+def _best_first(places: Ints, columns: Ints | int, scores: Floats, classes: int) -> Ints:
+    """Order by falling score, then row, then class."""
     # Unique keys allow NumPy's unstable sort, which is several times as fast as its stable one.
-    keys = indices - (scores[indices].view(np.int32).astype(np.int64) << 32)
-    keys.sort()
-    order: Ints = keys & 0xFFFFFFFF
-    return order
+    keys: Ints = places * classes + columns - np.left_shift(scores.view(np.int32), 32, dtype=np.int64)
+    return keys.argsort()
 
 
-def _other_labels(table: Floats, best: Ints, selection: Selection) -> tuple[Ints, Ints, Floats]:
-    """Return slots, class ids and scores of the labels beside the best, by falling score and then class."""
-    table[np.arange(len(table)), best] = 0
-    class_ids, slots = np.divmod(np.flatnonzero(table.T > selection.conf32), max(len(table), 1))
-    scores = table[slots, class_ids]
-    wanted = np.arange(len(slots)) if selection.classes is None else np.isin(class_ids, selection.classes).nonzero()[0]
-    order = _best_first(scores, wanted) if len(wanted) else wanted
-    return slots[order], class_ids[order], scores[order]
+def _first_of_each(places: Ints, count: int) -> Ints:
+    """Return the ascending indices at which each place first appears."""
+    indices = np.arange(len(places))
+    if len(places) <= 1:
+        return indices
+    first = np.empty(count, np.intp)
+    first.fill(len(places))
+    np.minimum.at(first, places, indices)
+    return np.flatnonzero(first[places] == indices)
 
 
 def _add_labels(

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +32,7 @@ def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
         rows = np.union1d(rows, np.flatnonzero(~np.isfinite(candidates.class_ids[image])))
     rows = _without_padding(candidates, image, rows)
 
-    invalid = [rows[:0]]
+    invalid = []
     objectness = None
     if candidates.objectness is not None:
         objectness = candidates.objectness[image][rows].astype(np.float32)
@@ -42,7 +44,7 @@ def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
 
     table = take_rows(values, rows).astype(np.float32, copy=False)
     finite = np.isfinite(table)
-    if not finite.all():
+    if np.count_nonzero(finite) < finite.size:
         broken = ~finite if activation == "none" else ~finite & (table != -np.inf)
         invalid.append(rows[broken.any(axis=1)])
         table[~finite] = 0 if activation == "none" else -np.inf
@@ -60,16 +62,14 @@ def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
         table[broken | (class_ids == candidates.background)] = 0
     elif candidates.background is not None:
         table[:, candidates.background] = 0
-    return Scored(rows, table, class_ids, np.concatenate(invalid))
+    return Scored(rows, table, class_ids, np.concatenate(invalid) if invalid else rows[:0])
 
 
 def _gate_probabilities(values: Array, floor: np.float32, background: int | None) -> Ints:
     # Read as unsigned integers, floats from 0 up keep their order, and NaN, infinities and negatives come out on top.
     # So one integer maximum, which is quick for float16 too, finds both the passing rows and the broken ones.
-    unsigned = np.uint32 if values.itemsize == 4 else np.uint16
-    bits = values.view(unsigned)
-    lowest = values.dtype.type(floor)
-    limit = max(int(lowest.view(unsigned)) - (lowest > floor), 0)
+    limit = _highest_failing_bits(floor, values.dtype)
+    bits = values.view(limit.dtype)
     if background is None or values.shape[1] == 1:
         return (_row_maxima(bits) > limit).nonzero()[0]  # type: ignore[no-any-return]
     # The background is high almost everywhere and would let every row through.
@@ -80,8 +80,15 @@ def _gate_probabilities(values: Array, floor: np.float32, background: int | None
     return passing.nonzero()[0]  # type: ignore[no-any-return]
 
 
+@lru_cache(maxsize=16)
+def _highest_failing_bits(floor: np.float32, dtype: np.dtype[Any]) -> Any:
+    nearest = dtype.type(floor)
+    bits = nearest.view(np.uint32 if dtype.itemsize == 4 else np.uint16)
+    return bits - 1 if nearest > floor else bits
+
+
 def _row_maxima(table: Array) -> Array:
-    return table[:, 0] if table.shape[1] == 1 else table.max(axis=1)
+    return table[:, 0] if table.shape[1] == 1 else np.maximum.reduce(table, 1)
 
 
 def _gate_logits(values: Array, floor: np.float32, background: int | None, activation: str) -> Ints:

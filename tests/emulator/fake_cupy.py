@@ -20,6 +20,7 @@ class DeviceArray:
     """Offers views and a pointer. Like a real device array, it cannot be read from the host."""
 
     __array_ufunc__ = None
+    device = SimpleNamespace(id=0)
 
     def __init__(self, memory):
         self._memory = memory
@@ -64,13 +65,15 @@ class FakeCupy:
     def __init__(self, sanitizer=None):
         self.calls = Counter()
         self._sanitizer = sanitizer
-        self._device, self._stream = _Scope(), type("Stream", (_Scope,), {"ptr": 0x57, "synchronize": self._wait})()
+        stream = {"ptr": 0x57, "synchronize": self._wait, "wait_event": lambda _, event: self.calls.update([event])}
+        self._device, self._stream = _Scope(), type("Stream", (_Scope,), stream)()
         self._downloads = []
         pool = SimpleNamespace(free_all_blocks=lambda: None)
         self.get_default_memory_pool = self.get_default_pinned_memory_pool = lambda: pool
         self.cuda = SimpleNamespace(
             Device=lambda index: self._device,
             Stream=lambda non_blocking: self._stream,
+            get_current_stream=lambda: SimpleNamespace(record=lambda: "caller's work"),
             alloc_pinned_memory=self._pinned,
             compiler=SimpleNamespace(CompileException=SyntaxError),
             runtime=SimpleNamespace(

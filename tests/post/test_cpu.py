@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from detpost.core.candidates import Candidates, Selection
 from detpost.ops import greedy
-from detpost.post import cpu
+from detpost.post import cpu, few
 from tests import reference
 from tests.cases import random_case
 
@@ -23,10 +23,9 @@ def test_agrees_with_the_reference(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_small_rounds_give_the_same_answer(seed, monkeypatch):
-    monkeypatch.setattr(greedy, "_FIRST_ROUND", 32)
-    monkeypatch.setattr(greedy, "_SMALLEST_ROUND", 4)
-    monkeypatch.setattr(greedy, "_PAIR_BUDGET", 40)
+def test_a_call_per_class_gives_the_same_answer(seed, monkeypatch):
+    monkeypatch.setattr(few, "MOST_LABELS", -1)
+    monkeypatch.setattr(greedy, "_MOST_CELLS", -1)
     candidates, selection = random_case(seed, rows=200)
     candidates = replace(candidates, nms=True)
     reference.assert_same(cpu.select(candidates, selection), reference.select(candidates, selection))

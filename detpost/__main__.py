@@ -1,0 +1,4 @@
+from detpost.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Options that several commands share, and help that shows them in groups."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import click
+
+from detpost.settings import DEFAULT_MODEL, Settings
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Decorator: TypeAlias = Callable[[Any], Any]
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+class _Option(click.Option):
+    def __init__(self, *names: Any, heading: str, **more: Any) -> None:
+        super().__init__(*names, **more)
+        self.heading = heading
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                groups.setdefault(getattr(parameter, "heading", "Options"), []).append(row)
+        for heading, rows in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+def option(heading: str, names: str, metavar: str | None, help: str, **more: Any) -> Decorator:
+    """Declare an option; without a metavar it is a flag."""
+    more |= {"metavar": metavar} if metavar else {"is_flag": True}
+    return click.option(*names.split(), cls=_Option, heading=heading, help=help, **more)
+
+
+def together(*decorators: Decorator) -> Callable[[_Function], _Function]:
+    def apply(function: _Function) -> _Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _three_numbers(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [float(word) for word in text.split(",")]
+    except ValueError:
+        numbers = []
+    if len(numbers) not in (1, 3):
+        raise click.BadParameter(f"expected one number or three, separated by commas, not {text!r}")
+    return numbers * (3 // len(numbers))
+
+
+debug = option("Options", "--debug", None, "Show the traceback of an error.", expose_value=False)
+as_json = option("Output", "--json as_json", None, "Print JSON instead of text.")
+
+model = option("Model", "-m --model", "MODEL", f"An .onnx file, a card or a folder.  [default: {DEFAULT_MODEL}]")
+card_facts = together(
+    option("Model", "--layout", "NAME", "How to read the outputs, if that cannot be worked out."),
+    option("Model", "--names", "FILE", "Class names."),
+    option("Model", "--imgsz", "N|WxH", "Input size, for a model whose size is not fixed."),
+    option("Preprocessing", "--resize", "HOW", "letterbox, stretch or shortest-edge."),
+    option("Preprocessing", "--interpolation", "FILTER", "linear, antialias, area, cubic or nearest."),
+    option("Preprocessing", "--pad", "0..255", "Grey level of the letterbox.", type=int),
+    option("Preprocessing", "--color", "rgb|bgr", "The channel order that the model takes."),
+    option("Preprocessing", "--divide", "X", "255 for inputs in 0..1, 1 for inputs in 0..255.", type=float),
+    option("Preprocessing", "--mean", "A,B,C", "Subtracted after dividing.", callback=_three_numbers),
+    option("Preprocessing", "--std", "A,B,C", "Divided by after that.", callback=_three_numbers),
+)
+card = option("Model", "--card", "FILE", "A card for the model.  [default: MODEL.toml, if there]", type=PATH)
+
+selection = together(
+    option("Boxes", "--conf", "X", "Keep scores above this.  [default: the card's, else 0.25]", type=float),
+    option("Boxes", "--floor", "X", "Also record boxes down to this.  [default: half of --conf]", type=float),
+    option("Boxes", "--iou", "X", f"NMS suppresses overlaps above this.  [default: {Settings.iou}]", type=float),
+    option("Boxes", "--max-det", "N", f"Boxes per image.  [default: {Settings.max_det}]", type=int),
+    option("Boxes", "--top-k", "N", f"Labels per box.  [default: {Settings.top_k}]", type=int),
+    option("Boxes", "--classes", "A,B", "Keep only these names or ids."),
+    option("Boxes", "--agnostic-nms", None, "Suppress across classes."),
+    option("Boxes", "--multi-label", None, "NMS for every passing class of a box, as published mAP does."),
+)
+
+post_device = option("Hardware", "--post-device", "DEVICE", "Where thresholds and NMS run.  [default: as --device]")
+hardware = together(
+    option("Hardware", "--device", "DEVICE", "auto, cpu, cuda, cuda:N or N.  [default: auto]"),
+    post_device,
+    option("Hardware", "--batch", "N", "Pictures per inference.", type=int),
+    option("Hardware", "--workers", "N", "Pictures in work at once.", type=int),
+)
+
+run_folder = together(
+    option("Output", "-o --out", "FOLDER", "The run folder.  [default: runs/1, runs/2, ...]", type=PATH),
+    option("Output", "--no-images", None, "Write no pictures."),
+    option("Output", "--overwrite", None, "Replace a run that was made with other settings."),
+    option("Output", "--json as_json", None, "Print the records, one a line, instead of the report."),
+)
+
+style = together(
+    option("Drawing", "--line-width", "PX", "[default: by the picture's size]", type=int),
+    option("Drawing", "--font-size", "PX", "[default: by the picture's size]", type=int),
+    option("Drawing", "--font", "FILE", "A font for names in other scripts.", type=PATH),
+    option("Drawing", "--no-captions", None, "Draw the boxes alone."),
+    option("Drawing", "--no-scores", None, "Leave the scores out of the captions."),
+)
+
+
+def take_style(options: dict[str, Any]) -> Any:
+    """Remove the drawing options from a command's keywords, and return them as a checked Style."""
+    from detpost.media.draw import Style, check_style
+
+    taken = (options.pop(name) for name in ("line_width", "font_size", "font"))
+    chosen = Style(*taken, captions=not options.pop("no_captions"), scores=not options.pop("no_scores"))  # type: ignore[misc]
+    check_style(chosen)
+    return chosen

@@ -1,0 +1,1 @@
+"""The wiring of model, runtime and post-processor."""

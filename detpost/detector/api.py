@@ -1,0 +1,166 @@
+"""The detector: pictures in, Detections out."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost import __version__
+from detpost.core.candidates import Kept
+from detpost.core.detections import Detections
+from detpost.core.ort import onnxruntime
+from detpost.detector.deployment import Deployment
+from detpost.detector.engine import Prepared, prepare
+from detpost.detector.loading import assumptions
+from detpost.detector.tensors import selection_for, warn_of_losses
+from detpost.errors import ImageError, UsageError
+from detpost.media.images import read_image
+from detpost.model.card import Card, as_table
+from detpost.model.sources import find_model, flag_layer
+from detpost.post.finish import in_image, in_model_units, merge_repeats
+from detpost.settings import PathLike, Settings
+
+log = logging.getLogger("detpost")
+
+Picture: TypeAlias = PathLike | NDArray[np.uint8]
+
+
+class Detector:
+    """Loads a model once and finds objects in pictures. Threads may share one.
+
+    `model` and the keywords are those of `detpost detect`, with underscores: conf, iou, max_det, device and so on.
+    Notices go to the logger "detpost".
+    """
+
+    def __init__(self, model: PathLike | None = None, **options: Any) -> None:
+        self.settings = Settings.from_options(options)
+        flags = flag_layer(self.settings)
+        self.source = find_model(model, self.settings.card)
+        self._loaded: Deployment | None = Deployment(self.source, [*self.source.layers, flags], self.settings)
+        self._card_lock = threading.Lock()
+        self.identity = identity = self.deployment.identity
+        self.names = identity.names
+        self.selection = selection_for(self.settings, self.names, identity.classes, identity.card.conf)
+        for notice in filter(None, [*identity.notices, assumptions(identity)]):
+            log.warning("%s: %s", self.source.name, notice)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the model and its buffers."""
+        gpu = self._loaded.gpu if self._loaded else None
+        self._loaded = None
+        if gpu is not None:
+            gpu.release()
+
+    @property
+    def deployment(self) -> Deployment:
+        if self._loaded is None:
+            raise UsageError("this detector is closed")
+        return self._loaded
+
+    @property
+    def card(self) -> Card:
+        return self.identity.card
+
+    def __call__(self, image: Picture) -> Detections:
+        """Return the boxes above `conf` in a picture's file or an (H, W, 3) uint8 BGR array, in the report's order."""
+        return self.detect([image])[0]
+
+    def detect(self, images: Iterable[Picture]) -> list[Detections]:
+        """As a call, for many pictures, in batches."""
+        if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim != 4):
+            raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
+        results, waiting = [], iter(images)
+        while batch := [self.prepare(_pixels(image)) for image in islice(waiting, self.deployment.plan.batch)]:
+            for found in self.infer(batch):
+                if isinstance(found, ImageError):
+                    raise found
+                warn_of_losses(found, self.selection)
+                results.append(found[found.scores > self.selection.conf32])
+        return results
+
+    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+        return prepare(pixels, self.card.input)
+
+    def infer(self, pictures: Sequence[Prepared]) -> list[Detections | ImageError]:
+        """Return each picture's boxes down to the floor, or what was wrong with the model's answer."""
+        by_size: dict[tuple[int, int], list[int]] = {}
+        for index, picture in enumerate(pictures):
+            # Padding to a common size would make a result depend on the picture's batch mates.
+            by_size.setdefault(picture.placement.input_wh, []).append(index)
+        results: dict[int, Detections | ImageError] = {}
+        for waiting in by_size.values():
+            while waiting:
+                kept = self._run([pictures[index] for index in waiting[: self.deployment.plan.batch]])
+                results |= {
+                    index: self._finish(one, pictures[index]) for index, one in zip(waiting, kept, strict=False)
+                }
+                waiting = waiting[len(kept) :]
+        return [results[index] for index in range(len(pictures))]
+
+    def _run(self, batch: list[Prepared]) -> list[Kept]:
+        deployment = self.deployment
+        engine = deployment.engine
+        filled = batch + batch[-1:] * ((engine.session.signature.image.batch or 0) - len(batch))
+        with self._card_lock if deployment.gpu else nullcontext():
+            return engine.select(engine.infer(filled), self.selection)[: len(batch)]
+
+    def _finish(self, kept: Kept, picture: Prepared) -> Detections | ImageError:
+        if self.identity.classes is None:
+            kept = merge_repeats(kept, self.selection)
+        try:
+            found = in_model_units(kept, self.names)
+            return in_image(found, picture.placement, self.card.output.units, self.selection.conf)
+        except ImageError as error:
+            return error
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a run's header says of this detector."""
+        deployment, selection = self.deployment, self.selection
+        return {
+            "model": {"name": self.source.name, "sha256": deployment.file.sha256},
+            "card": as_table(self.card),
+            "settings": {
+                "conf": selection.conf,
+                "floor": selection.floor,
+                "iou": selection.iou,
+                "max_det": selection.max_det,
+                "top_k": selection.top_k,
+                "classes": selection.classes and list(selection.classes),
+                "agnostic_nms": selection.agnostic,
+                "multi_label": selection.multi_label,
+            },
+            "devices": {
+                "device": deployment.plan.device,
+                "post_device": deployment.plan.post_device,
+                "providers": deployment.engine.session.providers,
+                "gpu": deployment.gpu and deployment.gpu.name,
+                "batch": deployment.plan.batch,
+                "steps": list(deployment.steps),
+            },
+            "versions": {"detpost": __version__, "onnxruntime": onnxruntime().__version__, "numpy": np.__version__},
+        }
+
+
+def _pixels(image: Picture) -> NDArray[np.uint8]:
+    if isinstance(image, str | os.PathLike):
+        try:
+            return read_image(Path(image))
+        except ImageError as error:
+            raise ImageError(f"{os.fspath(image)}: {error}") from error
+    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
+        found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise UsageError(f"expected a path or an (H, W, 3) uint8 BGR array, found {found}")
+    return image

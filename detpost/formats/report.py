@@ -1,0 +1,37 @@
+"""report.txt: made for reading and for line-based diffs."""
+
+from collections.abc import Sequence
+
+from detpost.core.detections import Detections, printed_boxes
+from detpost.core.record import Record
+from detpost.core.text import escape
+
+
+def report_block(record: Record) -> str:
+    """Return a record's lines, each with its line end."""
+    if record.error is not None:
+        return f"== {escape(record.image)}\n(failed: {escape(record.error)})\n"
+    lines = [line for box in box_lines(record.detections) for line in box] or ["(no detections)"]
+    return "\n".join([f"== {escape(record.image)} {record.width}x{record.height}", *lines, ""])
+
+
+def box_lines(found: Detections) -> list[list[str]]:
+    """Return for each box its own line, and one for each further label."""
+    rows = zip(found.labels, found.scores.tolist(), printed_boxes(found.boxes).tolist(), strict=True)
+    return [
+        [box_line(label, score, box), *(f"  {_labelled(found.label(c), s)}" for c, s in found.also(index))]
+        for index, (label, score, box) in enumerate(rows)
+    ]
+
+
+def box_line(label: str, score: float, box: Sequence[float]) -> str:
+    left, top, right, bottom = map(round, box)
+    return f"{_labelled(label, score)}  (left: {left}  right: {right}  top: {top}  bottom: {bottom})"
+
+
+def _labelled(label: str, score: float) -> str:
+    text = escape(label)
+    # A label starts its line, so it must not look like a heading or like the indent of a further label.
+    if text.startswith(("== ", " ")):
+        text = f"\\x{ord(text[0]):02x}{text[1:]}"
+    return f"{text}: {score:.0%}"

@@ -1,0 +1,164 @@
+"""The card: how to feed a model and how to read its outputs."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from detpost.core.candidates import Activation, Coding
+from detpost.core.placement import Units
+from detpost.core.text import read_text
+from detpost.errors import FormatError, ModelError, UsageError, suggestion
+from detpost.settings import MAX_SIDE, parse_size
+
+FORMAT = 1
+MAX_CARD_BYTES = 8 * 2**20
+
+Table: TypeAlias = dict[str, Any]  # a card, or part of one, as TOML gives it
+Role: TypeAlias = Literal["boxes", "scores", "objectness", "class_ids", "counts", "owners", "unused"]
+Fill: TypeAlias = Literal["image-wh", "image-hw", "input-wh", "input-hw", "scale-xy", "scale-yx", "ones"]
+_Side: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
+_Number: TypeAlias = Annotated[float, Meta(ge=-1e6, le=1e6)]
+_Positive: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
+_Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Input(Struct, frozen=True, forbid_unknown_fields=True):
+    """value = (pixel / divide - mean) / std, after resizing and padding."""
+
+    size: int | str = 640
+    resize: Literal["letterbox", "stretch", "shortest-edge"] = "letterbox"
+    longest: _Side | None = None  # a limit on the resized picture's longer side
+    multiple: _Side = 1  # shortest-edge pads each side up to a multiple of this
+    interpolation: Literal["linear", "antialias", "area", "cubic", "nearest"] = "linear"
+    place: Literal["center", "top-left"] = "center"
+    rounding: Literal["round", "floor"] = "round"
+    pad: Annotated[int, Meta(ge=0, le=255)] = 114
+    color: Literal["rgb", "bgr"] = "rgb"
+    divide: _Positive = 255.0
+    mean: tuple[_Number, _Number, _Number] = (0.0, 0.0, 0.0)
+    std: tuple[_Positive, _Positive, _Positive] = (1.0, 1.0, 1.0)
+    extra: dict[str, Fill] = {}  # the model's other inputs, by name
+
+    @property
+    def size_wh(self) -> tuple[int, int]:
+        return parse_size(self.size, "input.size")
+
+
+class Tensor(Struct, frozen=True, forbid_unknown_fields=True):
+    """One output, or one output per level. Axes: Batch, N rows (or H and W cells), Columns, and 1."""
+
+    axes: Annotated[str, Meta(pattern=r"^[BNCHW1]{0,6}$")]
+    columns: Annotated[tuple[Role, ...], Meta(min_length=1, max_length=8)]
+    name: str | tuple[str, ...] | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,) if isinstance(self.name, str) else self.name or ()
+
+
+class Output(Struct, frozen=True, forbid_unknown_fields=True):
+    tensors: Annotated[tuple[Tensor, ...], Meta(max_length=8)] = ()
+    levels: bool = False  # each tensor comes as one output per stride
+    coding: Coding = "cxcywh"
+    units: Units = "input"
+    activation: Activation = "none"
+    background: Literal["none", "first", "last"] = "none"
+    nms: bool = True
+    skip: Annotated[int, Meta(ge=0)] = 0  # trailing columns beside the boxes: masks or key points
+    bins: Annotated[int, Meta(ge=1, le=256)] = 1  # per edge of a distribution box
+    strides: Annotated[tuple[_Side, ...], Meta(max_length=8)] = ()
+    cell_offset: _Fraction = 0.0  # a prior's centre is (cell + cell_offset) * stride + pixel_offset
+    pixel_offset: _Number = 0.0
+    prior_sizes: tuple[Annotated[tuple[_Positive, ...], Meta(min_length=1, max_length=16)], ...] = ()  # per stride
+    variances: tuple[_Positive, _Positive] = (1.0, 1.0)
+
+    @property
+    def roles(self) -> list[str]:
+        return [role for tensor in self.tensors for role in tensor.columns if role != "unused"]
+
+
+class Card(Struct, frozen=True, forbid_unknown_fields=True):
+    format: int = FORMAT
+    layout: str | None = None  # the family whose facts fill what this card leaves out
+    model: str | None = None  # the ONNX file, relative to the card
+    conf: _Fraction | None = None
+    names: str | tuple[str, ...] | None = None  # a list, a shipped list's name, or a file relative to the card
+    input: Input = Input()
+    output: Output = Output()
+
+
+def read_table(path: Path) -> Table:
+    try:
+        return tomllib.loads(read_text(path, MAX_CARD_BYTES))
+    except FormatError as error:
+        raise ModelError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ModelError(f"{path} is not valid TOML: {reason}") from error
+
+
+def merged(*tables: Table) -> Table:
+    """Lay later cards over earlier ones, key by key within [input] and [output]."""
+    result: Table = {}
+    for table in tables:
+        for key, value in table.items():
+            result[key] = result.get(key, {}) | value if isinstance(value, dict) else value
+    return result
+
+
+def parse_card(table: Table, source: str) -> Card:
+    if isinstance(version := table.get("format"), int) and version != FORMAT:
+        raise ModelError(f"{source} has card format {version}, and this detpost reads {FORMAT}; upgrade detpost")
+    try:
+        card = msgspec.convert(table, Card)
+        _ = card.input.size_wh
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{source}: {_explained(str(error))}") from error
+    except UsageError as error:
+        raise ModelError(f"{source}: {error}") from error
+    roles = card.output.roles
+    if roles and (len(roles) != len(set(roles)) or not {"boxes", "scores"} <= set(roles)):
+        raise ModelError(f"{source}: output.tensors must hold boxes and scores, and no column twice; found {roles}")
+    for tensor in card.output.tensors:
+        letters = tensor.axes.replace("1", "")
+        rows = "".join(letter for letter in letters if letter in "NHW")
+        if len(set(letters)) != len(letters) or rows not in ([""] if "counts" in tensor.columns else ["N", "HW"]):
+            raise ModelError(f"{source}: axes {tensor.axes!r} must have N or HW (counts: neither), and no letter twice")
+    return card
+
+
+def as_table(card: Card) -> Table:
+    table: Table = _without_none(msgspec.to_builtins(card))
+    return table
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return [_without_none(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _explained(message: str) -> str:
+    """Restate msgspec's complaint with the key first and the valid choices last."""
+    problem, _, place = message.partition(" - at `$")
+    path = place.strip(".`")
+    choices = _choices(re.findall(r"[a-z_]+", path))
+    if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        key = f"{path}.{unknown[1]}".lstrip(".")
+        return f"unknown key {key!r}{suggestion(unknown[1], choices) or '; the keys are ' + ', '.join(choices)}"
+    if problem.startswith("Invalid enum value"):
+        return f"{path} is {problem.removeprefix('Invalid enum value ')}, and must be one of {', '.join(choices)}"
+    return f"{path or 'the card'}: {problem[0].lower()}{problem[1:].replace('`', '')}"
+
+
+def _choices(keys: list[str]) -> list[str]:
+    kind: Any = msgspec.inspect.type_info(Card)
+    for key in keys:
+        kind = next((field.type for field in getattr(kind, "fields", ()) if field.name == key), None)
+        kind = getattr(kind, "item_type", getattr(kind, "value_type", kind))
+    return [field.name for field in getattr(kind, "fields", ())] or list(getattr(kind, "values", ()))

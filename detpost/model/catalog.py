@@ -1,0 +1,85 @@
+"""The cards and label lists that ship with detpost."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from detpost.core.labels import read_names
+from detpost.errors import UsageError, suggestion
+from detpost.model.card import Table, read_table
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries `models/` inside the package.
+FOLDER = _PACKAGE / "cards" if (_PACKAGE / "cards").is_dir() else _PACKAGE.parent / "models"
+
+
+class Match(Struct, frozen=True, forbid_unknown_fields=True):
+    """What speaks for a family when a model has to be worked out."""
+
+    about: str
+    aliases: tuple[str, ...] = ()
+    trained: bool = False  # checked with trained weights, not only by signature
+    metadata: dict[str, str] = {}  # patterns; each key that a model has must fit, and speaks for the family
+    outputs: tuple[str, ...] = ()  # a pattern for each tensor's usual name
+    input: str = ""  # a pattern for "NAME DTYPE AXES" of the picture's input
+    operators: tuple[str, ...] = ()  # that the graph usually holds
+    classes: tuple[int, ...] = ()  # usual numbers of score columns
+    rows_per_cell: int = 0
+    constant_objectness: bool = False
+    needs: tuple[str, ...] = ()  # of the above and "extra" (inputs), what must hold; "a|b" for either
+    rank: int = 0  # among families that decode alike and fit equally well, the lowest is assumed
+
+
+class Family(Struct, frozen=True):
+    name: str
+    table: Table
+    match: Match
+    alternatives: dict[str, list[Any]]  # further values that keys of [output] may take
+
+
+CUSTOM = Family("custom", {}, Match("described in full by a card"), {})
+
+
+def layout_names() -> list[str]:
+    return [family.name for family in families()]
+
+
+@cache
+def families() -> tuple[Family, ...]:
+    found = (_family(path.stem) for path in sorted(FOLDER.glob("*.toml")))
+    return tuple(family for family in found if family)
+
+
+@cache
+def _family(name: str) -> Family | None:
+    table = read_table(FOLDER / f"{name}.toml")
+    if "match" not in table:
+        return None
+    match, alternatives = msgspec.convert(table.pop("match"), Match), table.pop("alternatives", {})
+    return Family(name, table | {"layout": name}, match, alternatives)
+
+
+def family(layout: str) -> Family:
+    name = layout.lower()
+    for one in (*families(), CUSTOM):
+        if name == one.name or name in one.match.aliases:
+            return one
+    names = layout_names()
+    raise UsageError(f"unknown layout {layout!r}{suggestion(name, names)}; the layouts are {', '.join(names)}")
+
+
+def known_model(name: str) -> Table | None:
+    """Return the card of a model that detpost knows by name."""
+    return read_table(FOLDER / f"{name}.toml") if name in known_model_names() else None
+
+
+def known_model_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.toml") if _family(path.stem) is None)
+
+
+def label_list(name: str) -> tuple[str, ...] | None:
+    paths = {path.stem: path for path in (FOLDER / "labels").glob("*.txt")}
+    return read_names(paths[name]) if name in paths else None

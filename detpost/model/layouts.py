@@ -1,0 +1,122 @@
+"""From a model's outputs to Candidates, by slicing alone, so that it serves NumPy and CuPy arrays alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise, starmap
+from typing import TypeAlias
+
+import numpy as np
+
+from detpost.core.candidates import Array, Candidates
+from detpost.errors import ModelError
+from detpost.model.card import Output, Tensor
+from detpost.model.priors import prior_table
+
+# Joins (B, n, C) arrays along n into one of the given type. The first argument tells the uses apart.
+Join: TypeAlias = Callable[[str, Sequence[Array], str], Array]
+
+
+def join_on_host(_use: str, parts: Sequence[Array], dtype: str) -> Array:
+    return np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
+
+
+def column_widths(output: Output, tensor: Tensor, total: int) -> list[int] | None:
+    """Share a tensor's columns among its roles, or return None if they do not add up."""
+    open_ended = "scores" in tensor.columns and "class_ids" not in output.roles
+    widths = [4 * output.bins if role == "boxes" else 1 for role in tensor.columns]
+    spare = total - sum(widths) - (output.skip if "boxes" in tensor.columns else 0)
+    if spare < 0 or (spare and not open_ended):
+        return None
+    if open_ended:
+        widths[tensor.columns.index("scores")] += spare
+    return widths
+
+
+def read_candidates(
+    output: Output,
+    arrays: Mapping[str, Array],
+    size_wh: tuple[int, int] | None,
+    batch: int | None = None,
+    join: Join = join_on_host,
+) -> Candidates:
+    """Apply a card whose tensors are named. `size_wh` is the input's, which priors need."""
+    parts: dict[str, Array] = {}
+    for tensor in output.tensors:
+        levels = [_as_batch_rows_columns(arrays[name], name, tensor.axes) for name in tensor.names]
+        whole = levels[0] if len(levels) == 1 else join(tensor.names[0], levels, _score_type(levels[0]))
+        for role, columns in _column_slices(output, tensor, whole.shape[2]):
+            parts[role] = whole[:, :, columns]
+
+    rows = {role: part.shape[1] for role, part in parts.items() if role not in ("counts", "unused")}
+    if len(set(rows.values())) > 1:
+        raise ModelError(f"the outputs differ in their number of rows: {rows}")
+    score_type = _score_type(parts["scores"])
+    for role in ("scores", "objectness"):
+        if role in parts and parts[role].dtype.char != ("e" if score_type == "float16" else "f"):
+            parts[role] = join(role, [parts[role]], score_type)
+    if batch is not None and parts["scores"].shape[0] != batch:
+        if "owners" not in parts:
+            raise ModelError(
+                f"the model took {batch} pictures and answered for {parts['scores'].shape[0]}; use --batch 1"
+            )
+        # One list of rows serves the whole batch, so each picture gets the list and picks its own rows.
+        parts = {role: _repeated(role, part, batch, join) for role, part in parts.items()}
+    single = {role: parts[role][:, :, 0] for role in ("objectness", "class_ids", "owners") if role in parts}
+    last = parts["scores"].shape[2] - 1
+    return Candidates(
+        boxes=parts["boxes"],
+        scores=parts["scores"],
+        counts=parts["counts"][:, 0, 0] if "counts" in parts else None,
+        priors=_priors(output, size_wh, rows["boxes"]) if output.coding in ("prior", "distribution") else None,
+        variances=output.variances,
+        coding=output.coding,
+        activation=output.activation,
+        background={"none": None, "first": 0, "last": last}[output.background],
+        nms=output.nms,
+        **single,
+    )
+
+
+@lru_cache(maxsize=64)
+def _column_slices(output: Output, tensor: Tensor, total: int) -> list[tuple[str, slice]]:
+    widths = column_widths(output, tensor, total)
+    if widths is None:
+        raise ModelError(
+            f"output {tensor.names[0]!r} has {total} columns, which do not hold {', '.join(tensor.columns)}"
+        )
+    return list(zip(tensor.columns, starmap(slice, pairwise([0, *accumulate(widths)])), strict=True))
+
+
+def _repeated(role: str, part: Array, times: int, join: Join) -> Array:
+    return join(f"repeated {role}", [part] * times, part.dtype.name).reshape(times, *part.shape[1:])
+
+
+def _score_type(array: Array) -> str:
+    return "float16" if array.dtype.char == "e" else "float32"
+
+
+def _as_batch_rows_columns(array: Array, name: str, axes: str) -> Array:
+    if len(array.shape) == 3 and axes in ("BNC", "BCN"):
+        return array if axes == "BNC" else array.transpose(0, 2, 1)
+    if len(array.shape) != len(axes) or any(size != 1 for size, a in zip(array.shape, axes, strict=True) if a == "1"):
+        raise ModelError(f"output {name!r} has the shape {tuple(array.shape)}, which does not fit the axes {axes}")
+    if "1" in axes:
+        array = array[(*(0 if letter == "1" else slice(None) for letter in axes), ...)]
+        axes = axes.replace("1", "")
+    if (at := axes.find("HW")) >= 0:
+        array = array.reshape(*array.shape[:at], array.shape[at] * array.shape[at + 1], *array.shape[at + 2 :])
+        axes = axes.replace("HW", "N")
+    for letter in "BNC":
+        if letter not in axes:
+            array, axes = array[None], letter + axes
+    return array.transpose(*map(axes.index, "BNC"))
+
+
+def _priors(output: Output, size_wh: tuple[int, int] | None, rows: int) -> Array:
+    if size_wh is None or not output.strides:
+        raise ModelError(f"{output.coding} boxes need the input's size (imgsz) and the card's output.strides")
+    table = prior_table(output, size_wh)
+    if len(table) != rows:
+        grid = f"strides {list(output.strides)} at {size_wh[0]}x{size_wh[1]} give {len(table)}"
+        raise ModelError(f"the output has {rows} rows, but {grid}; check --imgsz and the card's output.strides")
+    return table

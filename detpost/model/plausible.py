@@ -1,0 +1,130 @@
+"""Whether the values of a model's outputs make sense under one reading."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from detpost.core.candidates import Candidates
+from detpost.core.detections import Floats
+from detpost.core.labels import MAX_CLASSES
+from detpost.model.card import Output
+
+SCORE_SLACK = 0.01  # quantised and float16 scores overshoot a little
+_MANY = 20  # rows from which a share of them means something
+
+
+@dataclass
+class Findings:
+    impossible: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    support: list[str] = field(default_factory=list)
+    whole_classes: bool = False  # a column of whole numbers stands beside one of fractions
+    constant_objectness: bool = False
+    blind: bool = False  # the graph's own threshold left no row to judge by
+
+
+def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | None) -> Findings:
+    found = Findings()
+    real = np.isfinite(candidates.scores).all(axis=2) & np.isfinite(candidates.boxes).all(axis=2)
+    if candidates.counts is not None:
+        if not is_whole(candidates.counts) or (candidates.counts < 0).any():
+            found.impossible.append("the counts are not whole numbers")
+        real &= np.arange(real.shape[1]) < candidates.counts[:, None]
+    if candidates.owners is not None and not is_whole(candidates.owners):
+        found.impossible.append("the column of image numbers holds fractions")
+    if candidates.class_ids is not None:
+        _examine_class_ids(candidates, found)
+        real &= (candidates.class_ids >= 0) & (candidates.scores[:, :, 0] != -1) & candidates.boxes.any(axis=2)
+        found.blind = not real.any()
+    if real.any():
+        objectness = None if candidates.objectness is None else candidates.objectness[real].astype(np.float32)
+        _examine_scores(candidates.scores[real].astype(np.float32), objectness, candidates, found)
+        boxes = candidates.boxes[real].astype(np.float32)
+        _examine_boxes(boxes[boxes.any(axis=1)], output, size_wh, found)
+    return found
+
+
+def is_whole(values: Floats) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool((finite == np.rint(finite)).all())
+
+
+def _span(values: Floats) -> str:
+    return f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}"
+
+
+def _examine_class_ids(candidates: Candidates, found: Findings) -> None:
+    ids = candidates.class_ids
+    assert ids is not None
+    if not is_whole(ids) or (ids[np.isfinite(ids)].astype(np.float64) >= MAX_CLASSES).any():
+        found.impossible.append(f"the class ids ({_span(ids)}) are not small whole numbers")
+    elif candidates.scores.dtype.kind == "f" and not is_whole(candidates.scores):
+        found.whole_classes = True
+
+
+def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candidates, found: Findings) -> None:
+    def within(values: Floats) -> bool:
+        return not ((values < -SCORE_SLACK) | (values > 1 + SCORE_SLACK)).any()
+
+    activation, background = candidates.activation, candidates.background
+    if activation == "none":
+        for name, values in (("scores", scores), ("objectness values", objectness)):
+            if values is not None and not within(values):
+                found.impossible.append(f"the {name} run from {_span(values)}, outside 0..1")
+    elif within(scores):
+        found.doubts.append(f"the logits lie within 0..1, as if {activation} had been applied already")
+    if objectness is not None:
+        found.constant_objectness = bool((objectness == 1).all())
+    if candidates.class_ids is not None:
+        return
+
+    if background is not None:
+        wins = float((scores.argmax(axis=1) == background).mean())
+        sums_to_one = activation == "softmax" or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
+        if wins >= 0.5 and sums_to_one:
+            found.support.append(f"the background column wins in {wins:.0%} of the rows")
+        elif wins < 0.3 or not sums_to_one:
+            found.doubts.append("no column behaves like a background class")
+    with np.errstate(over="ignore"):
+        if activation == "sigmoid":
+            scores = 1 / (1 + np.exp(-scores))
+            objectness = None if objectness is None else 1 / (1 + np.exp(-objectness))
+        elif activation == "softmax":
+            scores = np.exp(scores - scores.max(axis=1, keepdims=True))
+            scores /= scores.sum(axis=1, keepdims=True)
+    best = (scores if background is None else np.delete(scores, background, axis=1)).max(axis=1)
+    best = best if objectness is None else best * objectness
+    if len(best) >= _MANY and (best > 0.4).mean() > 0.5:
+        found.doubts.append("most rows would be confident detections")
+    elif (best > 0.25).any():
+        found.support.append("it finds an object")
+
+
+def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | None, found: Findings) -> None:
+    if not len(boxes) or (output.coding == "distribution" and output.bins > 1):
+        return
+    # A few rows of a real model are wild, so the bulk decides.
+    bulk = float(np.quantile(np.abs(boxes).max(axis=1), 0.9))
+    span = f"the box values ({_span(boxes)})"
+    if output.coding in ("prior", "distribution"):
+        if bulk > (20 if output.coding == "prior" else 100):
+            found.impossible.append(f"{span} are too large for offsets from a grid")
+        return
+    ordered = float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
+    if output.coding in ("xyxy", "yxyx"):
+        if ordered < 0.8:
+            found.impossible.append(f"{1 - ordered:.0%} of the boxes would end before they begin")
+    elif (boxes[:, 2:] < 0).any(axis=1).mean() > 0.1:
+        found.impossible.append("many boxes would have a negative size")
+    elif ordered > 0.98 and len(np.unique(boxes[:2000], axis=0)) >= _MANY:
+        found.doubts.append("the boxes look like corners, not like centres and sizes")
+
+    if output.units == "fraction":
+        if bulk > 2.5:
+            found.impossible.append(f"{span} are too large for fractions of the input")
+    elif bulk <= 2.5:
+        found.impossible.append(f"{span} are too small for pixels")
+    elif output.units == "input" and size_wh and bulk > 4 * max(size_wh):
+        found.impossible.append(f"{span} lie far outside the {size_wh[0]}x{size_wh[1]} input")
+    elif float(np.abs(boxes).max()) < 8:
+        found.doubts.append(f"{span} are small for pixels")

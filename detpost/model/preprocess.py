@@ -1,0 +1,92 @@
+"""From a picture to the model's inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.placement import Placement
+from detpost.core.signature import ImagePort, Port
+from detpost.model.card import Fill, Input
+
+_FILTERS = {"linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA, "cubic": cv2.INTER_CUBIC, "nearest": cv2.INTER_NEAREST}
+
+
+def place(spec: Input, image_wh: tuple[int, int]) -> Placement:
+    size = spec.size_wh
+    if spec.resize == "stretch":
+        return Placement(image_wh, size, size)
+    if spec.resize == "letterbox":
+        scale = min(size[0] / image_wh[0], size[1] / image_wh[1])
+        longest = spec.longest or max(size)
+    else:
+        scale = min(size) / min(image_wh)
+        longest = spec.longest or 4 * min(size)  # without a limit, a thin strip would take all memory
+    capped = scale > longest / max(image_wh)
+    scale = min(scale, longest / max(image_wh))
+    # transformers rounds the short side when the long one is at its limit, whatever it does otherwise.
+    nearest = spec.rounding == "round" or (capped and spec.resize == "shortest-edge")
+    # The small term keeps 415.99999 from becoming 415.
+    width, height = (max(1, round(s * scale) if nearest else int(s * scale + 1e-9)) for s in image_wh)
+    if spec.resize == "shortest-edge":
+        padded = width + -width % spec.multiple, height + -height % spec.multiple
+        return Placement(image_wh, padded, (width, height))
+    offset = ((size[0] - width) // 2, (size[1] - height) // 2) if spec.place == "center" else (0, 0)
+    return Placement(image_wh, size, (width, height), offset)
+
+
+def resized(pixels: NDArray[np.uint8], size_wh: tuple[int, int], interpolation: str) -> NDArray[np.uint8]:
+    height, width = pixels.shape[:2]
+    if (width, height) == size_wh:
+        return pixels
+    if interpolation == "antialias":
+        from PIL import Image
+
+        return np.asarray(Image.fromarray(pixels).resize(size_wh, Image.Resampling.BILINEAR))
+    return np.asarray(cv2.resize(pixels, size_wh, interpolation=_FILTERS.get(interpolation, cv2.INTER_LINEAR)))
+
+
+def value_tables(spec: Input, port: ImagePort) -> NDArray[Any]:
+    """Return (channels, 256): the input value of each grey level, in the model's channel order and type."""
+    levels = np.arange(256, dtype=np.float32)
+    if port.dtype == "uint8":
+        return np.tile(levels.astype(np.uint8), (port.channels, 1))
+    mean, std = (np.array(values[: port.channels], np.float32)[:, None] for values in (spec.mean, spec.std))
+    tables: NDArray[Any] = ((levels / np.float32(spec.divide) - mean) / std).astype(port.dtype)
+    return tables
+
+
+def write_input(
+    target: NDArray[Any], pixels: NDArray[np.uint8], placement: Placement, spec: Input, port: ImagePort
+) -> None:
+    """Fill one image's slot of the input tensor from BGR pixels, which may be resized already."""
+    pixels = resized(pixels, placement.resized_wh, spec.interpolation)
+    (left, top), (width, height) = placement.offset_xy, placement.resized_wh
+    margins = top, placement.input_wh[1] - top - height, left, placement.input_wh[0] - left - width
+    if any(margins):
+        pixels = np.asarray(cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=(spec.pad,) * 3))
+    if port.channels == 1:
+        planes = [cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)]
+    else:
+        planes = list(cv2.split(pixels))[:: -1 if spec.color == "rgb" else 1]
+    # OpenCV's look-up takes no float16 in every version, but it only moves bits.
+    slots = target.view(np.int16) if port.dtype == "float16" else target
+    for channel, (plane, table) in enumerate(zip(planes, value_tables(spec, port).view(slots.dtype), strict=True)):
+        if port.channels_last:
+            slots[:, :, channel] = cv2.LUT(plane, table)
+        else:
+            cv2.LUT(plane, table, dst=slots[channel])
+
+
+def extra_input(port: Port, fill: Fill, placements: Sequence[Placement]) -> NDArray[Any]:
+    """Return the value of an input beside the picture, for a batch."""
+    if fill == "ones":
+        width, height = placements[0].input_wh
+        free = (len(placements), *[1] * (len(port.shape) - 3), height, width)
+        return np.ones([size or default for size, default in zip(port.shape, free, strict=False)], port.dtype)
+    what, order = fill.split("-")
+    pairs = [{"image": one.canvas_wh, "input": one.input_wh, "scale": one.scale_xy}[what] for one in placements]
+    values = np.array(pairs)[:, :: 1 if order in ("wh", "xy") else -1].astype(port.dtype)
+    return values if len(port.shape) != 1 else values[0]

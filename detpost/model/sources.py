@@ -1,0 +1,115 @@
+"""Find a model's file, and the cards and flags that say something about it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from detpost.core.labels import names_from_value, read_names
+from detpost.errors import FormatError, ModelError, UsageError, suggestion
+from detpost.model import catalog
+from detpost.model.card import Table, parse_card, read_table
+from detpost.settings import DEFAULT_MODEL, PathLike, Settings, parse_size
+
+_OTHER_FORMATS = {
+    ".pt": "a PyTorch checkpoint",
+    ".pth": "a PyTorch checkpoint",
+    ".safetensors": "a file of weights",
+    ".weights": "a file of darknet weights",
+    ".engine": "a TensorRT engine",
+    ".tflite": "a TensorFlow Lite model",
+    ".pb": "a TensorFlow model",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Part of a card, and who says so."""
+
+    table: Table
+    origin: str
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: Path
+    name: str
+    layers: tuple[Layer, ...] = ()  # the most trusted last
+    metadata: Mapping[str, str] = field(default_factory=dict)  # from files beside the model
+
+
+def find_model(model: PathLike | None, card: PathLike | None = None) -> ModelSource:
+    text = DEFAULT_MODEL if model is None else os.fspath(model)
+    path = Path(text).expanduser()
+    given: tuple[Layer, ...] = () if card is None else (card_layer(Path(card)),)
+    if model is None and given and "model" in given[0].table and card is not None:
+        return find_model(card)
+    if text == DEFAULT_MODEL and (model is None or not path.exists()):
+        from detpost.model.default import default_model_path
+
+        return ModelSource(default_model_path(), text, (*known_layers(text), *given))
+    if not path.exists():
+        beside = [str(other) for other in path.parent.glob("*.onnx")]
+        raise ModelError(f"there is no model {text}{suggestion(text, [*beside, *catalog.known_model_names()])}")
+    if path.suffix.lower() == ".toml":
+        layer = card_layer(path)
+        path, given = _model_of_card(path, layer.table), (layer, *given)
+    if kind := _OTHER_FORMATS.get(path.suffix.lower()):
+        raise ModelError(f"{path} is {kind}, not an ONNX model; export it to ONNX first")
+    if not path.is_file():
+        raise ModelError(f"{path} is not a file; pass an .onnx file or a card")
+    beside_model = [card for card in (path.with_suffix(".toml"), Path(f"{path}.toml")) if card.is_file()]
+    return ModelSource(path, path.name, given or tuple(map(card_layer, beside_model[:1])))
+
+
+def _model_of_card(card: Path, table: Table) -> Path:
+    if table.get("model") == DEFAULT_MODEL:
+        return find_model(None).path
+    path = (
+        card.parent / table["model"] if "model" in table else card.with_name(card.stem.removesuffix(".onnx") + ".onnx")
+    )
+    if not path.exists():
+        raise ModelError(
+            f'{card}: there is no model {path}; set model = "FILE.onnx" in the card, or use -m with --card'
+        )
+    return path
+
+
+def known_layers(name: str) -> tuple[Layer, ...]:
+    table = catalog.known_model(name)
+    return () if table is None else (_checked(table, f"the card of {name}", catalog.FOLDER),)
+
+
+def card_layer(path: Path) -> Layer:
+    return _checked(read_table(path), str(path), path.parent)
+
+
+def flag_layer(settings: Settings) -> Layer:
+    facts = {
+        key: getattr(settings, key) for key in ("resize", "interpolation", "pad", "color", "divide", "mean", "std")
+    }
+    if settings.imgsz is not None:
+        facts["size"] = "{}x{}".format(*parse_size(settings.imgsz))
+    names = os.fspath(settings.names) if isinstance(settings.names, os.PathLike) else settings.names
+    table = {"layout": settings.layout, "names": names, "input": {k: v for k, v in facts.items() if v is not None}}
+    if not isinstance(names, str | None):
+        table["names"] = list(names_from_value(names))
+    try:
+        return _checked({key: value for key, value in table.items() if value is not None}, "the options", Path())
+    except ModelError as error:
+        raise UsageError(str(error)) from error
+
+
+def _checked(table: Table, origin: str, folder: Path) -> Layer:
+    """Validate, and replace a reference to names by the names."""
+    card = parse_card(table, origin)
+    if card.layout is not None:
+        table = table | {"layout": catalog.family(card.layout).name}
+    if isinstance(card.names, str):
+        path = folder / Path(card.names).expanduser()
+        shipped = None if path.is_file() else catalog.label_list(card.names)
+        try:
+            table = table | {"names": list(shipped or read_names(path))}
+        except FormatError as error:
+            raise ModelError(f"class names: {error}") from error
+    return Layer(table, origin)

@@ -1,0 +1,45 @@
+"""From kept rows to Detections: once, on the host, for both post-processors."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from detpost.core.candidates import Kept, Selection
+from detpost.core.detections import Detections
+from detpost.core.placement import Placement, Units
+from detpost.errors import ImageError
+
+
+def merge_repeats(kept: Kept, selection: Selection) -> Kept:
+    """A model that ranks (box, class) pairs itself repeats a box for each of its labels; make that one box."""
+    slots: dict[bytes, int] = {}
+    class_ids, scores = kept.class_ids.copy(), kept.scores.copy()
+    for row, box in enumerate(kept.boxes):
+        slot = slots.setdefault(box.tobytes(), row)
+        labels = int((class_ids[slot] >= 0).sum())
+        fresh = class_ids[row, 0] not in class_ids[slot]
+        if fresh and labels < selection.top_k and scores[row, 0] > selection.conf32:
+            class_ids[slot, labels], scores[slot, labels] = class_ids[row, 0], scores[row, 0]
+    firsts = list(slots.values())
+    return Kept(kept.boxes[firsts], class_ids[firsts], scores[firsts], kept.capped, kept.invalid)
+
+
+def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
+    return Detections(kept.boxes, kept.class_ids, kept.scores, names, kept.capped, kept.invalid)
+
+
+def in_image(found: Detections, placement: Placement, units: Units, conf: float) -> Detections:
+    """Move the boxes to the picture's pixels. Raises ImageError for values that no detector can mean."""
+    if len(found) and found.scores.max() > 1.01:
+        raise ImageError(f"the model gave a score of {found.scores.max():.3g}, outside 0..1; check its layout")
+    extent = max({"input": placement.input_wh, "fraction": (1, 1), "image": placement.canvas_wh}[units])
+    # Weak boxes of a sound model are sometimes wild; confident ones are not.
+    confident = found.boxes[found.scores > max(conf, 0.25)] / extent
+    impossible = (confident[:, 2:] < confident[:, :2] - 0.05) | (confident[:, :2] > 2) | (confident[:, 2:] < -1)
+    if impossible.any():
+        box = ", ".join(f"{value:.4g}" for value in confident[impossible.any(axis=1)][0] * extent)
+        raise ImageError(f"the model gave the impossible box ({box}); check its layout")
+    boxes = placement.to_image(found.boxes, units)
+    # What lies wholly in the padding is not in the picture.
+    inside = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
+    return found.with_boxes(boxes)[inside].in_report_order()

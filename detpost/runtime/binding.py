@@ -1,0 +1,93 @@
+"""Device buffers for a model's inputs and outputs, reused from batch to batch."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from detpost.core.candidates import Array
+from detpost.gpu.device import Gpu
+from detpost.runtime.session import Session
+
+
+class Buffers:
+    """Named arrays on the card and in pinned memory. Each grows to the largest shape asked for, and then stays."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._flat: dict[tuple[bool, str, str], Array] = {}
+
+    def device(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return self._view(False, name, shape, dtype)
+
+    def pinned(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self._view(True, name, shape, dtype)  # type: ignore[no-any-return]
+
+    def _view(self, pinned: bool, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        key, size = (pinned, name, np.dtype(dtype).name), prod(shape)
+        if key not in self._flat or self._flat[key].shape[0] < size:
+            self._flat.pop(key, None)
+            self._flat[key] = (self.gpu.pinned if pinned else self.gpu.empty)(max(size, 1), dtype)
+        return self._flat[key][:size].reshape(shape)
+
+    def uploaded(self, name: str, array: NDArray[Any]) -> Array:
+        staged, target = self.pinned(name, array.shape, array.dtype), self.device(name, array.shape, array.dtype)
+        staged[...] = array
+        self.gpu.upload(target, staged)
+        return target
+
+    def join(self, use: str, parts: Sequence[Array], dtype: str) -> Array:
+        batch, _, columns = parts[0].shape
+        whole = self.device(f"joined {use}", (batch, sum(part.shape[1] for part in parts), columns), dtype)
+        start = 0
+        for part in parts:
+            self.gpu.copy(whole[:, start : start + part.shape[1]], part)
+            start += part.shape[1]
+        return whole
+
+
+class BoundRunner:
+    """Runs a session on device arrays. Its work and the kernels' share one stream, so nothing here waits."""
+
+    def __init__(self, session: Session, buffers: Buffers, names: Sequence[str]) -> None:
+        self._session, self._buffers, self._names = session, buffers, names
+        self._binding = session.binding()
+        self._layouts: dict[tuple[int, ...], dict[str, tuple[tuple[int, ...], np.dtype[Any]]]] = {}
+
+    def run_to_host(self, inputs: Mapping[str, Array]) -> dict[str, NDArray[Any]]:
+        """For outputs whose shapes cannot be known beforehand."""
+        self._bind_inputs(inputs)
+        for name in self._names:
+            self._binding.bind_output(name, "cpu")
+        self._session.run_bound(self._binding, wait=True)
+        return dict(zip(self._names, self._binding.copy_outputs_to_cpu(), strict=True))
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Return device arrays, which the next run overwrites."""
+        input_shape = tuple(inputs[self._session.signature.image.name].shape)
+        layout = self._layouts.get(input_shape)
+        if layout is None:
+            # The first batch of a shape teaches the outputs' shapes.
+            arrays = self.run_to_host(inputs)
+            self._layouts[input_shape] = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+            return {name: self._buffers.uploaded(name, array) for name, array in arrays.items()}
+        outputs = {name: self._buffers.device(name, *layout[name]) for name in self._names}
+        self._bind_inputs(inputs)
+        for name, array in outputs.items():
+            self._binding.bind_output(name, *self._description(array))
+        self._session.run_bound(self._binding, wait=False)
+        return outputs
+
+    def _bind_inputs(self, inputs: Mapping[str, Array]) -> None:
+        self._binding.clear_binding_outputs()
+        for name, array in inputs.items():
+            if isinstance(array, np.ndarray):
+                self._binding.bind_cpu_input(name, array)
+            else:
+                self._binding.bind_input(name, *self._description(array))
+
+    def _description(self, array: Array) -> tuple[Any, ...]:
+        gpu = self._buffers.gpu
+        return gpu.ort_device, gpu.index, array.dtype.type, tuple(array.shape), gpu.pointer(array)

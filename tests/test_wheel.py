@@ -1,0 +1,34 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_from_the_sdist_holds_every_file_and_runs_elsewhere(tmp_path, model, picture):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("detpost", "models"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    wanted = {
+        path.relative_to(source).as_posix().replace("models/", "detpost/cards/", 1)
+        for path in source.glob("*/**/*")
+        if path.is_file()
+    }
+    (source / "models" / "weights.onnx").write_bytes(b"never shipped")
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("detpost/")} == wanted
+        wheel.extractall(site)
+    shutil.rmtree(source)
+
+    code = "from detpost.model.catalog import FOLDER; print(FOLDER); from detpost.cli.main import main; main()"
+    call = [sys.executable, "-c", code, picture(), "-m", model]
+    done = subprocess.run(
+        call, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
+    )
+    assert done.stdout.startswith(f"{site / 'detpost' / 'cards'}\n== a.png 128x96\ndog: 90%"), done.stderr
