@@ -28,6 +28,14 @@ class DeviceError(DetpostError):
     """The device that was asked for cannot do the work."""
 
 
+class KernelError(DeviceError):
+    """detpost's own kernels do not work on a card, though the model may."""
+
+
+class OutOfMemory(DetpostError):
+    """An allocation failed, on a card or under --memory-limit."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return " (did you mean 'x'?)" if a choice resembles the word, else nothing."""
     close = get_close_matches(word, list(choices), n=1)

@@ -54,6 +54,12 @@ class Engine:
         self.session, self.card = session, card
         self.names = [name for tensor in card.output.tensors for name in tensor.names]
 
+    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+        return prepare(pixels, self.card.input)
+
+    def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
+        return self.select(self.infer(batch), selection)
+
     def infer(self, batch: Sequence[Prepared]) -> Candidates:
         """Run pictures that share one input size."""
         return self.host_candidates(self.run_on_host(batch), batch)
