@@ -1,0 +1,98 @@
+"""Proves on a card that the kernels give what the CPU gives, before any result depends on them."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+import numpy as np
+
+from detpost.core import cache
+from detpost.core.candidates import Array, Candidates, Kept, Selection
+from detpost.errors import DeviceError, KernelError
+from detpost.gpu.device import Gpu
+from detpost.gpu.kernels import OPTIONS
+from detpost.post import cpu
+from detpost.post.cuda import CudaSelector
+from detpost.post.cuda_job import PROGRAMS
+
+_CACHE_KIND = "selftest"
+
+
+def ensure_checked(gpu: Gpu) -> None:
+    """Check once for each kind of card, state of the kernels and CuPy. Only a pass is remembered."""
+    sources = "".join(program.source() for program in PROGRAMS.values())
+    key = [gpu.name, hashlib.sha256(sources.encode()).hexdigest(), OPTIONS, _cupy_version()]
+    if cache.recall(_CACHE_KIND, key) is not True:
+        check_kernels(gpu)
+        cache.remember(_CACHE_KIND, key, True)
+
+
+def check_kernels(gpu: Gpu) -> None:
+    """Raise KernelError unless the kernels run and match the CPU exactly. Running out of memory is not that."""
+    selector = CudaSelector(gpu)
+    for name, candidates, selection in _cases():
+        try:
+            found = selector.select(_on_card(gpu, candidates), selection)
+        except KernelError:
+            raise
+        except DeviceError as error:
+            raise KernelError(str(error)) from error
+        except RuntimeError as error:  # CuPy's driver and runtime errors
+            if "out of memory" in str(error):
+                raise
+            raise KernelError(_failure(gpu, name, str(error))) from error
+        if differs := difference(found, cpu.select(candidates, selection)):
+            raise KernelError(_failure(gpu, name, differs))
+
+
+def difference(on_card: list[Kept], on_cpu: list[Kept]) -> str | None:
+    """Describe the first thing in which two results differ."""
+    for image, (found, wanted) in enumerate(zip(on_card, on_cpu, strict=True)):
+        if len(found.boxes) != len(wanted.boxes):
+            return f"image {image} has {len(found.boxes)} boxes, on the CPU {len(wanted.boxes)}"
+        for field in fields(Kept):
+            ours, theirs = np.ravel(getattr(found, field.name)), np.ravel(getattr(wanted, field.name))
+            if len(wrong := np.flatnonzero(ours != theirs)):
+                return f"image {image} has {ours[wrong[0]]!s} in {field.name}, on the CPU {theirs[wrong[0]]!s}"
+    return None
+
+
+def _failure(gpu: Gpu, case: str, what: str) -> str:
+    return f"the kernels failed their self-test on {gpu.name} ({case}: {what}); use --post-device cpu"
+
+
+def _cupy_version() -> str | None:
+    return getattr(sys.modules.get("cupy"), "__version__", None)  # a Gpu has imported it
+
+
+def _cases() -> Iterator[tuple[str, Candidates, Selection]]:
+    rng = np.random.default_rng(0)
+    for dtype in PROGRAMS:
+        # Coarse values give tied scores, and overlaps exactly at the threshold.
+        grid = (rng.integers(1, 12, (2, 600, 4)) * 4).astype(dtype)
+        by_class = (np.round(rng.random((2, 5, 600)) ** 4 * 64) / 64).astype(dtype)
+        by_class[0, 1, 7] = np.nan
+        dense = Candidates(grid, by_class.transpose(0, 2, 1))
+        yield f"{dtype} scores", dense, Selection(conf=0.25, floor=0.125, iou=0.5, max_det=40)
+
+        boxes, logits = rng.uniform(8, 48, (1, 70, 4)).astype(dtype), rng.normal(-3, 2, (1, 70, 40)).astype(dtype)
+        weighed = Candidates(boxes, logits, objectness=rng.normal(1, 2, (1, 70)).astype(dtype), activation="sigmoid")
+        yield f"{dtype} sigmoid", weighed, Selection(conf=0.5, floor=0.5, multi_label=True)
+
+        queries = Candidates(boxes, logits, activation="softmax", background=39, nms=False)
+        yield f"{dtype} softmax", queries, Selection()
+
+
+def _on_card(gpu: Gpu, candidates: Candidates) -> Candidates:
+    def uploaded(array: Array) -> Array:
+        if not array.flags.c_contiguous:
+            return uploaded(array.transpose(0, 2, 1)).transpose(0, 2, 1)
+        memory = gpu.empty(array.shape, array.dtype)
+        gpu.upload(memory, array)
+        return memory
+
+    objectness = None if candidates.objectness is None else uploaded(candidates.objectness)
+    return replace(
+        candidates, boxes=uploaded(candidates.boxes), scores=uploaded(candidates.scores), objectness=objectness
+    )

@@ -1,0 +1,76 @@
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from detpost.detector import selftest
+from detpost.errors import DeviceError, KernelError
+from detpost.gpu.kernels import Program
+from detpost.post import cpu
+from detpost.post.cuda import CudaSelector
+
+
+def test_the_kernels_pass(gpu):
+    selftest.check_kernels(gpu)
+
+
+def test_every_case_keeps_boxes_and_drops_others():
+    for name, candidates, selection in selftest._cases():
+        for kept in cpu.select(candidates, selection):
+            assert 5 < len(kept.boxes) < candidates.scores.shape[1], name
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda kept: replace(kept, boxes=kept.boxes[1:]), "39 boxes, on the CPU 40"),
+        (lambda kept: replace(kept, boxes=np.nextafter(kept.boxes, np.float32(1e9))), "in boxes"),
+        (lambda kept: replace(kept, scores=kept.scores * np.nan), "nan in scores"),
+        (lambda kept: replace(kept, class_ids=kept.class_ids + 1), "in class_ids"),
+        (lambda kept: replace(kept, invalid=0), "0 in invalid, on the CPU 1"),
+    ],
+)
+def test_a_wrong_result_is_named_and_never_remembered(emulator, monkeypatch, spoil, said):
+    select = CudaSelector.select
+    monkeypatch.setattr(CudaSelector, "select", lambda *args: [spoil(kept) for kept in select(*args)])
+    for _ in range(2):
+        with pytest.raises(KernelError, match=f"Emulated GPU .float32 scores: image 0 .*{said}"):
+            selftest.ensure_checked(emulator)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (RuntimeError("cudaErrorIllegalAddress"), KernelError),
+        (DeviceError("cannot be compiled"), KernelError),
+        (MemoryError("Out of memory allocating 512 bytes"), MemoryError),
+        (RuntimeError("cudaErrorMemoryAllocation: out of memory"), RuntimeError),
+    ],
+)
+def test_a_crash_blames_the_kernels_unless_memory_ran_out(emulator, monkeypatch, error, raised):
+    def launch(*args):
+        raise error
+
+    monkeypatch.setattr(emulator, "launch", launch)
+    with pytest.raises(raised, match=str(error)):
+        selftest.check_kernels(emulator)
+
+
+def test_a_pass_holds_until_card_kernels_or_cupy_change(monkeypatch):
+    checks, gpu = [], SimpleNamespace(name="one card")
+    monkeypatch.setattr(selftest, "check_kernels", checks.append)
+    changes = [
+        lambda: None,
+        lambda: setattr(gpu, "name", "another card"),
+        lambda: monkeypatch.setattr(Program, "source", lambda self: "edited"),
+        lambda: monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__="99")),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        selftest.ensure_checked(gpu)
+        selftest.ensure_checked(gpu)
+        assert len(checks) == count
