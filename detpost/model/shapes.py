@@ -66,14 +66,18 @@ def _bytes(element: int, shape: Iterable[int]) -> int:
     return count * int(helper.tensor_dtype_to_np_dtype(element).itemsize)
 
 
+def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for inner in subgraphs(node):
+            yield from stored_tensors(inner)
+
+
 def stored_bytes(graph: GraphProto) -> int:
     """The size of all constants, from their headers alone."""
-    tensors = [*graph.initializer, *(a.t for node in graph.node for a in node.attribute if a.HasField("t"))]
-    return (
-        sum(_bytes(tensor.data_type, tensor.dims) for tensor in tensors)
-        + sum(_bytes(sparse.values.data_type, sparse.dims) for sparse in graph.sparse_initializer)
-        + sum(stored_bytes(inner) for node in graph.node for inner in subgraphs(node))
-    )
+    dense = sum(_bytes(tensor.data_type, tensor.dims) for tensor in stored_tensors(graph))
+    return dense + sum(_bytes(sparse.values.data_type, sparse.dims) for sparse in graph.sparse_initializer)
 
 
 class Trace:
