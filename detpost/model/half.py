@@ -82,13 +82,24 @@ def _convert(path: Path) -> tuple[bytes | None, list[str]]:
 
 def _load(path: Path) -> tuple["ModelProto", list[str]]:
     import onnx
-    from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_model, uses_external_data
+    from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
     from detpost.model.shapes import stored_tensors
 
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    data_files = {ExternalDataInfo(t).location for t in stored_tensors(model.graph) if uses_external_data(t)}
-    load_external_data_for_model(model, str(path.parent))
+    data_files = set()
+    for tensor in filter(uses_external_data, stored_tensors(model.graph)):
+        location = next(entry for entry in tensor.external_data if entry.key == "location")
+        data_files.add(location.value)
+        # A download cache links the model and its data to one folder elsewhere, and `onnx` follows no links.
+        folder, target = path.resolve().parent, (path.parent / location.value).resolve()
+        if target.is_relative_to(folder):
+            location.value = target.relative_to(folder).as_posix()
+        else:
+            folder = path.parent
+        load_external_data_for_tensor(tensor, str(folder))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
     return model, sorted(data_files)
 
 

@@ -62,6 +62,16 @@ def test_new_external_weights_give_a_new_copy(tmp_path):
         np.testing.assert_allclose(run(half_path(path, "h"), X), run(path, X), atol=0.003, rtol=0)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+def test_a_model_linked_from_a_download_cache(tmp_path):
+    path = save(tmp_path, save_as_external_data=True, location="w.bin", size_threshold=100)
+    expected = run(path, X)
+    (tmp_path / "snapshot").mkdir()
+    for name in ("m.onnx", "w.bin"):
+        (tmp_path / "snapshot" / name).symlink_to((tmp_path / name).rename(tmp_path / f"blob-{name}"))
+    np.testing.assert_allclose(run(half_path(tmp_path / "snapshot" / "m.onnx", "h"), X), expected, atol=0.003, rtol=0)
+
+
 def test_a_cached_copy_needs_no_onnx_and_a_lost_one_is_made_again(tmp_path, monkeypatch):
     path = save(tmp_path)
     half_path(path, "h").unlink()
