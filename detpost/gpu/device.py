@@ -1,20 +1,23 @@
-"""One card and one stream. Nothing else in the package touches CuPy."""
+"""One card, with a stream for work and one for uploads. Nothing else in the package touches CuPy."""
 
 import ctypes
+import re
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from detpost.core.candidates import Array
-from detpost.errors import DeviceError
+from detpost.errors import DeviceError, KernelError
 from detpost.gpu.kernels import OPTIONS, Program
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: a toolkit without a driver
+_OUT_OF_MEMORY = re.compile("CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation")
 
 
 def present() -> bool:
@@ -39,7 +42,7 @@ def _import_cupy() -> Any:
 
 
 class Gpu:
-    """Memory, copies and launches, all ordered on one stream. Any thread may call it."""
+    """Memory, copies and launches, ordered on one stream apart from `upload_ahead`. Any thread may call it."""
 
     ort_device = "cuda"
 
@@ -56,13 +59,17 @@ class Gpu:
             self._device = cupy.cuda.Device(index)
             with self._device:
                 self._stream = cupy.cuda.Stream(non_blocking=True)
-            self.name: str = self._runtime.getDeviceProperties(index)["name"].decode(errors="replace")
+                self._copy_stream = cupy.cuda.Stream(non_blocking=True)
+            properties = self._runtime.getDeviceProperties(index)
         except RuntimeError as error:
             raise DeviceError(f"CUDA cannot start ({error}); check the card and its driver with nvidia-smi") from error
+        self.name: str = properties["name"].decode(errors="replace")
+        self.capability: tuple[int, int] = properties["major"], properties["minor"]
         self.stream_ptr: int = self._stream.ptr
 
-    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        with self._device, self._stream:
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, ahead: bool = False) -> Array:
+        """`ahead`: for `upload_ahead`. CuPy recycles by stream, so queued work cannot still be using that memory."""
+        with self._device, self._copy_stream if ahead else self._stream:
             return self._cupy.empty(shape, dtype)
 
     def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -75,6 +82,34 @@ class Gpu:
         """Queue a copy to the card. A pinned source must stay unchanged until the next `wait`."""
         size = _same_bytes(device_array, host_array)
         self._transfer(device_array.data.ptr, host_array.ctypes.data, size, self._runtime.memcpyHostToDevice)
+
+    def event(self) -> Any:
+        with self._device:
+            return self._cupy.cuda.Event(disable_timing=True)
+
+    def upload_ahead(self, device_array: Array, pinned_array: NDArray[Any], arrived: Any) -> None:
+        """Copy beside the queued work. Both arrays are in use until `follow(arrived)` and then `wait`."""
+        size, kind = _same_bytes(device_array, pinned_array), self._runtime.memcpyHostToDevice
+        with self._device:
+            target, source = device_array.data.ptr, pinned_array.ctypes.data
+            self._runtime.memcpyAsync(target, source, size, kind, self._copy_stream.ptr)
+            arrived.record(self._copy_stream)
+
+    def follow(self, event: Any) -> None:
+        """Make later work wait for an event, without holding up the host."""
+        with self._device:
+            self._stream.wait_event(event)
+
+    def fetch(self, array: Array) -> NDArray[Any]:
+        """Wait for a host copy of an array of any strides. It takes no memory on the card."""
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = np.empty(sum(map(abs, reaches)) + array.itemsize, np.uint8)
+        self._transfer(span.ctypes.data, array.data.ptr - before, span.size, self._runtime.memcpyDeviceToHost)
+        self.wait()
+        return np.ndarray(array.shape, array.dtype, span, before, array.strides)
 
     def download(self, pinned_array: NDArray[Any], device_array: Array) -> None:
         """Queue a copy to the host, which can be read after `wait`."""
@@ -93,9 +128,16 @@ class Gpu:
         """Queue a kernel. Arguments are device arrays, NumPy scalars, or one-element record arrays for structs."""
         if 0 in grid:  # CuPy would run one block
             return
-        with self._device, self._stream:
-            kernel = self._kernels.get((program, name)) or self._compile(program, name)
-            kernel(grid, (threads,), arguments)
+        step = "be compiled for"
+        try:
+            with self._device, self._stream:
+                kernel = self._kernels.get((program, name)) or self._compile(program, name)
+                step = "run on"
+                kernel(grid, (threads,), arguments)
+        except (RuntimeError, OSError, self._cupy.cuda.compiler.CompileException) as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise
+            raise KernelError(f"{program.path} cannot {step} {self.name} ({error}); use --post-device cpu") from error
 
     def follow_current_stream(self) -> None:
         """Make later work wait for what the caller has queued on CuPy's current stream."""
@@ -103,8 +145,20 @@ class Gpu:
             self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
 
     def wait(self) -> None:
-        with self._device:
-            self._stream.synchronize()
+        try:
+            with self._device:
+                self._stream.synchronize()
+        except RuntimeError as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise
+            # The model's kernels share the stream, so this fault need not be ours.
+            raise DeviceError(f"CUDA failed on {self.name} ({error}); use --device cpu") from error
+
+    def drain(self) -> None:
+        """Let both streams finish after a failure, without hiding that failure behind another."""
+        for stream in (self._copy_stream, self._stream):
+            with suppress(RuntimeError), self._device:
+                stream.synchronize()
 
     def memory(self) -> tuple[int, int]:
         """Return the card's free and total bytes."""
@@ -114,7 +168,7 @@ class Gpu:
 
     def release(self) -> None:
         """Give the memory of arrays that are gone back to the driver."""
-        self.wait()
+        self.drain()
         with self._device:
             self._cupy.get_default_memory_pool().free_all_blocks()
             self._cupy.get_default_pinned_memory_pool().free_all_blocks()
@@ -125,14 +179,9 @@ class Gpu:
                 self._runtime.memcpyAsync(target, source, size, kind, self.stream_ptr)
 
     def _compile(self, program: Program, name: str) -> Any:
-        try:
-            if program not in self._modules:
-                self._modules[program] = self._cupy.RawModule(code=program.source(), options=OPTIONS)
-            kernel = self._kernels[program, name] = self._modules[program].get_function(name)
-        except (RuntimeError, OSError, self._cupy.cuda.compiler.CompileException) as error:
-            raise DeviceError(
-                f"{program.path} cannot be compiled for {self.name} ({error}); use --post-device cpu"
-            ) from error
+        if program not in self._modules:
+            self._modules[program] = self._cupy.RawModule(code=program.source(), options=OPTIONS)
+        kernel = self._kernels[program, name] = self._modules[program].get_function(name)
         return kernel
 
 

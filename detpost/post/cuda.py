@@ -1,6 +1,8 @@
 """The CUDA post-processor: two launches, one pinned copy and one wait for each batch."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,12 @@ from numpy.typing import NDArray
 
 from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.gpu.device import Gpu
+from detpost.gpu.kernels import Program
 from detpost.gpu.views import view_of
-from detpost.post import cuda_job
-from detpost.post.cuda_job import GATE_THREADS, HEADER, JOB, PROGRAMS, SUPPRESS_THREADS, VIEWS
+from detpost.post import cpu, cuda_job
+from detpost.post.cuda_job import GATE_THREADS, HEADER, JOB, NARROW_PROGRAMS, PROGRAMS, SUPPRESS_THREADS, VIEWS
+
+log = logging.getLogger("detpost")
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class _Plan:
 
     key: tuple[Any, ...]
     priors: NDArray[np.float32] | None  # held, so that its id stays its own
+    program: Program
     job: NDArray[np.void]
     gate_blocks: int
     device_results: Array
@@ -34,17 +40,21 @@ class CudaSelector:
         self._buffers: dict[str, Array] = {}
         self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._plan: _Plan | None = None
+        self._refused_bytes = inf
 
     def select(self, candidates: Candidates, selection: Selection) -> list[Kept]:
         batch = candidates.scores.shape[0]
         if 0 in candidates.scores.shape:
+            self._gpu.wait()  # callers count on their queued work being done
             return [_unpack(np.zeros(HEADER, np.int32), 1, selection.top_k) for _ in range(batch)]
         # A batch that is interrupted leaves no plan, so the next one starts from cleared tallies.
         plan, self._plan = self._plan, None
         key = _key(candidates, selection)
         if plan is None or plan.key != key:
             plan = self._prepare(key, candidates, selection)
-        gpu, program = self._gpu, PROGRAMS[candidates.scores.dtype]
+        if plan is None:
+            return self._select_on_host(candidates, selection)
+        gpu, program = self._gpu, plan.program
         gpu.launch(program, "gate", (plan.gate_blocks, batch), GATE_THREADS, plan.job)
         gpu.launch(program, "suppress", (batch,), SUPPRESS_THREADS, plan.job)
         gpu.download(plan.host_results, plan.device_results)
@@ -52,18 +62,47 @@ class CudaSelector:
         self._plan = plan
         return [_unpack(result, plan.labels, selection.top_k) for result in plan.host_results]
 
-    def _prepare(self, key: tuple[Any, ...], candidates: Candidates, selection: Selection) -> _Plan:
-        batch, rows, _ = candidates.scores.shape
+    def _select_on_host(self, candidates: Candidates, selection: Selection) -> list[Kept]:
+        """Needs no workspace, and the contract makes its result the same."""
+        arrays = {name: self._gpu.fetch(array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
+        if "owners" in arrays:
+            arrays["owners"] = np.broadcast_to(arrays["owners"], arrays["scores"].shape[:2])
+        return cpu.select(replace(candidates, **arrays), selection)  # type: ignore[arg-type]
+
+    def _workspace(self, needs: dict[str, int]) -> dict[str, Array] | None:
+        total = sum(needs.values())
+        if total >= self._refused_bytes:
+            return None
+        try:
+            return {name: self._buffer(name, size) for name, size in needs.items()}
+        except MemoryError:
+            self._buffers.clear()
+        self._gpu.release()
+        if self._refused_bytes == inf:
+            log.warning(
+                "low GPU memory: need %.1f MiB of kernel workspace, available %.1f MiB; "
+                "selecting boxes on the CPU, which is slower and gives the same result",
+                max(total / 2**20, 0.1),
+                self._gpu.memory()[0] / 2**20,
+            )
+        self._refused_bytes = total
+        return None
+
+    def _prepare(self, key: tuple[Any, ...], candidates: Candidates, selection: Selection) -> _Plan | None:
+        batch, rows, classes = candidates.scores.shape
         sizes = cuda_job.sizes_and_switches(candidates, selection)
-        needs = cuda_job.workspace_bytes(batch, sizes)
-        buffers = {name: self._buffer(name, size) for name, size in needs.items()}
-        self._gpu.upload(buffers["tallies"], np.zeros(needs["tallies"], np.uint8))
+        index_size = cuda_job.index_bytes(rows, classes if candidates.class_ids is None else None)
+        needs = cuda_job.workspace_bytes(batch, sizes, index_size)
         wanted = sorted({class_id for class_id in selection.classes or () if 0 <= class_id < 2**31})
-        for name, values, dtype in (("wanted", wanted, np.int32), ("priors", candidates.priors, np.float32)):
-            if values is not None:
-                table = np.ascontiguousarray(values, dtype)
-                buffers[name] = self._buffer(name, table.nbytes)
-                self._gpu.upload(buffers[name], table)
+        tables: dict[str, NDArray[Any]] = {"tallies": np.zeros(needs["tallies"], np.uint8)}
+        tables["wanted"] = np.array(wanted, np.int32)
+        if candidates.priors is not None:
+            tables["priors"] = np.ascontiguousarray(candidates.priors, np.float32)
+        buffers = self._workspace(needs | {name: table.nbytes for name, table in tables.items()})
+        if buffers is None:
+            return None
+        for name, table in tables.items():
+            self._gpu.upload(buffers[name], table)
 
         fields = {
             **sizes,
@@ -83,7 +122,10 @@ class CudaSelector:
             self._pinned = self._gpu.pinned(self._buffers["results"].size, np.uint8)
         host_results = self._pinned[: needs["results"]].view(np.int32).reshape(batch, -1)
         gate_blocks = -(-rows * sizes["lanes"] // GATE_THREADS)
-        return _Plan(key, candidates.priors, job, gate_blocks, buffers["results"], host_results, sizes["labels"])
+        program = (NARROW_PROGRAMS if index_size == 2 else PROGRAMS)[candidates.scores.dtype]
+        return _Plan(
+            key, candidates.priors, program, job, gate_blocks, buffers["results"], host_results, sizes["labels"]
+        )
 
     def _buffer(self, name: str, size: int) -> Array:
         held = self._buffers[name].size if name in self._buffers else -1

@@ -9,10 +9,14 @@ from detpost.errors import ModelError
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import VIEW
 
-PROGRAMS = {
-    np.dtype(dtype): Program("post/select.cu", (("SCORE_TYPE", name),))
-    for dtype, name in (("float32", "float"), ("float16", "Half"))
-}
+# By the scores' type. The narrow ones keep rows and classes in 16 bits.
+PROGRAMS, NARROW_PROGRAMS = (
+    {
+        np.dtype(dtype): Program("post/select.cu", (("SCORE_TYPE", name), ("INDEX_TYPE", index)))
+        for dtype, name in (("float32", "float"), ("float16", "Half"))
+    }
+    for index in ("int", "unsigned short")
+)
 GATE_THREADS = 128
 SUPPRESS_THREADS = 512
 HEADER = 3
@@ -44,17 +48,28 @@ def lanes_per_row(classes: int, row_stride: int, class_stride: int) -> int:
     return min(32, 1 << ((classes - 1) // _CLASSES_PER_LANE).bit_length())
 
 
-def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str, int]:
-    """Return the job's integer fields, apart from `wanted_count`."""
-    _check(candidates)
-    _, rows, classes = candidates.scores.shape
-    background = -1 if candidates.background is None else candidates.background
+def index_bytes(rows: int, classes: int | None) -> int:
+    """Return the narrowest index that fits. Class ids that the model gives (`classes` is None) may be any size."""
+    return 2 if classes is not None and max(rows, classes) <= 2**16 else 4
+
+
+def sizes(rows: int, classes: int, selection: Selection) -> dict[str, int]:
     return {
         "row_count": rows,
         "class_count": classes,
         "entries_per_row": classes if selection.multi_label else 1,
         "slots": min(selection.max_det, rows),
         "labels": min(selection.top_k, classes),
+    }
+
+
+def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str, int]:
+    """Return the job's integer fields, apart from `wanted_count`."""
+    _check(candidates)
+    _, rows, classes = candidates.scores.shape
+    background = -1 if candidates.background is None else candidates.background
+    return {
+        **sizes(rows, classes, selection),
         "bins": candidates.boxes.shape[2] // 4 if candidates.coding == "distribution" else 1,
         "lanes": lanes_per_row(classes, *candidates.scores.strides[1:]),
         "background_column": background if candidates.class_ids is None and background < classes else -1,
@@ -67,15 +82,15 @@ def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str
     }
 
 
-def workspace_bytes(batch: int, sizes: dict[str, int]) -> dict[str, int]:
+def workspace_bytes(batch: int, sizes: dict[str, int], index_size: int) -> dict[str, int]:
     """Size each scratch array for the worst case, so that no candidate is ever cut."""
     rows, slots, entries = batch * sizes["row_count"], batch * sizes["slots"], sizes["entries_per_row"]
     return {
         "tallies": 8 * batch,
         "keys": 8 * rows * entries,
         "rows": 48 * rows,
-        "kept": 8 * slots * entries,
-        "pending": 4 * slots,
+        "kept": 2 * index_size * slots * entries,
+        "pending": index_size * slots,
         "results": 4 * (batch * HEADER + slots * (4 + 2 * sizes["labels"])),
     }
 

@@ -1,4 +1,4 @@
-// What both kernels know about a batch. SCORE_TYPE is float or Half.
+// What both kernels know about a batch. SCORE_TYPE is float or Half; INDEX_TYPE is unsigned short or int.
 #include "ops/overlap.cuh"
 #include "ops/reduce.cuh"
 
@@ -24,7 +24,8 @@ struct Row {
 
 static_assert(sizeof(Row) == 48, "cuda_job.py sizes the workspace");
 
-struct __align__(8) Entry { int row, class_id; };
+typedef INDEX_TYPE Index;  // holds any row, slot or class id
+struct __align__(2 * sizeof(Index)) Entry { Index row, class_id; };
 struct Tally { unsigned entries, invalid; };
 
 // Mirrored by JOB in cuda_job.py. The pointers' arrays have one stretch per image, apart from priors and wanted.
@@ -41,7 +42,7 @@ struct Job {
     unsigned long long* keys;  // row_count * entries_per_row
     Row* rows;  // row_count
     Entry* kept;  // slots * entries_per_row
-    int* pending;  // slots
+    Index* pending;  // slots
     int* results;  // HEADER + slots * (4 + 2 * labels)
     int row_count;
     int class_count;

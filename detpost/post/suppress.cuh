@@ -16,7 +16,7 @@ struct Image {
     int index;
     Row* rows;
     Entry* kept;
-    int* pending;  // slots whose further labels are still to be found
+    Index* pending;  // slots whose further labels are still to be found
     int* result;
 };
 
@@ -49,7 +49,7 @@ __device__ inline void load_round(const Job& job, const Image& image, Visit& vis
         unsigned index = key_index(visit.keys[i]);
         int row = index / job.class_count, column = index % job.class_count;
         visit.boxes[i] = image.rows[row].box;
-        visit.entries[i] = {row, job.class_ids.data ? image.rows[row].class_id : column};
+        visit.entries[i] = {(Index)row, (Index)(job.class_ids.data ? image.rows[row].class_id : column)};
         visit.has_more_labels[i] = image.rows[row].has_more_labels;
     }
 }

@@ -1,6 +1,7 @@
 """Device buffers for a model's inputs and outputs, reused from batch to batch."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -8,8 +9,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from detpost.core.candidates import Array
+from detpost.errors import ModelError
 from detpost.gpu.device import Gpu
 from detpost.runtime.session import Session
+
+_REMEMBERED_SHAPES = 64
+_Layout = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 class Buffers:
@@ -54,7 +59,8 @@ class BoundRunner:
     def __init__(self, session: Session, buffers: Buffers, names: Sequence[str]) -> None:
         self._session, self._buffers, self._names = session, buffers, names
         self._binding = session.binding()
-        self._layouts: dict[tuple[int, ...], dict[str, tuple[tuple[int, ...], np.dtype[Any]]]] = {}
+        self._layouts: dict[tuple[int, ...], _Layout] = {}
+        self._shapes_vary = False
 
     def run_to_host(self, inputs: Mapping[str, Array]) -> dict[str, NDArray[Any]]:
         """For outputs whose shapes cannot be known beforehand."""
@@ -67,12 +73,21 @@ class BoundRunner:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Return device arrays, which the next run overwrites."""
         input_shape = tuple(inputs[self._session.signature.image.name].shape)
-        layout = self._layouts.get(input_shape)
-        if layout is None:
-            # The first batch of a shape teaches the outputs' shapes.
-            arrays = self.run_to_host(inputs)
-            self._layouts[input_shape] = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-            return {name: self._buffers.uploaded(name, array) for name, array in arrays.items()}
+        layout = self._layouts.pop(input_shape, None)
+        if layout is not None and not self._shapes_vary:
+            self._layouts[input_shape] = layout  # now the newest
+            # An output that does not fit its buffer is an error. Any other fault shows again below.
+            with suppress(ModelError):
+                return self._run_in_place(inputs, layout)
+        # The first batch of a shape teaches the outputs' shapes.
+        arrays = self.run_to_host(inputs)
+        found = self._layouts[input_shape] = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+        self._shapes_vary |= layout not in (None, found)
+        if len(self._layouts) > _REMEMBERED_SHAPES:
+            del self._layouts[next(iter(self._layouts))]
+        return {name: self._buffers.uploaded(name, array) for name, array in arrays.items()}
+
+    def _run_in_place(self, inputs: Mapping[str, Array], layout: _Layout) -> dict[str, Array]:
         outputs = {name: self._buffers.device(name, *layout[name]) for name in self._names}
         self._bind_inputs(inputs)
         for name, array in outputs.items():

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -61,24 +62,43 @@ class _Scope(threading.local):
         self.depth -= 1
 
 
+class _Upload:
+    """A copy in flight. Its pinned source must not change until the host has waited for it."""
+
+    def __init__(self, target, source):
+        self.target, self.source, self.sent, self.landed = target, source, source.tobytes(), False
+
+    def land(self):
+        if not self.landed:
+            ctypes.memmove(self.target, self.sent, len(self.sent))
+            self.landed = True
+
+
 class FakeCupy:
+    """Work on the main stream is done at once. An upload on the copy stream lands only when something waits for it."""
+
     def __init__(self, sanitizer=None):
         self.calls = Counter()
         self._sanitizer = sanitizer
-        stream = {"ptr": 0x57, "synchronize": self._wait, "wait_event": lambda _, event: self.calls.update([event])}
-        self._device, self._stream = _Scope(), type("Stream", (_Scope,), stream)()
+        main = {"ptr": 0x57, "synchronize": self._wait, "wait_event": self._follow}
+        copying = {"ptr": 0x58, "synchronize": self._wait_for_copies}
+        self._device = _Scope()
+        self._stream, self._copy_stream = (type("Stream", (_Scope,), members)() for members in (main, copying))
+        streams = iter([self._stream, self._copy_stream])
+        self._lock, self._uploads, self._pinned_blocks = threading.RLock(), [], weakref.WeakValueDictionary()
         self._downloads = []
         pool = SimpleNamespace(free_all_blocks=lambda: None)
         self.get_default_memory_pool = self.get_default_pinned_memory_pool = lambda: pool
         self.cuda = SimpleNamespace(
             Device=lambda index: self._device,
-            Stream=lambda non_blocking: self._stream,
-            get_current_stream=lambda: SimpleNamespace(record=lambda: "caller's work"),
+            Stream=lambda non_blocking: next(streams),
+            Event=self._event,
+            get_current_stream=lambda: SimpleNamespace(record=self._event),
             alloc_pinned_memory=self._pinned,
             compiler=SimpleNamespace(CompileException=SyntaxError),
             runtime=SimpleNamespace(
                 getDeviceCount=lambda: 1,
-                getDeviceProperties=lambda index: {"name": b"Emulated GPU"},
+                getDeviceProperties=lambda index: {"name": b"Emulated GPU", "major": 9, "minor": 0},
                 memGetInfo=lambda: (7 << 30, 8 << 30),
                 memcpyAsync=self._memcpy,
                 memcpyHostToDevice=_TO_DEVICE,
@@ -87,7 +107,7 @@ class FakeCupy:
         )
 
     def empty(self, shape, dtype):
-        self._count("allocate")
+        self._count("allocate", on_stream=not self._copy_stream.depth)
         memory = np.empty(shape, dtype)
         ctypes.memset(memory.ctypes.data, 0x7B, memory.nbytes)  # nothing may count on zeros
         return DeviceArray(memory)
@@ -118,26 +138,70 @@ class FakeCupy:
 
     def _pinned(self, size):
         self._count("allocate", on_stream=False)
-        return np.full(size, 0x7B, np.uint8)
+        block = np.full(size, 0x7B, np.uint8)
+        with self._lock:
+            self._pinned_blocks[block.ctypes.data] = block
+        return block
+
+    def _pinned_at(self, address, size):
+        for start, block in list(self._pinned_blocks.items()):
+            if start <= address and address + size <= start + block.size:
+                return block[address - start :][:size]
+        return None
 
     def _memcpy(self, dst, src, size, kind, stream):
-        assert stream == self._stream.ptr
+        ahead = stream == self._copy_stream.ptr
+        assert stream == self._stream.ptr or (ahead and kind == _TO_DEVICE)
         self._count("upload" if kind == _TO_DEVICE else "download", on_stream=False)
-        if kind == _TO_DEVICE:
-            ctypes.memmove(dst, src, size)
-        else:  # lands only at the wait, so that reading too early shows
-            self._downloads.append((dst, ctypes.string_at(src, size)))
+        with self._lock:
+            if kind == _TO_HOST:  # lands only at the wait, so that reading too early shows
+                self._downloads.append((dst, ctypes.string_at(src, size)))
+            elif (source := self._pinned_at(src, size)) is None:
+                assert not ahead, "only pinned memory is copied beside other work"
+                ctypes.memmove(dst, src, size)
+            else:
+                self._uploads.append(_Upload(dst, source))
+                if not ahead:
+                    self._uploads[-1].land()
+
+    def _event(self, disable_timing=False):
+        def record(stream):
+            with self._lock:
+                event.uploads = list(self._uploads) if stream is self._copy_stream else []
+
+        event = SimpleNamespace(uploads=[], record=record)
+        return event
+
+    def _follow(self, event):
+        self._count("follow", on_stream=False)
+        with self._lock:
+            for upload in event.uploads:
+                upload.land()
+
+    def _wait_for_copies(self):
+        with self._lock:
+            for upload in self._uploads:
+                upload.land()
+            self._retire_uploads()
 
     def _wait(self):
         self._count("wait", on_stream=False)
-        while self._downloads:
-            target, data = self._downloads.pop(0)
-            ctypes.memmove(target, data, len(data))
+        with self._lock:
+            while self._downloads:
+                target, data = self._downloads.pop(0)
+                ctypes.memmove(target, data, len(data))
+            self._retire_uploads()
+
+    def _retire_uploads(self):
+        done = [upload for upload in self._uploads if upload.landed]
+        self._uploads = [upload for upload in self._uploads if not upload.landed]
+        assert all(one.source.tobytes() == one.sent for one in done), "pinned memory changed during its upload"
 
     def _count(self, call, on_stream=True):
         assert self._device.depth, f"{call} without the device being current"
         assert self._stream.depth or not on_stream, f"{call} outside the shared stream"
-        self.calls[call] += 1
+        with self._lock:
+            self.calls[call] += 1
 
 
 def emulated_gpu(index=0, sanitizer=None):

@@ -1,4 +1,4 @@
-"""Runs the post-processor over a sanitizer's build. That needs its own process, with the runtime preloaded."""
+"""Runs the kernels over a sanitizer's build. That needs its own process, with the runtime preloaded."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from detpost.gpu.kernels import Program
 from detpost.post.cuda import CudaSelector
 from tests import reference
 from tests.cases import random_case
-from tests.emulator import build
+from tests.emulator import build, inputs
 from tests.emulator.crowds import crowd
 from tests.emulator.fake_cupy import emulated_gpu
 from tests.emulator.transfer import on_device
@@ -58,6 +58,10 @@ def _main(sanitizer, *replacement):
         # A new selector has buffers without room to spare.
         kept = CudaSelector(gpu).select(on_device(gpu, candidates), selection)
         reference.assert_same(kept, reference.select(candidates, selection))
+    for form in inputs.FORMS:
+        inputs.check(gpu, *form)
+    # Pictures of the largest size fill their slot to the last byte.
+    inputs.check(gpu, *inputs.FORMS[0], sizes=[(120, 24)])
     print("launches:", gpu.calls["launch"])
 
 

@@ -145,3 +145,26 @@ def test_threads_per_row_follow_the_layout():
     assert lanes_per_row(80, 4 * 85, 4) == 8
     assert lanes_per_row(1203, 4 * 1203, 4) == 32
     assert lanes_per_row(1, 4 * 6, 4) == 1
+
+
+def test_without_workspace_the_result_is_the_same_and_it_is_said_once(gpu, monkeypatch, caplog):
+    def full(*arguments):
+        raise MemoryError
+
+    cases = [random_case(seed) for seed in range(60)]
+    placed = [on_device(gpu, candidates) for candidates, _ in cases]
+    expected = [CudaSelector(gpu).select(one, case[1]) for one, case in zip(placed, cases, strict=True)]
+    monkeypatch.setattr(gpu, "empty", full)
+    selector = CudaSelector(gpu)
+    for one, (_, selection), kept in zip(placed, cases, expected, strict=True):
+        reference.assert_same(selector.select(one, selection), kept)
+    (message,) = caplog.messages
+    assert "MiB of kernel workspace, available" in message
+
+
+@pytest.mark.parametrize("classes", [2**16, 2**16 + 1])
+def test_the_last_class_survives_either_index_width(gpu, classes):
+    scores = np.zeros((1, 1, classes), np.float32)
+    scores[0, 0, -1] = 0.9
+    (kept,) = CudaSelector(gpu).select(on_device(gpu, Candidates(np.ones((1, 1, 4)), scores)), Selection())
+    assert kept.class_ids[0, 0] == classes - 1

@@ -1,0 +1,123 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import detpost
+from detpost.core.candidates import Selection
+from detpost.detector.cuda_engine import CudaEngine, own_bytes
+from detpost.errors import KernelError
+from detpost.runtime.binding import BoundRunner, Buffers
+from detpost.runtime.plan import Plan
+from detpost.runtime.session import Session
+from tests import graphs
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.fixture
+def host(tmp_path):
+    return detpost.Detector(graphs.brightness_model(tmp_path / "m.onnx"), device="cpu").deployment.engine
+
+
+@pytest.fixture
+def engine(host, emulator):
+    return CudaEngine(host.session, host.card, emulator, True, False)
+
+
+def check(engine, *levels, side=50, preparer=None):
+    batch = [(preparer or engine).prepare(np.full((side, side, 3), level, np.uint8)) for level in levels]
+    scores = [kept.scores[0, 0] for kept in engine.run(batch, Selection())]
+    assert scores == pytest.approx([0.9 * level / 255 for level in levels], abs=1e-4)
+
+
+def test_either_engine_runs_what_the_other_prepared(host, engine):
+    check(engine, 200, 150, preparer=host)
+    check(host, 200, 150, preparer=engine)
+
+
+def test_a_warm_batch_allocates_nothing_and_waits_once(engine, emulator):
+    check(engine, 200, 150, side=9)
+    emulator.calls.clear()
+    check(engine, 120, 250, side=110)
+    assert emulator.calls == {"upload": 1, "follow": 1, "launch": 3, "download": 1, "wait": 1}
+
+
+def test_threads_get_their_own_results(engine):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda level: check(engine, level, level + 50, side=level // 2), range(100, 200, 5)))
+
+
+def test_the_next_batch_is_uploaded_during_inference(engine, emulator, monkeypatch):
+    run_bound, upload, running, uploaded = engine.session.run_bound, emulator.upload_ahead, Event(), Event()
+
+    def held(*arguments, **named):
+        running.set()
+        assert uploaded.wait(30)
+        run_bound(*arguments, **named)
+
+    monkeypatch.setattr(engine.session, "run_bound", held)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(check, engine, 200)
+        assert running.wait(30)
+        monkeypatch.setattr(emulator, "upload_ahead", lambda *arguments: (upload(*arguments), uploaded.set()))
+        check(engine, 100)
+        first.result()
+
+
+def test_a_short_batch_is_filled_up_unless_it_recurs_or_follows_a_failure(engine, emulator, monkeypatch):
+    sizes, launch = [], emulator.launch
+
+    def watched(program, name, grid, *rest):
+        if name == "preprocess":
+            sizes.append(grid[1])
+        launch(program, name, grid, *rest)
+
+    def full(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(emulator, "launch", watched)
+    for count in (4, 1, 1, 1):
+        check(engine, *range(200, 200 + count))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(emulator, "launch", full)
+        check(engine, 100, 110, 120, 130)
+    check(engine, 150, 160)
+    assert sizes == [4, 4, 4, 1, 2]
+
+
+def test_own_bytes_is_what_gets_allocated(engine, emulator, monkeypatch):
+    held, empty = [], emulator.empty
+    monkeypatch.setattr(emulator, "empty", lambda *a, **named: held.append(empty(*a, **named)) or held[-1])
+    check(engine, 200, 150)
+    second_slot, outputs, no_wanted_classes = held[0].nbytes, 2 * 7 * 84 * 4, 1
+    allocated = sum(array.nbytes for array in held) + second_slot - outputs - no_wanted_classes
+    assert own_bytes(engine.session.signature.image, (64, 64), 2, 84, 3, Selection()) == allocated
+
+
+@pytest.mark.parametrize(
+    ("text", "raised"), [("CUDA_ERROR_NO_BINARY_FOR_GPU", KernelError), ("CUDA_ERROR_OUT_OF_MEMORY", RuntimeError)]
+)
+def test_a_kernel_fault_is_told_from_a_lack_of_memory(engine, emulator, monkeypatch, text, raised):
+    def broken(**named):
+        raise RuntimeError(text)
+
+    monkeypatch.setattr(emulator._cupy, "RawModule", broken)
+    with pytest.raises(raised, match=text):
+        check(engine, 200)
+
+
+def test_outputs_may_vary_for_one_input_shape_and_old_shapes_are_forgotten(emulator, tmp_path):
+    ports = [graphs.port("images", "float32", [1, 3, "h", "w"])], [graphs.port("found", "int64", [4, "n"])]
+    path = graphs.save(tmp_path / "v.onnx", [helper.make_node("NonZero", ["images"], ["found"])], *ports, {})
+    buffers = Buffers(emulator)
+    runner = BoundRunner(Session(path, Plan(None, None)), buffers, ["found"])
+    for width, count in [(8, 2), (8, 2), (8, 5), (8, 0), (8, 2), *((width, 1) for width in range(9, 90))]:
+        image = np.zeros((1, 3, 8, width), np.float32)
+        image[0, 0, 0, :count] = 1
+        found = runner.run({"images": buffers.uploaded("images", image)})["found"]
+        emulator.wait()
+        assert emulator.fetch(found)[3].tolist() == list(range(count))
+    assert len(runner._layouts) == 64
