@@ -13,6 +13,7 @@ import click
 from detpost import __version__
 from detpost.cli import console
 from detpost.cli.detect import detect
+from detpost.cli.doctor import doctor
 from detpost.errors import DetpostError
 
 _HELP = ("-h", "--help")
@@ -48,7 +49,7 @@ def cli() -> None:
     """
 
 
-for command in (detect,):
+for command in (detect, doctor):
     cli.add_command(command)
 
 

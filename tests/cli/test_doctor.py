@@ -1,0 +1,53 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from detpost.detector import doctor
+from detpost.detector.doctor_driver import CardFacts, Driver
+from detpost.model import default
+
+
+@pytest.fixture
+def no_card(monkeypatch):
+    monkeypatch.setattr(doctor, "ask_driver", lambda: None)
+
+
+def test_a_machine_without_a_card_is_sound(cli, no_card):
+    done = cli("doctor")
+    assert (done.status, done.err) == (0, "")
+    assert "cpu: ran a convolution" in done.out and "not cached" in done.out and done.out.endswith("no faults found\n")
+
+
+def test_the_default_model_is_seen_where_it_is_kept(cli, no_card, monkeypatch):
+    monkeypatch.setattr(default, "_build_once", lambda path: path.touch())
+    default.default_model_path()
+    assert json.loads(cli("doctor", "--json").out)["cache"]["has_default_model"] is True
+
+
+def test_a_cache_that_cannot_be_written_is_a_fault(cli, no_card, picture, monkeypatch):
+    monkeypatch.setenv("DETPOST_CACHE", str(picture() / "cache"))
+    done = cli("doctor")
+    assert done.status == 1 and "cannot be written" in done.out and "DETPOST_CACHE" in done.out
+
+
+@pytest.mark.emulated
+def test_a_card_runs_a_convolution_and_the_self_test(cli, emulated_card, monkeypatch):
+    monkeypatch.setattr(
+        doctor, "ask_driver", lambda: Driver((13, 0), (CardFacts("Some card", (9, 0), 8 << 30, 7 << 30),))
+    )
+    done = cli("doctor")
+    assert "Some card, compute capability 9.0, 7.0 of 8.0 GiB free" in done.out
+    assert "cuda:0: ran a convolution" in done.out and "cuda:0: same results as the CPU" in done.out
+    assert done.status == 0 and emulated_card.calls["launch"]
+
+
+@pytest.mark.parametrize("source", ["", "raise ImportError('DLL load failed')"])
+def test_it_survives_a_broken_onnx_runtime(tmp_path, source):
+    (tmp_path / "onnxruntime.py").write_text(source)
+    command = [sys.executable, "-m", "detpost", "doctor", "--json"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, check=False)
+    assert done.returncode == 1
+    assert json.loads(done.stdout)["faults"][0]["kind"] == "runtime"
