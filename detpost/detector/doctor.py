@@ -24,6 +24,7 @@ from detpost.runtime.session import Session
 from detpost.settings import DEFAULT_MODEL
 
 _PACKAGES = re.compile(r"numpy|onnx|onnxruntime(-gpu)?|opencv-.*|cupy(-cuda.*)?|nvidia-(cudnn|cublas|cuda-nvrtc).*")
+_ADVICE = re.compile(r"; (run: |see `detpost doctor`).*")
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _error_of(attempt: Callable[[], object]) -> str | None:
     except Exception as error:  # a broken installation can raise anything
         text = " ".join(str(error).split())
         # The advice in a message is left to the faults, which see the whole picture.
-        return text.split("; run: ")[0] if isinstance(error, DetpostError) else f"{type(error).__name__}: {text}"
+        return _ADVICE.sub("", text) if isinstance(error, DetpostError) else f"{type(error).__name__}: {text}"
     return None
 
 

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from detpost.detector import doctor_driver
-from detpost.detector.doctor import Cache, Facts, Runtime
+from detpost.detector.doctor import Cache, Facts, Runtime, inference_error
 from detpost.detector.doctor_driver import CardFacts, Driver, ask_driver
 from detpost.detector.doctor_faults import CUPYS, RUNTIMES, faults_of
+from detpost.errors import DeviceError
 
 CARD = CardFacts("Some card", (8, 6), 8 << 30, 7 << 30)
 PACKAGES = {"onnxruntime-gpu": "1.32.0", "cupy-cuda13x": "14.2.0"}
@@ -117,3 +118,12 @@ def test_the_driver_is_read_without_cupy(monkeypatch, started, context, expected
     )
     monkeypatch.setattr(doctor_driver.ctypes, "CDLL", lambda name: library)
     assert ask_driver() == expected
+
+
+@pytest.mark.parametrize("advice", ["run: pip install it", "see `detpost doctor`"])
+def test_a_fact_holds_the_cause_without_the_advice(monkeypatch, advice):
+    def refuse(path, plan):
+        raise DeviceError(f"a library is missing; {advice}")
+
+    monkeypatch.setattr("detpost.detector.doctor.Session", refuse)
+    assert inference_error(0) == "a library is missing"
