@@ -49,6 +49,9 @@ class Settings:
     post_device: str | int | None = None
     batch: int | None = None
     workers: int | None = None
+    memory_limit: int | str | None = None
+    half: bool = False
+    tf32: bool = True
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "Settings":
@@ -67,6 +70,8 @@ class Settings:
                 raise UsageError(f"{_flag(name)} must be a whole number from 1 to {most:,}, not {value!r}")
         if self.imgsz is not None:
             parse_size(self.imgsz)
+        if self.memory_limit is not None:
+            parse_bytes(self.memory_limit)
         parse_device(self.device)
         if self.post_device is not None:
             parse_device(self.post_device, "--post-device")
@@ -105,6 +110,17 @@ def parse_size(value: Size, what: str = "--imgsz", most: int = MAX_SIDE) -> tupl
     if not all(1 <= side <= most for side in sides):
         raise UsageError(f"{what} must be N or WIDTHxHEIGHT with sides from 1 to {most:,}, not {value!r}")
     return sides
+
+
+def parse_bytes(value: int | str) -> int:
+    """Read a number of bytes, or a size such as 512MiB, 1.5G or 2GB. A bare K, M, G or T is binary."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b?)|b?)", str(value).strip().lower())
+    size = 0
+    if match:
+        size = int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " "))
+    if not 1024 <= size < 2**60:
+        raise UsageError(f"--memory-limit must be a size of at least 1KiB, such as 512MiB or 2GiB, not {value!r}")
+    return size
 
 
 def check_fraction(name: str, value: object) -> None:

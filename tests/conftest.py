@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from detpost.cli.main import run
 from detpost.core.ort import onnxruntime
+from detpost.detector import api, cuda_engine, selftest  # noqa: F401  (loaded before a test replaces `Gpu`)
 from detpost.gpu.device import present
 from tests import graphs
 

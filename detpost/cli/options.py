@@ -93,6 +93,9 @@ hardware = together(
     post_device,
     option("Hardware", "--batch", "N", "Pictures per inference.", type=int),
     option("Hardware", "--workers", "N", "Pictures in work at once.", type=int),
+    option("Hardware", "--memory-limit", "SIZE", "Cap the runtime's memory, such as 512MiB."),
+    option("Hardware", "--half", None, "Run a float32 model in float16."),
+    option("Hardware", "--tf32/--no-tf32", None, "Let a card round float32 products.  [default: on]", default=True),
 )
 
 run_folder = together(

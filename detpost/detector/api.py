@@ -2,9 +2,8 @@
 
 import logging
 import os
-import threading
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -16,10 +15,11 @@ from detpost import __version__
 from detpost.core.candidates import Kept
 from detpost.core.detections import Detections
 from detpost.core.ort import onnxruntime
+from detpost.core.pipeline import in_order
 from detpost.detector.deployment import Deployment
-from detpost.detector.engine import Prepared, prepare
+from detpost.detector.engine import Prepared
 from detpost.detector.loading import assumptions
-from detpost.detector.tensors import selection_for, warn_of_losses
+from detpost.detector.tensors import warn_of_losses
 from detpost.errors import ImageError, UsageError
 from detpost.media.images import read_image
 from detpost.model.card import Card, as_table
@@ -44,10 +44,9 @@ class Detector:
         flags = flag_layer(self.settings)
         self.source = find_model(model, self.settings.card)
         self._loaded: Deployment | None = Deployment(self.source, [*self.source.layers, flags], self.settings)
-        self._card_lock = threading.Lock()
         self.identity = identity = self.deployment.identity
         self.names = identity.names
-        self.selection = selection_for(self.settings, self.names, identity.classes, identity.card.conf)
+        self.selection = self.deployment.selection
         for notice in filter(None, [*identity.notices, assumptions(identity)]):
             log.warning("%s: %s", self.source.name, notice)
 
@@ -59,10 +58,9 @@ class Detector:
 
     def close(self) -> None:
         """Free the model and its buffers."""
-        gpu = self._loaded.gpu if self._loaded else None
+        if self._loaded is not None:
+            self._loaded.close()
         self._loaded = None
-        if gpu is not None:
-            gpu.release()
 
     @property
     def deployment(self) -> Deployment:
@@ -82,9 +80,10 @@ class Detector:
         """As a call, for many pictures, in batches."""
         if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim != 4):
             raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
-        results, waiting = [], iter(images)
-        while batch := [self.prepare(_pixels(image)) for image in islice(waiting, self.deployment.plan.batch)]:
-            for found in self.infer(batch):
+        results, waiting, plan = [], iter(images), self.deployment.plan
+        batches = iter(lambda: [self.prepare(_pixels(image)) for image in islice(waiting, plan.batch)], [])
+        for answers in in_order(self.infer, batches, plan.lanes):
+            for found in answers:
                 if isinstance(found, ImageError):
                     raise found
                 warn_of_losses(found, self.selection)
@@ -92,7 +91,7 @@ class Detector:
         return results
 
     def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
-        return prepare(pixels, self.card.input)
+        return self.deployment.prepare(pixels)
 
     def infer(self, pictures: Sequence[Prepared]) -> list[Detections | ImageError]:
         """Return each picture's boxes down to the floor, or what was wrong with the model's answer."""
@@ -103,19 +102,12 @@ class Detector:
         results: dict[int, Detections | ImageError] = {}
         for waiting in by_size.values():
             while waiting:
-                kept = self._run([pictures[index] for index in waiting[: self.deployment.plan.batch]])
+                kept = self.deployment.run([pictures[index] for index in waiting], self.selection)
                 results |= {
                     index: self._finish(one, pictures[index]) for index, one in zip(waiting, kept, strict=False)
                 }
                 waiting = waiting[len(kept) :]
         return [results[index] for index in range(len(pictures))]
-
-    def _run(self, batch: list[Prepared]) -> list[Kept]:
-        deployment = self.deployment
-        engine = deployment.engine
-        filled = batch + batch[-1:] * ((engine.session.signature.image.batch or 0) - len(batch))
-        with self._card_lock if deployment.gpu else nullcontext():
-            return engine.select(engine.infer(filled), self.selection)[: len(batch)]
 
     def _finish(self, kept: Kept, picture: Prepared) -> Detections | ImageError:
         if self.identity.classes is None:
@@ -130,7 +122,7 @@ class Detector:
         """Return what a run's header says of this detector."""
         deployment, selection = self.deployment, self.selection
         return {
-            "model": {"name": self.source.name, "sha256": deployment.file.sha256},
+            "model": {"name": self.source.name, "sha256": deployment.original.sha256},
             "card": as_table(self.card),
             "settings": {
                 "conf": selection.conf,
@@ -141,6 +133,8 @@ class Detector:
                 "classes": selection.classes and list(selection.classes),
                 "agnostic_nms": selection.agnostic,
                 "multi_label": selection.multi_label,
+                "half": self.settings.half,
+                "tf32": self.settings.tf32,
             },
             "devices": {
                 "device": deployment.plan.device,
@@ -148,7 +142,8 @@ class Detector:
                 "providers": deployment.engine.session.providers,
                 "gpu": deployment.gpu and deployment.gpu.name,
                 "batch": deployment.plan.batch,
-                "steps": list(deployment.steps),
+                "memory_limit": deployment.plan.limit,
+                "steps": [asdict(step) | {"message": str(step)} for step in deployment.steps],
             },
             "versions": {"detpost": __version__, "onnxruntime": onnxruntime().__version__, "numpy": np.__version__},
         }
@@ -163,4 +158,4 @@ def _pixels(image: Picture) -> NDArray[np.uint8]:
     if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
         found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise UsageError(f"expected a path or an (H, W, 3) uint8 BGR array, found {found}")
-    return image
+    return image.copy()  # a generator may refill its array while this picture waits for its batch

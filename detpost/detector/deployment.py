@@ -1,113 +1,244 @@
-"""A model loaded on the best devices that work, with every fallback told."""
+"""A model loaded in the best way that works. Every step down is told, and the work goes on."""
 
+import gc
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from detpost.core.candidates import Selection
-from detpost.detector.engine import CudaEngine, Engine, prepare
+from detpost.core.candidates import Kept, Selection
+from detpost.core.signature import Signature
+from detpost.detector import budget
+from detpost.detector.choices import batch_for, first_plan, may_leave_card, may_leave_kernels
+from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.loading import identity_of
-from detpost.errors import DeviceError
+from detpost.detector.tensors import selection_for
+from detpost.errors import DeviceError, KernelError, OutOfMemory
 from detpost.gpu import device as cuda
-from detpost.model.graph import BATCH_WIDE, RAGGED, describe_file
+from detpost.gpu.device import Gpu
+from detpost.model.graph import RAGGED, describe_file
+from detpost.model.identify import Identity
 from detpost.model.sources import Layer, ModelSource
-from detpost.runtime.plan import Plan
+from detpost.runtime.memory import Shortage, Step, free_host_memory, in_words, shortage_in
+from detpost.runtime.plan import leaner
 from detpost.runtime.session import Session
-from detpost.settings import Device, Settings, parse_device, usable_cores
+from detpost.settings import Settings
 
 log = logging.getLogger("detpost")
 
-_GPU_BATCH = 8
-_NO_CARD = "no NVIDIA card or driver was found; check with nvidia-smi, or use {} cpu"
-
 
 class Deployment:
+    """Threads may share one; `plan.lanes` of them run at once."""
+
+    identity: Identity
+    selection: Selection
+
     def __init__(self, source: ModelSource, layers: Sequence[Layer], settings: Settings) -> None:
         self._source, self._layers, self._settings = source, layers, settings
-        self._asked = parse_device(settings.device)
-        self._asked_post = None if settings.post_device is None else parse_device(settings.post_device)
-        self.file = describe_file(source.path)
-        self.steps: list[str] = []
-        self.gpu: cuda.Gpu | None = None
-        card = _card_for(self._asked, "--device")
-        post_card = card if self._post_follows() else _card_for(self._asked_post or self._asked, "--post-device")
-        self.plan = Plan(card, post_card, threads=max(1, usable_cores() // (settings.workers or 1)))
-        while reason := self._attempt():
-            self.steps.append(reason)
-            log.warning(reason)
+        self.plan = plan = first_plan(settings)
+        self.original = self.file = describe_file(source.path)
+        self.path = source.path
+        if settings.half:
+            from detpost.model.half import half_path
 
-    def _post_follows(self) -> bool:
-        return self._asked_post is None or self._asked_post.kind == "auto"
+            self.path = half_path(source.path, self.original.sha256)
+            self.file = describe_file(self.path)
+        self.steps: list[Step] = []
+        self.gpu: Gpu | None = None
+        self._engine: Engine | None = None
+        self._signature: Signature | None = None
+        self._known: Identity | None = None
+        self._turns = threading.Condition()
+        self._running, self._reloading = 0, False
+        self._failure: Exception | None = None
+        # Read before the weights take their share.
+        self._on_card = None if plan.card is None else budget.available_on_card(plan.card, plan.limit)
+        self._load()
+        if settings.half and self.plan.card is None:
+            log.warning("--half is no faster on the CPU; it only shows what float16 weights change")
 
-    def _attempt(self) -> str | None:
-        """Load under the plan. If a device fails and may be given up, change the plan and say why."""
+    @property
+    def engine(self) -> Engine:
+        with self._turns:
+            self._turns.wait_for(lambda: not self._reloading)
+            if self._engine is None:
+                raise self._failure or OutOfMemory("the model is not loaded")
+            return self._engine
+
+    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+        engine = self._engine
+        return prepare(pixels, self.identity.card.input) if engine is None else engine.prepare(pixels)
+
+    def run(self, pictures: Sequence[Prepared], selection: Selection) -> list[Kept]:
+        """Run as many of the first pictures as a batch holds. They share one input size."""
+        while True:
+            with self._turns:
+                self._turns.wait_for(lambda: not self._reloading and self._running < self.plan.lanes)
+                engine, plan = self.engine, self.plan
+                self._running += 1
+            try:
+                batch = list(pictures[: plan.batch])
+                return engine.run(_filled(engine, batch), selection)[: len(batch)]
+            except Exception as error:
+                if (shortage := shortage_in(error)) is None:
+                    raise
+            finally:
+                del engine
+                with self._turns:
+                    self._running -= 1
+                    self._turns.notify_all()
+            with self._turns:
+                # Another thread may have met the same shortage, and mended it.
+                if plan is self.plan and not self._reloading:
+                    self._reload(shortage, len(batch))
+
+    def close(self) -> None:
+        self._engine = None
+        if self.gpu is not None:
+            gc.collect()
+            self.gpu.release()
+
+    def estimate(self) -> budget.Estimate | None:
+        if self._signature is None:
+            return None
+        selection = self.selection if self._known else Selection()
+        return budget.estimate(self.path, self.file.sha256, self._signature, self._known, self.plan, selection)
+
+    def _reload(self, shortage: Shortage, batch: int) -> None:
+        self._reloading = True
+        try:
+            self._turns.wait_for(lambda: not self._running)
+            self.plan = replace(self.plan, batch=batch)
+            self.close()
+            self._step_down(shortage)
+            self._load()
+        except Exception as error:
+            self._failure = error
+            raise
+        finally:
+            self._reloading = False
+            self._turns.notify_all()
+
+    def _load(self) -> None:
+        while self._engine is None:
+            shortage = None
+            try:
+                self._engine = self._attempt()
+            except Exception as error:
+                if (shortage := shortage_in(error)) is None:
+                    self._leave_device(error)
+            # Only here, outside the handler, does no traceback hold the failed attempt's memory.
+            if self._engine is None:
+                self.close()
+            if shortage is not None:
+                self._step_down(shortage)
+
+    def _attempt(self) -> Engine | None:
+        """Return None if the plan changed in a way that needs another session."""
         plan = self.plan
-        try:
-            self.gpu = None if plan.post_card is None else cuda.Gpu(plan.post_card)
-        except DeviceError as error:
-            return self._without_kernels(error)
-        try:
-            session = Session(self._source.path, plan, self.gpu.stream_ptr if self.gpu and self._bound() else None)
-            self.identity = identity_of(self._source, self.file, self._layers, session)
-            self.engine = self._engine(session)
-            self.plan = replace(plan, batch=self._batch())
-            if plan.card is None and self.gpu is None:
+        self.gpu = self._checked_gpu()
+        bound = self.gpu is not None and plan.card == plan.post_card
+        session = Session(self.path, plan, self.gpu.stream_ptr if self.gpu and bound else None)
+        self._signature = session.signature
+        if self._known is None:
+            self._known = self.identity = identity = identity_of(self._source, self.file, self._layers, session)
+            self.selection = selection_for(self._settings, identity.names, identity.classes, identity.card.conf)
+            self.plan = replace(plan, batch=batch_for(self._settings, plan, session.signature, self.file, identity))
+            if self._fit_estimate():
                 return None
-            # Only a run proves that cuDNN is there and that the kernels suit the card.
-            width, height = self.identity.card.input.size_wh
-            blank = prepare(np.zeros((height, width, 3), np.uint8), self.identity.card.input)
-            candidates = self.engine.infer([blank] * (session.signature.image.batch or 1))
-        except DeviceError as error:
-            if self._asked.kind != "auto" or plan.card is None:
-                raise
-            self.plan = replace(plan, card=None, post_card=None if self._post_follows() else plan.post_card)
-            return f"running on the CPU: {error}"
-        try:
-            self.engine.select(candidates, Selection())
-        except DeviceError as error:
-            return self._without_kernels(error)
-        return None
-
-    def _without_kernels(self, error: DeviceError) -> str:
-        if not self._post_follows():
-            raise error
-        self.plan = replace(self.plan, post_card=None)
-        return f"post-processing on the CPU: {error}"
-
-    def _bound(self) -> bool:
-        return self.plan.card is not None and self.plan.card == self.plan.post_card
-
-    def _engine(self, session: Session) -> Engine:
         card = self.identity.card
-        if self.gpu is None:
-            return Engine(session, card)
-        ragged = bool(self.file.operators & RAGGED) and "class_ids" in card.output.roles
-        return CudaEngine(session, card, self.gpu, self._bound(), ragged or self.identity.blind)
+        engine = Engine(session, card)
+        if self.gpu is not None:
+            from detpost.detector.cuda_engine import CudaEngine
 
-    def _batch(self) -> int:
-        signature, asked = self.engine.session.signature, self._settings.batch
-        if self.file.operators & BATCH_WIDE:
-            most, why = 1, "this model's dynamic quantisation would make a picture's result depend on its batch mates"
-        elif signature.image.batch:
-            most, why = signature.image.batch, "this model's batch size is fixed"
-        elif "NonMaxSuppression" in self.file.operators or any(p.shape[:1] == (1,) for p in signature.other_inputs):
-            most, why = 1, "this model's graph is only dependable for one picture at a time"
-        elif any("B" not in tensor.axes for tensor in self.identity.card.output.tensors):
-            most, why = 1, "this model's outputs have no batch axis"
+            ragged = bool(self.file.operators & RAGGED) and self.identity.classes is None
+            engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind)
+        if self.gpu is not None or plan.card is not None or plan.limit is not None:
+            # Only a run proves that cuDNN is there, and that a picture fits.
+            blank = engine.prepare(np.zeros((*card.input.size_wh[::-1], 3), np.uint8))
+            engine.run(_filled(engine, [blank]), self.selection)
+        return engine
+
+    def _checked_gpu(self) -> Gpu | None:
+        if self.plan.post_card is None:
+            return None
+        from detpost.detector.selftest import ensure_checked
+
+        try:
+            gpu = self.gpu or cuda.Gpu(self.plan.post_card)
+        except DeviceError as error:
+            raise KernelError(str(error)) from error
+        ensure_checked(gpu)
+        return gpu
+
+    def _leave_device(self, error: Exception) -> None:
+        plan, settings = self.plan, self._settings
+        if isinstance(error, KernelError) and plan.post_card is not None and may_leave_kernels(settings):
+            self.plan = replace(plan, post_card=None)
+            self._tell(Step("post-processing on the CPU", str(error)))
+        elif isinstance(error, DeviceError) and not isinstance(error, KernelError) and may_leave_card(settings, plan):
+            self._move_to_cpu()
+            self._tell(Step("running on the CPU", str(error)))
         else:
-            return asked or (1 if self.plan.card is None else _GPU_BATCH)
-        if asked and asked > most:
-            log.warning("using batch %d instead of %d: %s", most, asked, why)
-        return min(asked or most, most)
+            raise error
+
+    def _move_to_cpu(self) -> None:
+        on_cpu = first_plan(replace(self._settings, device="cpu"))
+        self.plan = replace(on_cpu, batch=min(self.plan.batch, self._smallest_batch()))
+
+    def _smallest_batch(self) -> int:
+        return self.plan.batch if self._signature and self._signature.image.batch else 1
+
+    def _fit_estimate(self) -> bool:
+        """Step down while the estimate does not fit, but never off the device. Return whether anything changed."""
+        memory, available = ("CPU", self.plan.limit) if self.plan.card is None else ("GPU", self._on_card)
+        before = self.plan
+        while available is not None and (need := self.estimate()) and need.total > available:
+            step = leaner(self.plan, self._smallest_batch())
+            if step is None or step[0].low_workspace:
+                break
+            self.plan = step[0]
+            self._tell(Step(step[1], "memory", memory, need.total, available, "estimated"))
+        return self.plan is not before
+
+    def _step_down(self, shortage: Shortage) -> None:
+        plan, settings = self.plan, self._settings
+        on_card = plan.card is not None or (shortage.ours and plan.post_card is not None)
+        if on_card:
+            # Only the limit and the free memory can make an allocation fail, not the half rule.
+            card = plan.post_card if plan.card is None else plan.card
+            available = budget.available_on_card(card or 0, plan.limit, share=1)
+        else:
+            available = plan.limit or free_host_memory()
+        estimate, measured = self.estimate(), shortage.lower_bound(plan.limit)
+        guessed = estimate.total if estimate else self.path.stat().st_size
+        if measured is not None and measured >= guessed:
+            need, basis = measured, "measured up to the allocation that failed"
+        else:
+            need, basis = guessed, "estimated, after an allocation failed"
+
+        if step := leaner(plan, self._smallest_batch()):
+            self.plan, action = step
+        elif may_leave_card(settings, plan):
+            self._move_to_cpu()
+            action = "running on the CPU"
+        else:
+            cures = ["a higher --memory-limit"] * (plan.limit is not None) + ["--device cpu"] * on_card
+            cures += ["--half"] * (on_card and not settings.half) + ["a smaller --imgsz or model"]
+            raise OutOfMemory(
+                f"not enough {'GPU' if on_card else 'CPU'} memory for {self._source.name}: need {in_words(need)}, "
+                f"available {in_words(available)} ({basis}); try {', or '.join(cures)}"
+            )
+        self._tell(Step(action, "memory", "GPU" if on_card else "CPU", need, available, basis))
+
+    def _tell(self, step: Step) -> None:
+        self.steps.append(step)
+        log.warning("%s", step)
 
 
-def _card_for(device: Device, flag: str) -> int | None:
-    if device.kind == "cpu":
-        return None
-    if cuda.present():
-        return device.index
-    if device.kind == "cuda":
-        raise DeviceError(f"{flag} {device}: {_NO_CARD.format(flag)}")
-    return None
+def _filled(engine: Engine, batch: list[Prepared]) -> list[Prepared]:
+    """Repeat the last picture up to a fixed batch size."""
+    return batch + batch[-1:] * ((engine.session.signature.image.batch or 0) - len(batch))

@@ -9,19 +9,26 @@ import numpy as np
 
 from detpost.core import cache
 from detpost.core.candidates import Array, Candidates, Kept, Selection
+from detpost.core.signature import ImagePort
+from detpost.detector import staging
+from detpost.detector.engine import Prepared
 from detpost.errors import DeviceError, KernelError
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import OPTIONS
+from detpost.model.card import Input
+from detpost.model.preprocess import place, write_input
 from detpost.post import cpu
 from detpost.post.cuda import CudaSelector
-from detpost.post.cuda_job import PROGRAMS
+from detpost.post.cuda_job import NARROW_PROGRAMS, PROGRAMS
+from detpost.runtime.binding import Buffers
 
 _CACHE_KIND = "selftest"
 
 
 def ensure_checked(gpu: Gpu) -> None:
     """Check once for each kind of card, state of the kernels and CuPy. Only a pass is remembered."""
-    sources = "".join(program.source() for program in PROGRAMS.values())
+    programs = *PROGRAMS.values(), *NARROW_PROGRAMS.values(), staging.PROGRAM
+    sources = "".join(program.source() for program in programs)
     key = [gpu.name, hashlib.sha256(sources.encode()).hexdigest(), OPTIONS, _cupy_version()]
     if cache.recall(_CACHE_KIND, key) is not True:
         check_kernels(gpu)
@@ -44,6 +51,20 @@ def check_kernels(gpu: Gpu) -> None:
             raise KernelError(_failure(gpu, name, str(error))) from error
         if differs := difference(found, cpu.select(candidates, selection)):
             raise KernelError(_failure(gpu, name, differs))
+    _check_preprocessing(gpu)
+
+
+def _check_preprocessing(gpu: Gpu) -> None:
+    spec, port = Input(size=32, divide=1), ImagePort("images", "float32", True, False, None, 3, 32, 32)
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 45, 3), np.uint8)
+    picture, wanted = Prepared(pixels, place(spec, (45, 30))), np.empty((3, 32, 32), np.float32)
+    write_input(wanted, pixels, picture.placement, spec, port)
+    stager, found = staging.Stager(Buffers(gpu), spec, port), gpu.pinned(wanted.shape, np.float32)
+    with stager.staged([picture]) as slot:
+        gpu.download(found, stager.tensor(slot, 1, (32, 32)))
+        gpu.wait()
+    if not (error := np.abs(found - wanted).max()) <= 1:
+        raise KernelError(_failure(gpu, "preprocessing", f"a pixel is off by {error:.0f} grey levels"))
 
 
 def difference(on_card: list[Kept], on_cpu: list[Kept]) -> str | None:

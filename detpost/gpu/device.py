@@ -37,7 +37,7 @@ def _import_cupy() -> Any:
             import cupy
     except ImportError as error:
         reason = "is not installed" if error.name == "cupy" else f"cannot be loaded ({' '.join(str(error).split())})"
-        raise DeviceError(f"CuPy {reason}; run: pip install 'detpost[cuda]'") from error
+        raise DeviceError(f"CuPy {reason}; `detpost doctor` gives the command that mends it") from error
     return cupy
 
 

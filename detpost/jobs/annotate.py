@@ -48,6 +48,7 @@ def annotate(
         warn_of_losses(record.detections, detector.selection)
         records.append(record)
         yield record
+    write_atomically(folder / "run.json", json.dumps({"format": 1, **detector.describe()}, indent=1).encode())
     write_atomically(folder / "detections.jsonl", "".join(record_line(r) + "\n" for r in records).encode())
     write_atomically(folder / "report.txt", "".join(map(report_block, records)).encode())
     log.info("saved in %s", folder)

@@ -32,6 +32,7 @@ class Fact(Struct, frozen=True):
 class Identity(Struct, frozen=True):
     card: Card
     facts: dict[str, Fact]  # by the card's dotted key
+    rows: int  # at the size of the probe
     classes: int | None  # score columns; None where the model gives class ids
     notices: tuple[str, ...] = ()
     blind: bool = False  # the order of score and class could not be checked
@@ -72,7 +73,7 @@ def identify(clues: Clues, layers: Sequence[Layer], probe: Probe) -> Identity:
         table["names"], why = usual_names(reading)
         facts["names"] = Fact(False, why)
     card = parse_card(table, "the model's card")
-    return Identity(card, facts, reading.classes, tuple(notices), verdict.findings.blind)
+    return Identity(card, facts, reading.rows, reading.classes, tuple(notices), verdict.findings.blind)
 
 
 def _metadata_layer(metadata: Mapping[str, str], notices: list[str]) -> Layer:

@@ -1,6 +1,6 @@
-"""Where and how a model runs."""
+"""Where and how a model runs, and the ladder of ways to run it in less memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,11 @@ class Plan:
     post_card: int | None = None  # likewise for post-processing
     batch: int = 1
     threads: int = 1  # of one inference on the CPU
+    lanes: int = 1  # batches in work at once
+    tf32: bool = True
+    limit: int | None = None  # bytes that the runtime's arena may hold
+    tight: bool = False  # the arena grows only by what is asked, and keeps no memory pattern
+    low_workspace: bool = False
 
     @property
     def device(self) -> str:
@@ -21,3 +26,19 @@ class Plan:
 
 def device_name(card: int | None) -> str:
     return "cpu" if card is None else f"cuda:{card}"
+
+
+def leaner(plan: Plan, smallest_batch: int = 1) -> tuple[Plan, str] | None:
+    """Return the next plan on the same device, and the change in words."""
+    if not plan.tight:
+        return replace(plan, tight=True), "using a tight arena"
+    if plan.card is None and plan.lanes > 1:
+        # On a card the lanes take turns, and share their memory anyway.
+        alone = replace(plan, lanes=1, threads=plan.threads * plan.lanes)
+        return alone, f"running one batch at a time instead of {plan.lanes}"
+    if plan.batch > smallest_batch:
+        batch = max(plan.batch // 2, smallest_batch)
+        return replace(plan, batch=batch), f"using batch {batch} instead of {plan.batch}"
+    if plan.card is not None and not plan.low_workspace:
+        return replace(plan, low_workspace=True), "using cuDNN's low-workspace algorithms"
+    return None

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -15,11 +16,13 @@ from numpy.typing import NDArray
 
 from detpost.core.ort import onnxruntime
 from detpost.core.signature import Port, Signature
-from detpost.errors import DeviceError, ModelError
+from detpost.errors import DeviceError, ModelError, OutOfMemory
+from detpost.runtime.memory import shortage_in
 from detpost.runtime.plan import Plan
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _TYPES = {"float": "float32", "double": "float64"}
+_ARENA_REGISTRY = threading.Lock()
 _FATAL, _WARNING = 4, 2
 _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cudaError|no kernel image")
 
@@ -33,9 +36,10 @@ class Session:
         options.intra_op_num_threads = plan.threads
         # Spinning threads would take the cores that read and draw between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = not plan.tight
         try:
             if plan.card is None:
-                self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+                self._session = _open_on_cpu(path, options, plan)
             else:
                 self._session = _open_on_cuda(path, options, plan, stream_ptr)
         except DeviceError:
@@ -68,6 +72,8 @@ class Session:
             self._fail(error, "failed")
 
     def _fail(self, error: Exception, what: str) -> NoReturn:
+        if shortage_in(error):
+            raise OutOfMemory(str(error)) from error
         text = brief(str(error))
         if self._plan.card is not None and _CUDA_FAULT.search(text):
             raise DeviceError(f"CUDA failed: {text}") from error
@@ -99,6 +105,32 @@ def _port(node: Any) -> Port:
     return Port(node.name, _TYPES.get(dtype, dtype), shape)
 
 
+def _open_on_cpu(path: Path, options: Any, plan: Plan) -> Any:
+    ort = onnxruntime()
+    # Only the process-wide arena takes a cap. Registering anew leaves earlier sessions with the arena that they have.
+    with _ARENA_REGISTRY:
+        if plan.limit is not None or plan.tight:
+            memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+            arena = ort.OrtArenaCfg({"max_mem": plan.limit or 0, "arena_extend_strategy": int(plan.tight)})
+            ort.create_and_register_allocator(memory, arena)
+            options.add_session_config_entry("session.use_env_allocators", "1")
+        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def cuda_options(plan: Plan, stream_ptr: int | None) -> dict[str, Any]:
+    chosen: dict[str, Any] = {"device_id": plan.card, "use_tf32": int(plan.tf32)}
+    if stream_ptr is not None:
+        chosen["user_compute_stream"] = str(stream_ptr)
+    if plan.limit is not None:
+        chosen["gpu_mem_limit"] = plan.limit
+    if plan.tight:
+        chosen["arena_extend_strategy"] = "kSameAsRequested"
+    if plan.low_workspace:
+        # The first selects cuDNN's fallback engines. The second reaches only FusedConv nodes.
+        chosen |= {"cudnn_conv_algo_search": "DEFAULT", "cudnn_conv_use_max_workspace": 0}
+    return chosen
+
+
 def _open_on_cuda(path: Path, options: Any, plan: Plan, stream_ptr: int | None) -> Any:
     ort = onnxruntime()
     if CUDA_PROVIDER not in ort.get_available_providers():
@@ -106,19 +138,16 @@ def _open_on_cuda(path: Path, options: Any, plan: Plan, stream_ptr: int | None) 
             "this ONNX Runtime is the CPU build; run: pip uninstall -y onnxruntime onnxruntime-gpu "
             "&& pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
-    provider: dict[str, Any] = {"device_id": plan.card}
-    if stream_ptr is not None:
-        provider["user_compute_stream"] = str(stream_ptr)
     with _overheard() as heard:
         ort.preload_dlls()
         ort.set_default_logger_severity(_WARNING)
-        providers = [(CUDA_PROVIDER, provider), "CPUExecutionProvider"]
+        providers = [(CUDA_PROVIDER, cuda_options(plan, stream_ptr)), "CPUExecutionProvider"]
         session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
     # A missing library raises nothing: the session just settles on the CPU.
     if CUDA_PROVIDER not in session.get_providers():
         missing = re.search(r"with error: (\S+?):? cannot open|depends on \"(\S+)\" which is missing", heard.getvalue())
         reason = f"{missing[1] or missing[2]} is missing" if missing else brief(heard.getvalue()) or "no reason given"
-        raise DeviceError(f"ONNX Runtime's CUDA provider did not load ({reason}); run: pip install 'detpost[cuda]'")
+        raise DeviceError(f"ONNX Runtime's CUDA provider did not load ({reason}); see `detpost doctor`")
     return session
 
 

@@ -1,0 +1,30 @@
+"""Work on several threads, with results in order and memory bounded."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], workers: int) -> Generator[_Result, None, None]:
+    """Like `map`, with at most two items a worker taken ahead. Closing it waits only for those already started."""
+    waiting = iter(items)
+    first = list(islice(waiting, 2 if workers > 1 else 0))
+    if len(first) < 2:
+        yield from map(work, chain(first, waiting))
+        return
+    pending: deque[Future[_Result]] = deque()
+    pool = ThreadPoolExecutor(workers, "detpost")
+    try:
+        for item in chain(first, waiting):
+            pending.append(pool.submit(work, item))
+            if len(pending) >= 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
