@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
-MODELS = ["detr-resnet-50", "yolov8n-fp32", "yolov8n-fp32-dynamic", "yolov5n-fp16"]
+MODELS = """darknet-yolo-fastest-xl deimv2-atto detr-resnet-50 nanodet-m-320 picodet-xs-320-nms ssd-mobilenet-v1-uint8
+ultraface-rfb-320 yolo26n-e2e-int8 yolov5n-fp16 yolov5n-v7end2end yolov8n-fp32 yolov8n-fp32-dynamic yolov8n-int8
+yolox-nano"""
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS.split())
 def test_agrees_with_the_models_own_code(name, corpus, monkeypatch):
     if name == "detr-resnet-50":
         monkeypatch.delenv("DETPOST_CACHE")  # downloaded once, not for every run of the tests

@@ -70,7 +70,7 @@ class Engine:
 
     def host_candidates(self, arrays: Mapping[str, NDArray[Any]], batch: Sequence[Prepared]) -> Candidates:
         candidates = read_candidates(self.card.output, arrays, batch[0].placement.input_wh, len(batch))
-        if candidates.class_ids is not None and not is_whole(candidates.class_ids):
+        if not all(is_whole(column) for column in (candidates.class_ids, candidates.owners) if column is not None):
             raise ModelError(
                 f"read as {self.card.layout}, this model's class ids are not whole numbers, so score and class may be "
                 "swapped; choose another --layout, or set the order under output.tensors in a card"

@@ -74,6 +74,7 @@ class Output(Struct, frozen=True, forbid_unknown_fields=True):
     strides: Annotated[tuple[_Side, ...], Meta(max_length=8)] = ()
     cell_offset: _Fraction = 0.0  # a prior's centre is (cell + cell_offset) * stride + pixel_offset
     pixel_offset: _Number = 0.0
+    even_cells: bool = False  # cells share the input evenly, also where the stride does not divide it
     prior_sizes: tuple[Annotated[tuple[_Positive, ...], Meta(min_length=1, max_length=16)], ...] = ()  # per stride
     variances: tuple[_Positive, _Positive] = (1.0, 1.0)
 

@@ -28,8 +28,9 @@ class Match(Struct, frozen=True, forbid_unknown_fields=True):
     operators: tuple[str, ...] = ()  # that the graph usually holds
     classes: tuple[int, ...] = ()  # usual numbers of score columns
     rows_per_cell: int = 0
-    constant_objectness: bool = False
-    needs: tuple[str, ...] = ()  # of the above and "extra" (inputs), what must hold; "a|b" for either
+    rows: tuple[int, ...] = ()  # usual numbers of rows
+    marks: tuple[str, ...] = ()  # of the values: constant_objectness, corners or offsets
+    needs: tuple[str, ...] = ()  # kinds of evidence without which it is not considered; "a|b" for either
     rank: int = 0  # among families that decode alike and fit equally well, the lowest is assumed
 
 

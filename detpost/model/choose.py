@@ -82,7 +82,9 @@ def _refusal(sample: Sample, verdicts: list[Verdict], forced: str | None) -> str
         return (
             f"no known layout fits this model's outputs; if it is a detector, pass --layout or {_CARD_HINT}\n{outputs}"
         )
-    closest = max(verdicts, key=lambda v: (len(v.reasons.keys() - {"values"}), -len(v.findings.impossible), v.weight))
+    closest = max(
+        verdicts, key=lambda v: (len(v.reasons.keys() - {"values", "spelling"}), -len(v.findings.impossible), v.weight)
+    )
     findings = closest.findings
     why = (findings.impossible or findings.doubts or ["nothing but the shapes speaks for it"])[0]
     mend = "choose another --layout, or set output.coding, units and activation in a card"

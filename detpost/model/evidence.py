@@ -15,6 +15,12 @@ from detpost.model.plausible import Findings, examine
 from detpost.model.priors import strides_giving
 from detpost.model.readings import Reading
 
+_MARKS = {
+    "constant_objectness": "objectness is 1 in every row",
+    "corners": "the boxes are ordered corners",
+    "offsets": "the box values are no corners",
+}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -49,7 +55,7 @@ class Verdict:
     @property
     def grounded(self) -> bool:
         """Whether more speaks for the reading than that its shapes allow it."""
-        return bool(self.reasons.keys() - {"values", "input", "operators"})
+        return bool(self.reasons.keys() - {"values", "input", "operators", "spelling"})
 
 
 def fills_for(names: list[str], patterns: Mapping[str, Fill]) -> dict[str, Fill | None]:
@@ -83,8 +89,12 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
         reasons["whole"] = "the class column holds whole numbers"
     if match.operators and set(match.operators) <= clues.operators:
         reasons["operators"] = f"the graph holds {', '.join(match.operators)}"
-    if match.constant_objectness and findings.constant_objectness:
-        reasons["constant_objectness"] = "objectness is 1 in every row"
+    reasons |= {mark: _MARKS[mark] for mark in match.marks if mark in findings.marks}
+    sizes = [port.name for port in clues.signature.other_inputs if len(port.shape) < 3] if clues.signature else []
+    if sizes and "extra" not in reasons:
+        findings.doubts.append(f"the input {sizes[0]} may change the boxes' units")
+    if reading.spelled_as_usual:
+        reasons["spelling"] = "the usual axes"
     if findings.support:
         reasons["values"] = " and ".join(findings.support)
 
@@ -96,12 +106,13 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
         has("metadata"),
         -len(findings.doubts),
         len(reading.claimed),
-        2 * has("stated_classes", "rows_per_cell", "extra") + has("whole"),
+        2 * has("stated_classes", "rows_per_cell", "extra") + has("whole", "rows", *_MARKS),
         2 * has("outputs") + has("input"),
         has("operators"),
-        len(findings.support) + has("constant_objectness"),
+        len(findings.support),
         has("classes"),
         int(reading.classes is not None and reading.classes == clues.given_classes),
+        has("spelling"),
         -reading.detours,
         int(order == sorted(order)),
     )
@@ -139,6 +150,8 @@ def _from_shapes(reading: Reading, sample: Sample, clues: Clues) -> dict[str, st
         strides = reading.output.strides or next(strides_giving(reading.rows, sample.size_wh, per_cell), ())
         if strides:
             reasons["rows_per_cell"] = f"{reading.rows} rows are {per_cell} a cell at strides {list(strides)}"
+    if reading.rows in match.rows:
+        reasons["rows"] = f"{reading.rows} rows, as is usual"
     if reading.classes in match.classes:
         reasons["classes"] = f"{reading.classes} score columns, as is usual"
     if clues.stated_classes is not None:

@@ -12,10 +12,10 @@ from detpost.core.signature import Signature
 from detpost.errors import FormatError, ModelError
 from detpost.model import catalog
 from detpost.model.card import Card, Fill, Input, Table, as_table, merged, parse_card
-from detpost.model.choose import choose
 from detpost.model.evidence import Clues, Sample, Verdict, fills_for
 from detpost.model.naming import fitted_names, usual_names
 from detpost.model.sources import Layer, known_layers
+from detpost.model.tasks import choose_boxes, refuse_other_tasks
 
 # Runs the model on the fixed probe picture, prepared as told.
 Probe: TypeAlias = Callable[[Input], Sample]
@@ -44,6 +44,7 @@ class Identity(Struct, frozen=True):
 
 def identify(clues: Clues, layers: Sequence[Layer], probe: Probe) -> Identity:
     """`layers` are the cards and flags, the most trusted last."""
+    refuse_other_tasks(clues.metadata)
     notices: list[str] = []
     own = _metadata_layer(clues.metadata, notices)
     given = merged(*(layer.table for layer in layers))
@@ -59,8 +60,10 @@ def identify(clues: Clues, layers: Sequence[Layer], probe: Probe) -> Identity:
     if only_size:
         layers.append(Layer({"input": {"size": only_size}}, "the graph failed at other sizes"))
         stated = merged(stated, layers[-1].table)
-    verdict = choose(sample, clues, stated.get("layout"), stated.get("output", {}))
+    verdict = choose_boxes(sample, clues, stated.get("layout"), stated.get("output", {}))
     reading = verdict.reading
+    if reading.output.skip or clues.metadata.get("task") in ("segment", "pose"):
+        notices.append("only the boxes are read, not the masks or key points")
 
     table = merged(reading.family.table, stated, {"output": as_table(Card(output=reading.output))["output"]})
     table.pop("model", None)
@@ -143,6 +146,8 @@ def _settled_input(usual: Table, stated: Table, signature: Signature | None) -> 
     fixed = signature is not None and (signature.image.width or signature.image.height)
     if spec.get("resize") == "shortest-edge" and (fixed or width != height):
         spec |= {"resize": "stretch"}
+    if signature is not None and signature.image.dtype == "uint8":
+        spec |= {"divide": 1, "mean": [0, 0, 0], "std": [1, 1, 1]}
     if "longest" in usual and "longest" not in stated:
         # The family's limit belongs to the family's size and way of resizing.
         same_way = spec.get("resize") == usual.get("resize")

@@ -19,7 +19,7 @@ class Findings:
     doubts: list[str] = field(default_factory=list)
     support: list[str] = field(default_factory=list)
     whole_classes: bool = False  # a column of whole numbers stands beside one of fractions
-    constant_objectness: bool = False
+    marks: set[str] = field(default_factory=set)
     blind: bool = False  # the graph's own threshold left no row to judge by
 
 
@@ -73,11 +73,13 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
                 found.impossible.append(f"the {name} run from {_span(values)}, outside 0..1")
     elif within(scores):
         found.doubts.append(f"the logits lie within 0..1, as if {activation} had been applied already")
-    if objectness is not None:
-        found.constant_objectness = bool((objectness == 1).all())
+    if objectness is not None and (objectness == 1).all():
+        found.marks.add("constant_objectness")
     if candidates.class_ids is not None:
         return
 
+    if activation == "none" and background is None and objectness is None and _ends_in_an_angle(scores):
+        found.impossible.append("the last column holds angles, and rotated boxes are not supported")
     if background is not None:
         wins = float((scores.argmax(axis=1) == background).mean())
         sums_to_one = activation == "softmax" or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
@@ -100,23 +102,34 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
         found.support.append("it finds an object")
 
 
+def _ends_in_an_angle(scores: Floats) -> bool:
+    """Class scores are near 0 in most rows, and an angle is not."""
+    if len(scores) < 1000 or scores.shape[1] < 2:
+        return False
+    return bool(np.median(np.abs(scores[:, -1])) > 0.1 and np.median(scores[:, :-1].max(axis=1)) < 0.02)
+
+
 def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | None, found: Findings) -> None:
     if not len(boxes) or (output.coding == "distribution" and output.bins > 1):
         return
     # A few rows of a real model are wild, so the bulk decides.
     bulk = float(np.quantile(np.abs(boxes).max(axis=1), 0.9))
     span = f"the box values ({_span(boxes)})"
+    ordered = float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
+    if ordered > 0.98 and len(np.unique(boxes[:: len(boxes) // 2000 + 1], axis=0)) >= _MANY:
+        found.marks.add("corners")
+    elif ordered < 0.8 or (boxes[:, 2:] < 0).any(axis=1).mean() > 0.1:
+        found.marks.add("offsets")
     if output.coding in ("prior", "distribution"):
         if bulk > (20 if output.coding == "prior" else 100):
             found.impossible.append(f"{span} are too large for offsets from a grid")
         return
-    ordered = float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
     if output.coding in ("xyxy", "yxyx"):
         if ordered < 0.8:
-            found.impossible.append(f"{1 - ordered:.0%} of the boxes would end before they begin")
+            found.impossible.append(f"{1 - ordered:.0%} of the boxes would end before they begin, as raw offsets do")
     elif (boxes[:, 2:] < 0).any(axis=1).mean() > 0.1:
         found.impossible.append("many boxes would have a negative size")
-    elif ordered > 0.98 and len(np.unique(boxes[:2000], axis=0)) >= _MANY:
+    elif "corners" in found.marks:
         found.doubts.append("the boxes look like corners, not like centres and sizes")
 
     if output.units == "fraction":

@@ -36,7 +36,8 @@ def prior_table(output: Output, size_wh: tuple[int, int]) -> NDArray[np.float32]
     for stride, sizes in zip(output.strides, output.prior_sizes or [(s,) for s in output.strides], strict=True):
         across, down = cells(size_wh, stride)
         y, x, size = np.meshgrid(np.arange(down), np.arange(across), sizes, indexing="ij")
-        centres = (np.stack([x, y], axis=-1) + output.cell_offset) * stride + output.pixel_offset
+        pitch = np.divide(size_wh, (across, down)) if output.even_cells else stride
+        centres = (np.stack([x, y], axis=-1) + output.cell_offset) * pitch + output.pixel_offset
         levels.append(np.concatenate([centres, np.stack([size, size], axis=-1)], axis=-1).reshape(-1, 4))
     table = np.concatenate(levels).astype(np.float32)
     table.flags.writeable = False

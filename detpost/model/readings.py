@@ -38,6 +38,11 @@ class Reading:
         return bool(named) and all(re.fullmatch(usual, name, re.I) for usual, one in named for name in one.names)
 
     @property
+    def spelled_as_usual(self) -> bool:
+        usual = self.family.table.get("output", {}).get("tensors", ())
+        return [tensor["axes"] for tensor in usual] == [tensor.axes for tensor in self.output.tensors]
+
+    @property
     def sideways(self) -> bool:
         """Thousands of classes in few rows are rather rows and columns swapped."""
         return (self.classes or 0) > max(self.rows, 2000)
@@ -157,5 +162,5 @@ def _spellings(tensor: Tensor) -> list[str]:
     if len(tensor.columns) == 1 and tensor.columns != ("boxes",) and "C" not in axes:
         spellings += [axes + "C", axes.replace("B", "") + "C"]
     if "B" not in axes:
-        spellings.append("1" + axes)
+        spellings += ["1" + axes, "11" + axes]
     return list(dict.fromkeys(spellings))
