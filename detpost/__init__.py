@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from detpost.detector.api import Detector as Detector
     from detpost.detector.tensors import postprocess as postprocess
     from detpost.errors import DetpostError as DetpostError
+    from detpost.formats.run import Run as Run
+    from detpost.formats.run import read_run as read_run
 
 __version__ = "0.1.0"
 
@@ -18,9 +20,11 @@ _HOMES = {
     "Detector": "detpost.detector.api",
     "DetpostError": "detpost.errors",
     "Record": "detpost.core.record",
+    "Run": "detpost.formats.run",
+    "read_run": "detpost.formats.run",
     "postprocess": "detpost.detector.tensors",
 }
-__all__ = ["Detections", "Detector", "DetpostError", "Record", "postprocess"]
+__all__ = ["Detections", "Detector", "DetpostError", "Record", "Run", "postprocess", "read_run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from detpost.errors import UsageError, suggestion
 
 DEFAULT_MODEL = "detr-resnet-50"
 DEFAULT_CONF = 0.25
+DEFAULT_IOU = 0.45
 MAX_SIDE = 16_384
 MAX_DET = 1_000_000
 MAX_TOP_K = 2_000
@@ -26,7 +27,7 @@ class Settings:
 
     conf: float | None = None
     floor: float | None = None
-    iou: float = 0.45
+    iou: float | None = None
     max_det: int = 300
     top_k: int = 5
     classes: str | int | Sequence[str | int] | None = None

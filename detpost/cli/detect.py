@@ -37,14 +37,14 @@ def detect(
     from detpost.detector.api import Detector
     from detpost.formats.records import record_line
     from detpost.formats.report import report_block
-    from detpost.jobs.annotate import annotate
+    from detpost.jobs.annotate import Job, annotate
     from detpost.jobs.sources import collect
+    from detpost.jobs.tally import Tally
 
     style = options.take_style(settings)
-    items = collect(sources)
-    failed = 0
+    job, tally = Job(collect(sources), out, None if no_images else style, overwrite), Tally()
     with Detector(model, **settings) as detector:
-        for record in annotate(items, detector, out, None if no_images else style, overwrite):
+        for record in annotate(job, detector, tally):
             console.result(record_line(record) + "\n" if as_json else report_block(record))
-            failed += record.error is not None
-    return int(failed > 0)
+    console.note("\n".join(tally.summary()))
+    return int(tally.failed > 0)

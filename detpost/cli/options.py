@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import click
 
-from detpost.settings import DEFAULT_MODEL, Settings
+from detpost.settings import DEFAULT_IOU, DEFAULT_MODEL, Settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator: TypeAlias = Callable[[Any], Any]
@@ -79,7 +79,7 @@ card = option("Model", "--card", "FILE", "A card for the model.  [default: MODEL
 selection = together(
     option("Boxes", "--conf", "X", "Keep scores above this.  [default: the card's, else 0.25]", type=float),
     option("Boxes", "--floor", "X", "Also record boxes down to this.  [default: half of --conf]", type=float),
-    option("Boxes", "--iou", "X", f"NMS suppresses overlaps above this.  [default: {Settings.iou}]", type=float),
+    option("Boxes", "--iou", "X", f"NMS suppresses overlaps above this.  [default: {DEFAULT_IOU}]", type=float),
     option("Boxes", "--max-det", "N", f"Boxes per image.  [default: {Settings.max_det}]", type=int),
     option("Boxes", "--top-k", "N", f"Labels per box.  [default: {Settings.top_k}]", type=int),
     option("Boxes", "--classes", "A,B", "Keep only these names or ids."),

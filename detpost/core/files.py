@@ -11,10 +11,13 @@ PARTIAL_SUFFIX = ".detpost-partial"
 
 
 @contextmanager
-def atomic_writer(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` once the block ends without an error."""
+def atomic_writer(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once the block ends without an error.
+
+    Until then it lies beside `path`, or in the folder `scratch` on the same file system.
+    """
     # The name is short and unrelated to the target's, which may already be as long as a name can be.
-    partial = path.with_name(f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
+    partial = (scratch or path.parent) / f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
     try:
         with partial.open("xb") as file:
             yield file
@@ -24,8 +27,8 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
         raise
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with atomic_writer(path) as file:
+def write_atomically(path: Path, content: bytes, scratch: Path | None = None) -> None:
+    with atomic_writer(path, scratch) as file:
         file.write(content)
 
 

@@ -1,6 +1,7 @@
 """One picture's result, as it is stored."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 from detpost.core.detections import Detections
 
@@ -15,3 +16,14 @@ class Record:
     detections: Detections = field(default_factory=Detections.empty)
     below: Detections = field(default_factory=Detections.empty)  # between the floor and conf
     error: str | None = None
+    frame: int | None = None  # of a video, from 0
+    time: float | None = None  # of that frame, in seconds
+
+    @property
+    def key(self) -> tuple[str, float]:
+        """Unique within a run, and in the report's order: what went wrong with a video follows its frames."""
+        return self.image, inf if self.frame is None else self.frame
+
+    @property
+    def title(self) -> str:
+        return self.image if self.frame is None else f"{self.image}#{self.frame}"

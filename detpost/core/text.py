@@ -27,7 +27,7 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def read_text(path: Path, most_bytes: int) -> str:
+def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
     """Read UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it, with any line ends."""
     try:
         with path.open("rb") as file:
@@ -37,7 +37,9 @@ def read_text(path: Path, most_bytes: int) -> str:
     if content is None or len(content) > most_bytes:
         raise FormatError(f"{path} is larger than {most_bytes // 2**20} MiB, the limit for this kind of file")
     try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = content.decode(
+            "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig", errors
+        )
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from error

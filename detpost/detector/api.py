@@ -11,17 +11,17 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost import __version__
 from detpost.core.candidates import Kept
 from detpost.core.detections import Detections
-from detpost.core.ort import onnxruntime
 from detpost.core.pipeline import in_order
 from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
+from detpost.detector.header import describe_settings, describe_versions
 from detpost.detector.loading import assumptions
 from detpost.detector.tensors import warn_of_losses
 from detpost.errors import ImageError, UsageError
 from detpost.media.images import read_image
+from detpost.model.baked import baked_thresholds, idle_options
 from detpost.model.card import Card, as_table
 from detpost.model.sources import find_model, flag_layer
 from detpost.post.finish import in_image, in_model_units, merge_repeats
@@ -47,7 +47,10 @@ class Detector:
         self.identity = identity = self.deployment.identity
         self.names = identity.names
         self.selection = self.deployment.selection
-        for notice in filter(None, [*identity.notices, assumptions(identity)]):
+        self.baked = baked_thresholds(self.deployment.path, self.deployment.file)
+        idle = idle_options(self.settings, self.selection.conf, identity.card.output.nms, self.baked)
+        self.notices = [notice for notice in (*identity.notices, assumptions(identity), *idle) if notice]
+        for notice in self.notices:
             log.warning("%s: %s", self.source.name, notice)
 
     def __enter__(self) -> Self:
@@ -120,22 +123,13 @@ class Detector:
 
     def describe(self) -> dict[str, Any]:
         """Return what a run's header says of this detector."""
-        deployment, selection = self.deployment, self.selection
+        deployment = self.deployment
         return {
-            "model": {"name": self.source.name, "sha256": deployment.original.sha256},
+            "model": {"name": self.source.name, "sha256": deployment.original.sha256}
+            | ({"external": dict(deployment.original.external)} if deployment.original.external else {}),
             "card": as_table(self.card),
-            "settings": {
-                "conf": selection.conf,
-                "floor": selection.floor,
-                "iou": selection.iou,
-                "max_det": selection.max_det,
-                "top_k": selection.top_k,
-                "classes": selection.classes and list(selection.classes),
-                "agnostic_nms": selection.agnostic,
-                "multi_label": selection.multi_label,
-                "half": self.settings.half,
-                "tf32": self.settings.tf32,
-            },
+            "settings": describe_settings(self.selection) | {"half": self.settings.half, "tf32": self.settings.tf32},
+            "baked": asdict(self.baked),
             "devices": {
                 "device": deployment.plan.device,
                 "post_device": deployment.plan.post_device,
@@ -145,7 +139,7 @@ class Detector:
                 "memory_limit": deployment.plan.limit,
                 "steps": [asdict(step) | {"message": str(step)} for step in deployment.steps],
             },
-            "versions": {"detpost": __version__, "onnxruntime": onnxruntime().__version__, "numpy": np.__version__},
+            "versions": describe_versions(),
         }
 
 

@@ -24,7 +24,8 @@ PROBE_PICTURE = Path(__file__).with_name("probe.jpg")
 
 
 def identity_of(source: ModelSource, file: GraphFile, layers: Sequence[Layer], session: Session) -> Identity:
-    key = [file.sha256, [[layer.table, layer.origin] for layer in layers], dict(source.metadata), _rules_digest()]
+    stated = [[layer.table, layer.origin] for layer in layers]
+    key = [file.sha256, dict(file.external), stated, dict(source.metadata), _rules_digest()]
     try:
         return msgspec.convert(cache.recall("cards", key), Identity)
     except msgspec.ValidationError:

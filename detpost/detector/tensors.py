@@ -20,7 +20,7 @@ from detpost.model.layouts import read_candidates
 from detpost.model.readings import Reading, readings
 from detpost.post import cpu
 from detpost.post.finish import in_model_units, merge_repeats
-from detpost.settings import Settings, Size, parse_size
+from detpost.settings import DEFAULT_IOU, Settings, Size, parse_size
 
 log = logging.getLogger("detpost")
 
@@ -78,7 +78,7 @@ def selection_for(
     wanted = None if settings.classes is None else class_ids_for(settings.classes, names, classes)
     return Selection(
         *settings.thresholds(card_conf),
-        float(settings.iou),
+        DEFAULT_IOU if settings.iou is None else float(settings.iou),
         int(settings.max_det),
         int(settings.top_k),
         wanted,

@@ -1,12 +1,54 @@
 """detections.jsonl: one record a line."""
 
+import codecs
+import io
 import json
-from typing import Any
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
 
+import msgspec
 import numpy as np
+from msgspec import Meta, Struct
 
 from detpost.core.detections import BOX_DECIMALS, Detections
 from detpost.core.record import Record
+from detpost.errors import FormatError
+
+MAX_LINE_BYTES = 64 * 2**20
+_MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
+
+_Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Finite: TypeAlias = Annotated[float, Meta(ge=-1e15, le=1e15)]
+
+
+class _Label(Struct, gc=False, kw_only=True):
+    class_id: _Count
+    score: _Finite
+    label: str | None = None
+
+
+class _Box(_Label, gc=False, kw_only=True):
+    box: tuple[_Finite, _Finite, _Finite, _Finite]
+    also: tuple[_Label, ...] | None = ()
+
+
+class _Line(Struct, gc=False):
+    image: str
+    width: _Count = 0
+    height: _Count = 0
+    detections: list[_Box] | None = None
+    below: list[_Box] | None = None
+    error: str | None = None
+    frame: _Count | None = None
+    time: float | None = None
+    capped: bool = False
+    invalid: _Count = 0
+
+
+_DECODER = msgspec.json.Decoder(_Line)
+_NOTHING = Detections.empty()
 
 
 def as_stored(found: Detections) -> Detections:
@@ -22,6 +64,8 @@ def as_stored(found: Detections) -> Detections:
 def record_line(record: Record) -> str:
     """Return the record as JSON, without a line end. It is ASCII, so that any name survives any pipe."""
     fields: dict[str, Any] = {"image": record.image}
+    if record.frame is not None:
+        fields |= {"frame": record.frame, "time": record.time}
     if record.error is not None:
         return json.dumps(fields | {"error": record.error})
     found = record.detections
@@ -46,3 +90,66 @@ def _entries(found: Detections) -> list[dict[str, Any]]:
         )
         entries.append({"box": box, **best, "also": also})
     return entries
+
+
+def parse_record(line: bytes) -> Record:
+    """Raises ValueError with the reason."""
+    try:
+        fields = _DECODER.decode(line)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error).replace("`", "").replace("$.", "")) from error
+    except (msgspec.DecodeError, RecursionError):
+        # Only Python's own parser takes the lone surrogates that stand for a name's bytes which are not UTF-8.
+        try:
+            fields = msgspec.convert(json.loads(line), _Line)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise ValueError(f"not a JSON record ({getattr(error, 'msg', error)})") from error
+    if fields.error is not None:
+        return Record(fields.image, error=fields.error, frame=fields.frame, time=fields.time)
+    if fields.detections is None:
+        raise ValueError('a record needs "detections" or "error"')
+    found = _detections(fields.detections, fields.capped, fields.invalid)
+    below = _detections(fields.below) if fields.below else _NOTHING
+    return Record(fields.image, fields.width, fields.height, found, below, None, fields.frame, fields.time)
+
+
+def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> Detections:
+    depth = 1 + max([len(entry.also or ()) for entry in entries], default=0)
+    if depth * len(entries) > _MAX_LABEL_CELLS:
+        raise ValueError(f"{len(entries):,} boxes with up to {depth:,} labels each are more than a record may hold")
+    classes, scores = np.full((len(entries), depth), -1), np.zeros((len(entries), depth))
+    classes[:, 0], scores[:, 0] = [entry.class_id for entry in entries], [entry.score for entry in entries]
+    names = {entry.class_id: entry.label for entry in entries if entry.label is not None}
+    if depth > 1:
+        further = [
+            (row, rank, one) for row, entry in enumerate(entries) for rank, one in enumerate(entry.also or (), 1)
+        ]
+        rows, ranks, labels = zip(*further, strict=True)
+        classes[rows, ranks], scores[rows, ranks] = [one.class_id for one in labels], [one.score for one in labels]
+        names = {one.class_id: one.label for one in labels if one.label is not None} | names
+    boxes = np.array([entry.box for entry in entries], np.float64).reshape(-1, 4)
+    return Detections(boxes, classes, scores, names, capped, invalid)
+
+
+def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
+    """Yield records in the file's order. An interrupted run's last line `may_be_torn`."""
+    try:
+        with path.open("rb") as raw:
+            utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's > writes
+            file = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig")
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
+                try:
+                    if len(line) >= MAX_LINE_BYTES:
+                        raise ValueError(f"the line is longer than {MAX_LINE_BYTES // 2**20} MiB")
+                    record = None if line.isspace() else parse_record(line.encode())
+                except ValueError as error:
+                    if may_be_torn and not line.endswith("\n") and len(line) < MAX_LINE_BYTES:
+                        logging.getLogger("detpost").warning("%s: the unfinished last line is left out", path)
+                        return
+                    raise FormatError(f"{path}, line {number}: {error}") from error
+                if record is not None:
+                    yield record
+    except UnicodeError as error:
+        raise FormatError(f"{path} is not UTF-8 text") from error
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error

@@ -10,9 +10,9 @@ from detpost.core.text import escape
 def report_block(record: Record) -> str:
     """Return a record's lines, each with its line end."""
     if record.error is not None:
-        return f"== {escape(record.image)}\n(failed: {escape(record.error)})\n"
+        return f"== {escape(record.title)}\n(failed: {escape(record.error)})\n"
     lines = [line for box in box_lines(record.detections) for line in box] or ["(no detections)"]
-    return "\n".join([f"== {escape(record.image)} {record.width}x{record.height}", *lines, ""])
+    return "\n".join([f"== {escape(record.title)} {record.width}x{record.height}", *lines, ""])
 
 
 def box_lines(found: Detections) -> list[list[str]]:

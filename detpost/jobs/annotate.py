@@ -1,54 +1,130 @@
-"""Detect, draw and write a run folder."""
+"""The everyday job: files in, a run folder out, continued wherever it stopped."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping
-from itertools import count
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from detpost.core.files import write_atomically
+from detpost.core.pipeline import in_order
 from detpost.core.record import Record
+from detpost.core.text import counted
 from detpost.detector.api import Detector
-from detpost.detector.tensors import warn_of_losses
-from detpost.errors import ImageError, UsageError
-from detpost.formats.records import record_line
-from detpost.formats.report import report_block
-from detpost.jobs.outcome import record_of
-from detpost.media.draw import Style, draw
-from detpost.media.images import encode_image, picture_name, read_image
+from detpost.detector.silence import explain_silence
+from detpost.errors import ImageError, OutOfMemory, UsageError
+from detpost.formats.run import PICTURES
+from detpost.jobs.claim import refuse_sources_inside
+from detpost.jobs.journal import Entry, Journal, stamp_of
+from detpost.jobs.sources import Sources
+from detpost.jobs.stages import Done, Stopwatch, Task, process
+from detpost.jobs.tally import Tally
+from detpost.jobs.writing import describe_drawing, describe_sources, free_name
+from detpost.media.draw import Style
+from detpost.media.images import MAX_PIXELS, picture_name, read_image
 
 log = logging.getLogger("detpost")
 
+_SECOND_LOOKS = 4
 
-def annotate(
-    items: Mapping[str, Path], detector: Detector, out: Path | None, style: Style | None, overwrite: bool
-) -> Iterator[Record]:
-    folder = out or next(path for number in count(1) if not (path := Path("runs", str(number))).exists())
-    if (folder / "run.json").exists() and not overwrite:
-        raise UsageError(f"{folder} already holds a run; pass --overwrite or another --out")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / "run.json", json.dumps({"format": 1, **detector.describe()}, indent=1).encode())
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}; choose another --out") from error
-    records = []
-    for key, path in items.items():
-        try:
-            pixels = read_image(path)
-            (found,) = detector.infer([detector.prepare(pixels)])
-            record = record_of(key, (pixels.shape[1], pixels.shape[0]), found, detector.selection)
-            if style is not None and record.error is None:
-                target = folder / "images" / picture_name(key)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(target, encode_image(draw(pixels, record.detections, style), target))
-        except ImageError as error:
-            record = Record(key, error=str(error))
-        if record.error is not None:
-            log.warning("%s: %s", key, record.error)
-        warn_of_losses(record.detections, detector.selection)
-        records.append(record)
-        yield record
-    write_atomically(folder / "run.json", json.dumps({"format": 1, **detector.describe()}, indent=1).encode())
-    write_atomically(folder / "detections.jsonl", "".join(record_line(r) + "\n" for r in records).encode())
-    write_atomically(folder / "report.txt", "".join(map(report_block, records)).encode())
-    log.info("saved in %s", folder)
+
+@dataclass(frozen=True)
+class Job:
+    sources: Sources
+    out: Path | None = None
+    style: Style | None = None  # None writes no pictures
+    overwrite: bool = False
+    workers: int = 1
+    max_pixels: int = MAX_PIXELS
+
+    def task(self, key: str) -> Task:
+        name = None if self.style is None else free_name(picture_name(key), key, self.sources)
+        return Task(key, self.sources.root / key, name)
+
+    def expected(self, key: str) -> Entry | None:
+        if key not in self.sources:
+            return None
+        task = self.task(key)
+        return Entry(key, stamp_of(task.path), task.picture)
+
+
+def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, None, None]:
+    """Yield every source's records in the report's order, those kept from an earlier attempt included."""
+    if job.out is not None:
+        refuse_sources_inside(job.out / PICTURES, job.sources)
+    timed = Stopwatch()
+    with Journal(job.out, _header(job, detector, None), job.overwrite) as journal:
+        earlier = None if job.overwrite else journal.earlier
+        _refuse_other_sources(job, journal, earlier)
+        journal.start(job.expected)
+        if journal.dropped:
+            log.warning(
+                "dropped %s no longer among the sources", counted(journal.dropped, "file that is", "files that are")
+            )
+        with closing(_results(job, detector, journal, tally)) as results:
+            for key in job.sources.keys:
+                if journal.is_done(key):
+                    for record in journal.earlier_records(key):
+                        tally.reused += 1
+                        tally.add(record)
+                        yield record
+                    continue
+                done = next(results)
+                with timed("write"):
+                    journal.add(done.record, done.entry, done.picture)
+                tally.add(done.record)
+                yield done.record
+        with timed("write"):
+            journal.finish(_header(job, detector, earlier if tally.reused else None))
+    tally.seconds.update(timed.seconds)
+    tally.folder = journal.folder
+    tally.warn_of_losses(detector.selection.max_det)
+    if tally.found_nothing:
+        _explain(job, detector, tally)
+
+
+def _results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
+    tasks = (job.task(key) for key in job.sources.keys if not journal.is_done(key))
+    batches = iter(lambda: list(islice(tasks, detector.deployment.plan.batch)), [])
+    work = in_order(lambda batch: process(batch, detector, job.style, job.max_pixels), batches, job.workers)
+    with closing(work):
+        for results, seconds in work:
+            tally.seconds.update(seconds)
+            yield from results
+
+
+def _header(job: Job, detector: Detector, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    header = detector.describe() | {
+        "drawing": describe_drawing(job.style),
+        "sources": describe_sources(job.sources, job.out),
+    }
+    if earlier is not None:
+        # Some records were made before, perhaps elsewhere.
+        used = [*earlier.get("earlier_devices", ()), earlier.get("devices", {})]
+        if others := [one for one in used if _place(one) != _place(header["devices"])]:
+            header["earlier_devices"] = others
+    return header
+
+
+def _place(devices: dict[str, Any]) -> list[Any]:
+    return [devices.get(name) for name in ("device", "post_device", "gpu")]
+
+
+def _refuse_other_sources(job: Job, journal: Journal, earlier: dict[str, Any] | None) -> None:
+    """Dropping every result of a run is hardly what was meant."""
+    root = earlier and earlier.get("sources", {}).get("root")
+    if root and root != str(job.sources.root) and journal.is_unrelated(job.sources):
+        raise UsageError(
+            f"{journal.folder} holds a run of other pictures, from {root}; pass --overwrite, or another --out"
+        )
+
+
+def _explain(job: Job, detector: Detector, tally: Tally) -> None:
+    def pictures() -> Iterator[Any]:
+        for key in job.sources.keys[:: -(-len(job.sources) // _SECOND_LOOKS)]:
+            with suppress(ImageError):
+                yield detector.prepare(read_image(job.sources.root / key, job.max_pixels)).pixels
+
+    with suppress(OutOfMemory):
+        log.warning("%s", explain_silence(detector, list(pictures()), tally.best_below))

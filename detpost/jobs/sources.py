@@ -1,17 +1,182 @@
-"""From the paths that a user gives to pictures with keys."""
+"""From the paths that a user gives to files with keys."""
 
+import glob
+import logging
 import os
-from collections.abc import Sequence
+import sys
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from detpost.core.text import counted, read_text
 from detpost.errors import UsageError
+from detpost.formats.run import HEADER, PICTURES, RECORDS
+from detpost.media.images import IMAGE_SUFFIXES
+
+log = logging.getLogger("detpost")
+
+_MAX_LIST_BYTES = 2**30
 
 
-def collect(sources: Sequence[str]) -> dict[str, Path]:
-    """Return the files by key, in the report's order."""
-    paths = [Path(source).absolute() for source in sources]
-    for source, path in zip(sources, paths, strict=True):
-        if not path.is_file():
-            raise UsageError(f"there is no file {source}")
-    root = os.path.commonpath([path.resolve().parent for path in paths])
-    return dict(sorted((path.resolve().relative_to(root).as_posix(), path) for path in paths))
+@dataclass(frozen=True)
+class Sources:
+    root: Path
+    keys: list[str]  # sorted; only these are held, so that a million files stay cheap
+    linked: list[Path] = field(default_factory=list)  # where the symbolic links among them lead
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __contains__(self, key: object) -> bool:
+        at = bisect_left(self.keys, str(key))
+        return self.keys[at : at + 1] == [key]
+
+    def has_folder(self, key: str) -> bool:
+        at = bisect_left(self.keys, key + "/")
+        return at < len(self.keys) and self.keys[at].startswith(key + "/")
+
+    def items(self) -> Iterator[tuple[str, Path]]:
+        return ((key, self.root / key) for key in self.keys)
+
+
+def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] = IMAGE_SUFFIXES) -> Sources:
+    """A file that is named is taken whatever its suffix; in folders and patterns, `suffixes` decide."""
+    walk = _Walk(suffixes)
+    for source in map(os.fspath, sources):
+        if source == "-":
+            walk.add_listed(map(os.fsdecode, _stdin_lines()), "standard input", None)
+        elif source.startswith("@") and not os.path.lexists(source):
+            listing = Path(source[1:]).expanduser()
+            walk.add_listed(
+                read_text(listing, _MAX_LIST_BYTES, "surrogateescape").split("\n"), source[1:], listing.parent
+            )
+        else:
+            walk.add_given(source)
+    for what, count in walk.skipped.items():
+        log.warning("skipped %s", counted(count, *what))
+    if not walk.files:
+        raise UsageError(f"no pictures were found in {', '.join(map(os.fspath, sources[:3]))}")
+    try:
+        root = os.path.commonpath(list(walk.holders))
+    except ValueError:
+        raise UsageError("the sources lie on different drives; make a run for each") from None
+    start = len(root.rstrip(os.sep)) + 1
+    return Sources(Path(root), sorted({path[start:].replace(os.sep, "/") for path in walk.files}), walk.linked)
+
+
+def _stdin_lines() -> list[bytes]:
+    content = sys.stdin.buffer.read(_MAX_LIST_BYTES + 1).removeprefix(b"\xef\xbb\xbf")
+    if len(content) > _MAX_LIST_BYTES:
+        raise UsageError("the list on standard input is larger than 1 GiB")
+    if content.startswith((b"\xff\xd8\xff", b"\x89PNG")):
+        raise UsageError("- reads a list of paths from standard input, not a picture")
+    return content.split(b"\0") if b"\0" in content else content.splitlines()  # as `find -print0` writes
+
+
+class _Walk:
+    """Paths are absolute strings here: a million Path objects would be slow and large."""
+
+    def __init__(self, suffixes: frozenset[str]) -> None:
+        self._suffixes = suffixes
+        self.files: list[str] = []
+        self.holders: set[str] = set()
+        self.linked: list[Path] = []
+        self.skipped: Counter[tuple[str, str]] = Counter()
+
+    def add_given(self, source: str) -> None:
+        if source and os.path.exists(source):
+            return self._add(source)
+        if "://" in source:
+            raise UsageError(f"{source} is an address; download the file first")
+        matches = glob.glob(os.path.expanduser(source), recursive=True)
+        if not matches:
+            raise UsageError(
+                f"nothing matches {source}" if glob.has_magic(source) else f"there is no file or folder {source}"
+            )
+        for match in matches:
+            if _inside_a_run(match, source):
+                self.skipped["file of an earlier run", "files of earlier runs"] += 1
+            elif (os.path.isdir(match) and "**" not in source) or (os.path.isfile(match) and self._is_wanted(match)):
+                self._add(match)
+        return None
+
+    def add_listed(self, lines: Iterable[str], origin: str, beside: Path | None) -> None:
+        """One missing file of a long list becomes a failed record; a list of nothing but missing files is a mistake."""
+        found, missing = False, []
+        for line in lines:
+            spellings = [line, line.strip(), line.strip().strip('"'), line.strip().strip('"').replace("\\", "/")]
+            places = (os.path.join(base, one) for base in ("", beside or "") for one in spellings if one)
+            if path := next(filter(os.path.exists, places), None):
+                self._add(path)
+                found = True
+            elif line.strip() and not line.lstrip().startswith("#"):
+                missing.append(spellings[2].replace("\0", ""))
+        if missing and not found:
+            raise UsageError(f"none of the paths in {origin} exists, such as {missing[0][:200]}")
+        for path in missing:
+            self._add(path)
+
+    def _add(self, source: str) -> None:
+        # Links keep their own names, but ".." must be followed as the system follows it.
+        folder, name = os.path.split(source)
+        path = os.path.abspath(os.path.join(os.path.realpath(folder), name) if ".." in Path(source).parts else source)
+        if os.path.islink(path):
+            self.linked.append(Path(os.path.realpath(path)))
+        if os.path.isdir(path):
+            self.holders.add(path)
+            self._descend(path)
+        else:
+            self.holders.add(os.path.dirname(path))
+            self.files.append(path)
+
+    def _descend(self, top: str) -> None:
+        waiting = [(top, (os.path.realpath(top),))]
+        while waiting:
+            folder, ancestors = waiting.pop()
+            is_run = _is_run(folder)
+            if is_run and folder != top:
+                self.skipped["run folder", "run folders"] += 1
+                continue
+            try:
+                with os.scandir(folder) as entries:
+                    for entry in entries:
+                        if entry.name.startswith(".") or (is_run and entry.name == PICTURES):
+                            continue
+                        if real := self._visit(entry, ancestors):
+                            waiting.append((entry.path, (*ancestors, real)))
+            except OSError as error:
+                raise UsageError(f"cannot list the folder {folder}: {error.strerror}") from error
+
+    def _visit(self, entry: os.DirEntry[str], ancestors: tuple[str, ...]) -> str | None:
+        """Take a file, or return the real path of a folder to enter."""
+        link = entry.is_symlink()
+        real = os.path.realpath(entry.path) if link else os.path.join(ancestors[-1], entry.name)
+        is_folder = os.path.isdir(real) if link else entry.is_dir()
+        if is_folder and link and any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
+            self.skipped["link that loops", "links that loop"] += 1
+        elif is_folder or self._is_wanted(entry.name):
+            if link:
+                self.linked.append(Path(real))
+            if is_folder:
+                return real
+            self.files.append(entry.path)
+        return None
+
+    def _is_wanted(self, name: str) -> bool:
+        wanted = os.path.splitext(name)[1].lower() in self._suffixes
+        if not wanted:
+            self.skipped["file that is no picture", "files that are no pictures"] += 1
+        return wanted
+
+
+def _is_run(folder: str) -> bool:
+    return all(os.path.isfile(os.path.join(folder, name)) for name in (HEADER, RECORDS))
+
+
+def _inside_a_run(match: str, pattern: str) -> bool:
+    """Whether a wildcard, not the user's own words, led into a run's pictures."""
+    if PICTURES in Path(pattern).parts:
+        return False
+    return any(part.name == PICTURES and _is_run(str(part.parent)) for part in (Path(match), *Path(match).parents))

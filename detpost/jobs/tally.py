@@ -1,0 +1,68 @@
+"""What a run came to, and the notices that go with it."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from detpost.core.record import Record
+from detpost.core.text import counted
+
+log = logging.getLogger("detpost")
+
+_FAILURES_TOLD = 20
+
+
+@dataclass
+class Tally:
+    images: int = 0
+    failed: int = 0
+    empty: int = 0
+    reused: int = 0
+    boxes: Counter[str] = field(default_factory=Counter)
+    capped: int = 0
+    invalid_rows: int = 0
+    invalid_images: int = 0
+    folder: Path | None = None
+    best_below: float = 0.0
+    seconds: Counter[str] = field(default_factory=Counter)  # by stage, summed over the workers
+
+    def add(self, record: Record) -> None:
+        self.images += 1
+        if record.error is not None:
+            self.failed += 1
+            if self.failed <= _FAILURES_TOLD:
+                log.warning("%s: %s", record.title, record.error)
+            return
+        found = record.detections
+        self.boxes.update(found.labels)
+        self.empty += not len(found)
+        self.capped += found.capped
+        self.invalid_rows += found.invalid
+        self.invalid_images += found.invalid > 0
+        if not self.boxes:
+            self.best_below = max(self.best_below, float(record.below.scores.max(initial=0)))
+
+    @property
+    def found_nothing(self) -> bool:
+        return self.empty > 0 and not self.boxes
+
+    def warn_of_losses(self, max_det: int) -> None:
+        if self.capped:
+            log.warning(
+                "--max-det %d cut boxes off in %s; raise it to keep them", max_det, counted(self.capped, "image")
+            )
+        if self.invalid_rows:
+            rows, images = counted(self.invalid_rows, "row"), counted(self.invalid_images, "image")
+            log.warning("%s of the model's output held NaN or infinity, in %s; boxes may be missing", rows, images)
+
+    def summary(self) -> list[str]:
+        notes = {"with nothing found": self.empty, "failed": self.failed, "kept from before": self.reused}
+        details = ", ".join(f"{count:,} {what}" for what, count in notes.items() if count)
+        ranked = sorted(self.boxes.items(), key=lambda item: (-item[1], item[0]))
+        classes = ", ".join(f"{label} {count:,}" for label, count in ranked)
+        lines = [counted(self.images, "image") + (f" ({details})" if details else "")]
+        lines[0] += ", " + counted(self.boxes.total(), "box", "boxes") + (f": {classes}" if classes else "")
+        if self.seconds:
+            lines.append("time: " + ", ".join(f"{stage} {spent:.2f} s" for stage, spent in self.seconds.items()))
+        return [*lines, f"saved in {self.folder}"]

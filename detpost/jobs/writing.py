@@ -1,0 +1,94 @@
+"""Naming a run's pictures, and writing a run from results that are already there."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.record import Record
+from detpost.errors import ImageError
+from detpost.formats.run import PICTURES
+from detpost.jobs.claim import refuse_sources_inside
+from detpost.jobs.journal import Entry, Journal
+from detpost.jobs.sources import Sources
+from detpost.jobs.tally import Tally
+from detpost.media.draw import Style, draw
+from detpost.media.images import encode_image, picture_name
+
+log = logging.getLogger("detpost")
+
+_LONGEST_NAME = 255
+
+
+def free_name(wanted: str, key: str, sources: Sources | None) -> str:
+    """Return `wanted`, changed if it is too long or another source's picture has it."""
+    if wanted == key:
+        return key
+    folder, slash, name = wanted.rpartition("/")
+    stem, _, suffix = name.rpartition(".")
+    if len(os.fsencode(name)) > _LONGEST_NAME - 4:
+        stem = f"{stem[:48]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
+    names = (f"{folder}{slash}{stem}{f'~{number}' if number else ''}.{suffix}" for number in count())
+    return next(one for one in names if sources is None or not (one in sources or sources.has_folder(one)))
+
+
+def describe_sources(sources: Sources, out: Path | None) -> dict[str, Any]:
+    described = {"root": str(sources.root), "count": len(sources)}
+    with suppress(ValueError):  # on another drive
+        described["from_run"] = Path(os.path.relpath(sources.root, out or "runs/1")).as_posix()
+    return described
+
+
+def describe_drawing(style: Style | None) -> dict[str, Any]:
+    return (
+        {"images": False}
+        if style is None
+        else {"images": True, **asdict(style), "font": style.font and style.font.name}
+    )
+
+
+def rendered(record: Record, pixels: NDArray[np.uint8], name: str, style: Style) -> tuple[Record, bytes | None]:
+    """Return the record and its picture, or a failed record if the format cannot hold the picture."""
+    try:
+        return record, encode_image(draw(pixels, record.detections, style), name)
+    except ImageError as error:
+        return Record(record.image, error=str(error)), None
+
+
+def write_run(
+    out: Path | None,
+    header: dict[str, Any],
+    results: Iterable[tuple[Record, NDArray[np.uint8] | None, Path | None]],
+    style: Style | None,
+    overwrite: bool,
+    sources: Sources | None = None,
+) -> Iterator[Record]:
+    """Write records, which come in their keys' order with their pixels and source, and pass them on."""
+    header = header | {"drawing": describe_drawing(style)}
+    if sources is not None:
+        header["sources"] = describe_sources(sources, out)
+        if out is not None:
+            refuse_sources_inside(out / PICTURES, sources)
+    tally = Tally()
+    with Journal(out, header, overwrite) as journal:
+        journal.start(lambda key: Entry(key, None))
+        for record, pixels, _ in results:
+            name, picture = free_name(picture_name(record.image), record.image, sources), None
+            if style is not None and pixels is not None and record.error is None:
+                record, picture = rendered(record, pixels, name, style)
+            journal.add(record, Entry(record.image, None, name if picture else None), picture)
+            tally.add(record)
+            yield record
+        journal.finish(header)
+    tally.warn_of_losses(header["settings"]["max_det"])
+    tally.folder = journal.folder
+    for line in tally.summary():
+        log.info("%s", line)
