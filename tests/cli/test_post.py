@@ -1,0 +1,141 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from detpost.detector.api import Detector
+from detpost.detector.engine import host_feeds
+from detpost.media.images import read_image
+from tests import graphs
+
+# A 128x96 picture lies in the 64x64 input at half its size, under 8 rows of padding.
+BOXES = """\
+dog: 90%  (left: 16  right: 48  top: 24  bottom: 64)
+fox: 60%  (left: 72  right: 120  top: 20  bottom: 72)
+"""
+OUTPUT = graphs.yolov8_output()
+NOTHING = "(no detections)\n"
+
+
+def block(key, lines=BOXES):
+    return f"== {key} 128x96\n{lines}"
+
+
+def save(name, array=OUTPUT):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    np.save(name, array)
+
+
+def heads():
+    """Boxes and scores for each of three levels, and the fused output that means the same."""
+    levels = []
+    for side in (8, 4, 2):
+        levels += [np.zeros((1, 64, side, side), "float32"), np.zeros((1, 3, side, side), "float32")]
+    levels[0][0, [1, 16 + 2, 32 + 3, 48 + 1], 3, 2] = 50
+    levels[1][0, 1, 3, 2] = 0.9
+    return levels, graphs.yolov8_output([((12, 12, 44, 36), 1, 0.9)])
+
+
+@pytest.fixture
+def names(tmp_path):
+    (tmp_path / "data.yaml").write_text("names: [cat, dog, fox]")
+    return "--names", "data.yaml"
+
+
+def test_the_run_equals_that_of_detect(cli, picture, model):
+    for name, tensor in (("a/dog.png", "a/dog.npy"), ("b/dog.png", "b/dog.png.npy"), ("dog_1.jpg", "dog_1.npy")):
+        picture(f"photos/{name}")
+        save(f"saved/{tensor}")
+    posted = cli("post", "saved", "-m", model, "--images", "photos", "-o", "port")
+    assert (posted.status, posted.out) == (0, cli("photos", "-m", model, "-o", "reference").out)
+    for name in ("report.txt", "detections.jsonl", "images/b/dog.png"):
+        assert Path("port", name).read_bytes() == Path("reference", name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "array",
+    [OUTPUT[0], OUTPUT.ravel(), OUTPUT[None], OUTPUT.transpose(0, 2, 1), OUTPUT.astype("f2"), OUTPUT.astype("f8")],
+    ids=["no-batch", "flat", "extra-axis", "transposed", "half", "double"],
+)
+def test_other_spellings_of_the_output(cli, model, array):
+    save("a.npy", array)
+    assert cli("post", "a.npy", "-m", model, "--size", "128x96").out == block("a")
+
+
+def test_a_layout_or_a_card_needs_no_model(cli, names):
+    save("a.npy")
+    done = cli("post", "a.npy", "--layout", "yolov8", *names, "--size", "128x96")
+    assert done.out == block("a") and "64x64 from the grid" in done.err
+    Path("card.toml").write_text(
+        'names = "data.yaml"\ninput.size = 64\n'
+        'output.tensors = [{ name = "output0", axes = "BCN", columns = ["boxes", "scores"] }]'
+    )
+    assert cli("post", "a.npy", "-m", "card.toml", "--size", "128x96").out == block("a")
+
+
+def test_a_batch_goes_by_the_order_given(cli, picture, model):
+    save("out.npy", np.concatenate([OUTPUT, 0 * OUTPUT]))
+    done = cli("post", "out.npy", "-m", model, "--images", picture("b.png"), picture("a.png"))
+    assert done.out == block("a.png", NOTHING) + block("b.png")
+    assert cli("post", "out.npy", "-m", model, "--size", "128x96").out == block("out#0") + block("out#1", NOTHING)
+    short = cli("post", "out.npy", "-m", model, "--images", "a.png")
+    assert short.status == 1 and "a batch of 2" in short.out
+
+
+@pytest.mark.parametrize("pattern", ["saved/dog_{}.npy", "saved/dog/{}.npy", "saved/head{}.npy"])
+def test_six_head_tensors_decode_like_the_fused_output(cli, picture, model, names, pattern):
+    levels, fused = heads()
+    for index, level in enumerate(levels):
+        save(pattern.format(index), level)
+    save("fused.npy", fused)
+    wanted = cli("post", "fused.npy", "-m", model, "--images", picture("dog.png")).out
+    assert wanted == block("dog.png", "dog: 90%  (left: 24  right: 88  top: 8  bottom: 56)\n")
+    assert cli("post", "saved", *names, "--images", "dog.png").out == wanted
+    assert cli("post", "saved", "-m", model, "--images", "dog.png").out == wanted
+    assert cli("post", "saved", *names, "--size", "128x96").out.split("\n")[1:] == wanted.split("\n")[1:]
+
+
+def test_bad_files_fail_alone(cli, picture, model):
+    for name in "abcde":
+        picture(f"photos/{name}.png")
+    save("saved/a.npy", np.array([{}]))
+    save("saved/b.npy", OUTPUT.astype("int8"))
+    save("saved/c.npy")
+    save("saved/d.npy", OUTPUT[:, :, :21])
+    done = cli("post", "saved", "-m", model, "--images", "photos", "--json")
+    a, b, c, d = map(json.loads, done.out.splitlines())
+    assert done.status == 1 and len(c["detections"]) == 2 and "no tensors for 1 picture: e.png" in done.err
+    assert "pickled" in a["error"] and "quantised" in b["error"] and "(1, 7, 21)" in d["error"]
+    assert cli("post", "saved/a.npy", "--size", "64").status == 1
+
+
+def test_files_without_a_picture_are_told(cli, picture, model):
+    save("saved/a.npy")
+    save("saved/stray.npy")
+    done = cli("post", "saved", "-m", model, "--images", picture())
+    assert (done.status, done.out) == (1, block("a.png")) and "stray.npy" in done.err
+    done = cli("post", "saved", "-m", model, "--images", picture("x.png"), picture("y.png"))
+    assert done.status == 2 and "named after" in done.err
+
+
+def test_the_kernels_give_the_same_report(cli, model, any_card):
+    save("a.npy")
+    assert cli("post", "a.npy", "-m", model, "--size", "128x96", "--post-device", "cuda", "-o", "run").out == block("a")
+    assert json.loads(Path("run/run.json").read_text())["devices"]["post_device"].startswith("cuda")
+
+
+@pytest.mark.parametrize(
+    "name", ["yolov8n-fp32-dynamic", "yolov5n-v7end2end", "ssd-mobilenet-v1-uint8", "nanodet-m-320"]
+)
+def test_saved_outputs_of_real_models_give_the_report_of_detect(cli, corpus, name):
+    model, photos = corpus / "models" / f"{name}.onnx", [corpus / "photos" / one for one in ("dog.jpg", "bus.jpg")]
+    with Detector(model, device="cpu") as detector:
+        session = detector.deployment.engine.session
+        for photo in photos:
+            feeds = host_feeds(session.signature, detector.card.input, [detector.prepare(read_image(photo))])
+            np.savez(
+                f"{photo.stem}.npz", *session.run([port.name for port in session.signature.outputs], feeds).values()
+            )
+    wanted = cli(*photos, "-m", model, "--no-images", "--device", "cpu").out
+    assert "%" in wanted and cli("post", ".", "-m", model, "--no-images", "--images", *photos).out == wanted
