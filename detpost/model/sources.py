@@ -9,6 +9,8 @@ from detpost.core.labels import names_from_value, read_names
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
 from detpost.model import catalog
 from detpost.model.card import Table, parse_card, read_table
+from detpost.model.configs import read_configs
+from detpost.model.hub import HUB_PREFIX, choose_onnx, hub_model_path
 from detpost.settings import DEFAULT_MODEL, PathLike, Settings, parse_size
 
 _OTHER_FORMATS = {
@@ -44,27 +46,47 @@ def find_model(model: PathLike | None, card: PathLike | None = None) -> ModelSou
     given: tuple[Layer, ...] = () if card is None else (card_layer(Path(card)),)
     if model is None and given and "model" in given[0].table and card is not None:
         return find_model(card)
-    if text == DEFAULT_MODEL and (model is None or not path.exists()):
-        from detpost.model.default import default_model_path
-
-        return ModelSource(default_model_path(), text, (*known_layers(text), *given))
+    if text.startswith(HUB_PREFIX) or (text == DEFAULT_MODEL and (model is None or not path.exists())):
+        return _named_model(text, given)
     if not path.exists():
         beside = [str(other) for other in path.parent.glob("*.onnx")]
         raise ModelError(f"there is no model {text}{suggestion(text, [*beside, *catalog.known_model_names()])}")
-    if path.suffix.lower() == ".toml":
+    if path.suffix.lower() == ".toml" and not path.is_dir():
         layer = card_layer(path)
-        path, given = _model_of_card(path, layer.table), (layer, *given)
+        named, given = layer.table.get("model", ""), (layer, *given)
+        if named == DEFAULT_MODEL or named.startswith(HUB_PREFIX):
+            return _named_model(named, given)
+        path = _model_of_card(path, layer.table)
+    if path.is_dir():
+        files = [file for folder in (path, path / "onnx") for file in folder.glob("*") if file.is_file()]
+        path = path / choose_onnx([file.relative_to(path).as_posix() for file in files], str(path))
     if kind := _OTHER_FORMATS.get(path.suffix.lower()):
         raise ModelError(f"{path} is {kind}, not an ONNX model; export it to ONNX first")
     if not path.is_file():
-        raise ModelError(f"{path} is not a file; pass an .onnx file or a card")
+        raise ModelError(f"{path} is not a file; pass an .onnx file, a card or a folder")
     beside_model = [card for card in (path.with_suffix(".toml"), Path(f"{path}.toml")) if card.is_file()]
-    return ModelSource(path, path.name, given or tuple(map(card_layer, beside_model[:1])))
+    return _with_configs(path, path.name, given or tuple(map(card_layer, beside_model[:1])))
+
+
+def _named_model(name: str, cards: tuple[Layer, ...]) -> ModelSource:
+    if name.startswith(HUB_PREFIX):
+        # A repository's own cards are never read: a card can name any file on this machine.
+        return _with_configs(hub_model_path(name), name, cards)
+    from detpost.model.default import default_model_path
+
+    return ModelSource(default_model_path(), name, (*known_layers(name), *cards))
+
+
+def _with_configs(path: Path, name: str, cards: tuple[Layer, ...]) -> ModelSource:
+    configs = read_configs(path)
+    layers = []
+    for file, spec in configs.inputs.items():
+        parse_card({"input": spec}, str(file))
+        layers.append(Layer({"input": spec}, file.name))
+    return ModelSource(path, name, (*layers, *cards), configs.metadata)
 
 
 def _model_of_card(card: Path, table: Table) -> Path:
-    if table.get("model") == DEFAULT_MODEL:
-        return find_model(None).path
     path = (
         card.parent / table["model"] if "model" in table else card.with_name(card.stem.removesuffix(".onnx") + ".onnx")
     )

@@ -1,0 +1,135 @@
+"""detpost inspect"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from detpost.cli import console, options
+from detpost.errors import ModelError
+
+
+class _TryTakesMany(options.GroupedCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Repeat --try before each picture that follows it, as click's options take a fixed number of values."""
+        spelled: list[str] = []
+        taking = False
+        for word in args:
+            if word.startswith("-") and word != "-":
+                taking = word.partition("=")[0] == "--try"
+            elif word.lower().endswith((".onnx", ".toml")) or word.startswith("hf:"):
+                taking = False
+            elif taking and spelled[-1] != "--try":
+                spelled.append("--try")
+            spelled.append(word)
+        return super().parse_args(ctx, spelled)
+
+
+@click.command(cls=_TryTakesMany, short_help="Show how a model is read, and why.")
+@click.argument("named", required=False, metavar="[MODEL]", type=click.Path(readable=False))
+@options.option("Model", "-m --model", "MODEL", "Another way to give MODEL.")
+@options.card_facts
+@options.option("Trying", "--try pictures", "IMAGE...", "Rank ways of preprocessing on these.", multiple=True)
+@options.option("Trying", "--like", "RUN", "Rank by agreement with this run's boxes.", type=options.PATH)
+@options.option("Trying", "--conf", "X", "Count boxes above this.  [default: the run's or the card's]", type=float)
+@options.option("Trying", "--device", "DEVICE", "auto, cpu, cuda, cuda:N or N.  [default: cpu]", default="cpu")
+@options.option("Output", "--card as_card", None, "Print an editable card.")
+@options.as_json
+@options.debug
+def inspect(
+    named: str | None,
+    model: str | None,
+    pictures: tuple[str, ...],
+    like: Path | None,
+    as_card: bool,
+    as_json: bool,
+    **settings: Any,
+) -> int:
+    """Show a model's signature, family, classes and memory, and which facts are known or only assumed.
+
+    Without a model, list the catalogue and the layouts.
+
+    \b
+    Examples:
+      detpost inspect model.onnx
+      detpost inspect model.onnx --card > model.toml
+      detpost inspect model.onnx --try photos/ --like runs/1
+      detpost inspect --layout yolov8 --card
+    """
+    if named is not None and model is not None:
+        raise click.UsageError("give the model once: as MODEL or with -m")
+    if like is not None and not pictures:
+        raise click.UsageError("--like needs the run's pictures: add --try IMAGE...")
+    if as_card and (as_json or pictures):
+        raise click.UsageError("--card prints only the card, so it goes with neither --json nor --try")
+    model = model if named is None else named
+    if model is None:
+        if pictures:
+            raise click.UsageError("--try needs a model, given first: detpost inspect MODEL --try IMAGE...")
+        _without_model(as_card, as_json, settings)
+    elif pictures:
+        _try(model, pictures, like, as_json, settings)
+    else:
+        _describe(model, as_card, as_json, settings)
+    return 0
+
+
+def _without_model(as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
+    from detpost.jobs import inspection
+    from detpost.jobs.card_text import family_card
+
+    given = [key for key, value in settings.items() if value is not None and key != "device"]
+    if as_card and given == ["layout"]:
+        console.result(family_card(settings["layout"]))
+    elif as_card or given:
+        raise click.UsageError("give a MODEL; without one there is only the list, or `--layout NAME --card`")
+    else:
+        data = inspection.catalogue()
+        console.result(_json(data) if as_json else inspection.catalogue_text(data))
+
+
+def _describe(model: str, as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
+    from detpost.detector.api import Detector
+    from detpost.jobs import inspection
+    from detpost.jobs.card_text import model_card
+    from detpost.model.sources import find_model
+
+    source = find_model(model)
+    try:
+        detector = Detector(model, post_device="cpu", **settings)
+    except ModelError as error:
+        if not as_card and (data := inspection.describe_refused(source)):
+            console.result(_json(data | {"error": str(error)}) if as_json else inspection.signature_text(data))
+        raise
+    with detector:
+        if as_card:
+            console.result(model_card(detector.source, detector.identity, settings["conf"]))
+        else:
+            data = inspection.describe(detector)
+            console.result(_json(data) if as_json else inspection.description_text(data))
+
+
+def _try(model: str, pictures: tuple[str, ...], like: Path | None, as_json: bool, settings: dict[str, Any]) -> None:
+    from tqdm import tqdm
+
+    from detpost.detector.api import Detector
+    from detpost.formats.run import read_run
+    from detpost.jobs import inspection, trials
+    from detpost.jobs.sources import collect
+
+    paths, references = [path for _, path in collect(pictures).items()], None
+    if like is not None:
+        run = read_run(like)
+        references = trials.references_for(paths, run.records, like)
+        if settings["conf"] is None:
+            settings["conf"] = run.threshold("conf")
+    with Detector(model, post_device="cpu", **settings) as detector:
+        ranked = trials.rank(detector, tqdm(paths, unit="picture", leave=False, disable=None), references)
+    data = inspection.ranking(ranked, len(paths), references is not None)
+    console.result(_json(data) if as_json else inspection.ranking_text(data))
+
+
+def _json(data: dict[str, Any]) -> str:
+    import json
+
+    return json.dumps(data, indent=2) + "\n"

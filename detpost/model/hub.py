@@ -1,0 +1,159 @@
+"""Fetch `hf:OWNER/REPO[/FILE]`: one ONNX file, its external data and its configs, once."""
+
+import hashlib
+import json
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from detpost.core.files import cache_folder
+from detpost.errors import ModelError, suggestion
+from detpost.model.configs import CONFIG_FILES, config_folders
+
+HUB_PREFIX = "hf:"
+_REFERENCE = re.compile(r"hf:(?://)?(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?", re.ASCII)
+_USUAL = ("model.onnx", "onnx/model.onnx")
+_MOST_LISTED = 20
+
+log = logging.getLogger("detpost")
+
+
+def choose_onnx(files: Iterable[str], place: str) -> str:
+    """Return the only ONNX file among relative paths, or the one with the usual name."""
+    found = sorted(file for file in files if file.lower().endswith(".onnx") and not _is_hidden(file))
+    if not found:
+        raise ModelError(f"{place} holds no .onnx file; export the model to ONNX first")
+    if chosen := found if len(found) == 1 else [file for file in _USUAL if file in found]:
+        return chosen[0]
+    listed = ", ".join(found[:_MOST_LISTED]) + ", ..." * (len(found) > _MOST_LISTED)
+    raise ModelError(f"{place} holds {len(found)} ONNX files: {listed}; choose one, such as {place}/{found[0]}")
+
+
+def _is_hidden(file: str) -> bool:
+    return posixpath.basename(file).startswith(".")  # macOS leaves "._model.onnx" on other file systems
+
+
+def hub_model_path(reference: str) -> Path:
+    """Return the cached file. The hub is asked only the first time, so a result never changes by itself."""
+    if not (match := _REFERENCE.fullmatch(reference.rstrip("/"))):
+        raise ModelError(f"{reference} is no repository; write hf:OWNER/REPO or hf:OWNER/REPO/FILE.onnx")
+    repository, wanted = match[1], match[2] or ""
+    home = cache_folder() / "hub" / repository
+    with suppress(OSError, ValueError):
+        paths = [home / file for file in json.loads(_receipt(home, wanted).read_bytes())]
+        if all(path.is_file() for path in paths):
+            return Path(paths[0])
+
+    commit, sizes = _listing(repository)
+    place = HUB_PREFIX + repository
+    model = _chosen(sizes, wanted, place)
+    folders = config_folders(PurePosixPath(model))
+    configs = [file for folder in folders for name in CONFIG_FILES if (file := str(folder / name)) in sizes]
+    _download(repository, commit, {file: sizes[file] for file in (model, *configs)}, home / commit)
+    data = _external_files(home / commit, model, place)
+    if missing := [file for file in data if file not in sizes]:
+        raise ModelError(f"{place}: {model} keeps its weights in {missing[0]}, which the repository lacks")
+    _download(repository, commit, {file: sizes[file] for file in data}, home / commit)
+    for spelling in {wanted, model}:
+        _receipt(home, spelling).write_text(json.dumps([f"{commit}/{file}" for file in (model, *configs, *data)]))
+    return home / commit / model
+
+
+def _receipt(home: Path, wanted: str) -> Path:
+    """Lists a finished download's files, the model first. It lies where no file of the repository can."""
+    return home / f"{hashlib.sha256(os.fsencode(wanted)).hexdigest()[:16]}.json"
+
+
+def _listing(repository: str) -> tuple[str, dict[str, int]]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it when imported.
+    from huggingface_hub import HfApi, constants
+
+    with _explained(repository):
+        info = HfApi().model_info(repository, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    if not info.sha or not re.fullmatch(r"[0-9a-f]{40}", info.sha):
+        raise ModelError(f"{constants.ENDPOINT} names no valid commit for {repository}; check HF_ENDPOINT")
+    return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or () if _stays_inside(file.rfilename)}
+
+
+def _stays_inside(file: str) -> bool:
+    """Judge by the rules of every system: Windows has drives and backslashes, and drops trailing dots and spaces."""
+    return not re.search(r"[\\:\x00-\x1f]", file) and all(part.strip(". ") for part in file.split("/"))
+
+
+def _chosen(files: Mapping[str, int], wanted: str, place: str) -> str:
+    if wanted in files:
+        if not wanted.lower().endswith(".onnx"):
+            raise ModelError(f"{place}/{wanted} is not an .onnx file")
+        return wanted
+    prefix = f"{wanted}/" if wanted else ""
+    inside = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
+    if wanted and not inside:
+        models = sorted(file for file in files if file.lower().endswith(".onnx"))
+        hint = suggestion(wanted, models) or f"; its ONNX files are: {', '.join(models[:_MOST_LISTED]) or 'none'}"
+        raise ModelError(f"{place} has no file {wanted}{hint}")
+    return prefix + choose_onnx(inside, f"{place}/{wanted}".rstrip("/"))
+
+
+def _download(repository: str, commit: str, sizes: Mapping[str, int], folder: Path) -> None:
+    from huggingface_hub import constants, hf_hub_download
+
+    if missing := [file for file in sizes if not (folder / file).is_file()]:
+        total = sum(sizes[file] for file in missing)
+        what = ", ".join(missing) + (f" ({max(total / 1e6, 0.1):.1f} MB)" if total else "")
+        log.warning("downloading %s of %s from %s into %s", what, repository, constants.ENDPOINT, folder)
+    for file in missing:
+        with _explained(repository):
+            # Plain files, not the links of the client's cache: ONNX Runtime may refuse linked external data.
+            hf_hub_download(repository, file, revision=commit, local_dir=folder)
+
+
+def _external_files(folder: Path, model: str, place: str) -> list[str]:
+    import onnx
+
+    def locations(message: Any) -> Iterator[str]:
+        if isinstance(message, onnx.TensorProto):
+            yield from (str(entry.value) for entry in message.external_data if entry.key == "location")
+            return
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for inner in [value] if hasattr(value, "ListFields") else value:
+                    yield from locations(inner)
+
+    try:
+        found = set(locations(onnx.load(folder / model, format="protobuf", load_external_data=False)))
+    except Exception as error:  # protobuf's errors depend on its implementation
+        raise ModelError(f"{place}: {model} is not an ONNX model ({error})") from error
+    for location in sorted(found):
+        if not _stays_inside(location.removeprefix("./")):
+            raise ModelError(f"{place}: {model} is refused, as it wants weights from outside its folder: {location}")
+    return sorted({str(PurePosixPath(model).parent / location) for location in found})
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    name, source = HUB_PREFIX + repository, constants.ENDPOINT
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated; accept its terms at {source}/{repository} and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(f"{name} was not found at {source}; check the name, or set HF_TOKEN if private") from error
+    except errors.HFValidationError as error:
+        raise ModelError(f"{name} is no repository: {error}") from error
+    except Exception as error:  # The client's HTTP library, and so its errors, change from version to version.
+        if isinstance(error, OSError) and error.filename:
+            raise ModelError(
+                f"cannot keep {name} in {error.filename}: {error.strerror}; set DETPOST_CACHE to another folder"
+            ) from error
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise ModelError(
+            f"{name} is not cached yet and cannot be downloaded from {source} ({reason}); "
+            "if you are offline, connect once to fetch it"
+        ) from error
