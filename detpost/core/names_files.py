@@ -67,7 +67,7 @@ def from_yaml(text: str, path: Path) -> Names:
         for event in yaml.parse(text, loader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_YAML_DEPTH:
-                line = event.start_mark.line + 1
+                line = event.start_mark.line + 1 if event.start_mark else 1
                 raise FormatError(f"{path}, line {line}: this is nested more than {MAX_YAML_DEPTH} levels deep")
         root = yaml.compose(text, loader)
         document = None if root is None else yaml.constructor.BaseConstructor().construct_document(root)
