@@ -14,6 +14,8 @@ from detpost import __version__
 from detpost.cli import console
 from detpost.cli.detect import detect
 from detpost.cli.doctor import doctor
+from detpost.cli.inspect import inspect
+from detpost.cli.post import post
 from detpost.errors import DetpostError
 
 _HELP = ("-h", "--help")
@@ -49,7 +51,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, doctor):
+for command in (detect, post, doctor, inspect):
     cli.add_command(command)
 
 
