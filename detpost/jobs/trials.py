@@ -30,8 +30,10 @@ _VALUES = (
 )
 _FACTS = ("color", "divide", "mean", "std", "resize")
 _SAME_BOX = 0.5
+# Too wide a range floods YOLOv8 with boxes, some of which match by chance; their number must not win.
+_MOST_COUNTED, _LEAST_CONFIRMED = 5, 1 / 3
 # A lead below this share of the best merit is too close to call. By confidence, the true way of real models
-# trailed a wrong colour order or resize by up to a fifth.
+# trailed a wrong colour order or resize by nearly as much.
 _CLOSE_BY_CONFIDENCE, _CLOSE_BY_AGREEMENT = 0.25, 0.03
 
 
@@ -138,7 +140,10 @@ def confidence(found: Detections, in_mirror: Detections, width: int) -> float:
     """Sum up the boxes that the mirrored picture confirms: a wrong range makes many confident ones that it does not."""
     mirrored = in_mirror.with_boxes(in_mirror.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0])
     pairs = _pairs(found, mirrored)
-    return float(sum(iou * a * b for iou, a, b in pairs) * 2 * len(pairs) / max(1, len(found) + len(mirrored)))
+    confirmed = 2 * len(pairs) / max(1, len(found) + len(mirrored))
+    if confirmed < _LEAST_CONFIRMED:
+        return 0.0
+    return confirmed * sum(sorted(iou * a * b for iou, a, b in pairs)[-_MOST_COUNTED:])
 
 
 def agreement(found: Detections, reference: Detections) -> float:

@@ -81,6 +81,13 @@ def test_the_right_range_wins_from_a_wrong_card(cli, corpus, tmp_path):
     assert "--divide 1 --mean 0 --std 1" in data["variants"][0]["flags"]
 
 
+def test_a_flood_of_boxes_does_not_win(cli, corpus):
+    model, flags = corpus / "models/yolov8n-fp32-dynamic.onnx", "--imgsz 320 --color rgb --resize letterbox --json"
+    data = json.loads(cli("inspect", model, "--try", corpus / "photos/bus.jpg", *flags.split()).out)
+    flood = max(data["variants"], key=lambda variant: variant["boxes"])
+    assert "--divide 1 " in flood["flags"] and not flood["close"]
+
+
 @pytest.mark.parametrize("args", ["--card", "--try a.png", "m.onnx --like r", "m.onnx --card --json", "--imgsz 32"])
 def test_usage(cli, args):
     done = cli("inspect", *args.split())
