@@ -29,7 +29,7 @@ class Match(Struct, frozen=True, forbid_unknown_fields=True):
     classes: tuple[int, ...] = ()  # usual numbers of score columns
     rows_per_cell: int = 0
     rows: tuple[int, ...] = ()  # usual numbers of rows
-    marks: tuple[str, ...] = ()  # of the values: constant_objectness, corners or offsets
+    marks: tuple[str, ...] = ()  # of the values: constant_objectness, gated, corners or offsets
     needs: tuple[str, ...] = ()  # kinds of evidence without which it is not considered; "a|b" for either
     rank: int = 0  # among families that decode alike and fit equally well, the lowest is assumed
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from detpost.errors import ModelError
+from detpost.errors import ModelError, suggestion
 from detpost.model import catalog
-from detpost.model.card import Table
+from detpost.model.card import Table, parse_card
 from detpost.model.evidence import Clues, Sample, Verdict, judge
 from detpost.model.readings import readings
 
@@ -14,6 +14,7 @@ _CARD_HINT = "describe them under [output] in a card (start from: detpost inspec
 def choose(sample: Sample, clues: Clues, layout: str | None, given: Table) -> Verdict:
     """`given` holds the keys of [output] that a card or a flag settles."""
     forced = layout is not None or "tensors" in given
+    _require_named_outputs(sample, given)
     if layout is not None:
         families = [catalog.family(layout)]
     else:
@@ -44,6 +45,16 @@ def choose(sample: Sample, clues: Clues, layout: str | None, given: Table) -> Ve
     return best
 
 
+def _require_named_outputs(sample: Sample, given: Table) -> None:
+    for tensor in parse_card({"output": given}, "the card").output.tensors:
+        for name in tensor.names:
+            if name not in sample.arrays:
+                raise ModelError(
+                    f"the card's output.tensors names {name!r}, but there is no such output"
+                    f"{suggestion(name, sample.arrays)}\noutputs: {sample.describe()}"
+                )
+
+
 def _verdicts(
     families: list[catalog.Family], sample: Sample, clues: Clues, given: Table, forced: bool
 ) -> Iterator[Verdict]:
@@ -56,6 +67,8 @@ def _verdicts(
 
 
 def _convincing(verdict: Verdict) -> bool:
+    if verdict.findings.unproven:
+        return False
     if verdict.findings.doubts:
         return bool(verdict.reasons.keys() & {"metadata", "outputs", "rows_per_cell", "stated_classes"})
     return verdict.grounded or verdict.findings.blind or "values" in verdict.reasons
@@ -72,6 +85,11 @@ def _summary(verdict: Verdict) -> str:
     return f"{verdict.reading.family.name} ({'; '.join(parts)}; {verdict.reading.output.coding})"
 
 
+def _closeness(verdict: Verdict) -> tuple[int, int, int, tuple[int, ...]]:
+    grounds = verdict.reasons.keys() - {"values", "spelling"}
+    return len(verdict.reading.claimed), len(grounds), -len(verdict.findings.impossible), verdict.weight
+
+
 def _refusal(sample: Sample, verdicts: list[Verdict], forced: str | None) -> str:
     outputs = f"outputs: {sample.describe()}"
     if not verdicts:
@@ -82,13 +100,13 @@ def _refusal(sample: Sample, verdicts: list[Verdict], forced: str | None) -> str
         return (
             f"no known layout fits this model's outputs; if it is a detector, pass --layout or {_CARD_HINT}\n{outputs}"
         )
-    closest = max(
-        verdicts, key=lambda v: (len(v.reasons.keys() - {"values", "spelling"}), -len(v.findings.impossible), v.weight)
-    )
+    closest = max(verdicts, key=_closeness)
     findings = closest.findings
-    why = (findings.impossible or findings.doubts or ["nothing but the shapes speaks for it"])[0]
+    why = (findings.impossible or findings.unproven or findings.doubts or ["nothing but the shapes speaks for it"])[0]
     mend = "choose another --layout, or set output.coding, units and activation in a card"
-    if not findings.impossible:
+    if not findings.impossible and not forced:
         mend = f"pass --layout {closest.reading.family.name} if that is right, or else {_CARD_HINT}"
+    elif "raw offsets" in why:
+        mend = 'for offsets from priors, set output.coding = "prior", strides, prior_sizes and variances in a card'
     lead = "the outputs do not fit the layout" if forced else "no known layout fits this model's outputs"
     return f"{lead}: read as {closest.reading.family.name}, {why}; {mend}\n{outputs}"

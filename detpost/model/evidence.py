@@ -17,6 +17,7 @@ from detpost.model.readings import Reading
 
 _MARKS = {
     "constant_objectness": "objectness is 1 in every row",
+    "gated": "only the objectness keeps empty rows down",
     "corners": "the boxes are ordered corners",
     "offsets": "the box values are no corners",
 }
@@ -97,6 +98,12 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
         reasons["spelling"] = "the usual axes"
     if findings.support:
         reasons["values"] = " and ".join(findings.support)
+    if "metadata" not in reasons and "outputs" not in reasons:
+        findings.unproven.extend(_unread_boxes(reading, sample))
+    # Raw heads with anchors are as wide as any, so the width alone does not say where the boxes end.
+    fused = reading.output.levels and len(reading.output.tensors) == 1
+    if fused and "bins" not in findings.marks and not reasons.keys() & {"metadata", "stated_classes", "classes"}:
+        findings.unproven.append("nothing shows where the boxes end and the scores begin")
 
     def has(*kinds: str) -> int:
         return sum(kind in reasons for kind in kinds)
@@ -106,17 +113,28 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
         has("metadata"),
         -len(findings.doubts),
         len(reading.claimed),
-        2 * has("stated_classes", "rows_per_cell", "extra") + has("whole", "rows", *_MARKS),
+        2 * has("stated_classes", "rows_per_cell", "extra")
+        + has("whole", "rows", "constant_objectness", "gated", "offsets"),
         2 * has("outputs") + has("input"),
         has("operators"),
         len(findings.support),
         has("classes"),
         int(reading.classes is not None and reading.classes == clues.given_classes),
+        int("small_ids" in findings.marks or reading.classes is not None),
         has("spelling"),
         -reading.detours,
         int(order == sorted(order)),
     )
     return Verdict(reading, findings, reasons, weight)
+
+
+def _unread_boxes(reading: Reading, sample: Sample) -> list[str]:
+    unread = (name for name in sample.arrays if name not in reading.claimed)
+    return [
+        f"the output {name} looks like the boxes and would be left unread"
+        for name in unread
+        if sample.arrays[name].shape[-2:] in ((reading.rows, 4), (4, reading.rows))
+    ]
 
 
 def _from_metadata(reading: Reading, clues: Clues, findings: Findings) -> dict[str, str]:

@@ -10,12 +10,14 @@ from detpost.core.labels import MAX_CLASSES
 from detpost.model.card import Output
 
 SCORE_SLACK = 0.01  # quantised and float16 scores overshoot a little
+_FEW_CLASSES = 91  # where a column of whole pixels could pass for class ids, small ids are the likelier
 _MANY = 20  # rows from which a share of them means something
 
 
 @dataclass
 class Findings:
     impossible: list[str] = field(default_factory=list)
+    unproven: list[str] = field(default_factory=list)  # only a flag or a card overrules these
     doubts: list[str] = field(default_factory=list)
     support: list[str] = field(default_factory=list)
     whole_classes: bool = False  # a column of whole numbers stands beside one of fractions
@@ -41,7 +43,27 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
         _examine_scores(candidates.scores[real].astype(np.float32), objectness, candidates, found)
         boxes = candidates.boxes[real].astype(np.float32)
         _examine_boxes(boxes[boxes.any(axis=1)], output, size_wh, found)
+        scores = candidates.scores[real].astype(np.float32)
+        if output.levels and output.bins > 1 and _bins_stand_out(boxes, scores, output):
+            found.marks.add("bins")
+        if candidates.class_ids is not None and output.coding in ("xyxy", "yxyx"):
+            confident = boxes[scores[:, 0] > 0.25]
+            if len(confident) and _ordered(confident) < 0.5:
+                found.impossible.append("the confident boxes would end before they begin")
     return found
+
+
+def _bins_stand_out(boxes: Floats, scores: Floats, output: Output) -> bool:
+    """Every edge has a likely bin, and no class is likely in most cells."""
+    if boxes.min() >= 0 and boxes.max() <= 1:
+        return False
+    edges = np.median(boxes.reshape(len(boxes), 4, -1).max(axis=2), axis=0)
+    likeliest = np.median(scores, axis=0).max()
+    return bool(edges.min() > -0.5 and likeliest < (0.1 if output.activation == "none" else -2))
+
+
+def _ordered(boxes: Floats) -> float:
+    return float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
 
 
 def is_whole(values: Floats) -> bool:
@@ -60,26 +82,31 @@ def _examine_class_ids(candidates: Candidates, found: Findings) -> None:
         found.impossible.append(f"the class ids ({_span(ids)}) are not small whole numbers")
     elif candidates.scores.dtype.kind == "f" and not is_whole(candidates.scores):
         found.whole_classes = True
+    if not (ids > _FEW_CLASSES).any():
+        found.marks.add("small_ids")
+
+
+def _within_one(values: Floats) -> bool:
+    return not ((values < -SCORE_SLACK) | (values > 1 + SCORE_SLACK)).any()
 
 
 def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candidates, found: Findings) -> None:
-    def within(values: Floats) -> bool:
-        return not ((values < -SCORE_SLACK) | (values > 1 + SCORE_SLACK)).any()
-
     activation, background = candidates.activation, candidates.background
     if activation == "none":
         for name, values in (("scores", scores), ("objectness values", objectness)):
-            if values is not None and not within(values):
+            if values is not None and not _within_one(values):
                 found.impossible.append(f"the {name} run from {_span(values)}, outside 0..1")
-    elif within(scores):
+    elif _within_one(scores):
         found.doubts.append(f"the logits lie within 0..1, as if {activation} had been applied already")
     if objectness is not None and (objectness == 1).all():
         found.marks.add("constant_objectness")
+    if objectness is not None and activation == "none" and (objectness > 0.25).any() and not scores.any():
+        found.doubts.append("there would be objects, and every class score would be 0")
     if candidates.class_ids is not None:
         return
 
     if activation == "none" and background is None and objectness is None and _ends_in_an_angle(scores):
-        found.impossible.append("the last column holds angles, and rotated boxes are not supported")
+        found.impossible.insert(0, "the last column holds angles, and rotated boxes are not supported")
     if background is not None:
         wins = float((scores.argmax(axis=1) == background).mean())
         sums_to_one = activation == "softmax" or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
@@ -95,7 +122,11 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
             scores = np.exp(scores - scores.max(axis=1, keepdims=True))
             scores /= scores.sum(axis=1, keepdims=True)
     best = (scores if background is None else np.delete(scores, background, axis=1)).max(axis=1)
-    best = best if objectness is None else best * objectness
+    if objectness is not None:
+        # Such a head learns its class scores on objects alone, so they do not fall to 0 elsewhere.
+        if np.median(best) > max(0.005, 100 * np.median(objectness)):
+            found.marks.add("gated")
+        best = best * objectness
     if len(best) >= _MANY and (best > 0.4).mean() > 0.5:
         found.doubts.append("most rows would be confident detections")
     elif (best > 0.25).any():
@@ -104,9 +135,11 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
 
 def _ends_in_an_angle(scores: Floats) -> bool:
     """Class scores are near 0 in most rows, and an angle is not."""
-    if len(scores) < 1000 or scores.shape[1] < 2:
+    last, others = scores[:, -1], scores[:, :-1]
+    if not others.size or not _within_one(others) or np.abs(last).max() > 3.2:
         return False
-    return bool(np.median(np.abs(scores[:, -1])) > 0.1 and np.median(scores[:, :-1].max(axis=1)) < 0.02)
+    common = len(scores) >= 1000 and np.median(np.abs(last)) > 0.1 and np.median(others.max(axis=1)) < 0.02
+    return bool(common or not _within_one(last))
 
 
 def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | None, found: Findings) -> None:
@@ -115,7 +148,7 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
     # A few rows of a real model are wild, so the bulk decides.
     bulk = float(np.quantile(np.abs(boxes).max(axis=1), 0.9))
     span = f"the box values ({_span(boxes)})"
-    ordered = float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
+    ordered = _ordered(boxes)
     if ordered > 0.98 and len(np.unique(boxes[:: len(boxes) // 2000 + 1], axis=0)) >= _MANY:
         found.marks.add("corners")
     elif ordered < 0.8 or (boxes[:, 2:] < 0).any(axis=1).mean() > 0.1:
@@ -123,7 +156,11 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
     if output.coding in ("prior", "distribution"):
         if bulk > (20 if output.coding == "prior" else 100):
             found.impossible.append(f"{span} are too large for offsets from a grid")
+        elif output.coding == "distribution" and (boxes < 0).any(axis=1).mean() > 0.1:
+            found.unproven.append(f"{span} are often negative, unlike distances from a cell")
         return
+    if ((boxes < 0).sum(axis=1) >= 3).mean() > 0.5:
+        found.impossible.append(f"{span} are mostly negative")
     if output.coding in ("xyxy", "yxyx"):
         if ordered < 0.8:
             found.impossible.append(f"{1 - ordered:.0%} of the boxes would end before they begin, as raw offsets do")

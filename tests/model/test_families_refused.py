@@ -1,0 +1,69 @@
+"""What is no detector, or cannot be read for certain, exits with 2 and shows its outputs."""
+
+import numpy as np
+import pytest
+
+from tests.model import heads as h
+from tests.model.exports import FAMILIES
+
+SCENE = h.Scene(20, (320, 256))
+
+
+def normal(*shape, mean=0.0, spread=1.0):
+    return np.random.default_rng(0).normal(mean, spread, shape)
+
+
+def per_level(shape_of, values=lambda logits: logits):
+    return [values(normal(*shape_of(256 // s, 320 // s), mean=-4, spread=2)) for s in (8, 16, 32)]
+
+
+def sigmoid(logits):
+    return 1 / (1 + np.exp(-logits))
+
+
+def with_scores(change):
+    (output,) = h.yolov8(SCENE)
+    output[:, 4:] = change(output[:, 4:])
+    return [output]
+
+
+def with_angles():
+    (output,) = h.yolov8(SCENE)
+    return [np.concatenate([output, np.random.default_rng(0).uniform(0, 1.5, output[:, :1].shape)], axis=1)]
+
+
+CASES = {
+    "anchors, five axes": (lambda: per_level(lambda *cells: (1, 3, *cells, 85)), "three anchors a cell"),
+    "anchors, channels first": (lambda: per_level(lambda *cells: (1, 255, *cells)), "three anchors a cell"),
+    "anchors, channels last": (lambda: per_level(lambda *cells: (1, *cells, 255)), "three anchors a cell"),
+    "anchors, one class": (lambda: per_level(lambda *cells: (1, 18, *cells)), "three anchors a cell"),
+    "anchors, activated": (lambda: per_level(lambda *cells: (1, 255, *cells), sigmoid), "three anchors a cell"),
+    "anchors, zeros": (lambda: per_level(lambda *cells: (1, 255, *cells), np.zeros_like), "three anchors a cell"),
+    "YOLOX per level": (lambda: per_level(lambda *cells: (1, 85, *cells)), "where the boxes end"),
+    "SSD offsets": (lambda: [h.ssd(SCENE)[0], normal(1, 3000, 4)], "prior_sizes"),
+    "segmentation": (lambda: [normal(1, 21, 256, 320)], "segmentation or depth"),
+    "matte": (lambda: [sigmoid(normal(1, 1, 256, 320, mean=-6, spread=2))], "segmentation or depth"),
+    "depth": (lambda: [normal(1, 256, 320, mean=30)], "segmentation or depth"),
+    "classifier": (lambda: [normal(1, 1000)], "classifier"),
+    "embeddings": (lambda: [normal(1, 197, 768)], "no known layout"),
+    "rotated": (with_angles, "rotated boxes"),
+    "percentages": (lambda: with_scores(lambda scores: scores * 100), "outside 0..1"),
+    "logits": (lambda: with_scores(h.logit), "activation"),
+    "two heads": (lambda: [*h.yolov8(SCENE), *h.yolov8(h.Scene(5, SCENE.size))], "output.tensors"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_refused(tmp_path, cli, picture, case):
+    build, words = CASES[case]
+    arrays = {f"out{i}": array.astype("float32") for i, array in enumerate(build())}
+    result = cli("detect", picture(), "-m", FAMILIES["yolov8"].but(size=SCENE.size).save(tmp_path / "m.onnx", arrays))
+    assert (result.status, result.out) == (2, "")
+    assert words in result.err and f"out0 float32 {arrays['out0'].shape}" in result.err
+
+
+@pytest.mark.parametrize(("layout", "words"), [("detr", "shapes of the detr layout"), ("yolox", "too large")])
+def test_a_layout_that_does_not_fit(tmp_path, cli, picture, layout, words):
+    model = FAMILIES["yolov6"].but(size=SCENE.size).save(tmp_path / "m.onnx")
+    result = cli("detect", picture(), "-m", model, "--layout", layout)
+    assert result.status == 2 and words in result.err and "(1, 1680, 85)" in result.err
