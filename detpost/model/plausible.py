@@ -124,7 +124,7 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
     best = (scores if background is None else np.delete(scores, background, axis=1)).max(axis=1)
     if objectness is not None:
         # Such a head learns its class scores on objects alone, so they do not fall to 0 elsewhere.
-        if np.median(best) > max(0.005, 100 * np.median(objectness)):
+        if not found.impossible and np.median(best) > max(0.005, 100 * np.median(objectness)):
             found.marks.add("gated")
         best = best * objectness
     if len(best) >= _MANY and (best > 0.4).mean() > 0.5:
