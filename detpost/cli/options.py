@@ -61,7 +61,9 @@ def _three_numbers(_context: click.Context, _parameter: click.Parameter, text: s
 debug = option("Options", "--debug", None, "Show the traceback of an error.", expose_value=False)
 as_json = option("Output", "--json as_json", None, "Print JSON instead of text.")
 
-model = option("Model", "-m --model", "MODEL", f"An .onnx file, a card or a folder.  [default: {DEFAULT_MODEL}]")
+model = option(
+    "Model", "-m --model", "MODEL", f"An .onnx file, a card, a folder or hf:OWNER/REPO.  [default: {DEFAULT_MODEL}]"
+)
 card_facts = together(
     option("Model", "--layout", "NAME", "How to read the outputs, if that cannot be worked out."),
     option("Model", "--names", "FILE", "Class names."),

@@ -31,12 +31,12 @@ def explain_silence(detector: Detector, pictures: Sequence[NDArray[np.uint8]], b
             return f"{text}. The input range may be wrong: with --divide {divide} it is {other:.2g}"
     if detector.deployment.file.operators & QUANTISED and best < 0.001 and not detector.baked.nms:
         return (
-            f"{text}. Quantisation has probably collapsed the scores: where they share one scale with pixel coordinates, "
-            "they all round to 0. Leave the last layers out of the quantisation"
+            f"{text}. Quantisation has probably collapsed the scores: where they share one scale with pixel "
+            "coordinates, they all round to 0. Leave the last layers out of the quantisation"
         )
     if detector.baked.conf:
         text += f" (the graph itself drops scores up to {detector.baked.conf:g})"
-    return f"{text}. If the pictures do hold objects, the input range or colour order is likely wrong: see `detpost inspect --try`"
+    return f"{text}. If there are objects, the input range or colours are likely wrong: see `detpost inspect --try`"
 
 
 def _best_score(detector: Detector, spec: Input, pictures: Sequence[NDArray[np.uint8]]) -> float:

@@ -44,7 +44,8 @@ class Sources:
 def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] = IMAGE_SUFFIXES) -> Sources:
     """A file that is named is taken whatever its suffix; in folders and patterns, `suffixes` decide."""
     walk = _Walk(suffixes)
-    for source in map(os.fspath, sources):
+    given = [os.fspath(source) for source in sources]
+    for source in given:
         if source == "-":
             walk.add_listed(map(os.fsdecode, _stdin_lines()), "standard input", None)
         elif source.startswith("@") and not os.path.lexists(source):
@@ -57,7 +58,7 @@ def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] 
     for what, count in walk.skipped.items():
         log.warning("skipped %s", counted(count, *what))
     if not walk.files:
-        raise UsageError(f"no pictures were found in {', '.join(map(os.fspath, sources[:3]))}")
+        raise UsageError(f"no pictures were found in {', '.join(given[:3])}")
     try:
         root = os.path.commonpath(list(walk.holders))
     except ValueError:
@@ -132,7 +133,7 @@ class _Walk:
             self.files.append(path)
 
     def _descend(self, top: str) -> None:
-        waiting = [(top, (os.path.realpath(top),))]
+        waiting: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(top),))]
         while waiting:
             folder, ancestors = waiting.pop()
             is_run = _is_run(folder)

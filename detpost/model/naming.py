@@ -14,6 +14,12 @@ def fitted_names(names: Sequence[str], reading: Reading, origin: str) -> list[st
         return list(names)
     if background != "none" and len(names) == columns - 1:
         return ["background", *names] if background == "first" else list(names)
+    # A data set's category ids start at 1 or have gaps, and a model trained on it counts them from 0.
+    if not all(names) and len(filled := [name for name in names if name]) in (
+        columns,
+        columns - (background != "none"),
+    ):
+        return fitted_names(filled, reading, origin)
     classes = columns - (background != "none")
     raise ModelError(
         f"{origin} give{'' if origin.endswith('s') else 's'} {len(names)} class names, but read as "

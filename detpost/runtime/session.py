@@ -79,6 +79,8 @@ class Session:
             raise DeviceError(f"CUDA failed: {text}") from error
         if "INVALID_PROTOBUF" in str(error) or "No graph was found" in text or "does not have a graph" in text:
             raise ModelError(_not_a_model(self._path)) from error
+        if "is not a registered function/op" in text or "No Op registered" in text:
+            text += "; export it without plugins, or run it in its own runtime and pass the outputs to `detpost post`"
         raise ModelError(f"{self._path} {what}: {text}") from error
 
 

@@ -120,3 +120,9 @@ def test_help_loads_no_numerical_library():
 def test_a_cpu_run_loads_nothing_slow(picture, model, tmp_path):
     loaded = modules_after(picture(), "-m", model, "-o", tmp_path / "out")
     assert "onnxruntime" in loaded and not loaded & {"cupy", "onnx", "scipy", "huggingface_hub"}
+
+
+def test_category_ids_from_one_name_the_classes_from_zero(cli, picture, model, tmp_path):
+    categories = [{"id": number, "name": name} for number, name in zip((1, 2, 5), "abc", strict=True)]
+    (tmp_path / "coco.json").write_text(json.dumps({"categories": categories}))
+    assert "\nb: 90%" in cli(picture(), "-m", model, "--names", "coco.json").out
