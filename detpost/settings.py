@@ -12,6 +12,7 @@ from detpost.errors import UsageError, suggestion
 DEFAULT_MODEL = "detr-resnet-50"
 DEFAULT_CONF = 0.25
 DEFAULT_IOU = 0.45
+MAX_PIXELS = 500_000_000
 MAX_SIDE = 16_384
 MAX_DET = 1_000_000
 MAX_TOP_K = 2_000

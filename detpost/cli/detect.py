@@ -1,11 +1,13 @@
 """detpost detect"""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
-from detpost.cli import console, options
+from detpost.cli import console, options, progress
+from detpost.settings import Settings
 
 
 @click.command(cls=options.GroupedCommand, short_help="Find objects in pictures.")
@@ -17,6 +19,7 @@ from detpost.cli import console, options
 @options.run_folder
 @options.style
 @options.hardware
+@options.max_pixels
 @options.debug
 def detect(
     sources: tuple[str, ...],
@@ -25,26 +28,35 @@ def detect(
     no_images: bool,
     overwrite: bool,
     as_json: bool,
+    max_pixels: int,
     **settings: Any,
 ) -> int:
     """Find objects, print the report, and save it with the annotated pictures in a run folder.
 
+    A SOURCE is a picture, a folder (with its sub-folders), a pattern, @list.txt, or - for paths on standard input.
+    The same command on the same --out continues where it stopped.
+
     \b
     Examples:
       detpost photo.jpg
-      detpost a.jpg b.png -m model.onnx -o out --conf 0.5
+      detpost photos/ -m model.onnx -o out --conf 0.5
     """
     from detpost.detector.api import Detector
-    from detpost.formats.records import record_line
-    from detpost.formats.report import report_block
     from detpost.jobs.annotate import Job, annotate
     from detpost.jobs.sources import collect
     from detpost.jobs.tally import Tally
+    from detpost.jobs.workers import inferences_at_once, threads_for
 
     style = options.take_style(settings)
-    job, tally = Job(collect(sources), out, None if no_images else style, overwrite), Tally()
+    Settings.from_options(settings)  # a bad value is told before a large folder is listed
+    found, asked, tally = collect(sources), settings["workers"], Tally()
+    settings["workers"] = asked or inferences_at_once(len(found), settings["memory_limit"] is not None)
     with Detector(model, **settings) as detector:
-        for record in annotate(job, detector, tally):
-            console.result(record_line(record) + "\n" if as_json else report_block(record))
+        threads = threads_for(detector.deployment.plan, asked)
+        job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels)
+        with closing(annotate(job, detector, tally)) as records:
+            # Whoever names a folder wants it finished, also when `| head` has seen enough.
+            if not progress.show(records, len(found), as_json, stop_unread=out is None):
+                return 0
     console.note("\n".join(tally.summary()))
     return int(tally.failed > 0)

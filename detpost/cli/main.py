@@ -14,6 +14,7 @@ from detpost import __version__
 from detpost.cli import console
 from detpost.cli.detect import detect
 from detpost.cli.doctor import doctor
+from detpost.cli.draw import draw
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
 from detpost.errors import DetpostError
@@ -51,7 +52,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, doctor, inspect):
+for command in (detect, post, draw, doctor, inspect):
     cli.add_command(command)
 
 

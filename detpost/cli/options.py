@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import click
 
-from detpost.settings import DEFAULT_IOU, DEFAULT_MODEL, Settings
+from detpost.settings import DEFAULT_IOU, DEFAULT_MODEL, MAX_PIXELS, Settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator: TypeAlias = Callable[[Any], Any]
@@ -25,6 +25,7 @@ class GroupedCommand(click.Command):
         groups: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                row = row[0], row[1].removesuffix("  [x>=1]")
                 groups.setdefault(getattr(parameter, "heading", "Options"), []).append(row)
         for heading, rows in groups.items():
             with formatter.section(heading):
@@ -59,6 +60,14 @@ def _three_numbers(_context: click.Context, _parameter: click.Parameter, text: s
 
 
 debug = option("Options", "--debug", None, "Show the traceback of an error.", expose_value=False)
+max_pixels = option(
+    "Options",
+    "--max-pixels",
+    "N",
+    f"Refuse larger pictures.  [default: {MAX_PIXELS:,}]",
+    type=click.IntRange(1),
+    default=MAX_PIXELS,
+)
 as_json = option("Output", "--json as_json", None, "Print JSON instead of text.")
 
 model = option(

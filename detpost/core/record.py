@@ -1,7 +1,10 @@
 """One picture's result, as it is stored."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
+
+import numpy as np
 
 from detpost.core.detections import Detections
 
@@ -27,3 +30,31 @@ class Record:
     @property
     def title(self) -> str:
         return self.image if self.frame is None else f"{self.image}#{self.frame}"
+
+    def selected(self, conf: float | None = None, classes: Collection[int] | None = None) -> Detections:
+        """Return the boxes above `conf` (by default, the run's own), reaching into `below`, in the report's order."""
+        found = self.detections
+        if conf is not None:
+            found = joined([found, self.below]) if len(self.below) else found
+            found = found[found.scores > conf]
+        if classes is not None:
+            found = found[np.isin(found.class_ids, list(classes))]
+        shown = found.top_scores > (-1 if conf is None else conf)
+        if classes is not None:
+            shown &= np.isin(found.top_classes, list(classes))
+        return replace(found, top_classes=np.where(shown, found.top_classes, -1)).in_report_order()
+
+
+def joined(parts: Sequence[Detections]) -> Detections:
+    """Put the boxes of one or more results one after another."""
+    depth = max(part.top_classes.shape[1] for part in parts)
+    classes = np.full((sum(map(len, parts)), depth), -1, parts[0].top_classes.dtype)
+    scores = np.zeros(classes.shape, parts[0].top_scores.dtype)
+    start = 0
+    for part in parts:
+        place = slice(start, start + len(part)), slice(part.top_classes.shape[1])
+        classes[place], scores[place] = part.top_classes, part.top_scores
+        start += len(part)
+    names = {class_id: name for part in parts for class_id, name in part.names.items()}
+    losses = any(part.capped for part in parts), sum(part.invalid for part in parts)
+    return Detections(np.concatenate([part.boxes for part in parts]), classes, scores, names, *losses)

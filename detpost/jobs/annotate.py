@@ -22,7 +22,8 @@ from detpost.jobs.stages import Done, Stopwatch, Task, process
 from detpost.jobs.tally import Tally
 from detpost.jobs.writing import describe_drawing, describe_sources, free_name
 from detpost.media.draw import Style
-from detpost.media.images import MAX_PIXELS, picture_name, read_image
+from detpost.media.images import picture_name, read_image
+from detpost.settings import MAX_PIXELS
 
 log = logging.getLogger("detpost")
 

@@ -14,7 +14,8 @@ from detpost.jobs.journal import Entry, stamp_of
 from detpost.jobs.outcome import record_of
 from detpost.jobs.writing import rendered
 from detpost.media.draw import Style
-from detpost.media.images import MAX_PIXELS, read_image
+from detpost.media.images import read_image
+from detpost.settings import MAX_PIXELS
 
 
 @dataclass(frozen=True)

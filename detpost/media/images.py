@@ -13,8 +13,7 @@ import cv2
 from detpost.errors import ImageError
 from detpost.media.decoders import Pixels, decode
 from detpost.media.headers import read_header
-
-MAX_PIXELS = 500_000_000
+from detpost.settings import MAX_PIXELS
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,43 @@
+"""What the user sees while records come in."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from detpost.cli import console
+
+if TYPE_CHECKING:
+    from detpost.core.record import Record
+
+_MOST_LISTED = 20
+
+
+def with_bar(records: Iterable["Record"], total: int | None) -> Iterator["Record"]:
+    """On a terminal, show rate and time left."""
+    if not sys.stderr.isatty():
+        yield from records
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=total, unit=" images", leave=False, dynamic_ncols=True, smoothing=0.05) as bar:
+        for record in records:
+            yield record
+            bar.update()
+
+
+def show(records: Iterable["Record"], total: int | None, as_json: bool, stop_unread: bool) -> bool:
+    """Print the report or the records. Return False if `stop_unread` ended the work because the reader left."""
+    from detpost.formats.records import record_line
+    from detpost.formats.report import report_block
+
+    many = total is None or total > _MOST_LISTED
+    on_screen = sys.stdout.isatty()
+    listing = as_json or not (many and on_screen and sys.stderr.isatty())
+    if not (listing and on_screen) and total != 1:
+        records = with_bar(records, total)
+    for record in records:
+        if listing and not console.result(record_line(record) + "\n" if as_json else report_block(record)):
+            if stop_unread:
+                return False
+            listing = False
+    return True

@@ -1,0 +1,117 @@
+"""Draw a run again from its records."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from math import ceil
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.detections import Detections
+from detpost.core.files import write_atomically
+from detpost.core.pipeline import in_order
+from detpost.core.record import Record
+from detpost.errors import ImageError, UsageError
+from detpost.formats.run import PICTURES, Run
+from detpost.jobs.claim import refuse_sources_inside
+from detpost.jobs.sources import Sources
+from detpost.jobs.writing import free_name
+from detpost.media.draw import Style, draw
+from detpost.media.images import encode_image, picture_name, read_image
+from detpost.settings import MAX_PIXELS, usable_cores
+
+log = logging.getLogger("detpost")
+
+CROPS = "crops"
+_MANIFEST = ".detpost-drawn"
+
+
+@dataclass(frozen=True)
+class Redraw:
+    run: Run
+    sources: Sources
+    out: Path
+    style: Style
+    conf: float | None = None
+    classes: tuple[int, ...] | None = None
+    crops: bool = False
+    overwrite: bool = False
+    max_pixels: int = MAX_PIXELS
+
+
+def redraw(job: Redraw) -> Iterator[Record]:
+    """Yield each record with the boxes that were drawn, or with the reason why it was not drawn."""
+    for name in (PICTURES, CROPS):
+        refuse_sources_inside(job.out / name, job.sources)
+    try:
+        job.out.mkdir(parents=True, exist_ok=True)
+        _remove_earlier(job.out)
+        results = in_order(lambda record: _files_of(record, job), job.run, usable_cores())
+        with (job.out / _MANIFEST).open("w", encoding="ascii", buffering=1) as manifest, closing(results):
+            for record, files in results:
+                for name, content in files.items():
+                    path = job.out / name
+                    if not _is_inside(path, job.out):
+                        raise UsageError(f"{path.parent} leads out of {job.out}; choose another --out")
+                    if os.path.lexists(path) and not job.overwrite:
+                        raise UsageError(f"{path} is in the way; pass --overwrite, or another --out")
+                    manifest.write(json.dumps(name) + "\n")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(path, content)
+                yield record
+    except OSError as error:
+        raise UsageError(f"cannot write to {job.out}: {error.strerror}; choose another --out") from error
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return path.parent.resolve().is_relative_to(folder.resolve())
+
+
+def _remove_earlier(out: Path) -> None:
+    """Crops of an earlier drawing would pass for this one's."""
+    with suppress(FileNotFoundError), (out / _MANIFEST).open(encoding="ascii") as manifest:
+        for line in manifest:
+            with suppress(ValueError, TypeError, OSError):
+                name = PurePosixPath(json.loads(line))
+                if _is_inside(out / name, out):
+                    (out / name).unlink()
+                    for parent in name.parents[:-1]:
+                        (out / parent).rmdir()
+
+
+def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
+    if record.error is not None:
+        return record, {}
+    key = PurePosixPath(record.image)
+    found = record.selected(job.conf, job.classes)
+    try:
+        if key.is_absolute() or ".." in key.parts:
+            raise ImageError("the key is no path below the pictures' folder")
+        pixels = read_image(job.sources.root / key, job.max_pixels)
+        height, width = pixels.shape[:2]
+        if record.width and (width, height) != (record.width, record.height):
+            raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
+        name = free_name(picture_name(record.image), record.image, job.sources)
+        files = {f"{PICTURES}/{name}": encode_image(draw(pixels, found, job.style), name)}
+        files |= crops_of(pixels, found, name) if job.crops else {}
+    except ImageError as error:
+        return Record(record.image, error=str(error)), {}
+    return replace(record, detections=found), files
+
+
+def crops_of(pixels: NDArray[np.uint8], found: Detections, name: str) -> dict[str, bytes]:
+    """Return crops/LABEL/NAME-N.EXT for each box, numbered in the report's order."""
+    files = {}
+    for number, (box, label) in enumerate(zip(found.boxes.clip(0).tolist(), found.labels, strict=True), 1):
+        crop = pixels[int(box[1]) : ceil(box[3]), int(box[0]) : ceil(box[2])]
+        if crop.size:
+            folder = re.sub(r'[\x00-\x1f\ud800-\udfff/\\:*?"<>|]|^[. ]|[. ]$', "_", label[:60])
+            own = free_name(f"{name}-{number}{PurePosixPath(name).suffix}", name, None)
+            files[f"{CROPS}/{folder}/{own}"] = encode_image(np.ascontiguousarray(crop), own)
+    return files

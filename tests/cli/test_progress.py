@@ -1,0 +1,23 @@
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("count", "terminal", "listed", "bar"), [(21, True, 0, True), (3, True, 3, False), (21, False, 21, False)]
+)
+def test_a_bar_replaces_a_long_report_only_on_a_terminal(
+    cli, picture, model, monkeypatch, count, terminal, listed, bar
+):
+    for number in range(count):
+        picture(f"photos/{number}.png")
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(type(stream), "isatty", lambda _: terminal)
+    done = cli("photos", "-m", model)
+    assert (done.out.count("== "), " images/s" in done.err) == (listed, bar)
+    assert f"{count} images, {2 * count} boxes: dog {count}, fox {count}\ntime: read " in done.err
+
+
+def test_a_picture_past_the_pixel_limit_fails_alone(cli, picture, model):
+    done = cli(picture("a.png", (20, 20)), picture("b.png", (30, 30)), "-m", model, "--max-pixels", 500)
+    assert done.status == 1 and done.out.count("failed") == 1 and "--max-pixels" in done.out
