@@ -15,6 +15,7 @@ from detpost.cli import console
 from detpost.cli.detect import detect
 from detpost.cli.doctor import doctor
 from detpost.cli.draw import draw
+from detpost.cli.export import export
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
 from detpost.errors import DetpostError
@@ -52,7 +53,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, draw, doctor, inspect):
+for command in (detect, post, draw, export, doctor, inspect):
     cli.add_command(command)
 
 

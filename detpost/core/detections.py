@@ -79,6 +79,12 @@ class Detections:
         pairs = zip(self.top_classes[index, 1:].tolist(), self.top_scores[index, 1:].tolist(), strict=True)
         return [pair for pair in pairs if pair[0] >= 0]
 
+    def flattened(self) -> "Detections":
+        """Return a row for each label of each box."""
+        rows, ranks = np.nonzero(self.top_classes >= 0)
+        labels = self.top_classes[rows, ranks, None], self.top_scores[rows, ranks, None]
+        return Detections(self.boxes[rows], *labels, self.names, self.capped, self.invalid)
+
     def with_boxes(self, boxes: Floats) -> "Detections":
         return replace(self, boxes=boxes)
 

@@ -53,6 +53,13 @@ class Run:
             else {}
         )
 
+    @property
+    def labels_are_detections(self) -> bool:
+        """Whether a box's further labels count on their own: they went through NMS, or the model needs none."""
+        output = self.section("card").get("output")
+        needs_no_nms = isinstance(output, dict) and output.get("nms") is False
+        return needs_no_nms or self.section("settings").get("multi_label") is True
+
     def section(self, name: str) -> dict[str, Any]:
         section = self.header.get(name)
         return section if isinstance(section, dict) else {}

@@ -1,0 +1,40 @@
+"""detpost export"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from detpost.cli import console, options
+from detpost.cli.options import PATH, option
+
+_FORMATS = click.Choice(["coco", "yolo", "voc", "csv", "darknet"], case_sensitive=False)
+
+
+@click.command(cls=options.GroupedCommand, short_help="Write a run as COCO, YOLO, VOC, CSV or darknet text.")
+@click.argument("run", type=PATH)
+@option("Output", "--to", "FORMAT", "coco, yolo, voc, csv or darknet.", type=_FORMATS, required=True)
+@option("Output", "-o --out", "PATH", "A folder for yolo and voc, else a file.", type=PATH, required=True)
+@option("Output", "--overwrite", None, "Replace files that are in the way.")
+@option("Boxes", "--conf", "X", "Keep scores above this, down to the run's floor.  [default: the run's]", type=float)
+@option("Boxes", "--classes", "A,B", "Keep only these names or ids.")
+@option("Formats", "--truth", "FILE", "coco: take image and category ids from this annotation file.", type=PATH)
+@option("Formats", "--dataset", None, "coco: write a data set instead of a list of results.")
+@option("Formats", "--scores", None, "yolo, voc: add each box's score.")
+@options.debug
+def export(run: Path, **choices: Any) -> int:
+    """Write a run folder, or a detections.jsonl, in another tool's format.
+
+    \b
+    Examples:
+      detpost export runs/1 --to yolo -o dataset --conf 0.5
+      detpost export runs/1 --to coco -o results.json --truth instances_val2017.json
+    """
+    from detpost.core.text import counted
+    from detpost.formats.run import read_run
+    from detpost.jobs import export as exporting
+
+    job = exporting.Export(**choices)
+    done = exporting.export(read_run(run), job)
+    console.note(f"exported {counted(done.boxes, 'box', 'boxes')} of {counted(done.images, 'image')} to {job.out}")
+    return int(done.failed > 0)

@@ -1,0 +1,86 @@
+"""Finding the same picture, and the same class, in two sets that name them differently."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+_Parts: TypeAlias = tuple[str, ...]
+
+_DEEPEST_TAIL = 32
+# Only these end a stem: in "shot.001" the number belongs to the name.
+_EXTENSION = re.compile(
+    r"(?<=.)\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|mpo|hei[cf]|jp2|p[bgpn]m|txt|xml|json|np[yz])$", re.I
+)
+_SPELLINGS = {
+    "aeroplane": "airplane",
+    "motorbike": "motorcycle",
+    "sofa": "couch",
+    "tvmonitor": "tv",
+    "television": "tv",
+    "hairdryer": "hairdrier",
+    "doughnut": "donut",
+    "mobilephone": "cellphone",
+}
+
+
+def canonical_label(name: str) -> str:
+    """Return a key that is equal for the usual spellings of one class. It is for comparing, and not for showing."""
+    # A hyphen that does not stand between two words is a sign: "A-" and "-5" are not "A" and "5".
+    key = re.sub(r"[\s_]+|(?<=[^\W\d])[-/](?=\w)", "", unicodedata.normalize("NFC", name).casefold())
+    return _SPELLINGS.get(key, key)
+
+
+def join_labels(left: Mapping[int, str], right: Mapping[int, str]) -> dict[int, int]:
+    """Give each left class the one right class of the same name, or else the one of the same canonical name."""
+    joined: dict[int, int] = {}
+    for spelled in (canonical_label, str):
+        counts = Counter(map(spelled, right.values()))
+        only = {spelled(name): class_id for class_id, name in right.items() if counts[spelled(name)] == 1}
+        joined |= {class_id: only[spelled(name)] for class_id, name in left.items() if spelled(name) in only}
+    return joined
+
+
+def join_images(left_keys: Iterable[str], right_keys: Iterable[str]) -> dict[str, str]:
+    """Pair keys one to one: by path, then by the longest shared end of the path, then likewise without extensions.
+
+    What is ambiguous stays unpaired. Neither the order of the keys nor the side matters.
+    """
+    lefts, rights = dict.fromkeys(left_keys), dict.fromkeys(right_keys)
+    joined = {key: key for key in lefts if key in rights}
+    for stems in (False, True):
+        if len(joined) < min(len(lefts), len(rights)):
+            _join_tails({key: _parts(key, stems) for key in lefts}, {key: _parts(key, stems) for key in rights}, joined)
+    return {key: joined[key] for key in lefts if key in joined}
+
+
+def _parts(key: str, stem: bool) -> _Parts:
+    path = unicodedata.normalize("NFC", _EXTENSION.sub("", key) if stem else key)
+    return tuple(part for part in path.replace("\\", "/").split("/") if part not in ("", "."))
+
+
+def _join_tails(left: dict[str, _Parts], right: dict[str, _Parts], joined: dict[str, str]) -> None:
+    deepest = max(map(len, (*left.values(), *right.values())))
+    whole_left, whole_right = Counter(left.values()), Counter(right.values())
+    roots: set[tuple[_Parts, _Parts]] = set()
+    for depth in (deepest + 1, *range(min(deepest, _DEEPEST_TAIL), 0, -1)):
+        all_left, free_left = _tails(left, depth, set(joined))
+        all_right, free_right = _tails(right, depth, set(joined.values()))
+        found = set()
+        for tail in free_left.keys() & free_right.keys():
+            ours, theirs = left[free_left[tail]], right[free_right[tail]]
+            root = ours[:-depth], theirs[:-depth]
+            # Being the last one left proves nothing, unless longer matches have paired the very same two folders.
+            vouched = root in roots and whole_left[ours] == whole_right[theirs] == 1
+            if vouched or all_left[tail] == all_right[tail] == 1:
+                joined[free_left[tail]] = free_right[tail]
+                found.add(root)
+        roots |= found
+
+
+def _tails(paths: dict[str, _Parts], depth: int, taken: set[str]) -> tuple[Counter[_Parts], dict[_Parts, str]]:
+    """Count all tails, and find those that just one unpaired key has."""
+    free = [(parts[-depth:], key) for key, parts in paths.items() if key not in taken]
+    counts = Counter(tail for tail, _ in free)
+    return Counter(parts[-depth:] for parts in paths.values()), {tail: key for tail, key in free if counts[tail] == 1}
