@@ -13,14 +13,15 @@ from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.detector.api import Detector
 from detpost.detector.silence import explain_silence
-from detpost.errors import ImageError, OutOfMemory, UsageError
+from detpost.errors import ImageError, OutOfMemory
 from detpost.formats.run import PICTURES
 from detpost.jobs.claim import refuse_sources_inside
 from detpost.jobs.journal import Entry, Journal, stamp_of
+from detpost.jobs.naming import free_name
 from detpost.jobs.sources import Sources
 from detpost.jobs.stages import Done, Stopwatch, Task, process
 from detpost.jobs.tally import Tally
-from detpost.jobs.writing import describe_drawing, describe_sources, free_name
+from detpost.jobs.writing import describe_drawing, describe_sources
 from detpost.media.draw import Style
 from detpost.media.images import picture_name, read_image
 from detpost.settings import MAX_PIXELS
@@ -57,8 +58,8 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
     timed = Stopwatch()
     with Journal(job.out, _header(job, detector, None), job.overwrite) as journal:
         earlier = None if job.overwrite else journal.earlier
-        _refuse_other_sources(job, journal, earlier)
-        journal.start(job.expected)
+        journal.refuse_other_sources(job.sources)
+        journal.start(job.expected, _header(job, detector, earlier))
         if journal.dropped:
             log.warning(
                 "dropped %s no longer among the sources", counted(journal.dropped, "file that is", "files that are")
@@ -100,7 +101,7 @@ def _header(job: Job, detector: Detector, earlier: dict[str, Any] | None) -> dic
         "drawing": describe_drawing(job.style),
         "sources": describe_sources(job.sources, job.out),
     }
-    if earlier is not None:
+    if earlier:
         # Some records were made before, perhaps elsewhere.
         used = [*earlier.get("earlier_devices", ()), earlier.get("devices", {})]
         if others := [one for one in used if _place(one) != _place(header["devices"])]:
@@ -110,15 +111,6 @@ def _header(job: Job, detector: Detector, earlier: dict[str, Any] | None) -> dic
 
 def _place(devices: dict[str, Any]) -> list[Any]:
     return [devices.get(name) for name in ("device", "post_device", "gpu")]
-
-
-def _refuse_other_sources(job: Job, journal: Journal, earlier: dict[str, Any] | None) -> None:
-    """Dropping every result of a run is hardly what was meant."""
-    root = earlier and earlier.get("sources", {}).get("root")
-    if root and root != str(job.sources.root) and journal.is_unrelated(job.sources):
-        raise UsageError(
-            f"{journal.folder} holds a run of other pictures, from {root}; pass --overwrite, or another --out"
-        )
 
 
 def _explain(job: Job, detector: Detector, tally: Tally) -> None:

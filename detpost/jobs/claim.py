@@ -1,6 +1,7 @@
 """Whether a folder may take a run: nothing of anyone else's is replaced, and two runs are never mixed."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, BinaryIO
 
 from detpost.errors import FormatError, UsageError
 from detpost.formats.run import DEFAULT_PARENT, HEADER, PICTURES, RECORDS, REPORT, numbered_runs, read_header
-from detpost.jobs.sources import Sources
+from detpost.jobs.sources import LEDGER, Sources
 
 _DECISIVE = ("model", "card", "settings", "drawing")
 
@@ -40,11 +41,17 @@ def lock(file: BinaryIO, folder: Path) -> None:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         raise UsageError(f"another detpost is writing to {folder}; wait for it, or choose another --out") from None
+    except OSError as error:  # some network file systems have no locks
+        logging.getLogger("detpost").warning("cannot lock %s (%s); start no second run on it", folder, error.strerror)
 
 
 def earlier_header(folder: Path) -> dict[str, Any] | None:
-    """Return the header of the run that is there, if any. Raises if somebody else's files are in the way."""
-    if (folder / HEADER).exists():
+    """Return the header of a run that is there; empty if it is lost. Raises if others' files are in the way."""
+    has_header = (folder / HEADER).exists()
+    is_ours = (folder / LEDGER).is_file() and (folder / RECORDS).is_file()
+    if is_ours and not (has_header and (folder / HEADER).stat().st_size):
+        return {}
+    if has_header:
         try:
             return read_header(folder / HEADER)
         except FormatError as error:
@@ -61,6 +68,14 @@ def refuse_sources_inside(pictures: Path, sources: Sources) -> None:
     below_root = target.is_relative_to(root) and sources.has_folder(target.relative_to(root).as_posix())
     if below_root or any(path.is_relative_to(target) for path in (root, *sources.linked)):
         raise UsageError(f"sources lie in {pictures}, where the annotated pictures would go; choose another --out")
+
+
+def refuse_other_settings(folder: Path, earlier: dict[str, Any], header: dict[str, Any]) -> None:
+    if not earlier:
+        raise UsageError(f"{folder} holds a run that has lost its {HEADER}; pass --overwrite, or another --out")
+    if changes := differences(earlier, header):
+        listed = "; ".join(changes[:4]) + (f"; and {len(changes) - 4} more" if changes[4:] else "")
+        raise UsageError(f"{folder} holds a run with other settings: {listed}\npass --overwrite, or another --out")
 
 
 def differences(earlier: dict[str, Any], header: dict[str, Any]) -> list[str]:

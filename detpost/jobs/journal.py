@@ -4,12 +4,13 @@ For each source, the ledger first notes the source's stamp and the picture's nam
 the record is appended. So wherever the process dies, a record means finished work, and every picture of ours is known.
 """
 
+import errno
 import json
 import os
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, Self
 
 from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, write_atomically
 from detpost.core.record import Record
@@ -18,22 +19,12 @@ from detpost.formats.records import parse_record, record_line
 from detpost.formats.report import report_block
 from detpost.formats.run import FORMAT, HEADER, PICTURES, RECORDS, REPORT
 from detpost.jobs import claim
+from detpost.jobs.ledger import Entry, ledger_lines, lost_entries, read_ledger, stamp_of
+from detpost.jobs.sources import LEDGER, Sources
 
-_PRIVATE = ".detpost"
+__all__ = ["Entry", "Journal", "stamp_of"]
 
-
-class Entry(NamedTuple):
-    key: str
-    stamp: str | None  # changes with the source; None if there is no telling
-    picture: str | None = None  # below images/
-    complete: bool = True  # once it has a record; False while a video's frames are still coming
-
-
-def stamp_of(path: Path) -> str | None:
-    with suppress(OSError):
-        status = path.stat()
-        return f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
-    return None
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Journal:
@@ -49,21 +40,17 @@ class Journal:
             with self._writing():
                 self.folder = out or claim.new_numbered_folder()
                 claim.earlier_header(self.folder)
-                self.scratch = self.folder / _PRIVATE
+                self.scratch = self.folder / LEDGER.parent
                 self.scratch.mkdir(parents=True, exist_ok=True)
                 claim.lock(self._files.enter_context((self.scratch / "lock").open("ab")), self.folder)
                 self.earlier = claim.earlier_header(self.folder)
-            changes = [] if self.earlier is None or overwrite else claim.differences(self.earlier, header)
-            if changes:
-                listed = "; ".join(changes[:4]) + (f"; and {len(changes) - 4} more" if changes[4:] else "")
-                raise UsageError(
-                    f"{self.folder} holds a run with other settings: {listed}\npass --overwrite, or another --out"
-                )
+            if self.earlier is not None and not overwrite:
+                claim.refuse_other_settings(self.folder, self.earlier, header)
         except BaseException:
             self._files.close()
             raise
         self._header, self._overwrite = header, overwrite
-        self._ledger_path = self.scratch / "ledger.jsonl"
+        self._ledger_path = self.folder / LEDGER
 
     def __enter__(self) -> Self:
         return self
@@ -71,12 +58,12 @@ class Journal:
     def __exit__(self, *exception: object) -> None:
         self._files.close()
 
-    def start(self, expected: Callable[[str], Entry | None]) -> None:
+    def start(self, expected: Callable[[str], Entry | None], header: dict[str, Any] | None = None) -> None:
         """Keep what an earlier run finished for sources that are still `expected` as they were, and remove the rest."""
         with self._writing():
             for partial in self.scratch.glob(f".*{PARTIAL_SUFFIX}"):
                 partial.unlink()
-            entries = {entry.key: entry for entry in self._read_ledger()}
+            entries = self._earlier_entries()
             good = set()
             for key, entry in entries.items():
                 now = None if self._overwrite else expected(key)
@@ -84,23 +71,37 @@ class Journal:
                 if now and now.stamp and now[:3] == entry[:3] and (not entry.complete or self._has_picture(entry)):
                     good.add(key)
             if self._overwrite and self.earlier is not None:
+                self._write_header(self.earlier, finished=False)
                 # Before the header changes, so that no crash can pass old records off as the new settings'.
                 write_atomically(self.folder / RECORDS, b"", self.scratch)
-            self._write_header(self._header, finished=False)
+            self._write_header(header or self._header, finished=False)
             (self.folder / REPORT).unlink(missing_ok=True)
             self._keep_records(good)
             for key, entry in entries.items():
                 if key not in self._spans and entry.picture is not None:
                     self._remove_picture(entry.picture)
             self._unfinished |= {key for key in self._spans if not entries[key].complete}
-            write_atomically(self._ledger_path, b"".join(_line(entries[key]) for key in self._spans), self.scratch)
+            self._write_ledger(entries[key] for key in self._spans)
             self._ledger = self._files.enter_context(self._ledger_path.open("ab", buffering=0))
             self._records = self._files.enter_context((self.folder / RECORDS).open("ab", buffering=0))
 
     def is_unrelated(self, keys: Container[str]) -> bool:
         """Whether there are earlier results, and none of them for these keys."""
-        shared = {entry.key in keys for entry in self._read_ledger()}
+        shared = {key in keys for key in self._earlier_entries()}
         return shared == {False}
+
+    def refuse_other_sources(self, sources: Sources) -> None:
+        """Dropping every result of a run is hardly what was meant."""
+        root = None if self._overwrite else (self.earlier or {}).get("sources", {}).get("root")
+        if root and root != str(sources.root) and self.is_unrelated(sources):
+            raise UsageError(
+                f"{self.folder} holds a run of other pictures, from {root}; pass --overwrite, or another --out"
+            )
+
+    def refuse_detected(self) -> None:
+        """For a writer that runs no model: its results must not quietly replace those of one that did."""
+        if self.earlier and not self._overwrite and any(entry.stamp for entry in read_ledger(self._ledger_path)):
+            raise UsageError(f"{self.folder} holds a run that `detect` made; pass --overwrite, or another --out")
 
     def is_done(self, key: str) -> bool:
         return key in self._spans and key not in self._unfinished
@@ -110,7 +111,7 @@ class Journal:
 
     def note(self, entry: Entry) -> None:
         with self._writing():
-            _append(self._ledger, _line(entry))
+            _append(self._ledger, ledger_lines([entry]))
 
     def picture_path(self, name: str) -> Path:
         """Return where a picture goes, with its folder made."""
@@ -125,7 +126,7 @@ class Journal:
         if entry is not None:
             path = None if entry.picture is None else self.picture_path(entry.picture)
             # Ours were removed at the start. Each source has its own name, unless the file system ignores case.
-            if path is not None and os.path.lexists(path):
+            if path is not None and os.path.lexists(path) and not _holds(path, picture):
                 raise UsageError(f"{path} is in the way, and is not this picture's; move it, or choose another --out")
             self.note(entry)
         with self._writing():
@@ -143,26 +144,28 @@ class Journal:
                 spans = _index(path, lambda record: True)
                 with atomic_writer(path, self.scratch) as ordered:
                     ordered.writelines(_lines_at(path, (at for key in sorted(spans) for at in spans[key])))
-            if self._spans or any(not entry.complete for entry in self._read_ledger()):
-                entries = {entry.key: entry for entry in self._read_ledger()}
-                write_atomically(
-                    self._ledger_path, b"".join(_line(entries[key]) for key in sorted(entries)), self.scratch
-                )
+            if self._spans or any(not entry.complete for entry in read_ledger(self._ledger_path)):
+                entries = {entry.key: entry for entry in read_ledger(self._ledger_path)}
+                self._write_ledger(entries[key] for key in sorted(entries))
             with path.open("rb") as records, atomic_writer(self.folder / REPORT, self.scratch) as report:
                 report.writelines(report_block(parse_record(line)).encode() for line in records)
             self._write_header(header, finished=True)
 
     def _write_header(self, header: dict[str, Any], finished: bool) -> None:
-        text = json.dumps({"format": FORMAT, "finished": finished, **header}, indent=1)
+        text = json.dumps({"format": FORMAT, "finished": finished, **header} | {"finished": finished}, indent=1)
         write_atomically(self.folder / HEADER, text.encode() + b"\n", self.scratch)
 
-    def _read_ledger(self) -> Iterator[Entry]:
-        with suppress(FileNotFoundError), self._ledger_path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError, TypeError):  # a torn last line
-                    entry = Entry(*json.loads(line))
-                    if isinstance(entry.key, str) and isinstance(entry.picture, str | None):
-                        yield entry
+    def _write_ledger(self, entries: Iterable[Entry]) -> None:
+        write_atomically(self._ledger_path, ledger_lines(entries), self.scratch)
+
+    def _earlier_entries(self) -> dict[str, Entry]:
+        with self._writing():
+            entries = {entry.key: entry for entry in read_ledger(self._ledger_path)}
+            with_pictures = bool((self.earlier or {}).get("drawing", {}).get("images"))
+            if lost := lost_entries(self.folder / RECORDS, entries, with_pictures):
+                entries |= lost
+                self._write_ledger(entries.values())  # while the records that told of them are still there
+        return entries
 
     def _keep_records(self, keys: set[str]) -> None:
         path = self.folder / RECORDS
@@ -183,24 +186,29 @@ class Journal:
     def _remove_picture(self, name: str) -> None:
         path = self.folder / PICTURES / name
         if self._is_inside(path) and not path.is_dir():
-            path.unlink(missing_ok=True)
-            with suppress(OSError):  # at the first folder that is not empty
-                for parent in PurePosixPath(name).parents:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
+            for parent in PurePosixPath(name).parents:
+                try:
                     (self.folder / PICTURES / parent).rmdir()
+                except OSError as error:  # mostly not empty, or gone already
+                    if error.errno in _DISK_FULL:
+                        raise
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            cure = "what was finished is kept, and the same command goes on" if hasattr(self, "_records") else None
-            raise UsageError(
-                f"cannot write to {self.folder}: {error.strerror}; {cure or 'choose another --out'}"
-            ) from error
+            resumable = hasattr(self, "_records") or error.errno in _DISK_FULL
+            cure = "what was finished is kept, and the same command goes on" if resumable else "choose another --out"
+            raise UsageError(f"cannot write to {self.folder}: {error.strerror}; {cure}") from error
 
 
-def _line(entry: Entry) -> bytes:
-    return json.dumps(entry).encode() + b"\n"
+def _holds(path: Path, content: bytes | None) -> bool:
+    return (
+        content is not None and path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+    )
 
 
 def _append(file: BinaryIO, line: bytes) -> None:

@@ -12,7 +12,7 @@ from detpost.core.text import counted
 from detpost.detector.replay import Replay
 from detpost.errors import FormatError, ImageError, ModelError
 from detpost.jobs.outcome import record_of
-from detpost.jobs.sources import collect
+from detpost.jobs.sources import Sources, collect
 from detpost.jobs.tensor_files import Group, find_tensors, join, without_pictures
 from detpost.jobs.writing import write_run
 from detpost.media.decoders import Pixels
@@ -30,6 +30,7 @@ class Work:
     pictures: Mapping[str, Path]
     size_wh: tuple[int, int] | None  # of every picture, where none is given
     unjoined: list[str]
+    sources: Sources | None = None
 
     def batch_of(self, group: Group) -> int | None:
         return None if self.size_wh else len(group.keys)
@@ -40,7 +41,8 @@ def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int,
     if size_wh is not None:
         return Work(without_pictures(files), {}, size_wh, [])
     typed = {os.path.realpath(image): index for index, image in enumerate(images)}
-    pictures = dict(sorted(collect(images).items(), key=lambda item: typed.get(os.path.realpath(item[1]), len(typed))))
+    sources = collect(images)
+    pictures = dict(sorted(sources.items(), key=lambda item: typed.get(os.path.realpath(item[1]), len(typed))))
     groups, unjoined = join(files, pictures)
     if len(groups[0].keys) > 1:
         log.warning("the batch is joined to the pictures in this order: %s", _some(groups[0].keys))
@@ -48,7 +50,7 @@ def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int,
         log.warning("no picture for %s: %s", counted(len(unjoined), "tensor file"), _some(unjoined))
     if bare := sorted(pictures.keys() - {key for group in groups for key in group.keys}):
         log.warning("no tensors for %s: %s", counted(len(bare), "picture"), _some(bare))
-    return Work(groups, pictures, None, unjoined)
+    return Work(groups, pictures, None, unjoined, sources)
 
 
 def post(work: Work, replay: Replay, out: Path | None, style: Style | None, overwrite: bool) -> Iterator[Record]:
@@ -59,7 +61,7 @@ def post(work: Work, replay: Replay, out: Path | None, style: Style | None, over
     )
     style = style if work.pictures else None
     results = (_with_pixels(record, work.pictures.get(record.image), style is not None) for record in records)
-    return write_run(out, replay.describe(), results, style, overwrite)
+    return write_run(out, replay.describe(), results, style, overwrite, work.sources)
 
 
 def _settle(work: Work, replay: Replay) -> None:

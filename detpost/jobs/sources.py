@@ -12,10 +12,14 @@ from pathlib import Path
 
 from detpost.core.text import counted, read_text
 from detpost.errors import UsageError
-from detpost.formats.run import HEADER, PICTURES, RECORDS
+from detpost.formats.run import HEADER, PICTURES, RECORDS, REPORT
+from detpost.jobs.patterns import expand, loops
 from detpost.media.images import IMAGE_SUFFIXES
 
 log = logging.getLogger("detpost")
+
+LEDGER = Path(".detpost", "ledger.jsonl")  # within a run folder
+CROPS, DRAWN = "crops", ".detpost-drawn"  # within a folder that `draw` wrote; the second lists its files
 
 _MAX_LIST_BYTES = 2**30
 
@@ -47,12 +51,11 @@ def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] 
     given = [os.fspath(source) for source in sources]
     for source in given:
         if source == "-":
-            walk.add_listed(map(os.fsdecode, _stdin_lines()), "standard input", None)
+            walk.add_listed(map(_as_path, _stdin_lines()), "standard input", None)
         elif source.startswith("@") and not os.path.lexists(source):
             listing = Path(source[1:]).expanduser()
-            walk.add_listed(
-                read_text(listing, _MAX_LIST_BYTES, "surrogateescape").split("\n"), source[1:], listing.parent
-            )
+            text = read_text(listing, _MAX_LIST_BYTES, "surrogateescape")
+            walk.add_listed(_as_path(text.encode(errors="surrogateescape")).split("\n"), source[1:], listing.parent)
         else:
             walk.add_given(source)
     for what, count in walk.skipped.items():
@@ -63,8 +66,13 @@ def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] 
         root = os.path.commonpath(list(walk.holders))
     except ValueError:
         raise UsageError("the sources lie on different drives; make a run for each") from None
+    linked = walk.linked + [Path(real) for one in walk.holders if (real := os.path.realpath(one)) != one]
     start = len(root.rstrip(os.sep)) + 1
-    return Sources(Path(root), sorted({path[start:].replace(os.sep, "/") for path in walk.files}), walk.linked)
+    return Sources(Path(root), sorted({path[start:].replace(os.sep, "/") for path in walk.files}), linked)
+
+
+def _as_path(content: bytes) -> str:
+    return content.decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 def _stdin_lines() -> list[bytes]:
@@ -87,42 +95,46 @@ class _Walk:
         self.skipped: Counter[tuple[str, str]] = Counter()
 
     def add_given(self, source: str) -> None:
-        if source and os.path.exists(source):
+        if os.path.lexists(source):
             return self._add(source)
         if "://" in source:
             raise UsageError(f"{source} is an address; download the file first")
-        matches = glob.glob(os.path.expanduser(source), recursive=True)
+        matches = list(expand(source))
         if not matches:
             raise UsageError(
                 f"nothing matches {source}" if glob.has_magic(source) else f"there is no file or folder {source}"
             )
+        every_level = "**" in source and Path(source).name in ("*", "**")  # so the folders' files match by themselves
         for match in matches:
             if _inside_a_run(match, source):
                 self.skipped["file of an earlier run", "files of earlier runs"] += 1
-            elif (os.path.isdir(match) and "**" not in source) or (os.path.isfile(match) and self._is_wanted(match)):
+            elif not every_level if os.path.isdir(match) else self._is_wanted(match):
                 self._add(match)
         return None
 
     def add_listed(self, lines: Iterable[str], origin: str, beside: Path | None) -> None:
         """One missing file of a long list becomes a failed record; a list of nothing but missing files is a mistake."""
-        found, missing = False, []
+        home, missing = None, []
         for line in lines:
-            spellings = [line, line.strip(), line.strip().strip('"'), line.strip().strip('"').replace("\\", "/")]
-            places = (os.path.join(base, one) for base in ("", beside or "") for one in spellings if one)
-            if path := next(filter(os.path.exists, places), None):
-                self._add(path)
-                found = True
-            elif line.strip() and not line.lstrip().startswith("#"):
-                missing.append(spellings[2].replace("\0", ""))
-        if missing and not found:
+            bare = line.strip().strip('"')
+            spellings = [line, line.strip(), bare, os.path.expanduser(bare.replace("\\", "/").replace("\0", ""))]
+            places = ((base, os.path.join(base, one)) for base in ("", beside or "") for one in spellings if one)
+            if place := next((place for place in places if os.path.lexists(place[1])), None):
+                home = place[0] if home is None else home
+                self._add(place[1])
+            elif bare and not bare.startswith("#"):
+                missing.append(spellings[-1])
+        if missing and home is None:
             raise UsageError(f"none of the paths in {origin} exists, such as {missing[0][:200]}")
-        for path in missing:
-            self._add(path)
+        for path in missing:  # looked for where the others are, or it would change every key
+            self._add(os.path.join(home or "", path))
 
     def _add(self, source: str) -> None:
         # Links keep their own names, but ".." must be followed as the system follows it.
         folder, name = os.path.split(source)
         path = os.path.abspath(os.path.join(os.path.realpath(folder), name) if ".." in Path(source).parts else source)
+        if path.startswith("//"):  # abspath keeps two leading slashes, and commonpath does not
+            path = path[1:]
         if os.path.islink(path):
             self.linked.append(Path(os.path.realpath(path)))
         if os.path.isdir(path):
@@ -136,26 +148,30 @@ class _Walk:
         waiting: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(top),))]
         while waiting:
             folder, ancestors = waiting.pop()
-            is_run = _is_run(folder)
-            if is_run and folder != top:
+            # Only what a run wrote is left out: --out may name a folder that also holds sources.
+            written = _written_in(folder)
+            if written:
                 self.skipped["run folder", "run folders"] += 1
-                continue
             try:
                 with os.scandir(folder) as entries:
                     for entry in entries:
-                        if entry.name.startswith(".") or (is_run and entry.name == PICTURES):
+                        if entry.name.startswith(".") or entry.name in written:
                             continue
                         if real := self._visit(entry, ancestors):
                             waiting.append((entry.path, (*ancestors, real)))
             except OSError as error:
-                raise UsageError(f"cannot list the folder {folder}: {error.strerror}") from error
+                problem = f"cannot list the folder {folder}: {error.strerror}"
+                if folder == top:
+                    raise UsageError(problem) from error
+                log.warning("%s", problem)
+                self.files.append(folder)  # to get a failed record
 
     def _visit(self, entry: os.DirEntry[str], ancestors: tuple[str, ...]) -> str | None:
         """Take a file, or return the real path of a folder to enter."""
         link = entry.is_symlink()
         real = os.path.realpath(entry.path) if link else os.path.join(ancestors[-1], entry.name)
         is_folder = os.path.isdir(real) if link else entry.is_dir()
-        if is_folder and link and any(Path(ancestor).is_relative_to(real) for ancestor in ancestors):
+        if is_folder and link and loops(real, ancestors):
             self.skipped["link that loops", "links that loop"] += 1
         elif is_folder or self._is_wanted(entry.name):
             if link:
@@ -172,12 +188,17 @@ class _Walk:
         return wanted
 
 
-def _is_run(folder: str) -> bool:
-    return all(os.path.isfile(os.path.join(folder, name)) for name in (HEADER, RECORDS))
+def _written_in(folder: str) -> tuple[str, ...]:
+    """Return the names that are detpost's own. Any two of a run's files tell, since it may have lost one."""
+    is_run = sum(os.path.isfile(os.path.join(folder, name)) for name in (HEADER, RECORDS, LEDGER)) > 1
+    drawn = (PICTURES, CROPS) if os.path.isfile(os.path.join(folder, DRAWN)) else ()
+    return (HEADER, RECORDS, REPORT, PICTURES, *drawn) if is_run else drawn
 
 
 def _inside_a_run(match: str, pattern: str) -> bool:
     """Whether a wildcard, not the user's own words, led into a run's pictures."""
-    if PICTURES in Path(pattern).parts:
-        return False
-    return any(part.name == PICTURES and _is_run(str(part.parent)) for part in (Path(match), *Path(match).parents))
+    names = {PICTURES, CROPS}.difference(Path(pattern).parts)
+    return any(
+        part.name in names and part.name in _written_in(str(part.parent))
+        for part in (Path(match), *Path(match).parents)
+    )

@@ -1,12 +1,10 @@
-"""Naming a run's pictures, and writing a run from results that are already there."""
+"""Writing a run from results that are already there."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from detpost.errors import ImageError
 from detpost.formats.run import PICTURES
 from detpost.jobs.claim import refuse_sources_inside
 from detpost.jobs.journal import Entry, Journal
+from detpost.jobs.naming import free_name
 from detpost.jobs.sources import Sources
 from detpost.jobs.tally import Tally
 from detpost.media.draw import Style, draw
@@ -25,25 +24,14 @@ from detpost.media.images import encode_image, picture_name
 
 log = logging.getLogger("detpost")
 
-_LONGEST_NAME = 255
-
-
-def free_name(wanted: str, key: str, sources: Sources | None) -> str:
-    """Return `wanted`, changed if it is too long or another source's picture has it."""
-    if wanted == key:
-        return key
-    folder, slash, name = wanted.rpartition("/")
-    stem, _, suffix = name.rpartition(".")
-    if len(os.fsencode(name)) > _LONGEST_NAME - 4:
-        stem = f"{stem[:48]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
-    names = (f"{folder}{slash}{stem}{f'~{number}' if number else ''}.{suffix}" for number in count())
-    return next(one for one in names if sources is None or not (one in sources or sources.has_folder(one)))
+__all__ = ["describe_drawing", "describe_sources", "free_name", "rendered", "write_run"]
 
 
 def describe_sources(sources: Sources, out: Path | None) -> dict[str, Any]:
     described = {"root": str(sources.root), "count": len(sources)}
     with suppress(ValueError):  # on another drive
-        described["from_run"] = Path(os.path.relpath(sources.root, out or "runs/1")).as_posix()
+        way = os.path.relpath(os.path.realpath(sources.root), os.path.realpath(out or "runs/1"))
+        described["from_run"] = Path(way).as_posix()
     return described
 
 
@@ -79,6 +67,9 @@ def write_run(
             refuse_sources_inside(out / PICTURES, sources)
     tally = Tally()
     with Journal(out, header, overwrite) as journal:
+        journal.refuse_detected()
+        if sources is not None:
+            journal.refuse_other_sources(sources)
         journal.start(lambda key: Entry(key, None))
         for record, pixels, _ in results:
             name, picture = free_name(picture_name(record.image), record.image, sources), None
