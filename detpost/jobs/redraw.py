@@ -20,16 +20,13 @@ from detpost.core.record import Record
 from detpost.errors import ImageError, UsageError
 from detpost.formats.run import PICTURES, Run
 from detpost.jobs.claim import refuse_sources_inside
-from detpost.jobs.sources import Sources
+from detpost.jobs.sources import CROPS, DRAWN, Sources
 from detpost.jobs.writing import free_name
 from detpost.media.draw import Style, draw
 from detpost.media.images import encode_image, picture_name, read_image
 from detpost.settings import MAX_PIXELS, usable_cores
 
 log = logging.getLogger("detpost")
-
-CROPS = "crops"
-_MANIFEST = ".detpost-drawn"
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def redraw(job: Redraw) -> Iterator[Record]:
         job.out.mkdir(parents=True, exist_ok=True)
         _remove_earlier(job.out)
         results = in_order(lambda record: _files_of(record, job), job.run, usable_cores())
-        with (job.out / _MANIFEST).open("w", encoding="ascii", buffering=1) as manifest, closing(results):
+        with (job.out / DRAWN).open("w", encoding="ascii", buffering=1) as manifest, closing(results):
             for record, files in results:
                 for name, content in files.items():
                     path = job.out / name
@@ -75,7 +72,7 @@ def _is_inside(path: Path, folder: Path) -> bool:
 
 def _remove_earlier(out: Path) -> None:
     """Crops of an earlier drawing would pass for this one's."""
-    with suppress(FileNotFoundError), (out / _MANIFEST).open(encoding="ascii") as manifest:
+    with suppress(FileNotFoundError), (out / DRAWN).open(encoding="ascii") as manifest:
         for line in manifest:
             with suppress(ValueError, TypeError, OSError):
                 name = PurePosixPath(json.loads(line))
