@@ -1,0 +1,167 @@
+"""Bring two sides onto common images, classes and pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from detpost.core.detections import Floats
+from detpost.core.joining import canonical_label, join_images
+from detpost.core.record import Record
+from detpost.core.text import counted
+from detpost.diff.table import Table
+from detpost.errors import UsageError
+from detpost.formats.results import Results
+
+NOMINAL_SIDE = 1000  # stands in where neither side knows a picture's size
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An image that cannot be compared."""
+
+    title: str
+    what: str
+    differs: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Aligned:
+    pairs: list[tuple[Record, Record]]  # by image index
+    problems: list[Problem]
+    tables: tuple[Table, Table]
+    sizes: Floats  # (images, 2); NaN where unknown
+    class_names: list[str]
+    notes: list[str]
+
+
+def align(a: Results, b: Results) -> Aligned:
+    notes: list[str] = []
+    pairs, problems = _paired_records(a, b, notes)
+    known = [next(((one.width, one.height) for one in pair if one.width), (np.nan, np.nan)) for pair in pairs]
+    sizes = np.array(known, float).reshape(-1, 2)
+    sides = [[pair[index] for pair in pairs] for index in (0, 1)]
+    if a.fractions != b.fractions:
+        with_boxes = [len(one.detections) > 0 for one in sides[b.fractions]]
+        if np.isnan(sizes[with_boxes]).any():
+            raise UsageError(f"{(b if b.fractions else a).path} holds fractions of each picture; pass --images FOLDER")
+    elif a.fractions and np.isnan(sizes).any():
+        notes.append(f"picture sizes are unknown, so pixels are those of {NOMINAL_SIDE}x{NOMINAL_SIDE}; see --images")
+        sizes = np.where(np.isnan(sizes), NOMINAL_SIDE, sizes)
+    class_names, numbering = _common_classes(a, b, sides, notes)
+    tables = [
+        _table(records, side, sizes, classes, own_ids, clip=not side.clipped and other.clipped)
+        for records, side, other, (classes, own_ids) in zip(sides, (a, b), (b, a), numbering, strict=True)
+    ]
+    return Aligned(pairs, problems, (tables[0], tables[1]), sizes, class_names, notes)
+
+
+def _by_key(side: Results) -> dict[tuple[str, float], Record]:
+    records = {record.key: record for record in side.records}
+    if len(records) < len(side.records):
+        twice = next(record for record in side.records if records[record.key] is not record)
+        raise UsageError(f"{side.path} holds {twice.title} more than once, so there is no telling which counts")
+    return records
+
+
+def _paired_records(a: Results, b: Results, notes: list[str]) -> tuple[list[tuple[Record, Record]], list[Problem]]:
+    ours, theirs = _by_key(a), _by_key(b)
+    names = join_images(dict.fromkeys(key for key, _ in ours), dict.fromkeys(key for key, _ in theirs))
+    joined = [
+        (one, theirs.pop((names[key], frame), None) if key in names else None) for (key, frame), one in ours.items()
+    ]
+    # A format that leaves out empty pictures may rightly list none at all.
+    blank = any(not side.records and not side.lists_empty for side in (a, b)) and (a.records or b.records)
+    if all(other is None for _, other in joined) and not blank:
+        first = (
+            f"{side.path} has {side.records[0].title}" if side.records else f"{side.path} has none" for side in (a, b)
+        )
+        raise UsageError(f"the two sides have no image in common: {'; '.join(first)}")
+    pairs, problems, assumed = [], [], 0
+    for one, other in sorted([*joined, *((None, one) for one in theirs.values())], key=lambda p: (p[0] or p[1]).key):  # type: ignore[union-attr]
+        present = one or other
+        assert present is not None
+        absent_from, side = ("A", a) if one is None else ("B", b)
+        if (one is None or other is None) and side.lists_empty:
+            unfinished = side.header.get("finished") is False
+            problems.append(Problem(present.title, f"{'not run' if unfinished else 'missing'} in {absent_from}"))
+        elif errors := [f"{name}: {r.error}" for name, r in (("A", one), ("B", other)) if r and r.error is not None]:
+            problems.append(Problem(present.title, "failed in " + "; and in ".join(errors), differs=len(errors) == 1))
+        else:
+            assumed += one is None or other is None
+            nothing = Record(present.image, frame=present.frame)
+            pairs.append((one or nothing, other or nothing))
+    if assumed:
+        notes.append(f"{counted(assumed, 'image')} that one side's format leaves out count as having no boxes there")
+    return pairs, problems
+
+
+def _common_classes(
+    a: Results, b: Results, sides: Sequence[Sequence[Record]], notes: list[str]
+) -> tuple[list[str], list[tuple[dict[int, int], dict[int, int]]]]:
+    """Return the common classes' names, and for each side its ids' common classes and its real ids."""
+    ids = [
+        sorted({*side.names, *np.unique(np.concatenate([[0], *_all_ids(records)])).astype(int).tolist()} - {-1})
+        for side, records in zip((a, b), sides, strict=True)
+    ]
+    shared = {*map(canonical_label, a.names.values())} & {*map(canonical_label, b.names.values())}
+    by_name = bool(a.names and b.names)
+    if by_name and not shared and a.header and b.header:
+        by_name = False
+        notes.append("the sides have no class name in common, so classes are compared by id")
+    for side, other, records in ((a, b, sides[1]), (b, a, sides[0])):
+        if not side.has_ids and side.names and not other.names and any(len(one.detections) for one in records):
+            raise UsageError(f"{side.path} has only class names and {other.path} only ids; pass --names FILE")
+    keys = [
+        {one: (0, canonical_label(side.names.get(one, str(one)))) if by_name else (one, "") for one in own}
+        for side, own in zip((a, b), ids, strict=True)
+    ]
+    common = {key: index for index, key in enumerate(sorted({*keys[0].values(), *keys[1].values()}))}
+    names = {common[key]: str(one) for own in keys for one, key in own.items()}
+    for side, own in ((b, keys[1]), (a, keys[0])):
+        names |= {common[own[one]]: name for one, name in side.names.items()}
+    numbering = []
+    for side, own, others in ((a, keys[0], keys[1]), (b, keys[1], keys[0])):
+        # A side without ids borrows the other's, so that a shift of ids can still be seen.
+        borrowed = {key: one for one, key in others.items()}
+        real = {
+            one: one if side.has_ids else borrowed.get(key, -(10**6) * (1 + common[key])) for one, key in own.items()
+        }
+        numbering.append(({one: common[key] for one, key in own.items()}, real))
+    return [names[index] for index in range(len(common))], numbering
+
+
+def _all_ids(records: Sequence[Record]) -> list[np.ndarray]:
+    return [
+        found.top_classes.ravel() for record in records for found in (record.detections, record.below) if len(found)
+    ]
+
+
+def _table(
+    records: Sequence[Record], side: Results, sizes: Floats, classes: dict[int, int], real: dict[int, int], clip: bool
+) -> Table:
+    parts = [
+        (index, listed, found)
+        for index, record in enumerate(records)
+        for listed, found in ((True, record.detections), (False, record.below))
+        if len(found)
+    ]
+    counts = np.array([len(found) for _, _, found in parts], int)
+    depths = np.array([found.top_classes.shape[1] for _, _, found in parts], int).repeat(counts)
+    ids = np.concatenate([np.empty(0, int), *(found.top_classes.ravel() for _, _, found in parts)])
+    scores = np.concatenate([np.empty(0), *(found.top_scores.ravel() for _, _, found in parts)])
+    owners = np.arange(len(depths)).repeat(depths)
+    further = np.diff(owners, prepend=-1) == 0
+    ids, scores, further, owners = (column[ids >= 0] for column in (ids, scores, further, owners))
+
+    image = np.array([index for index, _, _ in parts], int).repeat(counts)[owners]
+    listed = np.array([listed for _, listed, _ in parts], bool).repeat(counts)[owners]
+    boxes = np.concatenate([np.empty((0, 4)), *(found.boxes for _, _, found in parts)])[owners]
+    extent = np.tile(sizes[image], 2)
+    boxes = boxes * extent if side.fractions else boxes
+    boxes = np.fmin(boxes.clip(0), extent) if clip else boxes
+    known = np.array(list(classes))
+    common, own = (np.array(list(table.values()))[np.searchsorted(known, ids)] for table in (classes, real))
+    # A fixed order, so that the order within a file decides no tie.
+    order = np.lexsort((further, common, -scores, *boxes.T[::-1], image))
+    return Table(image, boxes, scores, common, own, listed, further)[order]

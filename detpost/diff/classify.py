@@ -1,0 +1,164 @@
+"""Pair the boxes of two sides, and say what became of each."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+
+from detpost.core.boxes import overlaps
+from detpost.core.detections import Floats, Ints
+from detpost.diff.match import best_pairs
+from detpost.diff.table import Mask, Table, overlapping
+
+_NMS_MARGIN = 0.07  # an overlap this close under the NMS threshold may land on either side of it
+_SWAPS_AT_MOST = 0.15  # of the matched boxes; more are a drift, not chance
+
+
+class Kind(IntEnum):
+    UNCHANGED = 0
+    MOVED = 1
+    RESCORED = 2
+    RELABELLED = 3
+    LOST = 4
+    GAINED = 5
+    FLICKER = 6
+    SWAPPED = 7
+
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
+
+SERIOUS = (Kind.LOST, Kind.GAINED, Kind.RELABELLED, Kind.MOVED, Kind.RESCORED)
+HARMLESS = (Kind.FLICKER, Kind.SWAPPED)
+
+
+@dataclass(frozen=True)
+class Rules:
+    match_iou: float = 0.5
+    box_tol: float = 2.0
+    box_share: float = 0.02
+    score_tol: float = 0.05
+    threshold: float | None = None
+    box_step: float = 0.0  # the two formats' rounding, in pixels
+    score_steps: tuple[float, float] = (0.0, 0.0)
+    nms_iou: float | None = None  # where both sides are known to use the same
+    may_swap: bool = True  # NMS may have chosen between neighbouring candidates
+    flat_labels: bool = False
+
+    @property
+    def score_slack(self) -> float:
+        return self.score_tol + sum(self.score_steps) / 2 + 1e-9
+
+    def moved(self, a: Floats, b: Floats) -> Mask:
+        sides = np.tile(np.maximum(a[:, 2:] - a[:, :2], b[:, 2:] - b[:, :2]), 2)
+        allowed = np.maximum(self.box_tol, self.box_share * sides) + self.box_step + 1e-9
+        beyond: Mask = np.any(np.abs(a - b) > allowed, axis=1)
+        return beyond
+
+    def mirrored(self) -> "Rules":
+        return replace(self, score_steps=(self.score_steps[1], self.score_steps[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """One entry for each pair and each lone box above the threshold. A row of -1 is no box."""
+
+    kinds: Ints
+    a: Ints
+    b: Ints
+    iou: Floats
+    matched: Mask  # both boxes are above the threshold
+
+    def count(self, *kinds: Kind) -> int:
+        return int(np.isin(self.kinds, kinds).sum())
+
+    def mirrored(self) -> "Outcome":
+        opposite = np.array([{Kind.LOST: Kind.GAINED, Kind.GAINED: Kind.LOST}.get(kind, kind) for kind in Kind])
+        return Outcome(opposite[self.kinds], self.b, self.a, self.iou, self.matched)
+
+
+def classify(a: Table, b: Table, rules: Rules) -> Outcome:
+    # Ties must not be decided by which side is called A, so the content decides who goes first.
+    if _digest(a) > _digest(b):
+        return _classify(b, a, rules.mirrored()).mirrored()
+    return _classify(a, b, rules)
+
+
+def _digest(table: Table) -> bytes:
+    return hashlib.sha256(b"".join(part.tobytes() for part in (table.boxes, table.scores, table.classes))).digest()
+
+
+def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
+    a_above, b_above = (side.above(rules.threshold, step) for side, step in zip((a, b), rules.score_steps, strict=True))
+    i, j, iou = _edges(a, b, a_above, b_above, min(rules.match_iou, rules.nms_iou or 1))
+    gap = np.abs(a.scores[i] - b.scores[j])
+    weights = 1 + iou - np.minimum(gap, 1) / 4
+    same, both, near = a.classes[i] == b.classes[j], a_above[i] & b_above[j], iou >= rules.match_iou
+    steady, further = gap <= rules.score_slack, a.further[i] | b.further[j]
+    a_free, b_free = np.ones(len(a), bool), np.ones(len(b), bool)
+    taken: list[tuple[Ints, Ints]] = []
+
+    def take(wanted: Mask, kind: Kind) -> tuple[Ints, Ints]:
+        edges = np.flatnonzero(wanted & a_free[i] & b_free[j])
+        edges = edges[best_pairs(i[edges], j[edges], weights[edges])]
+        a_free[i[edges]] = b_free[j[edges]] = False
+        taken.append((edges, np.full(len(edges), kind)))
+        return taken[-1]
+
+    edges, kinds = take(near & same & both, Kind.UNCHANGED)
+    moved = rules.moved(a.boxes[i[edges]], b.boxes[j[edges]])
+    kinds[~steady[edges]] = Kind.RESCORED
+    kinds[moved] = Kind.MOVED
+    # Another candidate has its own box and its own, similar score. With the very same score, the box itself moved.
+    rival = same & both & steady & (gap > 0) & rules.may_swap
+    swapped = moved & rival[edges]
+    if by_chance := swapped.sum() <= max(1, _SWAPS_AT_MOST * len(edges)):
+        kinds[swapped] = Kind.SWAPPED
+    take(near & same & steady & ~both & ~further, Kind.FLICKER)
+    take(near & both, Kind.RELABELLED)
+    take(near & same & steady & further, Kind.UNCHANGED if rules.flat_labels else Kind.SWAPPED)
+    if by_chance and rules.nms_iou is not None:
+        take(rival & (iou > rules.nms_iou), Kind.SWAPPED)
+    edges, kinds = take(near & same & ~both & ~further, Kind.LOST)
+    kinds[b_above[j[edges]]] = Kind.GAINED
+
+    edges, kinds = map(np.concatenate, zip(*taken, strict=True))
+    lost, gained = np.flatnonzero(a_free & a_above), np.flatnonzero(b_free & b_above)
+    lone = [
+        np.where(_narrowly_kept(side, rows, above & ~free, rules), Kind.SWAPPED, kind)
+        for side, rows, above, free, kind in (
+            (a, lost, a_above, a_free, Kind.LOST),
+            (b, gained, b_above, b_free, Kind.GAINED),
+        )
+    ]
+    nothing = np.zeros(len(lost) + len(gained))
+    return Outcome(
+        np.concatenate([kinds, *lone]),
+        np.concatenate([i[edges], lost, np.full(len(gained), -1)]),
+        np.concatenate([j[edges], np.full(len(lost), -1), gained]),
+        np.concatenate([iou[edges], nothing]),
+        np.concatenate([both[edges], nothing > 0]),
+    )
+
+
+def _edges(a: Table, b: Table, a_above: Mask, b_above: Mask, least: float) -> tuple[Ints, Ints, Floats]:
+    """Return the overlapping pairs with at least one box above the threshold."""
+    parts = []
+    for a_rows, b_rows in ((a_above, np.ones(len(b), bool)), (~a_above, b_above)):
+        i, j, iou = overlapping(a[a_rows], b[b_rows], least)
+        parts.append((np.flatnonzero(a_rows)[i], np.flatnonzero(b_rows)[j], iou))
+    i, j, iou = map(np.concatenate, zip(*parts, strict=True))
+    return i, j, iou
+
+
+def _narrowly_kept(side: Table, rows: Ints, paired: Mask, rules: Rules) -> Mask:
+    """Tell which lone boxes just escaped a stronger neighbour's NMS, and so may fall to it on the other side."""
+    narrow = np.zeros(len(rows), bool)
+    if rules.nms_iou is not None and rules.may_swap and len(rows):
+        lone, others = side[rows], side[paired]
+        i, j, _ = overlapping(lone, others, rules.nms_iou - _NMS_MARGIN)
+        close = overlaps(lone.boxes[i], others.boxes[j]) <= rules.nms_iou + 0.005
+        narrow[i[close & (lone.classes[i] == others.classes[j]) & (lone.scores[i] <= others.scores[j])]] = True
+    return narrow

@@ -1,0 +1,186 @@
+"""The comparison of two sides, from records to verdict."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from detpost.core.detections import Floats, Ints
+from detpost.core.text import counted
+from detpost.diff import settings
+from detpost.diff.align import NOMINAL_SIDE, Aligned, Problem, align
+from detpost.diff.causes import Cause, find_causes
+from detpost.diff.classify import HARMLESS, SERIOUS, Kind, Outcome, Rules, classify
+from detpost.diff.faults import Scene
+from detpost.diff.table import Table
+from detpost.errors import UsageError
+from detpost.formats.results import Results
+from detpost.settings import parse_size
+
+_ENOUGH_TO_INFER = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    a: Results
+    b: Results
+    aligned: Aligned
+    rules: Rules
+    outcome: Outcome
+    settings: list[settings.Difference]
+    causes: list[Cause]
+    problems: list[Problem]
+    notes: list[str]
+    warnings: list[str]
+    strict: bool
+
+    @property
+    def same(self) -> bool:
+        kinds = (*SERIOUS, *HARMLESS) if self.strict else SERIOUS
+        return not self.outcome.count(*kinds) and not any(problem.differs for problem in self.problems)
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        by_kind = np.bincount(self.outcome.kinds, minlength=len(Kind))
+        counts = {"images": len(self.aligned.pairs), "matched": int(self.outcome.matched.sum())}
+        return counts | {kind.word: int(by_kind[kind]) for kind in (*SERIOUS, *HARMLESS, Kind.UNCHANGED)}
+
+    @cached_property
+    def above(self) -> tuple[Table, Table]:
+        """Each side's boxes that were compared."""
+        a, b = (
+            t[t.above(self.rules.threshold, s)]
+            for t, s in zip(self.aligned.tables, self.rules.score_steps, strict=True)
+        )
+        return a, b
+
+    def column(self, name: str) -> Ints:
+        """Return "image" or "classes" for each entry of the outcome; A's, where there is a box of A."""
+        a, b = (np.append(getattr(table, name), 0) for table in self.aligned.tables)
+        return np.where(self.outcome.a >= 0, a[self.outcome.a], b[self.outcome.b])
+
+    def matched(self, name: str) -> tuple[Floats, Floats]:
+        """Return "scores" or "boxes" of the matched pairs, for A and for B."""
+        (a, b), pairs = self.aligned.tables, self.outcome.matched
+        return getattr(a, name)[self.outcome.a[pairs]], getattr(b, name)[self.outcome.b[pairs]]
+
+
+def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = False) -> Comparison:
+    """`rules` gives the tolerances, and a threshold if the sides' own are to be overruled."""
+    aligned, differences = align(a, b), settings.differences(a, b)
+    notes, problems = list(aligned.notes), [*aligned.problems, *_size_problems(aligned)]
+    if not aligned.pairs and not any(problem.differs for problem in problems):
+        raise UsageError("every image failed on both sides, so there is nothing to compare")
+    rules = _fitted_rules(a, b, rules or Rules(), aligned, differences)
+    if a.has_scores and b.has_scores:
+        rules = replace(rules, threshold=_threshold(a, b, aligned, rules, notes))
+    else:
+        notes.append(f"{'B' if a.has_scores else 'A'} has no scores, so only boxes and classes are compared")
+        rules = replace(rules, score_tol=np.inf, may_swap=False)
+    outcome = classify(*aligned.tables, rules)
+    causes = find_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
+    causes = causes or _plain_causes(a, b, aligned, outcome, differences)
+
+    warnings = []
+    if not len(outcome.kinds) and aligned.pairs:
+        warnings.append("neither side has any box, so this comparison shows nothing")
+    if both_failed := sum(not problem.differs for problem in problems):
+        warnings.append(f"{counted(both_failed, 'image')} failed on both sides and could not be compared")
+    notes += _unseen_flicker(a, b, aligned, outcome, rules)
+    return Comparison(a, b, aligned, rules, outcome, differences, causes, problems, notes, warnings, strict)
+
+
+def _size_problems(aligned: Aligned) -> list[Problem]:
+    return [
+        Problem(one.title, f"is {one.width}x{one.height} in A and {other.width}x{other.height} in B")
+        for one, other in aligned.pairs
+        if one.width and other.width and (one.width, one.height) != (other.width, other.height)
+    ]
+
+
+def _fitted_rules(
+    a: Results, b: Results, rules: Rules, aligned: Aligned, differences: list[settings.Difference]
+) -> Rules:
+    longest = float(np.nanmax(aligned.sizes, initial=NOMINAL_SIDE))
+    ious = {side.section("settings").get("iou") for side in (a, b) if side.header}
+    without_nms = all(
+        settings.card_part(side, "output").get("nms") is False and not side.section("baked").get("nms")
+        for side in (a, b)
+    )
+    ours = all(settings.card_part(side, "output").get("nms") is not False for side in (a, b))
+    iou = ious.pop() if len(ious) == 1 and ours else None
+    return replace(
+        rules,
+        box_step=sum(side.box_step * (longest if side.fractions else 1) for side in (a, b)) / 2,
+        score_steps=(a.score_step, b.score_step),
+        nms_iou=iou if isinstance(iou, float) and iou > 0 else None,
+        may_swap=not without_nms and not any(one.changes_boxes for one in differences),
+        flat_labels=a.flat_labels or b.flat_labels,
+    )
+
+
+def _own_threshold(side: Results, table: Table) -> float | None:
+    baked = side.section("baked").get("conf")
+    if side.conf is not None:
+        return max(side.conf, baked) if isinstance(baked, float) else side.conf
+    # Records on their own tell it roughly: it lies between their `below` boxes and the others.
+    return float(table.scores[~table.listed].max()) if not table.listed.all() else None
+
+
+def _threshold(a: Results, b: Results, aligned: Aligned, rules: Rules, notes: list[str]) -> float | None:
+    own = [_own_threshold(side, table) for side, table in zip((a, b), aligned.tables, strict=True)]
+    threshold = max((value for value in (*own, rules.threshold) if value is not None), default=None)
+    if a.conf is not None and b.conf is not None and own[0] != own[1]:
+        notes.append(f"the thresholds differ (A {own[0]:g}, B {own[1]:g}); compared at {threshold:g}")
+    for name, known, table, other in zip("AB", own, aligned.tables, aligned.tables[::-1], strict=True):
+        lowest = np.sort(table.scores[table.above(None, 0)])[:_ENOUGH_TO_INFER]
+        if known is not None or len(lowest) < _ENOUGH_TO_INFER or lowest[4] - lowest[0] > rules.score_tol:
+            continue
+        # Many scores that end abruptly where the other side's go on show a threshold, unless the scores have drifted.
+        edge = float(lowest[0]) - max(rules.score_steps) / 2 - 1e-9
+        if (other.above(threshold, 0) & (other.scores < edge - rules.score_tol)).sum() >= 5:
+            trial = classify(*aligned.tables, replace(rules, threshold=edge))
+            drift = aligned.tables[0].scores[trial.a[trial.matched]] - aligned.tables[1].scores[trial.b[trial.matched]]
+            if not len(drift) or np.median(np.abs(drift)) <= rules.score_tol / 2:
+                threshold = edge
+                notes.append(f"{name} states no threshold, but its scores end at {lowest[0]:.3g}; compared from there")
+    return threshold
+
+
+def _input_sizes(a: Results, b: Results) -> list[tuple[int, int]]:
+    return [parse_size(size) for side in (a, b) if (size := settings.card_part(side, "input").get("size"))]
+
+
+def _plain_causes(
+    a: Results, b: Results, aligned: Aligned, outcome: Outcome, differences: list[settings.Difference]
+) -> list[Cause]:
+    """Causes that the records state themselves, and that cannot be undone without the model."""
+    serious = np.isin(outcome.kinds, SERIOUS)
+    if not (changes := int(serious.sum())):
+        return []
+    turned = np.array([p.width != p.height and (p.width, p.height) == (q.height, q.width) for p, q in aligned.pairs])
+    first, second = (np.append(turned[table.image], False) for table in aligned.tables)
+    if (there := int((serious & (first[outcome.a] | second[outcome.b])).sum())) * 2 > changes:
+        what = f"width and height are swapped in {counted(int(turned.sum()), 'image')}"
+        return [Cause("orientation", what, "the EXIF orientation is honoured on one side only", there, changes)]
+    decisive = [one for one in differences if one.changes_boxes]
+    if decisive and settings.same_model(a, b):
+        what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"
+        return [Cause("settings", what, "run both sides with the same options", changes, changes)]
+    return []
+
+
+def _unseen_flicker(a: Results, b: Results, aligned: Aligned, outcome: Outcome, rules: Rules) -> list[str]:
+    notes = []
+    for name, side, blind, table, rows in (
+        ("B", b, aligned.tables[1], aligned.tables[0], outcome.a[(outcome.kinds == Kind.LOST) & (outcome.b < 0)]),
+        ("A", a, aligned.tables[0], aligned.tables[1], outcome.b[(outcome.kinds == Kind.GAINED) & (outcome.a < 0)]),
+    ):
+        limit = rules.threshold
+        if limit is None or not side.has_scores or (blind.scores <= limit).any() or (side.floor or limit) < limit:
+            continue
+        if near := int((table.scores[rows] <= limit + rules.score_tol).sum()):
+            notes.append(
+                f"{near:,} of the lost or gained boxes may be flicker: {name} has no boxes below the threshold"
+            )
+    return notes
