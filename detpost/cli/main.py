@@ -13,6 +13,7 @@ import click
 from detpost import __version__
 from detpost.cli import console
 from detpost.cli.detect import detect
+from detpost.cli.diff import diff
 from detpost.cli.doctor import doctor
 from detpost.cli.draw import draw
 from detpost.cli.export import export
@@ -53,7 +54,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, draw, export, doctor, inspect):
+for command in (detect, post, diff, draw, export, doctor, inspect):
     cli.add_command(command)
 
 

@@ -125,6 +125,25 @@ style = together(
 )
 
 
+foreign_formats = together(
+    option("Other formats", "--images", "PATH", "The pictures, where a format lacks their sizes or names.", type=PATH),
+    option("Other formats", "--names", "FILE", "Class names, for a side that has only ids; or coco80, coco91."),
+)
+
+
+def read_class_names(names: str | None) -> Any:
+    from detpost.core.labels import read_names
+    from detpost.model.catalog import label_list
+
+    return None if names is None else (None if Path(names).exists() else label_list(names)) or read_names(Path(names))
+
+
+def read_foreign(path: Path, images: Path | None, names: str | None) -> Any:
+    from detpost.formats.recognise import read_results
+
+    return read_results(path, images=images, names=read_class_names(names))
+
+
 def take_style(options: dict[str, Any]) -> Any:
     """Remove the drawing options from a command's keywords, and return them as a checked Style."""
     from detpost.media.draw import Style, check_style

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from detpost.errors import FormatError
@@ -25,6 +26,12 @@ def _escaped(match: re.Match[str]) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def aligned_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lay out rows with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:

@@ -152,7 +152,8 @@ def _table(
     scores = np.concatenate([np.empty(0), *(found.top_scores.ravel() for _, _, found in parts)])
     owners = np.arange(len(depths)).repeat(depths)
     further = np.diff(owners, prepend=-1) == 0
-    ids, scores, further, owners = (column[ids >= 0] for column in (ids, scores, further, owners))
+    used = ids >= 0
+    ids, scores, further, owners = ids[used], scores[used], further[used], owners[used]
 
     image = np.array([index for index, _, _ in parts], int).repeat(counts)[owners]
     listed = np.array([listed for _, listed, _ in parts], bool).repeat(counts)[owners]

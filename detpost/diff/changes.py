@@ -80,7 +80,8 @@ def image_changes(comparison: Comparison, images: Ints) -> Iterator[ImageChanges
         ]
         changes.sort(key=lambda change: [box.box for box in (change.a, change.b) if box])
         width, height = aligned.sizes[image]
-        yield ImageChanges(*aligned.pairs[image], None if np.isnan(width) else (int(width), int(height)), changes)
+        one, other = aligned.pairs[image]
+        yield ImageChanges(one, other, None if np.isnan(width) else (int(width), int(height)), changes)
 
 
 def _box(comparison: Comparison, side: int, row: int) -> Box | None:

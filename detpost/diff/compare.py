@@ -79,7 +79,9 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
         rules = replace(rules, score_tol=np.inf, may_swap=False)
     outcome = classify(*aligned.tables, rules)
     causes = find_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
-    causes = causes or _plain_causes(a, b, aligned, outcome, differences)
+    causes = causes or _turned_pictures(aligned, outcome)
+    if stated := _settings_cause(a, b, outcome, differences):
+        causes = stated + [cause for cause in causes if cause.kind != "missing-nms"]
 
     warnings = []
     if not len(outcome.kinds) and aligned.pairs:
@@ -151,10 +153,8 @@ def _input_sizes(a: Results, b: Results) -> list[tuple[int, int]]:
     return [parse_size(size) for side in (a, b) if (size := settings.card_part(side, "input").get("size"))]
 
 
-def _plain_causes(
-    a: Results, b: Results, aligned: Aligned, outcome: Outcome, differences: list[settings.Difference]
-) -> list[Cause]:
-    """Causes that the records state themselves, and that cannot be undone without the model."""
+def _turned_pictures(aligned: Aligned, outcome: Outcome) -> list[Cause]:
+    """A model finds other things in a picture that lies on its side, so only the sizes show this."""
     serious = np.isin(outcome.kinds, SERIOUS)
     if not (changes := int(serious.sum())):
         return []
@@ -163,11 +163,15 @@ def _plain_causes(
     if (there := int((serious & (first[outcome.a] | second[outcome.b])).sum())) * 2 > changes:
         what = f"width and height are swapped in {counted(int(turned.sum()), 'image')}"
         return [Cause("orientation", what, "the EXIF orientation is honoured on one side only", there, changes)]
-    decisive = [one for one in differences if one.changes_boxes]
-    if decisive and settings.same_model(a, b):
-        what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"
-        return [Cause("settings", what, "run both sides with the same options", changes, changes)]
     return []
+
+
+def _settings_cause(a: Results, b: Results, outcome: Outcome, differences: list[settings.Difference]) -> list[Cause]:
+    changes, decisive = outcome.count(*SERIOUS), [one for one in differences if one.changes_boxes]
+    if not (changes and decisive and settings.same_model(a, b)):
+        return []
+    what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"
+    return [Cause("settings", what, "an option or a card differs between the two commands", changes, changes)]
 
 
 def _unseen_flicker(a: Results, b: Results, aligned: Aligned, outcome: Outcome, rules: Rules) -> list[str]:

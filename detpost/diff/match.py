@@ -23,12 +23,12 @@ def best_pairs(i: Ints, j: Ints, weights: Floats) -> Ints:
     groups = connected_components(graph, directed=False)[1][rows]
     order = groups.argsort(kind="stable")
     edges, groups = contested[order], groups[order]
-    rows, columns = (_numbered_within(groups, ends[order]) for ends in (rows, columns))
+    places = [_numbered_within(groups, ends[order]) for ends in (rows, columns)]
     starts = np.flatnonzero(np.diff(groups, prepend=-1))
-    shapes = zip(*((np.maximum.reduceat(ends, starts) + 1).tolist() for ends in (rows, columns)), strict=True)
+    shapes = zip(*((np.maximum.reduceat(ends, starts) + 1).tolist() for ends in places), strict=True)
     chosen = [np.flatnonzero(alone)]
     for start, stop, shape in zip(starts.tolist(), [*starts[1:].tolist(), len(edges)], shapes, strict=True):
-        cells = rows[start:stop], columns[start:stop]
+        cells = places[0][start:stop], places[1][start:stop]
         gains, which = np.zeros(shape), np.full(shape, -1)
         gains[cells], which[cells] = weights[edges[start:stop]], edges[start:stop]
         chosen.append(which[linear_sum_assignment(gains, maximize=True)])

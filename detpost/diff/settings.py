@@ -56,7 +56,7 @@ def card_part(side: Results, part: str) -> dict[str, Any]:
 def _facts(side: Results) -> dict[tuple[str, str], Any]:
     model, devices = side.section("model"), side.section("devices")
     decoding = {key: value for key, value in card_part(side, "output").items() if key != "tensors"}
-    topics = {
+    topics: dict[str, dict[str, Any]] = {
         "model": {"name": model.get("name"), "sha256": str(model.get("sha256"))[:12], "weights": model.get("external")},
         "preprocessing": {key: value for key, value in card_part(side, "input").items() if key != "extra"},
         "decoding": {"layout": side.section("card").get("layout")} | decoding,

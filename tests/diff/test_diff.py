@@ -1,0 +1,185 @@
+import json
+from itertools import permutations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detpost.diff.match import best_pairs
+from tests import graphs
+
+NAMES = ["cat", "dog", "fox", "sofa"]
+KINDS = ("lost", "gained", "relabelled", "moved", "rescored", "flicker", "swapped")
+DOG = [100, 100, 200, 300]
+
+
+def box(corners=DOG, score=0.9, class_id=1, label=None, **more):
+    return {"box": corners, "score": score, "class_id": class_id, "label": label or NAMES[class_id], **more}
+
+
+def record(*boxes, image="a.jpg", below=(), size=(640, 480)):
+    return {"image": image, "width": size[0], "height": size[1], "detections": list(boxes), "below": list(below)}
+
+
+@pytest.fixture
+def diff(cli, tmp_path):
+    """Compare two lists of records. A threshold makes a side a run folder."""
+
+    def call(a, b, *flags, conf=(0.25, 0.25), text=False):
+        for name, records, threshold in zip("AB", (a, b), conf, strict=True):
+            (tmp_path / name).mkdir(exist_ok=True)
+            (tmp_path / name / "detections.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
+            (tmp_path / name / "run.json").unlink(missing_ok=True)
+            if threshold:
+                header = {"format": 1, "settings": {"conf": threshold, "floor": threshold / 2, "iou": 0.45}}
+                (tmp_path / name / "run.json").write_text(json.dumps(header))
+        done = cli("diff", "A", "B", *flags, *([] if text else ["--json"]))
+        if not text and done.status < 2:
+            done.json = json.loads(done.out)
+            done.changes = {kind: done.json[kind] for kind in KINDS if done.json[kind]}
+        return done
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("b", "changes", "status"),
+    [
+        (record(box([102, 96, 200, 300], 0.85)), {}, 0),  # each exactly at its tolerance
+        (record(box([103, 100, 200, 300])), {"moved": 1}, 1),
+        (record(box(score=0.8)), {"rescored": 1}, 1),
+        (record(box(class_id=0)), {"relabelled": 1}, 1),
+        (record(), {"lost": 1}, 1),
+        (record(box([400, 100, 500, 300])), {"lost": 1, "gained": 1}, 1),
+        (record(box([106, 95, 204, 310], 0.89)), {"swapped": 1}, 0),
+    ],
+)
+def test_each_kind_of_change(diff, b, changes, status):
+    done = diff([record(box())], [b])
+    assert (done.changes, done.status, done.json["same"], done.json["causes"] * bool(b["detections"])) == (
+        changes,
+        status,
+        not status,
+        [],
+    )
+
+
+def test_below_tells_flicker_from_loss(diff):
+    a = [record(box(score=0.26))]
+    flicker = diff(a, [record(below=[box(score=0.24)])])
+    assert (flicker.changes, flicker.status) == ({"flicker": 1}, 0)
+    assert diff(a, [record(below=[box(score=0.24)])], "--strict").status == 1
+    assert diff(a, [record(below=[box(score=0.24)])], conf=(None, None)).changes == {"flicker": 1}
+    sunk = diff(a, [record(below=[box(score=0.15)])], text=True)
+    assert sunk.status == 1 and "- dog: 26%  (left: 100  right: 200  top: 100  bottom: 300)  [15% in B]" in sunk.out
+
+
+def test_a_box_that_nms_kept_narrowly_is_swapped(diff):
+    assert diff([record(box(), box([140, 100, 240, 300], 0.5))], [record(box())]).changes == {"swapped": 1}
+
+
+def test_many_moved_boxes_are_not_put_down_to_nms(diff):
+    a, b = (
+        [record(box(corners, score), image=f"{n}.jpg") for n in range(4)]
+        for corners, score in ((DOG, 0.9), ([110, 90, 205, 300], 0.89))
+    )
+    assert diff(a, b).changes == {"moved": 4}
+
+
+def test_the_higher_threshold_counts_and_is_told(diff):
+    done = diff([record(box(), box([0, 0, 50, 50], 0.01))], [record(box())], conf=(0.001, 0.25))
+    assert done.status == 0 and done.json["notes"] == ["the thresholds differ (A 0.001, B 0.25); compared at 0.25"]
+
+
+def test_an_unstated_threshold_is_inferred_only_from_many_scores(diff):
+    a = [record(box(score=score), image=f"{n}.jpg") for n, score in enumerate(np.linspace(0.01, 0.99, 200).round(4))]
+    b = [one | {"detections": [d for d in one["detections"] if d["score"] > 0.4]} for one in a]
+    assert diff(a, b, conf=(None, None)).status == 0
+    assert diff(a[70:90], b[70:90], conf=(None, None)).changes == {"lost": 10}
+
+
+def test_classes_meet_by_name_whatever_their_ids(diff):
+    assert diff([record(box(class_id=3))], [record(box(class_id=63, label="Couch"))]).status == 0
+
+
+def test_matching_is_optimal_where_greed_is_not(diff):
+    a, b = ([box([x, 0, x + 100, 100]) for x in lefts] for lefts in ((100, 130), (110, 75)))
+    assert diff([record(*a)], [record(*b)]).json["matched"] == 2
+
+
+@given(st.integers(0, 10**6))
+def test_best_pairs_reaches_the_greatest_weight(seed):
+    rng = np.random.default_rng(seed)
+    table = rng.integers(1, 5, (5, 5)) * (rng.random((5, 5)) < 0.35)
+    i, j = table.nonzero()
+    chosen = best_pairs(i, j, table[i, j].astype(float))
+    assert len(set(i[chosen])) == len(set(j[chosen])) == len(chosen)
+    assert table[i, j][chosen].sum() == max(table[range(5), order].sum() for order in permutations(range(5)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_neither_order_nor_side_matters_even_with_ties(diff, seed):
+    rng = np.random.default_rng(seed)
+
+    def crowd():
+        corners = rng.integers(0, 4, (25, 2)) * 10
+        return [
+            box([*one, one[0] + 50, one[1] + 50], rng.choice([0.3, 0.9]), int(rng.integers(2)))
+            for one in corners.tolist()
+        ]
+
+    a, b = crowd(), crowd()
+    forward, backward = diff([record(*a)], [record(*b)]).json, diff([record(*b[::-1])], [record(*a[::-1])]).json
+    backward["lost"], backward["gained"] = backward["gained"], backward["lost"]
+    assert [forward[key] for key in ("matched", *KINDS)] == [backward[key] for key in ("matched", *KINDS)]
+
+
+def test_an_extra_box_around_a_matched_one_is_a_duplicate(diff):
+    assert "[duplicate]" in diff([record(box())], [record(box(), box([20, 20, 400, 400], 0.5))], text=True).out
+
+
+def test_nothing_passes_on_nothing(diff):
+    one, two, failed = record(box()), record(image="b.jpg"), {"image": "b.jpg", "error": "cut short"}
+    for b, words in (([one], "missing in B"), ([one, failed], "failed in B: cut short")):
+        done = diff([one, two], b, "--max-lost", "50%", text=True)
+        assert done.status == 1 and f"== b.jpg\n! {words}" in done.out
+    apart = diff([one], [two])
+    assert apart.status == 2 and "no image in common" in apart.err
+    assert "neither side has any box" in diff([two], [two]).err
+    assert diff([failed], [failed]).status == diff([one, one], [one]).status == 2
+
+
+def test_gates(diff):
+    a = [record(box(class_id=int(n > 0)), image=f"{n}.jpg") for n in range(50)]
+    b = [record(image="0.jpg"), *a[1:]]
+    limits = {"2%": 0, "1.9%": 1, "1": 0, "0": 1, "dog=0": 0, "cat=0": 1, "*=50%": 1, "0.5": 2, "dgo=1": 2}
+    assert {limit: diff(a, b, "--max-lost", limit).status for limit in limits} == limits
+
+
+def test_names_stay_text_in_markdown(diff):
+    hostile = box(label="a|b <img> ```")
+    page = diff([record(hostile, box([0, 0, 9, 9]))], [record(box([0, 0, 9, 9]))], "--markdown", "-", text=True).out
+    assert "| a&#124;b &#60;img&#62; &#96;&#96;&#96; | 1 | . | 1 |" in page and "\n````diff\n" in page
+
+
+def test_without_arguments_the_last_two_runs_are_compared_and_settings_come_first(cli, picture, model):
+    for flags in (["--conf", 0.7], [], ["--resize", "stretch"]):
+        cli(picture(), "-m", model, *flags)
+    done = cli("diff")
+    assert done.status == 1 and done.out.splitlines()[2] == "preprocessing: resize letterbox -> stretch"
+    assert json.loads(cli("diff", "--json").out)["causes"][0]["kind"] == "settings"
+    assert "one of the inputs" in cli("diff", "--html", "runs/3/report.txt").err
+
+
+def test_a_changed_winner_of_nms_is_swapped(cli, picture, tmp_path):
+    for name, scores in (("a", (0.8, 0.79)), ("b", (0.78, 0.81))):
+        planted = [((8, 20, 24, 40), 1, scores[0]), ((10, 21, 27, 42), 1, scores[1])]
+        cli(picture(), "-m", graphs.yolov8_model(tmp_path / f"{name}.onnx", planted), "-o", name)
+    assert cli("diff", "a", "b").out.count("same: 1 swapped") == 1
+
+
+def test_float16_finds_the_same_objects(cli, corpus):
+    job = corpus / "photos", "-m", corpus / "models/yolov8n-fp32.onnx", "--no-images"
+    cli(*job), cli(*job, "--half")
+    assert cli("diff").status == 0
