@@ -1,0 +1,160 @@
+"""A comparison as one HTML page. Each part has a budget in bytes, and together they stay near 3 MB."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detpost.core.detections import Ints
+from detpost.core.text import counted
+from detpost.diff import changes
+from detpost.diff.changes import Box, Change, ImageChanges
+from detpost.diff.classify import HARMLESS, SERIOUS, Kind
+from detpost.diff.compare import Comparison
+from detpost.errors import ImageError
+from detpost.formats.report import box_line
+from detpost.media.pages import Thumbnail, build_page, shown, thumbnail, within
+
+MOST_IMAGES, MOST_BOXES, MOST_POINTS, MOST_CLASSES, MOST_PROBLEMS = 40, 300, 4_000, 500, 200
+_PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 800_000, 100_000
+_POINTS_BYTES, _CLASSES_BYTES, _LIST_BYTES = 200_000, 80_000, 25_000
+_LABEL, _SENTENCE = 80, 600  # characters
+_KINDS = (*SERIOUS, *HARMLESS, Kind.UNCHANGED)
+
+
+def page(comparison: Comparison, verdict: str, images: Path | None = None) -> str:
+    """Pictures are looked for in `images`, then in the folders that the two sides were run on."""
+    sides = comparison.a, comparison.b
+    folders = list(dict.fromkeys(filter(None, (images, *(side.source_root for side in sides)))))
+    ranked, classes, problems = changes.ranked_images(comparison), changes.by_class(comparison), comparison.problems
+    lists: dict[str, list[Any]] = {
+        "settings": [[shown(text) for text in (one.topic, one.name, one.a, one.b)] for one in comparison.settings],
+        "warnings": [shown(text, _SENTENCE) for text in comparison.warnings],
+        "notes": [shown(text, _SENTENCE) for text in comparison.notes],
+    }
+    scored = all(side.has_scores for side in sides)
+    worst = within(_images(comparison, ranked[:MOST_IMAGES]), _BOXES_BYTES)
+    for image, index in zip(worst, ranked.tolist(), strict=False):
+        image |= _background(comparison, index, image["sizes"], folders)
+    data: dict[str, Any] = {name: within(items, _LIST_BYTES) for name, items in lists.items()} | {
+        "verdict": shown(verdict, _SENTENCE),
+        "same": comparison.same,
+        "sides": [[shown(str(side.path)), side.format] for side in sides],
+        "threshold": comparison.rules.threshold,
+        "kinds": [kind.word for kind in _KINDS],
+        "counts": comparison.counts,
+        "statistics": changes.statistics(comparison),
+        "causes": [
+            {"detail": shown(one.detail, _SENTENCE), "bug": one.bug, "explains": one.explains, "of": one.of}
+            | {"left": one.left}
+            for one in comparison.causes
+        ],
+        "problems": within(([shown(one.title), shown(one.what)] for one in problems[:MOST_PROBLEMS]), _LIST_BYTES),
+        "classes": within(
+            (row | {"label": shown(str(row["label"]), _LABEL)} for row in classes[:MOST_CLASSES]), _CLASSES_BYTES
+        ),
+        "points": within(_points(comparison, ranked[: len(worst)]), _POINTS_BYTES) if scored else [],
+        "scored": scored,
+        "images": worst,
+    }
+    data["totals"] = {name: len(items) for name, items in lists.items()} | {
+        "problems": len(problems),
+        "classes": len(classes),
+        "points": len(comparison.outcome.kinds) if scored else 0,
+        "images": len(ranked),
+    }
+    if blank := sum(image["picture"] is None and not image["frame"] for image in worst):
+        data["missing"] = (
+            f"No picture was found for {counted(blank, 'image')}, so the boxes are drawn on a blank field. "
+            "Pass the pictures' folder with --images."
+        )
+    return build_page(__package__, "page", f"detpost diff: {verdict}", data)
+
+
+def _points(comparison: Comparison, on_page: Ints) -> Iterator[list[Any]]:
+    """Yield A's score, B's (None for no box), the kind, the label and the image's place on the page, or -1."""
+    outcome, tables = comparison.outcome, comparison.aligned.tables
+    # In a scattered order, so that any beginning of it is a fair sample.
+    order = np.argsort(np.arange(len(outcome.kinds)) * 0.6180339887 % 1)[:MOST_POINTS]
+    places = {image: place for place, image in enumerate(on_page.tolist())}
+    classes, images = comparison.column("classes"), comparison.column("image")
+    for at in order.tolist():
+        rows = outcome.a[at], outcome.b[at]
+        scores = [None if row < 0 else round(float(t.scores[row]), 3) for t, row in zip(tables, rows, strict=True)]
+        label = shown(comparison.aligned.class_names[classes[at]], _LABEL)
+        yield [*scores, Kind(outcome.kinds[at]).word, label, places.get(images[at], -1)]
+
+
+def _images(comparison: Comparison, indices: Ints) -> Iterator[dict[str, Any]]:
+    for image in changes.image_changes(comparison, indices):
+        places = sorted(range(len(image.changes)), key=lambda at: _urgency(image.changes[at]))[:MOST_BOXES]
+        kept = within((_change(comparison, image.changes[at]) for at in places), _IMAGE_BOXES_BYTES)
+        yield {
+            "title": shown(image.a.title),
+            "sizes": _sizes(image),
+            "changes": [change for _, change in sorted(zip(places, kept, strict=False))],
+            "total": len(image.changes),
+        }
+
+
+def _urgency(change: Change) -> tuple[bool, bool, float]:
+    score = max(box.score for box in (change.a, change.b) if box)
+    return change.kind == Kind.UNCHANGED, change.kind in HARMLESS, -score
+
+
+def _sizes(image: ImageChanges) -> list[tuple[int, int] | None]:
+    return [(one.width, one.height) if one.width else image.size_wh for one in (image.a, image.b)]
+
+
+def _change(comparison: Comparison, change: Change) -> dict[str, Any]:
+    threshold = comparison.rules.threshold
+    lone = threshold is not None and not comparison.outcome.matched[change.entry]
+    boxes: list[dict[str, Any] | None] = []
+    for box, other, side in ((change.a, change.b, comparison.a), (change.b, change.a, comparison.b)):
+        below = bool(lone and box and other and box.score < other.score and box.score <= (threshold or 0))
+        boxes.append(_box(box, side.has_scores) | ({"below": True} if below else {}) if box else None)
+    remarks = [f"IoU {change.iou:.2f}"] * (change.kind in (Kind.MOVED, Kind.SWAPPED) and bool(change.iou))
+    return {"kind": change.kind.word, "boxes": boxes, "remarks": remarks + ["duplicate"] * bool(change.duplicate)}
+
+
+def _box(box: Box, scored: bool) -> dict[str, Any]:
+    label = shown(box.label, _LABEL)
+    return {
+        "label": label,
+        "score": f"{box.score:.0%}" if scored else "",
+        "edges": [round(edge, 1) for edge in box.box],
+        "line": box_line(label, box.score, box.box),
+    }
+
+
+def _background(
+    comparison: Comparison, index: int, sizes: list[tuple[int, int] | None], folders: list[Path]
+) -> dict[str, Any]:
+    records = comparison.aligned.pairs[index]
+    if records[0].frame is not None:
+        return {"picture": None, "frame": True, "blank": "video frames are not embedded"}
+    # Sizes that only stand in for unknown ones say nothing of the picture.
+    stated = [(one.width, one.height) for one in records if one.width]
+    try:
+        found = _picture(folders, list(dict.fromkeys(one.image for one in records)), stated)
+    except ImageError as error:
+        return {"picture": None, "frame": False, "blank": shown(str(error))}
+    sizes = [size or found.size_wh for size in sizes]
+    fits = [not stated or size == found.size_wh for size in sizes]
+    return {"picture": found.url, "frame": False, "sizes": sizes, "fits": fits}
+
+
+def _picture(folders: list[Path], keys: list[str], sizes: list[tuple[int, int]]) -> Thumbnail:
+    failures = []
+    for folder in folders:
+        for key in keys:
+            try:
+                found = thumbnail(folder, key, _PICTURE_BYTES)
+            except ImageError as error:
+                failures.append(error)
+                continue
+            if not sizes or found.size_wh in sizes:
+                return found
+            failures.append(ImageError("the file is {}x{}, not {}x{}".format(*found.size_wh, *sizes[0])))
+    raise failures[0] if failures else ImageError("the pictures' folder is not known")

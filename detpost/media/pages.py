@@ -1,0 +1,96 @@
+"""Self-contained HTML pages: data, pictures, style and script in one file that can load nothing else."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path, PureWindowsPath
+from string import Template
+from typing import Any, TypeVar
+
+import cv2
+
+from detpost.core.text import escape
+from detpost.errors import ImageError
+from detpost.media.images import read_image
+
+Item = TypeVar("Item")
+
+_SIDES_AND_QUALITIES = ((720, 65), (640, 50), (512, 45), (400, 40), (256, 40), (96, 30))
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    url: str  # a data: URL
+    size_wh: tuple[int, int]  # of the upright original
+
+
+def build_page(package: str, name: str, title: str, data: Mapping[str, Any]) -> str:
+    """Join a package's `name`.html (the body), .css and .js with the shared ones. The script finds `data` as DATA."""
+    style, script = (_asset(__package__, f"pages.{kind}") + _asset(package, f"{name}.{kind}") for kind in ("css", "js"))
+    policy = (
+        f"default-src 'none'; img-src data:; style-src {source_hash(style)}; script-src {source_hash(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    return Template(_asset(__package__, "pages.html")).substitute(
+        policy=policy,
+        title=html.escape(shown(title)),
+        style=style,
+        body=_asset(package, f"{name}.html"),
+        data=_embedded(data),
+        script=script,
+    )
+
+
+def source_hash(text: str) -> str:
+    """Return what allows this inline script or style in a Content-Security-Policy."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def shown(text: str, most: int = 200) -> str:
+    """Make a user's text printable and short. The middle goes, since names tend to differ at their ends."""
+    return escape(text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) :]}")
+
+
+def within(items: Iterable[Item], most_bytes: int) -> list[Item]:
+    """Return the first items, as many as take up `most_bytes` of a page."""
+    kept = []
+    for item in items:
+        most_bytes -= len(_embedded(item)) + 1
+        if most_bytes < 0:
+            break
+        kept.append(item)
+    return kept
+
+
+def thumbnail(folder: Path, key: str, most_bytes: int) -> Thumbnail:
+    """Shrink the picture `key` of `folder` to fit `most_bytes`. Pages get passed on, so nothing outside is read."""
+    try:
+        # Checked before resolving too, since on Windows even looking at \\host\share reaches that host.
+        rooted = PureWindowsPath(key).root and not (folder / key).is_relative_to(folder.absolute())
+        if rooted or not (path := (folder / key).resolve()).is_relative_to(folder.resolve()):
+            raise ImageError("the file lies outside the pictures' folder")
+        pixels = read_image(path)
+    except (OSError, ValueError, RuntimeError) as error:  # a NUL, a lone surrogate or a loop of links
+        raise ImageError("no file can have this name") from error
+    height, width = pixels.shape[:2]
+    for side, quality in _SIDES_AND_QUALITIES:
+        scale = min(1, side / max(width, height))
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        small = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+        encoded = base64.b64encode(cv2.imencode(".webp", small, (cv2.IMWRITE_WEBP_QUALITY, quality))[1].tobytes())
+        if len(encoded) <= most_bytes:
+            break
+    return Thumbnail(f"data:image/webp;base64,{encoded.decode()}", (width, height))
+
+
+def _asset(package: str, name: str) -> str:
+    return files(package).joinpath(name).read_text(encoding="utf-8")
+
+
+def _embedded(data: Any) -> str:
+    # Without a "<" nothing can end the script element, and ASCII can hold even a lone surrogate.
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
