@@ -45,6 +45,7 @@ def join_labels(left: Mapping[int, str], right: Mapping[int, str]) -> dict[int, 
 def join_images(left_keys: Iterable[str], right_keys: Iterable[str]) -> dict[str, str]:
     """Pair keys one to one: by path, then by the longest shared end of the path, then likewise without extensions.
 
+    Last, stems that are numbers join by value, as COCO's image 397133 is 000000397133.jpg.
     What is ambiguous stays unpaired. Neither the order of the keys nor the side matters.
     """
     lefts, rights = dict.fromkeys(left_keys), dict.fromkeys(right_keys)
@@ -52,7 +53,20 @@ def join_images(left_keys: Iterable[str], right_keys: Iterable[str]) -> dict[str
     for stems in (False, True):
         if len(joined) < min(len(lefts), len(rights)):
             _join_tails({key: _parts(key, stems) for key in lefts}, {key: _parts(key, stems) for key in rights}, joined)
+    if len(joined) < min(len(lefts), len(rights)):
+        ours, theirs, taken = _by_number(lefts), _by_number(rights), set(joined.values())
+        for number in ours.keys() & theirs.keys():
+            if ours[number] not in joined and theirs[number] not in taken:
+                joined[ours[number]] = theirs[number]
     return {key: joined[key] for key in lefts if key in joined}
+
+
+def _by_number(keys: Iterable[str]) -> dict[str, str]:
+    """Find the keys whose stem is a number that no other key has."""
+    stems = ((key, "".join(_parts(key, True)[-1:])) for key in keys)
+    numbers = [(stem.lstrip("0"), key) for key, stem in stems if stem.isascii() and stem.isdigit()]
+    counts = Counter(number for number, _ in numbers)
+    return {number: key for number, key in numbers if counts[number] == 1}
 
 
 def _parts(key: str, stem: bool) -> _Parts:

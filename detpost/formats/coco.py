@@ -21,6 +21,17 @@ class Image(msgspec.Struct, frozen=True):
     id: Id
     file_name: str = ""
     coco_url: str | None = None  # all that LVIS has
+    width: Any = None
+    height: Any = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(0, 0) where the file does not tell. Tools write 640, 640.0 and "640"."""
+        try:
+            width, height = int(float(self.width)), int(float(self.height))
+        except (TypeError, ValueError, OverflowError):
+            return 0, 0
+        return (width, height) if 0 < min(width, height) <= max(width, height) < 2**31 else (0, 0)
 
 
 class Category(msgspec.Struct, frozen=True):

@@ -20,7 +20,7 @@ class Results:
     header: Mapping[str, Any] = field(default_factory=dict)  # run.json
     conf: float | None = None
     floor: float | None = None
-    box_step: float = 0.01  # boxes are rounded to this, in their own units
+    box_step: float = 0.01  # an edge is off by half of this at most, in the boxes' own units
     score_step: float = 0.0001
     fractions: bool = False  # boxes are fractions of the picture, whose size is not known
     clipped: bool = True  # boxes end at the picture's edges

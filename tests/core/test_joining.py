@@ -13,6 +13,8 @@ from detpost.core.joining import canonical_label, join_images, join_labels
         ("a.jpg a.png b.JPG", "labels/a.txt labels/b.txt", {"b.JPG": "labels/b.txt"}),
         ("shot.001 v.mp4#1 i.2.png", "shot.002 v.mp4#2 i.2", {"i.2.png": "i.2"}),
         ("", "a.jpg", {}),
+        ("397133 0 5", "v/000000397133.jpg 00.png 50.jpg", {"397133": "v/000000397133.jpg", "0": "00.png"}),
+        ("7", "a/07.jpg b/007.jpg", {}),
     ],
 )
 def test_images_join_alike_from_either_side(left, right, pairs):
