@@ -1,4 +1,4 @@
-const SIGNS = { lost: "−", gained: "+", relabelled: "≠", moved: "↔", rescored: "%", flicker: "?", swapped: "⇄", unchanged: "=" };
+const SIGNS = { lost: "−", gained: "+", relabelled: "≠", moved: "↔", rescored: "±", flicker: "?", swapped: "⇄", unchanged: "=" };
 const MARKERS = { lost: "m-3.5-3h7l-3.5 6.5z", gained: "m-3.5 3h7l-3.5-6.5z", relabelled: "m-2.8-2.8h5.6v5.6h-5.6z", moved: "m0-3.6l3.6 3.6-3.6 3.6-3.6-3.6z" };
 const DOT = "m-2.4 0a2.4 2.4 0 1 0 4.8 0a2.4 2.4 0 1 0-4.8 0";
 const state = { label: null, kinds: new Set(DATA.kinds), image: 0, change: -1, overlay: false };
@@ -32,7 +32,7 @@ function showSummary() {
   const settings = DATA.settings.map(([topic, name, a, b]) => tableRow("td", [`${topic}: ${name}`, a, b]));
   fillSection("settings", settings.length ? [tableRow("th", ["setting", "A", "B"]), ...settings] : []);
   fillSection("problems", DATA.problems.map((row) => tableRow("td", row)));
-  byId("totals").append(`images: ${number(DATA.counts.images)} · matched: ${number(DATA.counts.matched)}`);
+  byId("sides").append(html("span", { class: "faint" }, `images compared: ${number(DATA.counts.images)} · boxes matched: ${number(DATA.counts.matched)}`));
   const spreads = Object.entries({ score_drift: "score, B − A", overlap: "overlap (IoU)", shift: "edge shift, px" })
     .filter(([key]) => DATA.statistics[key])
     .map(([key, name]) => tableRow("td", [name, ...["p10", "p50", "p90"].map((at) => DATA.statistics[key][at].toFixed(key === "shift" ? 1 : 3))]));
@@ -81,6 +81,7 @@ function showControls() {
     if (!keys[event.key] || typing || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     keys[event.key]();
+    if (event.key !== "Escape") byId("viewer").scrollIntoView({ block: "nearest" });
   });
 }
 
@@ -140,6 +141,7 @@ function showImage() {
   byId("next").disabled = place === indices.length - 1;
   byId("overlay").setAttribute("aria-pressed", state.overlay);
   byId("place").textContent = `${place + 1} of ${indices.length}${total}`;
+  byId("place").hidden = byId("image").hidden = !image;
   byId("remark").textContent = !image ? "No image on this page has such a change." : [
     image.blank && `Blank field: ${image.blank}.`,
     image.blank && !image.frame && DATA.missing,
@@ -167,29 +169,31 @@ function pane(image, sides, rows) {
   // Boxes beyond the picture are a clue, so the view grows to hold them, within reason.
   const [left, top] = size.map((side, axis) => Math.max(-side / 2, Math.min(0, ...reach(axis))));
   const [right, bottom] = size.map((side, axis) => Math.min(side * 1.5, Math.max(side, ...reach(axis))));
-  const pixel = Math.max((right - left) / (byId("viewer").clientWidth * sides.length / 2.1),
-    (bottom - top) / Math.min(640, Math.max(300, innerHeight * 0.56)));
-  const font = 12 * pixel, field = { width: size[0], height: size[1] }, taken = [];
-  const view = svg("svg", { viewBox: [left, top, right - left, bottom - top].join(" "), "font-size": font },
+  const room = [byId("viewer").clientWidth * sides.length / 2.12, Math.min(640, Math.max(300, innerHeight * 0.56))];
+  const pixel = Math.max((right - left) / room[0], (bottom - top) / room[1]); // of the screen, in those of the picture
+  const font = 12 * pixel, field = { width: size[0], height: size[1] }, taken = [], captions = [];
+  const view = svg("svg", { viewBox: [left, top, right - left, bottom - top].join(" "), height: Math.max(60, (bottom - top) / pixel), "font-size": font },
     image.fits?.[sides[0]] ? svg("image", { ...field, href: image.picture, preserveAspectRatio: "none", opacity: 0.8 })
       : svg("rect", { ...field, class: "field" }));
-  const context = visible(image).filter((one) => !rows.includes(one));
-  for (const change of [...context, ...rows]) for (const side of sides) {
+  const shapes = [], gravestFirst = visible(image).sort((a, b) => DATA.kinds.indexOf(a.kind) - DATA.kinds.indexOf(b.kind));
+  for (const change of gravestFirst) for (const side of sides) {
     const box = change.boxes[side], index = rows.indexOf(change);
     if (!box) continue;
     const [x0, y0, x1, y1] = box.edges;
     const shape = { x: Math.min(x0, x1), y: Math.min(y0, y1), width: Math.abs(x1 - x0) || pixel, height: Math.abs(y1 - y0) || pixel };
-    const text = `${SIGNS[change.kind]} ${box.label} ${box.score}`, width = text.length * font * 0.6;
+    const text = `${SIGNS[change.kind]} ${box.label} ${box.score}`, width = text.length * font * 0.66;
     const under = sides.length > 1 && side === 1;
     const x = Math.max(left, Math.min(shape.x, right - width));
     const y = Math.min(bottom - font / 3, Math.max(top + font, under ? shape.y + shape.height + font : shape.y - font / 3));
     // A caption that would cover another shows only while its change is chosen.
-    const quiet = index < 0 || box.below || taken.some((at) => Math.abs(at.y - y) < font && at.x < x + width && x < at.x + at.width);
+    const quiet = index < 0 || box.below || taken.some((at) => Math.abs(at.y - y) < font * 1.1 && at.x < x + width && x < at.x + at.width);
     if (!quiet) taken.push({ x, y, width });
     const looks = ["box", change.kind, quiet && "quiet", box.below && "below", sides.length > 1 && !side && "dashed"];
-    view.append(svg("g", { class: looks.filter(Boolean).join(" "), ...linked(index) }, svg("title", {}, box.line),
-      svg("rect", { ...shape, class: "halo" }), svg("rect", shape), svg("text", { x, y }, text)));
+    const shared = { class: looks.filter(Boolean).join(" "), ...linked(index) };
+    shapes.unshift(svg("g", shared, svg("title", {}, box.line), svg("rect", { ...shape, class: "halo" }), svg("rect", shape)));
+    captions.push(svg("text", { x, y, ...shared }, text));
   }
+  view.append(...shapes, ...captions);
   const caption = sides.length > 1 ? ["A dashed, B solid; dotted boxes are below the threshold"]
     : [html("b", {}, "AB"[sides[0]]), ` ${DATA.sides[sides[0]][0]}`];
   return html("figure", {}, html("figcaption", {}, ...caption), view);
