@@ -14,7 +14,7 @@ from detpost.core.text import read_text
 from detpost.errors import FormatError
 from detpost.formats.coco import MAX_BYTES, Category, Id, Image, Index
 from detpost.formats.results import Results
-from detpost.formats.rows import ClassId, Finite, filled, numbered, step_of, titled
+from detpost.formats.rows import ClassId, Finite, filled, numbered, reason_of, step_of, titled
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -106,10 +106,9 @@ def _decoded(path: Path) -> list[_Entry] | _DataSet:
     except json.JSONDecodeError as error:
         raise FormatError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})") from error
     except msgspec.ValidationError as error:
-        reason = str(error).replace("`", "")
+        reason = reason_of(error)
         entry = re.search(r"\$(?:\.annotations)?\[(\d+)\]", reason)
         place = f"{path}, entry {int(entry[1]) + 1}" if entry else path
-        reason = re.sub(r"Expected float [<>]= \S+", "Expected a finite number", reason)
         raise FormatError(f"{place}: not COCO results or a COCO data set: {reason}") from error
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: the JSON is nested too deeply, or holds too long a number") from error

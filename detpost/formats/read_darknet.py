@@ -12,7 +12,7 @@ from detpost.core.record import Record
 from detpost.core.text import counted, read_text
 from detpost.errors import FormatError
 from detpost.formats.results import Results
-from detpost.formats.rows import MAX_TEXT_BYTES, ClassId, Finite, filled, from_centres, numbered, titled
+from detpost.formats.rows import MAX_TEXT_BYTES, ClassId, Finite, filled, from_centres, numbered, reason_of, titled
 
 _PROMPT = "Enter Image Path: "
 _HEADING = re.compile(r"(.+): Predicted in \S+ (?:milli-)?seconds\.?")
@@ -141,14 +141,14 @@ def _entries(path: Path, text: str) -> tuple[list[_Entry], bool]:
     while (position := skip(position + 1)) < len(text):
         try:
             value, end = decoder.raw_decode(text, position)
-            entries.append(msgspec.convert(value, _Entry))
+            entries.append(msgspec.convert(value, _Entry, strict=False))
         except json.JSONDecodeError as error:
             rest = text[position:]
             if entries and rest.count("{") > rest.count("}") and rest.count('"frame_id"') <= 1:
                 break
             raise refusal(error.pos, f"this is not valid JSON ({error.msg})") from error
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
-            raise refusal(position, f"entry {len(entries) + 1} is not darknet's: {error}") from error
+            raise refusal(position, f"entry {len(entries) + 1} is not darknet's: {reason_of(error)}") from error
         position = skip(end)
         if text.startswith("]", position) and skip(position + 1) == len(text):
             return entries, True

@@ -118,4 +118,9 @@ def _with_names(results: Results, given: Mapping[int, str]) -> Results:
         return replace(found, names=names, top_classes=table[found.top_classes] if ids else found.top_classes)
 
     records = [replace(one, detections=named(one.detections), below=named(one.below)) for one in results.records]
+    highest = max((one.detections.top_classes.max(initial=-1) for one in records), default=-1)
+    if highest >= len(given):
+        logging.getLogger("detpost").warning(
+            "%s has class id %d, but --names ends at %d; is it the right list?", results.path, highest, len(given) - 1
+        )
     return replace(results, records=records, names=names, has_ids=True)

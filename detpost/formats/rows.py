@@ -61,3 +61,8 @@ def step_of(values: Floats, coarser: Sequence[float], usual: float) -> float:
 
 def from_centres(cxcywh: Floats) -> Floats:
     return np.hstack([cxcywh[:, :2] - cxcywh[:, 2:] / 2, cxcywh[:, :2] + cxcywh[:, 2:] / 2])
+
+
+def reason_of(error: Exception) -> str:
+    """Put msgspec's complaint in plainer words."""
+    return re.sub(r"Expected float [<>]= \S+", "Expected a finite number", str(error).replace("`", ""))

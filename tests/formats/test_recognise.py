@@ -148,3 +148,8 @@ def test_real_darknet_output(corpus):
     assert read_results(folder / "yolov4-dog/result.json").names[16] == "dog"
     path = folder / "ambervision-2019/result.txt"
     assert sum(len(one.detections) for one in read_results(path).records) == path.read_text().count("%")
+
+
+def test_too_short_a_list_of_names_is_pointed_out(tmp_path, caplog):
+    read_results(written(tmp_path / "x", f"[{ENTRY}]"), names=["cat"])
+    assert "class id 1, but --names ends at 0" in caplog.text
