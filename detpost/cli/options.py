@@ -139,9 +139,9 @@ def read_class_names(names: str | None) -> Any:
 
 
 def read_foreign(path: Path, images: Path | None, names: str | None) -> Any:
-    from detpost.formats.recognise import read_results
+    from detpost.jobs.results import load_results
 
-    return read_results(path, images=images, names=read_class_names(names))
+    return load_results(path, images=images, names=read_class_names(names))
 
 
 def take_style(options: dict[str, Any]) -> Any:

@@ -1,8 +1,12 @@
 """Arithmetic on corner boxes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from detpost.core.detections import Floats
+from detpost.core.detections import Floats, Ints
+
+_PAIRS_AT_ONCE = 300_000
 
 
 def areas(boxes: Floats) -> Floats:
@@ -32,3 +36,23 @@ def corners_from_cxcywh(boxes: Floats) -> Floats:
 
 def corners_from_xywh(boxes: Floats) -> Floats:
     return np.concatenate([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], axis=-1)
+
+
+def touching_pairs(a_image: Ints, a: Floats, b_image: Ints, b: Floats) -> Iterator[tuple[Ints, Ints]]:
+    """Yield, in bounded chunks, the pairs of rows that lie in one image and meet along x. `b_image` is sorted."""
+    first = np.searchsorted(b_image, a_image)
+    counts = np.searchsorted(b_image, a_image, "right") - first
+    ends = counts.cumsum()
+    # An inside-out box still meets its own copy.
+    (a_left, a_right), (b_left, b_right) = (
+        (np.minimum(x[:, 0], x[:, 2]), np.maximum(x[:, 0], x[:, 2])) for x in (a, b)
+    )
+    start = 0
+    while start < len(a_image):
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] - counts[start] + _PAIRS_AT_ONCE)))
+        own = counts[start:stop]
+        i, j = np.arange(start, stop).repeat(own), (first[start:stop] - own.cumsum() + own).repeat(own)
+        j += np.arange(len(j))
+        meet = (a_right[start:stop].repeat(own) >= b_left[j]) & (a_left[start:stop].repeat(own) <= b_right[j])
+        yield i[meet], j[meet]
+        start = stop

@@ -7,7 +7,7 @@ import numpy as np
 
 from detpost.core.detections import Floats
 from detpost.core.joining import canonical_label, join_images
-from detpost.core.record import Record
+from detpost.core.record import Record, all_labels
 from detpost.core.text import counted
 from detpost.diff.table import Table
 from detpost.errors import UsageError
@@ -140,24 +140,8 @@ def _all_ids(records: Sequence[Record]) -> list[np.ndarray]:
 def _table(
     records: Sequence[Record], side: Results, sizes: Floats, classes: dict[int, int], real: dict[int, int], clip: bool
 ) -> Table:
-    parts = [
-        (index, listed, found)
-        for index, record in enumerate(records)
-        for listed, found in ((True, record.detections), (False, record.below))
-        if len(found)
-    ]
-    counts = np.array([len(found) for _, _, found in parts], int)
-    depths = np.array([found.top_classes.shape[1] for _, _, found in parts], int).repeat(counts)
-    ids = np.concatenate([np.empty(0, int), *(found.top_classes.ravel() for _, _, found in parts)])
-    scores = np.concatenate([np.empty(0), *(found.top_scores.ravel() for _, _, found in parts)])
-    owners = np.arange(len(depths)).repeat(depths)
-    further = np.diff(owners, prepend=-1) == 0
-    used = ids >= 0
-    ids, scores, further, owners = ids[used], scores[used], further[used], owners[used]
-
-    image = np.array([index for index, _, _ in parts], int).repeat(counts)[owners]
-    listed = np.array([listed for _, listed, _ in parts], bool).repeat(counts)[owners]
-    boxes = np.concatenate([np.empty((0, 4)), *(found.boxes for _, _, found in parts)])[owners]
+    image, boxes, scores, ids, rank, listed = all_labels(records)
+    further = rank > 0
     extent = np.tile(sizes[image], 2)
     boxes = boxes * extent if side.fractions else boxes
     boxes = np.fmin(boxes.clip(0), extent) if clip else boxes

@@ -1,18 +1,15 @@
 """All boxes of one side in flat arrays, so that a whole run is compared without a loop over its images."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.boxes import overlaps
+from detpost.core.boxes import overlaps, touching_pairs
 from detpost.core.detections import Floats, Ints
 
 Mask = NDArray[np.bool_]
-
-_PAIRS_AT_ONCE = 500_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,27 +37,10 @@ class Table:
         return np.where(self.listed, self.scores + score_step / 2, self.scores) * ~self.further > threshold
 
 
-def pairs_within_images(a_image: Ints, b_image: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """Yield, in bounded chunks, every pair of rows that lie in one image."""
-    first = np.searchsorted(b_image, a_image)
-    counts = np.searchsorted(b_image, a_image, "right") - first
-    ends = counts.cumsum()
-    start = 0
-    while start < len(a_image):
-        stop = max(start + 1, int(np.searchsorted(ends, ends[start] - counts[start] + _PAIRS_AT_ONCE)))
-        own = counts[start:stop]
-        b_rows = (first[start:stop] - own.cumsum() + own).repeat(own)
-        yield np.arange(start, stop).repeat(own), b_rows + np.arange(len(b_rows))
-        start = stop
-
-
 def overlapping(a: Table, b: Table, least: float) -> tuple[Ints, Ints, Floats]:
     """Return the pairs of rows in one image whose IoU is at least `least` (and not 0), and that IoU."""
     found: list[tuple[Any, Any, Any]] = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
-    (a_left, _, a_right, _), (b_left, _, b_right, _) = a.boxes.T.copy(), b.boxes.T.copy()
-    for i, j in pairs_within_images(a.image, b.image):
-        across = (np.minimum(a_right[i], b_right[j]) >= np.maximum(a_left[i], b_left[j])) | (a_left[i] == b_left[j])
-        i, j = i[across], j[across]
+    for i, j in touching_pairs(a.image, a.boxes, b.image, b.boxes):
         iou = forgiving_overlaps(a.boxes[i], b.boxes[j])
         close = (iou >= least) & (iou > 0)
         found.append((i[close], j[close], iou[close]))

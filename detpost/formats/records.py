@@ -47,7 +47,7 @@ class _Line(Struct, gc=False):
     invalid: _Count = 0
 
 
-_DECODER = msgspec.json.Decoder(_Line)
+_DECODER = msgspec.json.Decoder(_Line, strict=False)  # other writers have 640.0 or "640"
 _NOTHING = Detections.empty()
 
 
@@ -101,7 +101,7 @@ def parse_record(line: bytes) -> Record:
     except (msgspec.DecodeError, RecursionError):
         # Only Python's own parser takes the lone surrogates that stand for a name's bytes which are not UTF-8.
         try:
-            fields = msgspec.convert(json.loads(line), _Line)
+            fields = msgspec.convert(json.loads(line, parse_constant=_refuse_constant), _Line, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise ValueError(f"not a JSON record ({getattr(error, 'msg', error)})") from error
     if fields.error is not None:
@@ -113,6 +113,10 @@ def parse_record(line: bytes) -> Record:
     return Record(fields.image, fields.width, fields.height, found, below, None, fields.frame, fields.time)
 
 
+def _refuse_constant(word: str) -> None:
+    raise ValueError(f"{word} is no number")
+
+
 def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> Detections:
     depth = 1 + max([len(entry.also or ()) for entry in entries], default=0)
     if depth * len(entries) > _MAX_LABEL_CELLS:
@@ -120,6 +124,8 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
     classes, scores = np.full((len(entries), depth), -1), np.zeros((len(entries), depth))
     classes[:, 0], scores[:, 0] = [entry.class_id for entry in entries], [entry.score for entry in entries]
     names = {entry.class_id: entry.label for entry in entries if entry.label is not None}
+    if clash := next((entry for entry in entries if entry.label not in (None, names.get(entry.class_id))), None):
+        raise ValueError(f"class {clash.class_id} is called both {clash.label!r} and {names[clash.class_id]!r}")
     if depth > 1:
         further = [
             (row, rank, one) for row, entry in enumerate(entries) for rank, one in enumerate(entry.also or (), 1)

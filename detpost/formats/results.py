@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detpost.core.record import Record
+from detpost.errors import FormatError
 from detpost.formats.run import Run
 
 
@@ -35,16 +36,19 @@ class Results:
 
 
 def from_run(path: Path, run: Run) -> Results:
-    names = run.names
+    names: dict[int, str] = {}
     for record in run.records:
         for found in (record.detections, record.below):
             # A class without a name is labelled with its id.
-            names.update((class_id, name) for class_id, name in found.names.items() if name != str(class_id))
+            for class_id, name in found.names.items():
+                if name != str(class_id) and names.setdefault(class_id, name) != name:
+                    both = f"{names[class_id]!r}, and {name!r} in {record.title}"
+                    raise FormatError(f"{run.path}: class {class_id} is called {both}; an id can have only one label")
     return Results(
         path,
         "run folder" if run.header else "records",
         run.records,
-        names,
+        run.names | names,
         header=run.header,
         conf=run.threshold("conf"),
         floor=run.threshold("floor"),

@@ -158,7 +158,7 @@ def test_gates(diff):
 
 
 def test_names_stay_text_in_markdown(diff):
-    hostile = box(label="a|b <img> ```")
+    hostile = box(class_id=0, label="a|b <img> ```")
     page = diff([record(hostile, box([0, 0, 9, 9]))], [record(box([0, 0, 9, 9]))], "--markdown", "-", text=True).out
     assert "| a&#124;b &#60;img&#62; &#96;&#96;&#96; | 1 | . | 1 |" in page and "\n````diff\n" in page
 
