@@ -10,6 +10,7 @@ import numpy as np
 
 from detpost.core.detections import Detections
 from detpost.core.joining import join_images, join_labels
+from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.errors import FormatError, UsageError
 from detpost.formats.coco import read_index
@@ -94,10 +95,12 @@ def with_sizes(
                 record = replace(titled(pictures[record.title], width, height), detections=found, below=record.below)
             elif len(record.detections):
                 unknown.append(record.title)
+                if results.fractions:
+                    record = Record(record.image, error="its size is unknown, as --images lacks it", frame=record.frame)
         records.append(record)
     if unknown:
         problem = f"{source} gives no size for {counted(len(unknown), 'image')} of {results.path}, such as {unknown[0]}"
-        if results.fractions:
+        if results.fractions and not any(record.width for record in records):
             raise UsageError(f"--images: {problem}")
         logging.getLogger("detpost").warning("%s", problem)
     longest = max((max(one.width, one.height) for one in records), default=0) if results.fractions else 1
