@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import numpy as np
 
 from detpost.diff import faults
 from detpost.diff.classify import SERIOUS, Kind, Outcome
 from detpost.diff.faults import Fault, Scene
+from detpost.diff.misplacements import misplacements
 
-_SAMPLE_BOXES, _SAMPLE_PAIRS = 3_000, 300_000
+_SAMPLE_BOXES, _BOXES_AN_IMAGE = 2_500, 60
 _MOST_AT_ONCE = 3
+_CLEARLY = 0.15  # the share of the disagreement that counts as more than chance
 _BETTER = 0.9  # a later, less plain fault must leave at most this share of what an earlier one leaves
+
+_Generator: TypeAlias = Callable[[Scene, Outcome], Iterator[Fault]]
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,12 @@ def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, i
     changes = outcome.count(*SERIOUS)
     if not changes:
         return []
-    if empty := _empty_side(outcome, changes):
-        return [empty]
-    generators: list[Callable[[Scene, Outcome], Iterator[Fault]]] = [
-        lambda one, _: faults.misplacements(one, inputs_wh),
+    return _fitted_causes(scene, outcome, inputs_wh, changes) or _empty_side(outcome, changes)
+
+
+def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], changes: int) -> list[Cause]:
+    generators: list[_Generator] = [
+        lambda one, _: misplacements(one, inputs_wh),
         faults.mislabellings,
         faults.misscorings,
         faults.repetitions,
@@ -88,7 +95,7 @@ def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, i
     ]
 
 
-def _empty_side(outcome: Outcome, changes: int) -> Cause | None:
+def _empty_side(outcome: Outcome, changes: int) -> list[Cause]:
     bug = "quantisation collapsed the scores, or the input range or the layout is wrong"
     for side, kind in (("B", Kind.LOST), ("A", Kind.GAINED)):
         missing = outcome.count(kind)
@@ -97,32 +104,20 @@ def _empty_side(outcome: Outcome, changes: int) -> Cause | None:
         found = len(outcome.kinds) - missing
         if found <= 0.02 * missing and sunk * 2 <= missing:
             what = f"only {found:,} of the boxes" if found else "nothing at all"
-            return Cause("empty", f"{side} found {what}", bug, missing, changes, side)
-    return None
+            return [Cause("empty", f"{side} found {what}", bug, missing, changes, side)]
+    return []
 
 
 def _sample(scene: Scene, outcome: Outcome) -> Scene:
-    """Keep evenly spread images, preferring those that changed: faults are fitted on these, and checked on all."""
-    counts = [np.bincount(side.image, minlength=len(scene.sizes)) for side in (scene.right, scene.faulty)]
-    boxes, pairs = np.minimum(*counts), counts[0] * counts[1]
-    if boxes.sum() <= _SAMPLE_BOXES and pairs.sum() <= _SAMPLE_PAIRS:
-        return scene
+    """Keep evenly spread images, those that changed first: faults are fitted on these, and checked on all."""
     serious = np.isin(outcome.kinds, SERIOUS)
     rows = outcome.a[serious], outcome.b[serious]
     changed = np.union1d(scene.right.image[rows[0][rows[0] >= 0]], scene.faulty.image[rows[1][rows[1] >= 0]])
-    order = changed[np.argsort(changed * 0.6180339887 % 1)]
-    load = np.maximum(
-        boxes[order].cumsum() / _SAMPLE_BOXES, np.minimum(pairs[order], _SAMPLE_PAIRS / 20).cumsum() / _SAMPLE_PAIRS
-    )
-    chosen = order[: max(1, int((load <= 1).sum()))]
-
-    def thinned(side: faults.Table) -> faults.Table:
-        side = side[np.isin(side.image, chosen)]
-        by_score = np.lexsort((-side.scores, side.image))
-        ranks = np.arange(len(side)) - np.searchsorted(side.image, side.image)
-        return side[np.sort(by_score[ranks < max(150, 600 // len(chosen))])]
-
-    return replace(scene, right=thinned(scene.right), faulty=thinned(scene.faulty))
+    images = np.union1d(scene.right.image, scene.faulty.image)
+    order = images[np.lexsort((images * 0.6180339887 % 1, ~np.isin(images, changed)))]
+    most = max(_BOXES_AN_IMAGE, 300 // len(order))
+    counts = [np.bincount(side.image, minlength=len(scene.sizes))[order] for side in (scene.right, scene.faulty)]
+    return scene.thinned(order[np.minimum(counts, most).sum(axis=0).cumsum() <= _SAMPLE_BOXES], most)
 
 
 def _judged(scene: Scene) -> _State:
@@ -137,22 +132,27 @@ def _judged(scene: Scene) -> _State:
     return _State(scene, outcome, float(cost + 0.5 * closeness) if cost else 0.0)
 
 
-def _best(state: _State, generate: Callable[[Scene, Outcome], Iterator[Fault]]) -> tuple[_Blame, _State] | None:
-    best = None
-    agreeing = _agreeing(state)
-    for side, scene, outcome in (
-        ("B", state.scene, state.outcome),
-        ("A", state.scene.mirrored(), state.outcome.mirrored()),
-    ):
-        for fault in generate(scene, outcome):
-            blame = _Blame(fault, side)
-            after = _judged(blame.undo(state.scene))
-            gain = state.cost - after.cost
-            # A true cause makes boxes agree; only missing NMS is mended by removing some.
-            won = _agreeing(after) - agreeing if fault.kind != "missing-nms" else gain
-            worthwhile = gain >= 0.15 * state.cost and won >= fault.least
-            if worthwhile and (best is None or after.cost < _BETTER * best[1].cost):
-                best = blame, after
+def _best(state: _State, generate: _Generator) -> tuple[_Blame, _State] | None:
+    in_b = _best_on_side(state, "B", generate(state.scene, state.outcome))
+    in_a = _best_on_side(state, "A", generate(state.scene.mirrored(), state.outcome.mirrored()))
+    if in_a is None or in_b is None:
+        return in_b or in_a
+    # Most faults have an inverse of their own kind, which may fit a little better merely by shrinking the noise.
+    alike = in_a[0].fault.kind == in_b[0].fault.kind
+    return in_a if in_a[1].cost < _BETTER * in_b[1].cost - alike * _CLEARLY * state.cost else in_b
+
+
+def _best_on_side(state: _State, side: str, candidates: Iterator[Fault]) -> tuple[_Blame, _State] | None:
+    best, agreeing = None, _agreeing(state)
+    for fault in candidates:
+        blame = _Blame(fault, side)
+        after = _judged(blame.undo(state.scene))
+        gain = state.cost - after.cost
+        # A true cause makes boxes agree, unless what it did was to add boxes.
+        won = gain if fault.adds_boxes else _agreeing(after) - agreeing
+        worthwhile = gain >= _CLEARLY * state.cost and won >= fault.least
+        if worthwhile and (best is None or after.cost < _BETTER * best[1].cost):
+            best = blame, after
     return best
 
 

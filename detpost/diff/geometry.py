@@ -13,6 +13,7 @@ _Map: TypeAlias = Callable[[Floats, Floats], Floats]
 _PerPicture: TypeAlias = Callable[[Floats], Any]
 
 _LETTERBOX = "scaling back must first subtract the padding, and only what was really added"
+_UNSCALED = "the model's output was not scaled back to the picture"
 _USUAL_SIDES = (1, 224, 256, 300, 320, 384, 416, 480, 512, 608, 640, 800, 960, 1024, 1280)
 
 
@@ -44,9 +45,16 @@ class Hints:
 def warps(hints: Hints, inputs_wh: Sequence[tuple[int, int]]) -> Iterator[Warp]:
     """Yield the plain faults first: among equally good ones, the first is named."""
     yield from _FIXED
-    for shape in dict.fromkeys([(1.0, 1.0), *((width / height, 1.0) for width, height in inputs_wh)]):
-        yield from _letterbox_warps(hints, np.array(shape))
+    shapes = dict.fromkeys([(1.0, 1.0), *((width / height, 1.0) for width, height in inputs_wh)])
+    padded = [warp for shape in shapes for warp in _letterbox_warps(hints, np.array(shape))]
+    # In pictures of one size, any shift is some letterbox's padding, so only a usual size is believed at once.
+    yield from filter(_usual, padded)
     yield from _fitted_warps(hints)
+    yield from (warp for warp in padded if not _usual(warp))
+
+
+def _usual(warp: Warp) -> bool:
+    return all(name == "side" and value in _USUAL_SIDES for name, value in warp.parameters)
 
 
 def _affine(kind: str, what: str, bug: str, scale: _PerPicture, shift: _PerPicture, **parameters: float) -> Warp:
@@ -75,7 +83,8 @@ def _zero(_: Floats) -> float:
 def _letterbox_warps(hints: Hints, shape: Floats) -> Iterator[Warp]:
     def unit(sizes: Floats) -> Floats:
         """The picture's pixels that the input's height spans."""
-        return np.max(sizes / shape, axis=1, keepdims=True)
+        spanned: Floats = np.max(sizes / shape, axis=1, keepdims=True)
+        return spanned
 
     def canvas(sizes: Floats) -> Floats:
         return unit(sizes) * shape
@@ -93,22 +102,20 @@ def _letterbox_warps(hints: Hints, shape: Floats) -> Iterator[Warp]:
     yield _affine("padding", what, mixed, lambda s: canvas(s) / s, lambda s: -pad(s))
 
     units, pads = unit(hints.sizes), np.tile(pad(hints.sizes), 2)
-    unscaled = "the model's output was not scaled back to the picture"
     if side := _side(hints.median(hints.faulty * units / _sizeable(hints.right + pads))):
         what = f"are in pixels of the letterboxed input ({side * shape[0]:.0f}x{side:.0f}), padding included"
-        yield _affine("padding", what, unscaled, lambda s: side / unit(s), lambda s: pad(s) * side / unit(s), side=side)
-    if bare := _side(hints.median(hints.faulty * units / _sizeable(hints.right))):
-        what = f"are in pixels of the picture as resized for a {bare * shape[0]:.0f}x{bare:.0f} input"
-        yield _affine("scale", what, unscaled, lambda s: bare / unit(s), _zero, side=bare)
+        yield _affine(
+            "padding", what, _UNSCALED, lambda s: side / unit(s), lambda s: pad(s) * side / unit(s), side=side
+        )
     shifts = (hints.faulty - hints.right) / _sizeable(pads)
     if np.isfinite(share := hints.median(shifts)):
         what = f"are shifted by {share:.2f} times the letterbox padding"
         yield _affine("padding", what, _LETTERBOX, _one, lambda s: share * pad(s), share=share)
     late = "the padding was subtracted after scaling, not before"
-    if np.isfinite(height := hints.median((1 - shifts) * units)):
+    if height := _side(hints.median((1 - shifts) * units)):
         what = f"keep part of the padding of a {height:.0f} px letterbox"
         yield _affine("padding", what, late, _one, lambda s: pad(s) * (1 - height / unit(s)), side=height)
-    if np.isfinite(raw := hints.median(shifts * units)):
+    if raw := _side(hints.median(shifts * units)):
         what = f"are shifted by the padding of a {raw:.0f} px letterbox"
         yield _affine("padding", what, _LETTERBOX, _one, lambda s: pad(s) * raw / unit(s), side=raw)
 
@@ -122,15 +129,19 @@ def _fitted_warps(hints: Hints) -> Iterator[Warp]:
             "offset", f"are shifted by {x:+.1f} px in x and {y:+.1f} px in y", bug, _one, lambda _: (x, y), x=x, y=y
         )
     ratios = faulty / _sizeable(right)
+    width, height = (_side(hints.median(ratios * np.tile(hints.sizes, 2), axis)) for axis in (0, 1))
+    if width == height == 1:
+        yield _affine("scale", "are fractions of the picture", _UNSCALED, lambda s: 1 / s, _zero)
     wide, tall = (hints.median(ratios, axis) for axis in (0, 1))
     if wide > 0 and tall > 0:
         what, bug = f"are scaled by {wide:.3g} in x and {tall:.3g} in y", "they were scaled back with the wrong size"
         yield _affine("scale", what, bug, lambda _: (wide, tall), _zero, x=wide, y=tall)
-    width, height = (_side(hints.median(ratios * np.tile(hints.sizes, 2), axis)) for axis in (0, 1))
     if width and height:
-        what = "fractions of the picture" if width == height == 1 else f"in pixels of a {width:.0f}x{height:.0f} input"
-        bug = "the model's output was not scaled back to the picture"
-        yield _affine("scale", f"are {what}", bug, lambda s: (width, height) / s, _zero, width=width, height=height)
+        what = f"are in pixels of a {width:.0f}x{height:.0f} input"
+        yield _affine("scale", what, _UNSCALED, lambda s: (width, height) / s, _zero, width=width, height=height)
+    if side := _side(hints.median(ratios * hints.sizes.max(axis=1, keepdims=True))):
+        what = f"are in pixels of the picture as resized to a longer side of {side:.0f}"
+        yield _affine("scale", what, _UNSCALED, lambda s: side / s.max(axis=1, keepdims=True), _zero, side=side)
     growth = hints.median((faulty[:, 2:] - faulty[:, :2]) / _sizeable(right[:, 2:] - right[:, :2]))
     if growth > 0:
         what, bug = (
@@ -158,7 +169,7 @@ def _linear(kind: str, what: str, bug: str, matrix: Floats, **parameters: float)
 
 
 def _format_warps() -> Iterator[Warp]:
-    from_corners = {
+    from_corners: dict[str, Floats] = {
         "corners": np.eye(4),
         "left, top, width, height": np.kron([[1, 0], [-1, 1]], np.eye(2)),
         "centre and size": np.kron([[0.5, 0.5], [-1, 1]], np.eye(2)),
