@@ -172,7 +172,7 @@ def _format_warps() -> Iterator[Warp]:
     from_corners: dict[str, Floats] = {
         "corners": np.eye(4),
         "left, top, width, height": np.kron([[1, 0], [-1, 1]], np.eye(2)),
-        "centre and size": np.kron([[0.5, 0.5], [-1, 1]], np.eye(2)),
+        "centre and size": np.kron(np.array([[0.5, 0.5], [-1, 1]]), np.eye(2)),
     }
     bug = "the writer and the reader disagree on what the four numbers mean"
     for written, encode in from_corners.items():
