@@ -4,11 +4,11 @@ import statistics
 import time
 
 
-def interleaved(contenders, rounds):
-    """Return each contender's seconds per round, after one round of warming up."""
+def interleaved(contenders, rounds, warm=None):
+    """Return each contender's seconds per round, after a round that warms up all, or those named in `warm`."""
     seconds = {name: [] for name in contenders}
     for number in range(rounds + 1):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
+        for name in list(contenders if number or warm is None else warm)[:: -1 if number % 2 else 1]:
             start = time.perf_counter()
             contenders[name]()
             if number:

@@ -35,6 +35,8 @@ _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "m
         for kind in _GATED
     )
 )
+@option("Options", "--truth", "PATH", "Ground truth, to tell fixes from regressions.", type=PATH)
+@option("Options", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @options.foreign_formats
 @options.as_json
 @option("Output", "--markdown", "FILE", "Also write a summary for a pull request; - prints it instead.", type=PATH)
@@ -65,7 +67,14 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, html: Pa
     a, b = (options.read_foreign(path, more["images"], more["names"]) for path in paths)
     comparison = compare(a, b, rules, more["strict"])
     checks, most = check_gates(comparison, gates), None if more["list_all"] else _LISTED_IMAGES
-    for warning in comparison.warnings:
+    warnings, judged, against_truth = comparison.warnings, {}, []
+    if more["truth"] is not None:
+        from detpost.jobs import fixes
+
+        truth = options.read_ground_truth(more["truth"], more["images"], more["truth_names"])
+        changes, joining = fixes.judge_changes(comparison, truth)
+        warnings, judged, against_truth = [*warnings, *joining], fixes.as_json(changes), fixes.lines(changes, most)
+    for warning in warnings:
         console.note(f"warning: {warning}")
     if html is not None:
         from detpost.diff.page import page
@@ -73,13 +82,15 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, html: Pa
         folder = more["images"] if more["images"] and more["images"].is_dir() else None
         console.save(html, page(comparison, summary.verdict(comparison), folder), inputs=paths)
     if markdown is not None and str(markdown) != "-":
-        console.save(markdown, text.markdown(comparison, checks, most), inputs=paths)
+        console.save(markdown, text.markdown(comparison, checks, most, against_truth), inputs=paths)
     if as_json:
-        console.result(json.dumps(summary.as_json(comparison, checks)) + "\n")
+        console.result(json.dumps(summary.as_json(comparison, checks) | judged) + "\n")
     elif str(markdown) == "-":
-        console.result(text.markdown(comparison, checks, most))
+        console.result(text.markdown(comparison, checks, most, against_truth))
     else:
-        console.result("".join(_coloured(line) + "\n" for line in text.text_lines(comparison, checks, most)))
+        console.result(
+            "".join(_coloured(line) + "\n" for line in text.text_lines(comparison, checks, most, against_truth))
+        )
     return int(not passes(comparison, checks))
 
 

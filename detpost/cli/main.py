@@ -16,6 +16,7 @@ from detpost.cli.detect import detect
 from detpost.cli.diff import diff
 from detpost.cli.doctor import doctor
 from detpost.cli.draw import draw
+from detpost.cli.eval import evaluate
 from detpost.cli.export import export
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
@@ -54,7 +55,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, diff, draw, export, doctor, inspect):
+for command in (detect, post, diff, evaluate, draw, export, doctor, inspect):
     cli.add_command(command)
 
 

@@ -144,6 +144,12 @@ def read_foreign(path: Path, images: Path | None, names: str | None) -> Any:
     return load_results(path, images=images, names=read_class_names(names))
 
 
+def read_ground_truth(path: Path, images: Path | None, names: str | None) -> Any:
+    from detpost.jobs.results import load_truth
+
+    return load_truth(path, images=images if images and images.is_dir() else None, names=read_class_names(names))
+
+
 def take_style(options: dict[str, Any]) -> Any:
     """Remove the drawing options from a command's keywords, and return them as a checked Style."""
     from detpost.media.draw import Style, check_style

@@ -1,0 +1,1 @@
+"""How good a detector is, measured against ground truth."""
