@@ -1,0 +1,88 @@
+"""Judging predictions: top-k accuracy, precision and recall, and the quantile loss."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from detpost.core.candidates import Array
+from detpost.errors import UsageError
+from detpost.ops import host
+from detpost.ops.arguments import arrays, expect_shape, whole
+
+
+def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
+    """Return the float32 share of labels (...) that `top_k` of their scores (..., classes) holds; 0 for no samples.
+
+    A label that is no class is a miss.
+    """
+    card, (scores, labels) = arrays(scores=scores, labels=labels)
+    k = whole("k", k, 1)
+    if scores.shape == labels.shape == (0,):  # two empty lists
+        scores = scores.reshape(0, 1)
+    if not scores.ndim:
+        raise UsageError("expected scores of shape (..., classes), found ()")
+    expect_shape("labels", labels, scores.shape[:-1], f"scores of shape {scores.shape}")
+    k = min(k, scores.shape[-1])
+    return host.accuracy(scores, labels, k)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Precision is 0 when nothing was predicted positive, and recall when nothing is positive."""
+
+    positives_correct: int
+    positives_total: int
+    negatives_correct: int
+    negatives_total: int
+
+    @property
+    def precision(self) -> float:
+        return self.positives_correct / max(self.positives_correct + self.negatives_total - self.negatives_correct, 1)
+
+    @property
+    def recall(self) -> float:
+        return self.positives_correct / max(self.positives_total, 1)
+
+
+class PrecisionRecall:
+    """Counts over any number of batches, each where it lives. One thread at a time may use it."""
+
+    def __init__(self) -> None:
+        self._on_host = np.zeros(4, np.int64)
+
+    def update(self, logits: Any, labels: Any, ignore: Any = None) -> None:
+        """A label above 0 is positive, a logit of 0 or more predicts positive, and a true `ignore` skips the element."""
+        card, (logits, labels, ignore) = arrays(logits=logits, labels=labels, ignore=ignore)
+        expect_shape("labels", labels, logits.shape, f"logits of shape {logits.shape}")
+        expect_shape("ignore", ignore, logits.shape, f"logits of shape {logits.shape}")
+        self._on_host += host.count(logits, labels, ignore)
+
+    def result(self) -> Counts:
+        """Return the counts so far. Counting may go on afterwards."""
+        return Counts(*self._on_host.tolist())
+
+
+@dataclass(frozen=True)
+class QuantileLoss:
+    loss: Array  # a scalar
+    q_risk: Array  # (Q,)
+    gradient: Array  # of `loss` with respect to the prediction, in its shape
+
+
+def quantile_loss(predicted: Any, target: Any, quantiles: Any) -> QuantileLoss:
+    """Return the pinball loss of predictions (..., Q) for targets (...), summed over Q and averaged over the rest.
+
+    The gradient is 0 where a prediction equals its target. If all targets are 0, a q-risk is infinite, or 0 where its
+    loss is 0 too. Sums are taken in float64; results are float32 unless an input's type needs float64.
+    """
+    card, (predicted, target) = arrays(predicted=predicted, target=target)
+    levels_card, (levels,) = arrays(quantiles=quantiles)
+    if levels.ndim != 1 or not levels.size:
+        raise UsageError(f"expected quantiles of shape (Q,) with Q from 1, found {levels.shape}")
+    if not ((levels >= 0) & (levels <= 1)).all():
+        raise UsageError(f"expected quantiles from 0 to 1, found {levels.tolist()}")
+    beside = f"target of shape {target.shape} and quantiles of shape {levels.shape}"
+    expect_shape("predicted", predicted, (*target.shape, levels.size), beside)
+    dtype = np.result_type(predicted.dtype, target.dtype, np.float32)
+    return QuantileLoss(*host.quantile_loss(predicted, target, levels.astype(np.float64), dtype))
