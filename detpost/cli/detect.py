@@ -17,6 +17,9 @@ from detpost.settings import Settings
 @options.card_facts
 @options.selection
 @options.run_folder
+@options.option(
+    "Output", "--bands", "FILE", "Record and draw error bands, from `eval --save-bands`.", type=options.PATH
+)
 @options.style
 @options.hardware
 @options.max_pixels
@@ -29,6 +32,7 @@ def detect(
     overwrite: bool,
     as_json: bool,
     max_pixels: int,
+    bands: Path | None,
     **settings: Any,
 ) -> int:
     """Find objects, print the report, and save it with the annotated pictures in a run folder.
@@ -41,6 +45,7 @@ def detect(
       detpost photo.jpg
       detpost photos/ -m model.onnx -o out --conf 0.5
     """
+    from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
     from detpost.jobs.annotate import Job, annotate
     from detpost.jobs.sources import collect
@@ -49,11 +54,12 @@ def detect(
 
     style = options.take_style(settings)
     Settings.from_options(settings)  # a bad value is told before a large folder is listed
+    fit = None if bands is None else read_bands(bands)
     found, asked, tally = collect(sources), settings["workers"], Tally()
     settings["workers"] = asked or inferences_at_once(len(found), settings["memory_limit"] is not None)
     with Detector(model, **settings) as detector:
         threads = threads_for(detector.deployment.plan, asked)
-        job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels)
+        job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit)
         with closing(annotate(job, detector, tally)) as records:
             # Whoever names a folder wants it finished, also when `| head` has seen enough.
             if not progress.show(records, len(found), as_json, stop_unread=out is None):

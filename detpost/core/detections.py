@@ -27,6 +27,7 @@ class Detections:
     names: Mapping[int, str] = field(default_factory=dict, repr=False)
     capped: bool = False  # max_det cut boxes off
     invalid: int = 0  # rows of the model's output that held NaN or infinity
+    bands: Floats | None = None  # (n, 4, 3) each edge's 10th, 50th and 90th percentile; NaN for a box without
 
     @classmethod
     def of(cls, boxes: Any, scores: Any, class_ids: Any, names: Mapping[int, str] | None = None) -> "Detections":
@@ -48,6 +49,8 @@ class Detections:
         if self.boxes.shape != (count, 4) or labels != self.top_scores.shape or labels[:-1] != (count,):
             shapes = self.boxes.shape, labels, self.top_scores.shape
             raise ValueError(f"expected boxes (n, 4), classes (n, k) and scores (n, k), found {shapes}")
+        if self.bands is not None and self.bands.shape != (count, 4, 3):
+            raise ValueError(f"expected bands {(count, 4, 3)}, found {self.bands.shape}")
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -56,7 +59,10 @@ class Detections:
         if isinstance(index, int | np.integer):
             index = [index]
         rows = self.boxes[index], self.top_classes[index], self.top_scores[index]
-        return Detections(*rows, self.names, self.capped, self.invalid)
+        return Detections(*rows, self.names, self.capped, self.invalid, self._bands_at(index))
+
+    def _bands_at(self, index: Any) -> Floats | None:
+        return None if self.bands is None else self.bands[index]
 
     @property
     def scores(self) -> Floats:
@@ -83,10 +89,11 @@ class Detections:
         """Return a row for each label of each box."""
         rows, ranks = np.nonzero(self.top_classes >= 0)
         labels = self.top_classes[rows, ranks, None], self.top_scores[rows, ranks, None]
-        return Detections(self.boxes[rows], *labels, self.names, self.capped, self.invalid)
+        return Detections(self.boxes[rows], *labels, self.names, self.capped, self.invalid, self._bands_at(rows))
 
     def with_boxes(self, boxes: Floats) -> "Detections":
-        return replace(self, boxes=boxes)
+        """Bands are left behind, since they describe the old edges."""
+        return replace(self, boxes=boxes, bands=None)
 
     def in_report_order(self) -> "Detections":
         if len(self.boxes) < 2:
@@ -98,7 +105,7 @@ class Detections:
             order = report_order(self.boxes, self.scores, self.class_ids)
         order = np.asarray(order)
         rows = self.boxes.take(order, 0), self.top_classes.take(order, 0), self.top_scores.take(order, 0)
-        return Detections(*rows, self.names, self.capped, self.invalid)
+        return Detections(*rows, self.names, self.capped, self.invalid, self._bands_at(order))
 
 
 def printed_boxes(boxes: Floats) -> Floats:

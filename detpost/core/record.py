@@ -59,7 +59,10 @@ def joined(parts: Sequence[Detections]) -> Detections:
         start += len(part)
     names = {class_id: name for part in parts for class_id, name in part.names.items()}
     losses = any(part.capped for part in parts), sum(part.invalid for part in parts)
-    return Detections(np.concatenate([part.boxes for part in parts]), classes, scores, names, *losses)
+    bands = None
+    if any(part.bands is not None for part in parts):
+        bands = np.concatenate([np.full((len(p), 4, 3), np.nan) if p.bands is None else p.bands for p in parts])
+    return Detections(np.concatenate([part.boxes for part in parts]), classes, scores, names, *losses, bands)
 
 
 class Labels(NamedTuple):

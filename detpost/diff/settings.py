@@ -6,7 +6,7 @@ from typing import Any
 
 from detpost.formats.results import Results
 
-_HARMLESS_SETTINGS = ("conf", "floor", "top_k")
+_HARMLESS_SETTINGS = ("conf", "floor", "top_k", "bands")
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,17 @@ class _Label(Struct, gc=False, kw_only=True):
     label: str | None = None
 
 
+class _Bands(Struct, gc=False):
+    left: tuple[_Finite, _Finite, _Finite]
+    top: tuple[_Finite, _Finite, _Finite]
+    right: tuple[_Finite, _Finite, _Finite]
+    bottom: tuple[_Finite, _Finite, _Finite]
+
+
 class _Box(_Label, gc=False, kw_only=True):
     box: tuple[_Finite, _Finite, _Finite, _Finite]
     also: tuple[_Label, ...] | None = ()
+    bands: _Bands | None = None
 
 
 class _Line(Struct, gc=False):
@@ -58,7 +66,9 @@ def as_stored(found: Detections) -> Detections:
     unit = 10.0 ** np.clip(3 - np.floor(np.log10(np.maximum(scores, 1e-18))), 4, 21)
     boxes = np.round(found.boxes.astype(np.float64), BOX_DECIMALS)
     rounded = np.rint(scores * unit) / unit
-    return Detections(boxes, found.top_classes, rounded, found.names, found.capped, found.invalid).in_report_order()
+    bands = None if found.bands is None else np.round(found.bands.astype(np.float64), BOX_DECIMALS)
+    stored = Detections(boxes, found.top_classes, rounded, found.names, found.capped, found.invalid, bands)
+    return stored.in_report_order()
 
 
 def record_line(record: Record) -> str:
@@ -89,6 +99,9 @@ def _entries(found: Detections) -> list[dict[str, Any]]:
             if class_id >= 0 or not rank
         )
         entries.append({"box": box, **best, "also": also})
+    if found.bands is not None:
+        for row in np.flatnonzero(np.isfinite(found.bands).all((1, 2))).tolist():
+            entries[row]["bands"] = dict(zip(_Bands.__struct_fields__, found.bands[row].tolist(), strict=True))
     return entries
 
 
@@ -134,7 +147,11 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
         classes[rows, ranks], scores[rows, ranks] = [one.class_id for one in labels], [one.score for one in labels]
         names = {one.class_id: one.label for one in labels if one.label is not None} | names
     boxes = np.array([entry.box for entry in entries], np.float64).reshape(-1, 4)
-    return Detections(boxes, classes, scores, names, capped, invalid)
+    bands = None
+    if banded := {row: msgspec.structs.astuple(entry.bands) for row, entry in enumerate(entries) if entry.bands}:
+        bands = np.full((len(entries), 4, 3), np.nan)
+        bands[list(banded)] = list(banded.values())
+    return Detections(boxes, classes, scores, names, capped, invalid, bands)
 
 
 def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:

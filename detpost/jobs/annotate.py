@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from detpost.core.bands import Bands
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.core.text import counted
@@ -39,6 +40,7 @@ class Job:
     overwrite: bool = False
     workers: int = 1
     max_pixels: int = MAX_PIXELS
+    bands: Bands | None = None
 
     def task(self, key: str) -> Task:
         name = None if self.style is None else free_name(picture_name(key), key, self.sources)
@@ -55,6 +57,8 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
     """Yield every source's records in the report's order, those kept from an earlier attempt included."""
     if job.out is not None:
         refuse_sources_inside(job.out / PICTURES, job.sources)
+    if job.bands is not None:
+        _check_bands(job.bands, detector)
     timed = Stopwatch()
     with Journal(job.out, _header(job, detector, None), job.overwrite) as journal:
         earlier = None if job.overwrite else journal.earlier
@@ -89,7 +93,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
 def _results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
     tasks = (job.task(key) for key in job.sources.keys if not journal.is_done(key))
     batches = iter(lambda: list(islice(tasks, detector.deployment.plan.batch)), [])
-    work = in_order(lambda batch: process(batch, detector, job.style, job.max_pixels), batches, job.workers)
+    work = in_order(lambda batch: process(batch, detector, job.style, job.max_pixels, job.bands), batches, job.workers)
     with closing(work):
         for results, seconds in work:
             tally.seconds.update(seconds)
@@ -101,12 +105,24 @@ def _header(job: Job, detector: Detector, earlier: dict[str, Any] | None) -> dic
         "drawing": describe_drawing(job.style),
         "sources": describe_sources(job.sources, job.out),
     }
+    if job.bands is not None:
+        header["settings"] = header["settings"] | {"bands": job.bands.sha256}
     if earlier:
         # Some records were made before, perhaps elsewhere.
         used = [*earlier.get("earlier_devices", ()), earlier.get("devices", {})]
         if others := [one for one in used if _place(one) != _place(header["devices"])]:
             header["earlier_devices"] = others
     return header
+
+
+def _check_bands(bands: Bands, detector: Detector) -> None:
+    model = detector.describe()["model"]
+    if bands.model_sha256 not in (None, model["sha256"]):
+        log.warning(
+            "the bands were fitted for %s (sha256 %.12s), not for %s (%.12s), and may be wrong; "
+            "fit new ones with `detpost eval --save-bands`",
+            *(bands.model, bands.model_sha256, model["name"], model["sha256"]),
+        )
 
 
 def _place(devices: dict[str, Any]) -> list[Any]:

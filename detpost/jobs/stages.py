@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from detpost.core.bands import Bands
 from detpost.core.record import Record
 from detpost.detector.api import Detector
 from detpost.errors import ImageError
@@ -46,7 +47,11 @@ class Stopwatch:
 
 
 def process(
-    tasks: Sequence[Task], detector: Detector, style: Style | None, max_pixels: int = MAX_PIXELS
+    tasks: Sequence[Task],
+    detector: Detector,
+    style: Style | None,
+    max_pixels: int = MAX_PIXELS,
+    bands: Bands | None = None,
 ) -> tuple[list[Done], Counter[str]]:
     """Return each task's result, and the seconds by stage."""
     timed = Stopwatch()
@@ -62,7 +67,7 @@ def process(
     with timed("detect"):
         answers = detector.infer([detector.prepare(image) for image in pixels.values()])
         for (key, image), found in zip(pixels.items(), answers, strict=True):
-            records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection)
+            records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection, bands)
     results = []
     for task in tasks:
         record, picture = records[task.key], None

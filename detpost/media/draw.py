@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from detpost.core.detections import Detections, printed_boxes
 from detpost.errors import UsageError
+from detpost.media.bands import draw_bands
 from detpost.media.captions import Box, CaptionPlacer, Mask, caption_mask
 from detpost.media.colors import class_color, text_color
 from detpost.media.fonts import check_font, line_height
@@ -57,6 +58,9 @@ def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style
     boxes = _pixel_boxes(ranked, width, height)
     captions = _captions(ranked, boxes, style, size, width, height) if style.captions else []
     class_ids = ranked.class_ids.tolist()
+    if ranked.bands is not None:  # first, so that no band tints an outline or a caption
+        for index in reversed(range(len(boxes))):
+            draw_bands(canvas, boxes[index], ranked.bands[index], line_width, class_color(class_ids[index])[::-1])
     for index in reversed(range(len(boxes))):
         _outline(canvas, boxes[index], line_width, class_color(class_ids[index])[::-1])
         if captions:

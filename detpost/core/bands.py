@@ -1,0 +1,102 @@
+"""Error bands: where a box's true edges probably lie, given its score and size."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from detpost.core.detections import Detections, Floats
+from detpost.core.text import read_text
+from detpost.errors import FormatError
+
+FORMAT = 1
+QUANTILES = (0.1, 0.5, 0.9)
+OUTWARDS = np.array([-1.0, -1.0, 1.0, 1.0])  # of left, top, right and bottom
+MAX_WEIGHT = 100.0
+_MAX_BYTES = 2**20
+
+_Weight: TypeAlias = Annotated[float, Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
+_Weights: TypeAlias = tuple[_Weight, _Weight, _Weight]
+_Finite: TypeAlias = Annotated[float, Meta(ge=-1e15, le=1e15)]
+_Share: TypeAlias = Annotated[float, Meta(gt=0, le=1e15)]
+
+
+class Bands(Struct, frozen=True):
+    """Each triple of weights feeds the median, and the logarithms of the band's inner and outer half."""
+
+    score_range: tuple[_Finite, _Finite]  # that the fit has seen; beyond it, the nearer end counts
+    size_range: tuple[_Share, _Share]  # likewise; a box's width or height over the picture's longer side
+    weights: tuple[_Weights, _Weights, _Weights, _Weights, _Weights, _Weights]  # the four edges, score, size
+    model: str | None = None
+    model_sha256: str | None = None
+
+    def __post_init__(self) -> None:
+        if any(low > high for low, high in (self.score_range, self.size_range)):
+            raise ValueError("a range ends before it starts")
+
+    def features(self, scores: Floats, sizes: Floats) -> Floats:
+        """Return (n, 4, 6) from scores (n) and sizes (n, 4): which edge it is, then score and size in -1..1."""
+        features = np.empty((len(scores), 4, 6))
+        features[..., :4] = np.eye(4)
+        features[..., 4] = _within(scores, *self.score_range)[:, None]
+        features[..., 5] = _within(np.log(np.clip(sizes, *self.size_range)), *np.log(self.size_range))
+        return features
+
+    def errors(self, scores: Floats, sizes: Floats) -> Floats:
+        """Return (n, 4, 3): the quantiles of truth minus edge, in units of the box's width or height."""
+        outwards = quantiles_of(self.features(scores, sizes) @ np.array(self.weights))
+        return np.sort(outwards * OUTWARDS[:, None])
+
+    def predict(self, found: Detections, size_wh: tuple[int, int]) -> Detections:
+        """Return the boxes with their `bands`, in pixels inside the picture."""
+        boxes = found.boxes.astype(np.float64)
+        lengths = edge_scales(boxes)
+        places = boxes[..., None] + self.errors(found.scores, lengths / max(size_wh)) * lengths[..., None]
+        return replace(found, bands=places.clip(0, np.array(size_wh * 2)[:, None]))
+
+    def to_json(self) -> str:
+        return json.dumps({"bands_format": FORMAT, **msgspec.structs.asdict(self)}, indent=1) + "\n"
+
+    @property
+    def sha256(self) -> str:
+        """Of the content, however the file was laid out."""
+        return hashlib.sha256(self.to_json().encode()).hexdigest()
+
+
+def edge_scales(boxes: Floats) -> Floats:
+    """Return (n, 4): the width for the left and right edge, the height for the others."""
+    return np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+
+
+def quantiles_of(terms: Floats) -> Floats:
+    """The halves of the band are exponentials, so that quantiles cannot cross."""
+    median = terms[..., 0]
+    return np.stack([median - np.exp(terms[..., 1]), median, median + np.exp(terms[..., 2])], -1)
+
+
+def _within(values: Floats, low: float, high: float) -> Floats:
+    return (2 * values.astype(np.float64).clip(low, high) - low - high) / max(high - low, 1e-6)
+
+
+def read_bands(path: Path) -> Bands:
+    cure = "make one with `detpost eval RUN --truth PATH --save-bands FILE`"
+    text = read_text(path, _MAX_BYTES)
+    try:
+        fields: Any = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is no file of error bands, since it is not JSON; {cure}") from error
+    if not isinstance(fields, dict) or "bands_format" not in fields:
+        raise FormatError(f'{path} is no file of error bands: it has no "bands_format"; {cure}')
+    if fields["bands_format"] != FORMAT:
+        found = repr(fields["bands_format"])[:20]
+        raise FormatError(f"{path} has format {found}, and this detpost reads {FORMAT}; upgrade detpost, or {cure}")
+    try:
+        return msgspec.convert(fields, Bands)
+    except (msgspec.ValidationError, ValueError) as error:
+        reason = str(error).replace("`", "").replace("$.", "")
+        raise FormatError(f"{path} is damaged ({reason}); {cure}") from error
