@@ -76,13 +76,7 @@ function showControls() {
     o: (byId("overlay").onclick = () => { state.overlay = !state.overlay; showImage(); }),
     j: () => stepChange(1), k: () => stepChange(-1), Escape: () => select(-1),
   };
-  document.addEventListener("keydown", (event) => {
-    const typing = event.target.tagName === "SELECT" && !event.key.startsWith("Arrow");
-    if (!keys[event.key] || typing || event.ctrlKey || event.metaKey || event.altKey) return;
-    event.preventDefault();
-    keys[event.key]();
-    if (event.key !== "Escape") byId("viewer").scrollIntoView({ block: "nearest" });
-  });
+  bindKeys(keys);
 }
 
 function update(changed) {
@@ -164,30 +158,14 @@ function changeRow({ kind, boxes, remarks }, index) {
 
 function pane(image, sides, rows) {
   const edges = image.changes.flatMap((one) => one.boxes.filter(Boolean).map((box) => box.edges));
-  const reach = (axis) => edges.flatMap((box) => [box[axis], box[axis + 2]]);
-  const size = image.sizes[sides[0]] ?? [0, 1].map((axis) => Math.max(1, ...reach(axis)));
-  // Boxes beyond the picture are a clue, so the view grows to hold them, within reason.
-  const [left, top] = size.map((side, axis) => Math.max(-side / 2, Math.min(0, ...reach(axis))));
-  const [right, bottom] = size.map((side, axis) => Math.min(side * 1.5, Math.max(side, ...reach(axis))));
   const room = [byId("viewer").clientWidth * sides.length / 2.12, Math.min(640, Math.max(300, innerHeight * 0.56))];
-  const pixel = Math.max((right - left) / room[0], (bottom - top) / room[1]); // of the screen, in those of the picture
-  const font = 12 * pixel, field = { width: size[0], height: size[1] }, taken = [], captions = [];
-  const view = svg("svg", { viewBox: [left, top, right - left, bottom - top].join(" "), height: Math.max(60, (bottom - top) / pixel), "font-size": font },
-    image.fits?.[sides[0]] ? svg("image", { ...field, href: image.picture, preserveAspectRatio: "none", opacity: 0.8 })
-      : svg("rect", { ...field, class: "field" }));
-  const shapes = [], gravestFirst = visible(image).sort((a, b) => DATA.kinds.indexOf(a.kind) - DATA.kinds.indexOf(b.kind));
+  const { view, place } = stage(image.sizes[sides[0]], edges, room, image.fits?.[sides[0]] && image.picture);
+  const captions = [], shapes = [], gravestFirst = visible(image).sort((a, b) => DATA.kinds.indexOf(a.kind) - DATA.kinds.indexOf(b.kind));
   for (const change of gravestFirst) for (const side of sides) {
     const box = change.boxes[side], index = rows.indexOf(change);
     if (!box) continue;
-    const [x0, y0, x1, y1] = box.edges;
-    const shape = { x: Math.min(x0, x1), y: Math.min(y0, y1), width: Math.abs(x1 - x0) || pixel, height: Math.abs(y1 - y0) || pixel };
-    const text = `${SIGNS[change.kind]} ${box.label} ${box.score}`, width = text.length * font * 0.66;
-    const under = sides.length > 1 && side === 1;
-    const x = Math.max(left, Math.min(shape.x, right - width));
-    const y = Math.min(bottom - font / 3, Math.max(top + font, under ? shape.y + shape.height + font : shape.y - font / 3));
-    // A caption that would cover another shows only while its change is chosen.
-    const quiet = index < 0 || box.below || taken.some((at) => Math.abs(at.y - y) < font * 1.1 && at.x < x + width && x < at.x + at.width);
-    if (!quiet) taken.push({ x, y, width });
+    const text = `${SIGNS[change.kind]} ${box.label} ${box.score}`;
+    const { shape, x, y, quiet } = place(box.edges, text, sides.length > 1 && side === 1, index < 0 || box.below);
     const looks = ["box", change.kind, quiet && "quiet", box.below && "below", sides.length > 1 && !side && "dashed"];
     const shared = { class: looks.filter(Boolean).join(" "), ...linked(index) };
     shapes.unshift(svg("g", shared, svg("title", {}, box.line), svg("rect", { ...shape, class: "halo" }), svg("rect", shape)));

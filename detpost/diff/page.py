@@ -14,7 +14,7 @@ from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
 from detpost.errors import ImageError
 from detpost.formats.report import box_line
-from detpost.media.pages import Thumbnail, build_page, shown, thumbnail, within
+from detpost.media.pages import build_page, find_thumbnail, shown, within
 
 MOST_IMAGES, MOST_BOXES, MOST_POINTS, MOST_CLASSES, MOST_PROBLEMS = 40, 300, 4_000, 500, 200
 _PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 800_000, 100_000
@@ -137,24 +137,9 @@ def _background(
     # Sizes that only stand in for unknown ones say nothing of the picture.
     stated = [(one.width, one.height) for one in records if one.width]
     try:
-        found = _picture(folders, list(dict.fromkeys(one.image for one in records)), stated)
+        found = find_thumbnail(folders, list(dict.fromkeys(one.image for one in records)), stated, _PICTURE_BYTES)
     except ImageError as error:
         return {"picture": None, "frame": False, "blank": shown(str(error))}
     sizes = [size or found.size_wh for size in sizes]
     fits = [not stated or size == found.size_wh for size in sizes]
     return {"picture": found.url, "frame": False, "sizes": sizes, "fits": fits}
-
-
-def _picture(folders: list[Path], keys: list[str], sizes: list[tuple[int, int]]) -> Thumbnail:
-    failures = []
-    for folder in folders:
-        for key in keys:
-            try:
-                found = thumbnail(folder, key, _PICTURE_BYTES)
-            except ImageError as error:
-                failures.append(error)
-                continue
-            if not sizes or found.size_wh in sizes:
-                return found
-            failures.append(ImageError("the file is {}x{}, not {}x{}".format(*found.size_wh, *sizes[0])))
-    raise failures[0] if failures else ImageError("the pictures' folder is not known")

@@ -25,3 +25,38 @@ function fillSection(id, children) {
   byId(id).append(...children);
   byId(id).closest("section").hidden = !children.length;
 }
+
+// `keys` maps a key to what it does in the viewer.
+function bindKeys(keys) {
+  document.addEventListener("keydown", (event) => {
+    const typing = event.target.tagName === "SELECT" && !event.key.startsWith("Arrow");
+    if (!keys[event.key] || typing || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    keys[event.key]();
+    if (event.key !== "Escape") byId("viewer").scrollIntoView({ block: "nearest" });
+  });
+}
+
+// A picture, or a blank field, that fits `room`. `place` lays out a box and its caption on it.
+function stage(knownSize, edges, room, picture) {
+  const reach = (axis) => edges.flatMap((box) => [box[axis], box[axis + 2]]);
+  const size = knownSize ?? [0, 1].map((axis) => Math.max(1, ...reach(axis)));
+  // Boxes beyond the picture are a clue, so the view grows to hold them, within reason.
+  const [left, top] = size.map((side, axis) => Math.max(-side / 2, Math.min(0, ...reach(axis))));
+  const [right, bottom] = size.map((side, axis) => Math.min(side * 1.5, Math.max(side, ...reach(axis))));
+  const pixel = Math.max((right - left) / room[0], (bottom - top) / room[1]); // of the screen, in those of the picture
+  const font = 12 * pixel, field = { width: size[0], height: size[1] }, taken = [];
+  const view = svg("svg", { viewBox: [left, top, right - left, bottom - top].join(" "), height: Math.max(60, (bottom - top) / pixel), "font-size": font },
+    picture ? svg("image", { ...field, href: picture, preserveAspectRatio: "none", opacity: 0.8 })
+      : svg("rect", { ...field, class: "field" }));
+  function place([x0, y0, x1, y1], text, under, minor) {
+    const shape = { x: Math.min(x0, x1), y: Math.min(y0, y1), width: Math.abs(x1 - x0) || pixel, height: Math.abs(y1 - y0) || pixel };
+    const width = text.length * font * 0.66, x = Math.max(left, Math.min(shape.x, right - width));
+    const y = Math.min(bottom - font / 3, Math.max(top + font, under ? shape.y + shape.height + font : shape.y - font / 3));
+    // A caption that would cover another shows only while its box is chosen.
+    const quiet = minor || taken.some((at) => Math.abs(at.y - y) < font * 1.1 && at.x < x + width && x < at.x + at.width);
+    if (!quiet) taken.push({ x, y, width });
+    return { shape, x, y, quiet };
+  }
+  return { view, place };
+}

@@ -87,6 +87,22 @@ def thumbnail(folder: Path, key: str, most_bytes: int) -> Thumbnail:
     return Thumbnail(f"data:image/webp;base64,{encoded.decode()}", (width, height))
 
 
+def find_thumbnail(folders: list[Path], keys: list[str], sizes: list[tuple[int, int]], most_bytes: int) -> Thumbnail:
+    """Return the first picture that has one of the sizes, if any are given."""
+    failures = []
+    for folder in folders:
+        for key in keys:
+            try:
+                found = thumbnail(folder, key, most_bytes)
+            except ImageError as error:
+                failures.append(error)
+                continue
+            if not sizes or found.size_wh in sizes:
+                return found
+            failures.append(ImageError("the file is {}x{}, not {}x{}".format(*found.size_wh, *sizes[0])))
+    raise failures[0] if failures else ImageError("the pictures' folder is not known")
+
+
 def _asset(package: str, name: str) -> str:
     return files(package).joinpath(name).read_text(encoding="utf-8")
 

@@ -1,12 +1,7 @@
 import base64
-import json
-import os
-import re
 import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote
 
 import cv2
 import numpy as np
@@ -17,25 +12,12 @@ from detpost.core.record import Record
 from detpost.diff.compare import compare
 from detpost.diff.page import MOST_BOXES, MOST_IMAGES, page
 from detpost.formats.results import Results
-from detpost.media.pages import source_hash
+from tests.browser import browse, data_of
+
+__all__ = ["browse"]  # a fixture
 
 NAMES = {0: "cat", 1: "dog", 2: "bird"}
 CAT, DOG, BIRD = ([10, 10, 60, 60], 0.9, 0), ([100, 20, 150, 90], 0.8, 1), ([160, 5, 190, 30], 0.5, 2)
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --enable-logging=stderr --window-size=1280,800 --dump-dom"
-)
-DRIVER = """
-const seen = {};
-const texts = (selector) => [...document.querySelectorAll(selector)].map((node) => node.textContent);
-const count = (selector) => document.querySelectorAll(selector).length;
-const press = (key) => document.body.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
-const title = () => texts("#image option:checked")[0] ?? null;
-addEventListener("load", () => {
-  try { STEPS } catch (error) { seen.error = String(error); }
-  document.body.textContent = `seen:${encodeURIComponent(JSON.stringify(seen))}:`;
-});
-"""
 
 
 def record(key, *rows, names=NAMES, **more):
@@ -54,29 +36,6 @@ def picture(path, size_wh=(200, 100)):
     path.parent.mkdir(exist_ok=True)
     cv2.imwrite(str(path), np.full((*size_wh[::-1], 3), (0, 0, 255), np.uint8))
     return path
-
-
-def data_of(text):
-    return json.loads(re.search(r'id="data">(.*?)</script>', text)[1])
-
-
-@pytest.fixture
-def browse(tmp_path):
-    """Open a page, run steps in it, and return what they put into `seen`. Its policy gains only their hash."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
-
-    def run(text, steps):
-        script, path = DRIVER.replace("STEPS", steps), tmp_path / "page.html"
-        text = text.replace("script-src ", f"script-src {source_hash(script)} ", 1)
-        path.write_text(text.replace("</body>", f"<script>{script}</script></body>"), encoding="utf-8")
-        root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-        command = [chromium, *FLAGS.split(), *root, f"--user-data-dir={tmp_path / 'profile'}", path.as_uri()]
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
-        assert "CONSOLE" not in done.stderr  # a script error, or something that the policy refused
-        return json.loads(unquote(re.search(r"seen:(%\S*?):", done.stdout)[1]))
-
-    return run
 
 
 def test_filters_keys_and_links(browse, tmp_path):
