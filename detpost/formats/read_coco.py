@@ -39,22 +39,22 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
     images = own.images or (index.images if index else [])
     categories = own.categories or (index.categories if index else [])
 
-    known = {_plain(image.id): image for image in images}
+    known = {plain_id(image.id): image for image in images}
     if len(known) < len(images):
-        twice = next(image for image in images if known[_plain(image.id)] is not image)
+        twice = next(image for image in images if known[plain_id(image.id)] is not image)
         raise FormatError(f'{path}: two "images" have the id {twice.id}, so there is no telling whose boxes are whose')
     places: dict[tuple[Id, str | None], int] = {}
     owners = np.array([places.setdefault((one.image_id, one.file_name), len(places)) for one in entries], int)
-    file_names = {_plain(image_id): name for image_id, name in places if name}
+    file_names = {plain_id(image_id): name for image_id, name in places if name}
     # The same id may stand for another picture in another file, so a file name of the entry's own comes first.
-    pictures = [(_plain(image_id), name or file_names.get(_plain(image_id))) for image_id, name in places]
+    pictures = [(plain_id(image_id), name or file_names.get(plain_id(image_id))) for image_id, name in places]
     listed = [(image_id, file_names.get(image_id)) for image_id in known] if own.images else []
     positions = {picture: position for position, picture in enumerate(dict.fromkeys([*listed, *pictures]))}
     blanks = []
     for image_id, name in positions:
         image = known.get(image_id)
         if image is None and images and not name:
-            number = next(n for n, one in enumerate(entries, 1) if _plain(one.image_id) == image_id)
+            number = next(n for n, one in enumerate(entries, 1) if plain_id(one.image_id) == image_id)
             source = 'its "images"' if own.images else "the file given as --images"
             raise FormatError(f"{path}, entry {number}: image_id {image_id} is not in {source}")
         if image is None or (name and not own.images):
@@ -77,7 +77,7 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
     box_step = 2 * step_of(boxes, (1, 0.1), 0.01)
     boxes[:, 2:] += boxes[:, :2]
     sizes = np.array([(one.width or np.inf, one.height or np.inf) for one in blanks]).reshape(-1, 2)
-    class_ids, names, has_ids = _classes([one.category_id for one in entries], categories)
+    class_ids, names, has_ids = classes_of([one.category_id for one in entries], categories)
     return Results(
         path,
         "COCO data set" if own is document else "COCO results",
@@ -115,8 +115,8 @@ def _decoded(path: Path) -> list[_Entry] | _DataSet:
     return document
 
 
-def _classes(used: Sequence[Id], categories: Sequence[Category]) -> tuple[Any, dict[int, str], bool]:
-    labels = {one: str(_plain(one)) for one in {*used, *(category.id for category in categories)}}
+def classes_of(used: Sequence[Id], categories: Sequence[Category]) -> tuple[Any, dict[int, str], bool]:
+    labels = {one: str(plain_id(one)) for one in {*used, *(category.id for category in categories)}}
     ids, made_up = numbered(list(labels.values()))
     of_label = {one: ids[label] for one, label in labels.items()}
     # A class without a name is exported with its id for one.
@@ -126,6 +126,6 @@ def _classes(used: Sequence[Id], categories: Sequence[Category]) -> tuple[Any, d
     return np.array([of_label[one] for one in used], int), made_up | names, not made_up
 
 
-def _plain(value: Id) -> Id:
+def plain_id(value: Id) -> Id:
     """Tools write the same id as 7 and as "7"."""
     return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]{0,17}", value) else value

@@ -44,7 +44,7 @@ def _read(path: Path, annotations: Path | None) -> Results:
     if path.is_dir():
         is_run = (path / RECORDS).exists() or (path / HEADER).exists()
         return from_run(path, read_run(path)) if is_run else read_yolo(path)
-    head = _head(path)
+    head = head_of(path)
     if head.startswith("{"):
         is_record = re.search(r'"image"\s*:\s*"|"(detections|below)"\s*:\s*\[', head)
         is_data_set = re.search(r'"(annotations|images|categories)"\s*:\s*\[', head)
@@ -65,7 +65,7 @@ def _read(path: Path, annotations: Path | None) -> Results:
     raise FormatError(f"{path} is {'in no known format' if head else 'empty'}; expected {_KNOWN}")
 
 
-def _head(path: Path) -> str:
+def head_of(path: Path) -> str:
     """Only ASCII marks tell the formats apart, so dropping all else serves UTF-8 and UTF-16 alike."""
     if not path.is_file():
         raise FormatError(f"{path} is no regular file" if path.exists() else f"there is no file or folder {path}")

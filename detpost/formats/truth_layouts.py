@@ -1,0 +1,180 @@
+"""Finding the label files and pictures of a YOLO data set."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detpost.core.joining import join_images
+from detpost.core.labels import read_names
+from detpost.core.names_files import MAX_YAML_DEPTH
+from detpost.core.text import read_text
+from detpost.errors import FormatError
+from detpost.formats.read_yolo import MAX_FILE_BYTES, label_files, names_beside
+from detpost.formats.truth_shapes import Notes, files_under
+
+MAX_SETTINGS_BYTES = 2**20
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Layout:
+    labels: dict[Path, Path | None]  # by picture, which need not exist; a label file stands in for an unknown one
+    names: dict[int, str]
+    complete: bool  # pictures without objects are listed too
+    keypoints: bool = False
+
+
+def find_layout(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
+    if path.is_dir():
+        if settings := settings_in(path):
+            return find_layout(settings, suffixes, notes)
+        nested = not any(path.glob("*.txt")) and path.name != "labels" and "images" in path.absolute().parts[-2:]
+        labels, complete = _folder(path, suffixes, _labels_of(path) if nested else path, notes)
+        return Layout(labels, names_beside(path), complete)
+    if path.suffix.lower() in YAML_SUFFIXES:
+        return _from_yaml(path, suffixes, notes)
+    if path.suffix.lower() == ".data":
+        return _from_darknet(path, notes)
+    return Layout(_listed(path, path.parent), names_beside(path.parent), True)
+
+
+def settings_in(folder: Path) -> Path | None:
+    """Find the file that says which of a folder's pictures are for validation."""
+    for pattern, keys in (("data.y*ml", "val|valid"), ("dataset.y*ml", "val|valid"), ("*.data", "valid|train")):
+        for file in sorted(folder.glob(pattern)):
+            if file.is_file() and re.search(rf"^\s*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES), re.M):
+                return file
+    return None
+
+
+def _swapped(path: Path, old: Collection[str], new: str) -> Path:
+    parts = list(Path(os.path.abspath(path)).parts)
+    if places := [place for place, part in enumerate(parts) if part in old]:
+        parts[places[-1]] = new
+    return Path(*parts)
+
+
+def _labels_of(path: Path) -> Path:
+    swapped = _swapped(path, ("images", "JPEGImages"), "labels")
+    return swapped if swapped.is_dir() else path
+
+
+def _folder(
+    pictures: Path, suffixes: Collection[str], labels: Path, notes: Notes
+) -> tuple[dict[Path, Path | None], bool]:
+    files = [Path(os.path.abspath(file)) for file in label_files(labels)]
+    if pictures == labels:
+        labels = labels / "labels" if (labels / "labels").is_dir() else labels
+        twin = _swapped(labels, ("labels",), "images")
+        pictures = twin if twin.is_dir() and not files_under(labels, suffixes) else labels
+    found = files_under(Path(os.path.abspath(pictures)), suffixes) if pictures.is_dir() else []
+    known = set(files)
+    paired: dict[Path, Path | None] = {}
+    for picture in found:
+        choices = _swapped(picture, ("images", "JPEGImages"), "labels"), picture
+        paired[picture] = next((file for one in choices if (file := one.with_suffix(".txt")) in known), None)
+    spare = sorted(known - set(paired.values()))
+    free = [str(picture) for picture, file in paired.items() if file is None]
+    for file_name, picture_name in join_images(map(str, spare), free).items():
+        paired[Path(picture_name)] = Path(file_name)
+    if not (complete := any(paired.values())):  # then those pictures are something else, such as a trainer's plots
+        paired = {}
+    for file in sorted(known - set(paired.values())):
+        paired[_swapped(file, ("labels",), "images") if complete else file] = file
+        if complete:
+            notes.add("label file", "without a picture", file)
+    return paired, complete
+
+
+def _tails(text: str, *bases: Path) -> Iterator[Path]:
+    """A path in a data set was written on another machine, or for another working folder."""
+    path = Path(text.strip().replace("\\", "/"))
+    for start in range(max(len(path.parts), 1)):
+        for base in bases:
+            yield Path(os.path.abspath(base.joinpath(*path.parts[start:])))
+
+
+def _listed(path: Path, base: Path) -> dict[Path, Path | None]:
+    labels: dict[Path, Path | None] = {}
+    for line in filter(str.strip, read_text(path, MAX_FILE_BYTES).split("\n")):
+        choices = [one for one in _tails(line[:4096], path.parent, base) if one.name]
+        for picture in choices:
+            files = (
+                one.with_suffix(".txt") for one in (_swapped(picture, ("images", "JPEGImages"), "labels"), picture)
+            )
+            if (file := next(filter(os.path.isfile, files), None)) or os.path.isfile(picture):
+                labels[picture] = file
+                break
+        else:
+            roots = [one for one in choices if os.path.isdir(one.parent) or os.path.isdir(_labels_of(one.parent))]
+            labels |= dict.fromkeys(roots[:1])
+    if not any(labels.values()):
+        raise FormatError(f"{path}: no label file was found for the pictures that it lists; name the labels' folder")
+    return labels
+
+
+def _from_darknet(path: Path, notes: Notes) -> Layout:
+    entries = dict(re.findall(r"^[ \t]*(\w+)[ \t]*=[ \t]*(\S.*)", read_text(path, MAX_SETTINGS_BYTES), re.M))
+
+    def named(key: str) -> Path | None:
+        return next(filter(os.path.isfile, _tails(entries[key], path.parent)), None) if key in entries else None
+
+    split = "valid" if "valid" in entries else "train"
+    if not (listing := named(split)):
+        raise FormatError(f"{path}: found no list for {split} = {entries.get(split, '')}; name the labels' folder")
+    if split == "train":
+        notes.add("data set", "without a valid list, so the train list is read", path)
+    names = dict(enumerate(read_names(file))) if (file := named("names")) else names_beside(path.parent)
+    return Layout(_listed(listing, path.parent), names, True)
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    text, depth = read_text(path, MAX_SETTINGS_BYTES), 0
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_YAML_DEPTH:
+                raise FormatError(f"{path}: this is nested more than {MAX_YAML_DEPTH} levels deep")
+        document = yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "a control character")
+        raise FormatError(f"{path}, line {mark.line + 1 if mark else 1}: this is not valid YAML ({problem})") from error
+    return document if isinstance(document, dict) else {}
+
+
+def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
+    settings = _settings(path)
+    split = settings.get("val") or settings.get("valid")
+    entries, root = split if isinstance(split, list) else [split], settings.get("path") or "."
+    if not all(isinstance(one, str) for one in (*entries, root)):
+        raise FormatError(f'{path}: expected "val:" with a folder or a list file; or name the labels\' folder itself')
+    here = path.absolute().parent
+    bases = [*filter(os.path.isdir, _tails(root, here, here.parent, here.parent / "datasets")), here]
+    labels: dict[Path, Path | None] = {}
+    complete = True
+    for entry in entries:
+        # Roboflow writes ../valid/images for a folder that lies beside the file.
+        inside = re.sub(r"^(\.\.[/\\])+", "", entry)
+        near = [Path(os.path.abspath(base / one.replace("\\", "/"))) for base in bases for one in (inside, entry)]
+        # One last name alone, such as "images", could be any split.
+        moved = [one for one in _tails(entry, here) if one.parent != here or one.suffix]
+        source = next((one for one in (*near, *moved) if os.path.exists(one) or os.path.isdir(_labels_of(one))), None)
+        if source is None:
+            raise FormatError(f"{path}: val is {entry}, but there is no {near[0]}; correct it or name the folder")
+        found, whole = (
+            (_listed(source, bases[0]), True)
+            if source.is_file()
+            else _folder(source, suffixes, _labels_of(source), notes)
+        )
+        labels, complete = labels | found, complete and whole
+    names = dict(enumerate(read_names(path))) if settings.get("names") else {}
+    return Layout(labels, names, complete, "kpt_shape" in settings)
+
+
+def lists_pictures(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and bool(re.search(r"\.[A-Za-z]{3,4}\s*$", read_text(path, MAX_FILE_BYTES)))
