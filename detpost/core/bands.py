@@ -80,7 +80,8 @@ def quantiles_of(terms: Floats) -> Floats:
 
 
 def _within(values: Floats, low: float, high: float) -> Floats:
-    return (2 * values.astype(np.float64).clip(low, high) - low - high) / max(high - low, 1e-6)
+    scaled: Floats = (2 * values.astype(np.float64).clip(low, high) - low - high) / max(high - low, 1e-6)
+    return scaled
 
 
 def read_bands(path: Path) -> Bands:

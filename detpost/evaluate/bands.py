@@ -106,8 +106,8 @@ def study_halves(seen: Hits, unseen: Hits, model: str | None = None, sha256: str
     if counts[0] > _MAX_FITTED:
         seen = seen.take(np.linspace(0, counts[0] - 1, _MAX_FITTED).astype(int))
     bands = msgspec.structs.replace(_fit(seen), model=model, model_sha256=sha256)
-    qualities = (_quality(band, unseen.errors) for band in (bands.errors(unseen.scores, unseen.sizes), constant))
-    return Study(len(seen.scores), counts[1], bands, *qualities)
+    quality = _quality(bands.errors(unseen.scores, unseen.sizes), unseen.errors)
+    return Study(len(seen.scores), counts[1], bands, quality, _quality(constant, unseen.errors))
 
 
 def _fit(hits: Hits) -> Bands:
