@@ -14,6 +14,7 @@ from detpost.formats.truth_shapes import Box, Notes, Picture, Shape, bounds, dec
 
 MAX_BYTES = 256 * 2**20
 _FEWEST_POINTS = {"rectangle": 2, "mask": 2, "circle": 2, "polygon": 3}
+_FLAT = ("point", "points", "line", "linestrip")
 
 
 class _Shape(msgspec.Struct):
@@ -38,7 +39,11 @@ def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
         key = key_for(Path(file.name) if file == path else file.relative_to(path), found.image_path or "", notes)
         shapes: dict[object, Shape] = {}
         for index, one in enumerate(found.shapes, 1):
-            place, kind, label = f"{file}, shape {index}", one.shape_type or "polygon", str(one.label).strip()
+            place, kind, label = (
+                f"{file}, shape {index}",
+                (one.shape_type or "polygon").strip().lower(),
+                str(one.label).strip(),
+            )
             if not label:
                 raise FormatError(f"{place}: this object has no class name")
             if box := _box(one, kind, place, notes):
@@ -56,6 +61,8 @@ def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
 def _box(shape: _Shape, kind: str, place: str, notes: Notes) -> Box | None:
     if kind in ("rotation", "oriented_rectangle"):
         raise FormatError(f"{place}: this box is rotated; only upright boxes can be scored")
+    if kind not in (*_FEWEST_POINTS, *_FLAT):
+        raise FormatError(f"{place}: unknown shape_type {kind[:40]!r}; expected {', '.join(_FEWEST_POINTS)}")
     if len(shape.points) < _FEWEST_POINTS.get(kind, math.inf):
         notes.add(f"{kind[:40]} shape", "left out, having no area", place)
         return None

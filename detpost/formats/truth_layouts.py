@@ -1,5 +1,8 @@
 """Finding the label files and pictures of a YOLO data set."""
 
+# os.path answers False for a name too long to exist, where Path raises.
+# ruff: noqa: PTH110, PTH112, PTH113
+
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -40,7 +43,7 @@ def find_layout(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
         return _from_yaml(path, suffixes, notes)
     if path.suffix.lower() == ".data":
         return _from_darknet(path, notes)
-    return Layout(_listed(path, path.parent), names_beside(path.parent), True)
+    return Layout(_listed(path, path.parent, notes), names_beside(path.parent), True)
 
 
 def settings_in(folder: Path) -> Path | None:
@@ -52,8 +55,13 @@ def settings_in(folder: Path) -> Path | None:
     return None
 
 
+def _whole(path: Path) -> Path:
+    """Links stay as they are: a linked picture's labels lie beside the link."""
+    return Path(os.path.normpath(path.absolute()))
+
+
 def _swapped(path: Path, old: Collection[str], new: str) -> Path:
-    parts = list(Path(os.path.abspath(path)).parts)
+    parts = list(_whole(path).parts)
     if places := [place for place, part in enumerate(parts) if part in old]:
         parts[places[-1]] = new
     return Path(*parts)
@@ -67,12 +75,12 @@ def _labels_of(path: Path) -> Path:
 def _folder(
     pictures: Path, suffixes: Collection[str], labels: Path, notes: Notes
 ) -> tuple[dict[Path, Path | None], bool]:
-    files = [Path(os.path.abspath(file)) for file in label_files(labels)]
+    files = [_whole(file) for file in label_files(labels)]
     if pictures == labels:
         labels = labels / "labels" if (labels / "labels").is_dir() else labels
         twin = _swapped(labels, ("labels",), "images")
         pictures = twin if twin.is_dir() and not files_under(labels, suffixes) else labels
-    found = files_under(Path(os.path.abspath(pictures)), suffixes) if pictures.is_dir() else []
+    found = files_under(_whole(pictures), suffixes) if pictures.is_dir() else []
     known = set(files)
     paired: dict[Path, Path | None] = {}
     for picture in found:
@@ -96,10 +104,10 @@ def _tails(text: str, *bases: Path) -> Iterator[Path]:
     path = Path(text.strip().replace("\\", "/"))
     for start in range(max(len(path.parts), 1)):
         for base in bases:
-            yield Path(os.path.abspath(base.joinpath(*path.parts[start:])))
+            yield _whole(base.joinpath(*path.parts[start:]))
 
 
-def _listed(path: Path, base: Path) -> dict[Path, Path | None]:
+def _listed(path: Path, base: Path, notes: Notes) -> dict[Path, Path | None]:
     labels: dict[Path, Path | None] = {}
     for line in filter(str.strip, read_text(path, MAX_FILE_BYTES).split("\n")):
         choices = [one for one in _tails(line[:4096], path.parent, base) if one.name]
@@ -113,6 +121,8 @@ def _listed(path: Path, base: Path) -> dict[Path, Path | None]:
         else:
             roots = [one for one in choices if os.path.isdir(one.parent) or os.path.isdir(_labels_of(one.parent))]
             labels |= dict.fromkeys(roots[:1])
+            if not roots:
+                notes.add("listed picture", "in a folder that is not there, left out", f"{path}, {line[:200]}")
     if not any(labels.values()):
         raise FormatError(f"{path}: no label file was found for the pictures that it lists; name the labels' folder")
     return labels
@@ -130,7 +140,7 @@ def _from_darknet(path: Path, notes: Notes) -> Layout:
     if split == "train":
         notes.add("data set", "without a valid list, so the train list is read", path)
     names = dict(enumerate(read_names(file))) if (file := named("names")) else names_beside(path.parent)
-    return Layout(_listed(listing, path.parent), names, True)
+    return Layout(_listed(listing, path.parent, notes), names, True)
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -149,7 +159,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
     settings = _settings(path)
-    split = settings.get("val") or settings.get("valid")
+    split: Any = settings.get("val") or settings.get("valid")
     entries, root = split if isinstance(split, list) else [split], settings.get("path") or "."
     if not all(isinstance(one, str) for one in (*entries, root)):
         raise FormatError(f'{path}: expected "val:" with a folder or a list file; or name the labels\' folder itself')
@@ -160,14 +170,14 @@ def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
     for entry in entries:
         # Roboflow writes ../valid/images for a folder that lies beside the file.
         inside = re.sub(r"^(\.\.[/\\])+", "", entry)
-        near = [Path(os.path.abspath(base / one.replace("\\", "/"))) for base in bases for one in (inside, entry)]
+        near = [_whole(base / one.replace("\\", "/")) for base in bases for one in (inside, entry)]
         # One last name alone, such as "images", could be any split.
         moved = [one for one in _tails(entry, here) if one.parent != here or one.suffix]
         source = next((one for one in (*near, *moved) if os.path.exists(one) or os.path.isdir(_labels_of(one))), None)
         if source is None:
             raise FormatError(f"{path}: val is {entry}, but there is no {near[0]}; correct it or name the folder")
         found, whole = (
-            (_listed(source, bases[0]), True)
+            (_listed(source, bases[0], notes), True)
             if source.is_file()
             else _folder(source, suffixes, _labels_of(source), notes)
         )

@@ -88,7 +88,7 @@ def files_under(root: Path, suffixes: Collection[str]) -> list[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        wanted = (name for name in names if os.path.splitext(name)[1].lower() in suffixes)
+        wanted = (name for name in names if Path(name).suffix.lower() in suffixes)
         files += [Path(folder, name) for name in wanted if not name.startswith(".")]
     return sorted(files)
 

@@ -67,8 +67,9 @@ def _picture_folder(truth: Truth) -> Path | None:
     keys = [one.key for one in truth.images[:20]]
     folders = [here, *(base / name for base in (here, here.parent) for name in ("JPEGImages", "images", split, "data"))]
     for folder in (*folders, here / "images" / split, here.parent / "images" / split, here.parent):
+        # A key may be too long for a file name, for which Path.is_file raises.
         for name in (key + suffix for key in keys for suffix in ("", ".jpg", ".png")):
-            if Path(name).suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(folder / name):
+            if Path(name).suffix.lower() in IMAGE_SUFFIXES and os.path.isfile(folder / name):  # noqa: PTH113
                 return folder
     return None
 

@@ -119,10 +119,11 @@ def test_labelme(tmp_path):
         ("<annotation>" + "<a>" * 99, "nested"),
         (VOC.replace(">60<", ">nan<"), "line 2: <xmax>"),
         (VOC[:-5], "line 3: this is not valid XML"),
+        ('{"shapes": [{"label": "a", "points": [], "shape_type": "Cube"}]}', "shape 1: unknown shape_type 'cube'"),
         ('{"annotations": [\n,', "line 2"),
         ('{"annotations": [], "x": ' + "[" * 10**5, "nested"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_refusals(tmp_path, text, message):
     with pytest.raises(FormatError, match=message):
