@@ -1,4 +1,4 @@
-"""Post-processing on a card beside torchvision and NumPy, then images a second end to end.
+"""Post-processing on a card beside torchvision and NumPy, precision and recall, then images a second end to end.
 
 Run it from a checkout: python benchmarks/gpu.py [MODEL.onnx [PHOTO_FOLDER]]
 It needs NumPy and CuPy. Parts that need more (torch, torchvision, ONNX Runtime for CUDA) are skipped with a reason.
@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import numpy as np  # noqa: E402
+from gpu_counts import precision_recall  # noqa: E402
 from timing import interleaved, ratio  # noqa: E402
 
 import detpost  # noqa: E402
@@ -228,14 +229,14 @@ def end_to_end(gpu, arguments):
         )
 
 
-SECTIONS = {"post-processing": post_processing, "end-to-end": end_to_end}
+SECTIONS = {"post-processing": post_processing, "precision-recall": precision_recall, "end-to-end": end_to_end}
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", type=Path, help="default: synthetic outputs, then the default model")
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "samples", help="default: samples/")
-    parser.add_argument("--rounds", type=int, default=30, help="of post-processing; default: 30")
+    parser.add_argument("--rounds", type=int, default=30, help="of the first two sections; default: 30")
     parser.add_argument("--only", choices=SECTIONS, help="run one section")
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:

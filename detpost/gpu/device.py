@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -67,10 +68,22 @@ class Gpu:
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
         self.stream_ptr: int = self._stream.ptr
 
+    def on_current_stream(self) -> "Gpu":
+        """Return this card, with its compiled kernels, working on the stream that the caller has made current."""
+        twin = copy(self)
+        with self._device:
+            twin._stream = self._cupy.cuda.get_current_stream()
+        twin.stream_ptr = twin._stream.ptr
+        return twin
+
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, ahead: bool = False) -> Array:
         """`ahead`: for `upload_ahead`. CuPy recycles by stream, so queued work cannot still be using that memory."""
         with self._device, self._copy_stream if ahead else self._stream:
             return self._cupy.empty(shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        with self._device, self._stream:
+            return self._cupy.zeros(shape, dtype)
 
     def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Return page-locked host memory, the only kind that is copied without blocking."""
@@ -137,7 +150,8 @@ class Gpu:
         except (RuntimeError, OSError, self._cupy.cuda.compiler.CompileException) as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise
-            raise KernelError(f"{program.path} cannot {step} {self.name} ({error}); use --post-device cpu") from error
+            advice = "pass NumPy arrays" if program.path.startswith("ops/") else "use --post-device cpu"
+            raise KernelError(f"{program.path} cannot {step} {self.name} ({error}); {advice}") from error
 
     def follow_current_stream(self) -> None:
         """Make later work wait for what the caller has queued on CuPy's current stream."""

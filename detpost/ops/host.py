@@ -44,7 +44,7 @@ def nms(boxes: NDArray[Any], scores: NDArray[Any], iou: float, class_ids: NDArra
         boxes, scores = boxes.astype(np.float32, copy=False), scores.astype(np.float32, copy=False)
     valid = np.flatnonzero(np.isfinite(boxes).all(axis=1) & ~np.isnan(scores))
     order = valid[(-scores[valid]).argsort(kind="stable")]
-    groups = None if class_ids is None else np.unique(class_ids[order], return_inverse=True, equal_nan=False)[1]
+    groups = None if class_ids is None else np.unique(class_ids[order], return_inverse=True)[1]
     return order[suppress(boxes[order], iou, groups)].astype(np.int64, copy=False)
 
 
@@ -78,7 +78,7 @@ def quantile_loss(
     samples = max(target.size, 1)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         errors = np.subtract(target[..., None], predicted, dtype=np.float64)
-        sums = np.maximum(quantiles * errors, (quantiles - 1) * errors).reshape(-1, len(quantiles)).sum(axis=0)
+        sums = (np.where(errors > 0, quantiles, quantiles - 1) * errors).reshape(-1, len(quantiles)).sum(axis=0)
         risk = np.where(sums == 0, 0, 2 * sums / np.abs(target, dtype=np.float64).sum())
         # Where the error is 0 or NaN, so is the gradient.
         slopes = np.where(errors > 0, -quantiles, np.where(errors < 0, 1 - quantiles, errors))

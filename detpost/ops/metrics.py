@@ -7,7 +7,8 @@ import numpy as np
 
 from detpost.core.candidates import Array
 from detpost.errors import UsageError
-from detpost.ops import host
+from detpost.gpu.device import Gpu
+from detpost.ops import card, host
 from detpost.ops.arguments import arrays, expect_shape, whole
 
 
@@ -16,7 +17,7 @@ def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
 
     A label that is no class is a miss.
     """
-    card, (scores, labels) = arrays(scores=scores, labels=labels)
+    index, (scores, labels) = arrays(scores=scores, labels=labels)
     k = whole("k", k, 1)
     if scores.shape == labels.shape == (0,):  # two empty lists
         scores = scores.reshape(0, 1)
@@ -24,7 +25,7 @@ def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
         raise UsageError("expected scores of shape (..., classes), found ()")
     expect_shape("labels", labels, scores.shape[:-1], f"scores of shape {scores.shape}")
     k = min(k, scores.shape[-1])
-    return host.accuracy(scores, labels, k)
+    return host.accuracy(scores, labels, k) if index is None else card.accuracy(card.callers(index), scores, labels, k)
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,28 @@ class PrecisionRecall:
     """Counts over any number of batches, each where it lives. One thread at a time may use it."""
 
     def __init__(self) -> None:
-        self._on_host = np.zeros(4, np.int64)
+        self._on_host = np.zeros(4, np.uint64)
+        # By card and stream, so that no stream has to wait for another.
+        self._on_cards: dict[tuple[int, int], tuple[Gpu, Array]] = {}
 
     def update(self, logits: Any, labels: Any, ignore: Any = None) -> None:
-        """A label above 0 is positive, a logit of 0 or more predicts positive, and a true `ignore` skips the element."""
-        card, (logits, labels, ignore) = arrays(logits=logits, labels=labels, ignore=ignore)
+        """A label above 0 is positive, a logit of 0 or more predicts positive, and `ignore` masks elements out."""
+        index, (logits, labels, ignore) = arrays(logits=logits, labels=labels, ignore=ignore)
         expect_shape("labels", labels, logits.shape, f"logits of shape {logits.shape}")
         expect_shape("ignore", ignore, logits.shape, f"logits of shape {logits.shape}")
-        self._on_host += host.count(logits, labels, ignore)
+        if index is None:
+            self._on_host += np.array(host.count(logits, labels, ignore), np.uint64)
+            return
+        gpu = card.callers(index)
+        place = index, gpu.stream_ptr
+        if place not in self._on_cards:
+            self._on_cards[place] = gpu, gpu.zeros(4, np.uint64)
+        card.count(gpu, logits, labels, ignore, self._on_cards[place][1])
 
     def result(self) -> Counts:
-        """Return the counts so far. Counting may go on afterwards."""
-        return Counts(*self._on_host.tolist())
+        """Wait for the counts so far. Counting may go on afterwards."""
+        total = sum((gpu.fetch(counts) for gpu, counts in self._on_cards.values()), self._on_host)
+        return Counts(*total.tolist())
 
 
 @dataclass(frozen=True)
@@ -76,13 +87,19 @@ def quantile_loss(predicted: Any, target: Any, quantiles: Any) -> QuantileLoss:
     The gradient is 0 where a prediction equals its target. If all targets are 0, a q-risk is infinite, or 0 where its
     loss is 0 too. Sums are taken in float64; results are float32 unless an input's type needs float64.
     """
-    card, (predicted, target) = arrays(predicted=predicted, target=target)
-    levels_card, (levels,) = arrays(quantiles=quantiles)
+    index, (predicted, target) = arrays(predicted=predicted, target=target)
+    levels_index, (levels,) = arrays(quantiles=quantiles)
     if levels.ndim != 1 or not levels.size:
         raise UsageError(f"expected quantiles of shape (Q,) with Q from 1, found {levels.shape}")
-    if not ((levels >= 0) & (levels <= 1)).all():
+    if levels_index is not None:  # unread, so the kernel answers a wrong one with NaN
+        arrays(predicted=predicted, quantiles=levels)
+    elif ((levels >= 0) & (levels <= 1)).all():
+        levels = levels.astype(np.float64)
+    else:
         raise UsageError(f"expected quantiles from 0 to 1, found {levels.tolist()}")
     beside = f"target of shape {target.shape} and quantiles of shape {levels.shape}"
     expect_shape("predicted", predicted, (*target.shape, levels.size), beside)
     dtype = np.result_type(predicted.dtype, target.dtype, np.float32)
-    return QuantileLoss(*host.quantile_loss(predicted, target, levels.astype(np.float64), dtype))
+    if index is None:
+        return QuantileLoss(*host.quantile_loss(predicted, target, levels, dtype))
+    return QuantileLoss(*card.quantile_loss(card.callers(index), predicted, target, levels, dtype))

@@ -5,28 +5,29 @@ from typing import Any
 
 from detpost.core.candidates import Array
 from detpost.errors import UsageError
-from detpost.ops import host
+from detpost.ops import card, host
 from detpost.ops.arguments import arrays, expect_shape, whole
 
 
 def argmax(x: Any, axis: int = -1) -> Array:
     """Return the index of the largest value along an axis, skipping NaN; 0 where all are NaN."""
-    card, (x,) = arrays(x=x)
+    index, (x,) = arrays(x=x)
     axis = whole("axis", axis)
     if not -x.ndim <= axis < x.ndim:
         raise UsageError(f"expected x of a shape with an axis {axis}, found {x.shape}")
     if not x.shape[axis]:
         raise UsageError(f"expected x of a shape with 1 or more along axis {axis}, found {x.shape}: the axis is empty")
-    return host.argmax(x, axis % x.ndim)
+    axis %= x.ndim
+    return host.argmax(x, axis) if index is None else card.argmax(card.callers(index), x, axis)
 
 
 def top_k(x: Any, k: int) -> tuple[Array, Array]:
     """Return the k largest values along the last axis, largest first and in x's type, and their indices."""
-    card, (x,) = arrays(x=x)
+    index, (x,) = arrays(x=x)
     k = whole("k", k, 0)
     if not x.ndim or x.shape[-1] < k:
         raise UsageError(f"expected x of shape (..., {k} or more) for k = {k}, found {x.shape}")
-    return host.top_k(x, k)
+    return host.top_k(x, k) if index is None else card.top_k(card.callers(index), x, k)
 
 
 def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
@@ -35,13 +36,15 @@ def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
     A kept box suppresses those of its class that overlap it by more than `iou`. NaN scores and boxes that are not
     finite are dropped. On a card this waits for the number kept, which is the result's length.
     """
-    card, (boxes, scores, class_ids) = arrays(boxes=boxes, scores=scores, class_ids=class_ids)
+    index, (boxes, scores, class_ids) = arrays(boxes=boxes, scores=scores, class_ids=class_ids)
     if boxes.shape == (0,):  # an empty list
         boxes = boxes.reshape(0, 4)
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         raise UsageError(f"expected boxes of shape (N, 4), found {boxes.shape}")
     expect_shape("scores", scores, boxes.shape[:1], f"boxes of shape {boxes.shape}")
     expect_shape("class_ids", class_ids, boxes.shape[:1], f"boxes of shape {boxes.shape}")
-    if not (isinstance(iou, Real) and 0 <= iou <= 1):
+    if not (isinstance(iou, Real) and 0 <= float(iou) <= 1):
         raise UsageError(f"expected iou from 0 to 1, found {iou!r}")
-    return host.nms(boxes, scores, float(iou), class_ids)
+    if index is None:
+        return host.nms(boxes, scores, float(iou), class_ids)
+    return card.nms(card.callers(index), boxes, scores, float(iou), class_ids)

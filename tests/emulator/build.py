@@ -21,7 +21,7 @@ def library(source, sanitizer=None):
     text = _SHIM.read_text(encoding="utf-8") + source + "\n"
     for name, parameters in signatures.kernels(source).items():
         text += f"EXPORT_KERNEL({name})\n"
-        for kind, *_ in parameters:
+        for kind in sorted({kind for kind, *_ in parameters} - {"void"}):
             text += f"static_assert(sizeof({kind}) == {signatures.dtype_of(kind, source).itemsize});\n"
     command = ["g++", *_FLAGS, *([f"-fsanitize={sanitizer}"] if sanitizer else [])]
     path = _FOLDER / f"{hashlib.sha256(repr((command, text)).encode()).hexdigest()[:24]}.so"

@@ -84,6 +84,8 @@ class FakeCupy:
         copying = {"ptr": 0x58, "synchronize": self._wait_for_copies}
         self._device = _Scope()
         self._stream, self._copy_stream = (type("Stream", (_Scope,), members)() for members in (main, copying))
+        callers = {"ptr": 0x59, "synchronize": self._wait, "record": lambda stream: self._event()}
+        self._callers_stream = type("Stream", (_Scope,), callers)()
         streams = iter([self._stream, self._copy_stream])
         self._lock, self._uploads, self._pinned_blocks = threading.RLock(), [], weakref.WeakValueDictionary()
         self._downloads = []
@@ -93,7 +95,7 @@ class FakeCupy:
             Device=lambda index: self._device,
             Stream=lambda non_blocking: next(streams),
             Event=self._event,
-            get_current_stream=lambda: SimpleNamespace(record=self._event),
+            get_current_stream=lambda: self._callers_stream,
             alloc_pinned_memory=self._pinned,
             compiler=SimpleNamespace(CompileException=SyntaxError),
             runtime=SimpleNamespace(
@@ -112,6 +114,10 @@ class FakeCupy:
         ctypes.memset(memory.ctypes.data, 0x7B, memory.nbytes)  # nothing may count on zeros
         return DeviceArray(memory)
 
+    def zeros(self, shape, dtype):
+        self._count("allocate")
+        return DeviceArray(np.zeros(shape, dtype))
+
     def copyto(self, dst, src, casting):
         self._count("copy")
         np.copyto(dst._memory, src._memory, casting=casting)
@@ -125,6 +131,8 @@ class FakeCupy:
 
         def launch(grid, block, args):
             self._count("launch")
+            if self._callers_stream.depth:
+                self._count("launch on the caller's stream")
             (threads,), (x, y, z) = block, (*grid, 1, 1)[:3]
             assert 0 < threads <= 1024 and x > 0 and 0 < y < 65536 and 0 < z < 65536
             values = signatures.packed(name, expected, args)
@@ -151,7 +159,7 @@ class FakeCupy:
 
     def _memcpy(self, dst, src, size, kind, stream):
         ahead = stream == self._copy_stream.ptr
-        assert stream == self._stream.ptr or (ahead and kind == _TO_DEVICE)
+        assert stream in (self._stream.ptr, self._callers_stream.ptr) or (ahead and kind == _TO_DEVICE)
         self._count("upload" if kind == _TO_DEVICE else "download", on_stream=False)
         with self._lock:
             if kind == _TO_HOST:  # lands only at the wait, so that reading too early shows
@@ -199,7 +207,7 @@ class FakeCupy:
 
     def _count(self, call, on_stream=True):
         assert self._device.depth, f"{call} without the device being current"
-        assert self._stream.depth or not on_stream, f"{call} outside the shared stream"
+        assert self._stream.depth or self._callers_stream.depth or not on_stream, f"{call} outside the shared stream"
         with self._lock:
             self.calls[call] += 1
 

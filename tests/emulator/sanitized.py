@@ -11,6 +11,7 @@ import pytest
 
 from detpost.core.candidates import Selection
 from detpost.gpu.kernels import Program
+from detpost.ops import card
 from detpost.post.cuda import CudaSelector
 from tests import reference
 from tests.cases import random_case
@@ -18,6 +19,7 @@ from tests.emulator import build, inputs
 from tests.emulator.crowds import crowd
 from tests.emulator.fake_cupy import emulated_gpu
 from tests.emulator.transfer import on_device
+from tests.ops.reference import Side, check_every_kernel
 
 _RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 
@@ -62,6 +64,8 @@ def _main(sanitizer, *replacement):
         inputs.check(gpu, *form)
     # Pictures of the largest size fill their slot to the last byte.
     inputs.check(gpu, *inputs.FORMS[0], sizes=[(120, 24)])
+    card._opened = lambda index: gpu
+    check_every_kernel(Side(gpu))
     print("launches:", gpu.calls["launch"])
 
 

@@ -36,7 +36,11 @@ def dtype_of(type_name, source):
 
 
 def expectations(parameters, source):
-    return [(name, bool(pointer), dtype_of(kind, source)) for kind, pointer, name, _ in parameters]
+    """A `void*` takes a device array of any type."""
+    return [
+        (name, bool(pointer), None if kind == "void" else dtype_of(kind, source))
+        for kind, pointer, name, _ in parameters
+    ]
 
 
 def packed(kernel, expected, arguments):
@@ -50,7 +54,7 @@ def packed(kernel, expected, arguments):
             fits = not on_host and hasattr(value, "flags") and value.flags.c_contiguous
         else:
             fits = on_host and value.size == 1
-        if not fits or value.dtype != dtype:
+        if not fits or (dtype is not None and value.dtype != dtype):
             raise TypeError(f"{kernel}: {name} must be {'a device array of ' * pointer}{dtype}, got {value!r}")
         values.append(np.array([value.data.ptr], np.uint64) if pointer else np.array(value).reshape(1))
     return values
