@@ -42,7 +42,7 @@ def test_a_card_that_is_not_there_is_named():
 
 def test_missing_cupy_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(DeviceError, match=r"CuPy is not installed.*detpost\[cuda\]"):
+    with pytest.raises(DeviceError, match=r"CuPy is not installed.*detpost doctor"):
         device.Gpu()
 
 
