@@ -147,7 +147,7 @@ def read_foreign(path: Path, images: Path | None, names: str | None) -> Any:
 def read_ground_truth(path: Path, images: Path | None, names: str | None) -> Any:
     from detpost.jobs.results import load_truth
 
-    return load_truth(path, images=images if images and images.is_dir() else None, names=read_class_names(names))
+    return load_truth(path, images=images, names=read_class_names(names))
 
 
 def take_style(options: dict[str, Any]) -> Any:

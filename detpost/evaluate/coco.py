@@ -46,6 +46,7 @@ def coco_scores(joined: Joined, detections: NDArray[np.bool_]) -> CocoScores:
         evaluation.accumulate()
         evaluation.summary_lines()
     figures = {key: float(value) if value >= 0 else None for key, value in zip(KEYS, evaluation.stats, strict=True)}
+    assert evaluation.eval is not None
     precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]
     return CocoScores(
         figures | ({} if joined.sized else dict.fromkeys(_BY_SIZE)), np.where(precision < 0, np.nan, precision)

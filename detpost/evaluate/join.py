@@ -15,6 +15,7 @@ from detpost.errors import UsageError
 from detpost.formats.results import Results
 from detpost.formats.truth import Annotated, Truth
 
+STAND_IN_SIDE = 1000  # what fractions are scaled by where a picture's size is unknown
 _EXAMPLES = 5
 
 
@@ -64,7 +65,7 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
     if not sized and results.fractions != truth.fractions:
         path = results.path if results.fractions else truth.path
         raise UsageError(f"{path} holds fractions of each picture, and the sizes are not known; pass --images FOLDER")
-    extent = np.tile(np.nan_to_num(sizes, nan=1000), 2)
+    extent = np.tile(np.nan_to_num(sizes, nan=STAND_IN_SIDE), 2)
     boxes = boxes * extent[image] if truth.fractions else boxes
     found = labels.boxes * extent[labels.image] if results.fractions else labels.boxes
 

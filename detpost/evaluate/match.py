@@ -53,7 +53,7 @@ def match(joined: Joined, detections: NDArray[np.bool_]) -> Matches:
 def _edges(joined: Joined) -> tuple[Ints, Ints, Floats, Floats]:
     """Return the pairs that matter, their IoU, and the share of the box that the object covers."""
     labels, objects = joined.labels, joined.objects
-    parts = [(np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))]
+    parts: list[tuple[Ints, Ints, Floats, Floats]] = [(np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))]
     for i, j in touching_pairs(labels.image, labels.boxes, objects.image, objects.boxes):
         ours, theirs = labels.boxes[i], objects.boxes[j]
         covered = shared_areas(ours, theirs) / np.maximum(areas(ours), 1e-300)

@@ -11,13 +11,13 @@ from detpost.core.detections import Floats, Ints
 from detpost.core.joining import join_images
 from detpost.errors import ImageError
 from detpost.evaluate.evaluation import Evaluation, commonest_confusions
+from detpost.evaluate.join import STAND_IN_SIDE
 from detpost.media.pages import build_page, find_thumbnail, shown, within
 
 MOST_IMAGES, MOST_BOXES, MOST_IN_MATRIX = 36, 300, 100
 _PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 400_000, 60_000
 _CLASSES_BYTES, _CURVES_BYTES, _LIST_BYTES = 250_000, 450_000, 25_000
 _LABEL, _SENTENCE = 80, 600  # characters
-_STAND_IN_SIDE = 1000  # what fractions were scaled by where a picture's size is unknown
 
 
 def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ()) -> str:
@@ -160,7 +160,7 @@ def _add_pictures(evaluation: Evaluation, worst: list[dict[str, Any]], indices: 
         record, size = joined.records[index], joined.sizes[index]
         sizes = [] if np.isnan(size).any() else [(int(size[0]), int(size[1]))]
         stand_in = not sizes and not joined.sized
-        image |= {"picture": None, "size": sizes[0] if sizes else [_STAND_IN_SIDE] * 2 if stand_in else None}
+        image |= {"picture": None, "size": sizes[0] if sizes else [STAND_IN_SIDE] * 2 if stand_in else None}
         if record.frame is not None:
             image["blank"] = "video frames are not embedded"
             continue
@@ -172,4 +172,4 @@ def _add_pictures(evaluation: Evaluation, worst: list[dict[str, Any]], indices: 
             continue
         image |= {"picture": found.url, "size": found.size_wh}
         for box in image["boxes"] if stand_in else ():
-            box[-1] = (np.array(box[-1]) * np.tile(found.size_wh, 2) / _STAND_IN_SIDE).round(1).tolist()
+            box[-1] = (np.array(box[-1]) * np.tile(found.size_wh, 2) / STAND_IN_SIDE).round(1).tolist()

@@ -46,7 +46,7 @@ def _class_table(evaluation: Evaluation) -> list[str]:
     for one in sorted(evaluation.classes, key=lambda one: (-one.objects, one.label)):
         if one.objects or one.counts.fp:
             best = one.best_f1
-            values = one.AP, one.AP50, one.counts.precision, one.counts.recall, best and best.f1
+            values = one.AP, one.AP50, one.counts.precision, one.counts.recall, best.f1 if best else None
             rows.append(
                 [escape(one.label), f"{one.objects:,}", *map(figure, values), f"{best.conf:g}" if best else "-"]
             )

@@ -76,10 +76,10 @@ def _states(comparison: Comparison, side: int, truth: Truth) -> tuple[NDArray[np
     # Both sides go by the same keys and sizes, so that they meet the same objects.
     records = [
         replace(
-            Record(named.image, *map(int, np.nan_to_num(size)), frame=named.frame),
+            Record(named.image, int(size[0]), int(size[1]), frame=named.frame),
             detections=Detections.of(table.boxes[own], table.scores[own], ids[own]),
         )
-        for pair, size, own in zip(aligned.pairs, aligned.sizes, by_image, strict=True)
+        for pair, size, own in zip(aligned.pairs, np.nan_to_num(aligned.sizes), by_image, strict=True)
         for named in [pair[comparison.a.format.startswith("COCO")]]
     ]
     names = results.names if results.has_ids else dict(enumerate(aligned.class_names))
