@@ -10,10 +10,9 @@ from detpost.errors import DetpostError
 
 WIDTH, HEIGHT = 832, 320
 BATCHES = (1, 8)
-UPDATES = 20  # before each result, as in a validation loop
 
 
-def contenders_for(gpu, batch):
+def contenders_for(gpu, batch, updates):
     """Only the logits are copied, into pinned memory: the host is taken to have the labels and the mask already."""
     rng, shape = np.random.default_rng(0), (batch, HEIGHT, WIDTH)
     labels, ignore = (rng.random(shape) < 0.1).astype(np.uint8), rng.random(shape) < 0.05
@@ -30,21 +29,22 @@ def contenders_for(gpu, batch):
 
     def counted(arrays):
         counter = ops.PrecisionRecall()
-        for _ in range(UPDATES):
+        for _ in range(updates):
             counter.update(*arrays())
         return counter.result()
 
     return {
         "detpost": lambda: counted(lambda: on_card),
         "copy + NumPy": lambda: counted(copied),
-        "copy alone": lambda: [copied() for _ in range(UPDATES)],
+        "copy alone": lambda: [copied() for _ in range(updates)],
     }
 
 
 def precision_recall(gpu, arguments):
-    print(f"{WIDTH} x {HEIGHT} float32 logits, {UPDATES} updates and one result a round, by the wall clock")
+    updates = arguments.rounds  # before each result, as in a validation loop
+    print(f"{WIDTH} x {HEIGHT} float32 logits, {updates} updates and one result a round, by the wall clock")
     for batch in BATCHES:
-        contenders = contenders_for(gpu, batch)
+        contenders = contenders_for(gpu, batch, updates)
         ours, theirs = contenders["detpost"](), contenders["copy + NumPy"]()
         if ours != theirs:
             raise DetpostError(f"the kernel counts {ours}, but NumPy {theirs}")
@@ -52,4 +52,4 @@ def precision_recall(gpu, arguments):
         seconds = interleaved(contenders, arguments.rounds)
         for name, times in seconds.items():
             beside = "" if name == "detpost" else f", {ratio(times, seconds['detpost'])} as long"
-            print(f"  {name:<14}{statistics.median(times) / UPDATES * 1e6:9.1f} us an update{beside}")
+            print(f"  {name:<14}{statistics.median(times) / updates * 1e6:9.1f} us an update{beside}")

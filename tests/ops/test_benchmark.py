@@ -7,7 +7,6 @@ def test_the_precision_recall_section_runs(on_card, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     section = importlib.import_module("gpu_counts")
     monkeypatch.setattr(section, "BATCHES", (1,))
-    monkeypatch.setattr(section, "UPDATES", 1)
     section.precision_recall(on_card.gpu, SimpleNamespace(rounds=1))
     out = capsys.readouterr().out
     assert "832 x 320" in out and out.count("us an update") == 3
