@@ -59,7 +59,9 @@ def evaluate(run: Path, truth: Path, as_json: bool, html: Path | None, save_band
     ap, least = scored.coco.figures["AP"], more["min_ap"]
     passed = least is None or (ap is not None and ap >= least)
     if as_json:
-        console.result(json.dumps(evaluation.as_json(scored) | {"bands": study.as_json(), "passed": passed}) + "\n")
+        figures = evaluation.as_json(scored) | {"bands": study.as_json(), "passed": passed}
+        # JSON has no infinity, which is the q-risk of boxes without any error.
+        console.result(json.dumps(json.loads(json.dumps(figures), parse_constant=lambda _: None)) + "\n")
     else:
         console.result("".join(line + "\n" for line in text.text_lines(scored, study.lines())))
     if not passed:

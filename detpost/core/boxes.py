@@ -56,3 +56,9 @@ def touching_pairs(a_image: Ints, a: Floats, b_image: Ints, b: Floats) -> Iterat
         meet = (a_right[start:stop].repeat(own) >= b_left[j]) & (a_left[start:stop].repeat(own) <= b_right[j])
         yield i[meet], j[meet]
         start = stop
+
+
+def pixels_from_fractions(boxes: Floats, extent: Floats) -> Floats:
+    """Scale up, and give back the whole pixels that six decimals blurred: an overlap at a threshold depends on them."""
+    scaled = boxes * extent
+    return np.where(np.abs(scaled - np.rint(scaled)) <= 1e-6 * extent, np.rint(scaled), scaled)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.boxes import areas
+from detpost.core.boxes import areas, pixels_from_fractions
 from detpost.core.detections import Floats, Ints
 from detpost.core.joining import canonical_label, join_images, join_labels
 from detpost.core.record import Labels, Record, all_labels
@@ -66,7 +66,7 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
         path = results.path if results.fractions else truth.path
         raise UsageError(f"{path} holds fractions of each picture, and the sizes are not known; pass --images FOLDER")
     extent = np.tile(np.nan_to_num(sizes, nan=STAND_IN_SIDE), 2)
-    boxes = boxes * extent[image] if truth.fractions else boxes
+    boxes = pixels_from_fractions(boxes, extent[image]) if truth.fractions else boxes
     found = labels.boxes * extent[labels.image] if results.fractions else labels.boxes
 
     known = np.unique(np.concatenate([ids, np.array(list(truth.names), int)])).astype(int)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from detpost.core.boxes import pixels_from_fractions
 from detpost.core.joining import join_images, join_labels
 from detpost.errors import FormatError, ImageError, UsageError
 from detpost.formats.coco import read_index
@@ -95,5 +96,7 @@ def _measured(truth: Truth, source: Path) -> Truth:
         images.append(replace(one, key=key, width=width, height=height))
     if any(len(one.boxes) and not one.width for one in images):
         return replace(truth, images=images, notes=(*truth.notes, *notes.told()))
-    images = [replace(one, boxes=one.boxes * ([one.width, one.height] * 2)) for one in images]
+    images = [
+        replace(one, boxes=pixels_from_fractions(one.boxes, np.array([one.width, one.height] * 2))) for one in images
+    ]
     return replace(truth, images=images, fractions=False)
