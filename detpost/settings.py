@@ -14,6 +14,7 @@ DEFAULT_CONF = 0.25
 DEFAULT_IOU = 0.45
 MAX_PIXELS = 500_000_000
 MAX_SIDE = 16_384
+MIN_TILE = 32
 MAX_DET = 1_000_000
 MAX_TOP_K = 2_000
 MAX_BATCH = 1_024
@@ -47,6 +48,9 @@ class Settings:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
+    tile: Size | bool | None = None  # True for the model's input size
+    tile_overlap: float = 0.2
+
     device: str | int = "auto"
     post_device: str | int | None = None
     batch: int | None = None
@@ -74,9 +78,19 @@ class Settings:
             parse_size(self.imgsz)
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit)
-        parse_device(self.device)
+        if not isinstance(self.tile, bool | None) and min(parse_size(self.tile, "--tile")) < MIN_TILE:
+            raise UsageError(f"--tile must be at least {MIN_TILE}, not {self.tile!r}")
+        if not (isinstance(self.tile_overlap, Real) and 0 <= self.tile_overlap <= 0.9):
+            raise UsageError(f"--tile-overlap must be a number from 0 to 0.9, not {self.tile_overlap!r}")
+        devices = [parse_device(one) for one in self.devices]
+        if len(devices) > 1 and (len(set(devices)) < len(devices) or any(one.kind != "cuda" for one in devices)):
+            raise UsageError(f"--device takes one device or several different cards, not {self.device!r}")
         if self.post_device is not None:
             parse_device(self.post_device, "--post-device")
+
+    @property
+    def devices(self) -> list[str]:
+        return str(self.device).split(",")
 
     def thresholds(self, card_conf: float | None = None) -> tuple[float, float]:
         """Return conf and floor."""

@@ -21,6 +21,7 @@ from detpost.settings import Settings
     "Output", "--bands", "FILE", "Record and draw error bands, from `eval --save-bands`.", type=options.PATH
 )
 @options.style
+@options.tiles
 @options.hardware
 @options.max_pixels
 @options.debug
@@ -53,12 +54,14 @@ def detect(
     from detpost.jobs.workers import inferences_at_once, threads_for
 
     style = options.take_style(settings)
+    settings["tile"] = settings["tile"] == options.BARE or settings["tile"]
     Settings.from_options(settings)  # a bad value is told before a large folder is listed
     fit = None if bands is None else read_bands(bands)
     found, asked, tally = collect(sources), settings["workers"], Tally()
-    settings["workers"] = asked or inferences_at_once(len(found), settings["memory_limit"] is not None)
+    pictures = None if settings["tile"] else len(found)
+    settings["workers"] = asked or inferences_at_once(pictures, settings["memory_limit"] is not None)
     with Detector(model, **settings) as detector:
-        threads = threads_for(detector.deployment.plan, asked)
+        threads = threads_for(detector, asked)
         job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit)
         with closing(annotate(job, detector, tally)) as records:
             # Whoever names a folder wants it finished, also when `| head` has seen enough.

@@ -1,5 +1,6 @@
 """Options that several commands share, and help that shows them in groups."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -14,6 +15,10 @@ Decorator: TypeAlias = Callable[[Any], Any]
 PATH = click.Path(path_type=Path, readable=False)
 
 
+BARE = "default"  # the value of an option that was given without one
+_OPTIONAL_VALUES = {"--tile": r"-?[0-9]+(\.[0-9]+)?([xX][0-9]+)?", "--ray": r"auto|ray://.+|[\w.\[\]:-]+:[0-9]+"}
+
+
 class _Option(click.Option):
     def __init__(self, *names: Any, heading: str, **more: Any) -> None:
         super().__init__(*names, **more)
@@ -21,6 +26,16 @@ class _Option(click.Option):
 
 
 class GroupedCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Keep an option whose value may be left out from taking the source that follows it."""
+        words = list(args)
+        for at, word in enumerate(args[: args.index("--") if "--" in args else None]):
+            following = args[at + 1] if at + 1 < len(args) else "-"
+            shape = _OPTIONAL_VALUES.get(word)
+            if shape and not re.fullmatch(shape, following):
+                words[at] = f"{word}={BARE}"
+        return super().parse_args(ctx, words)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
@@ -100,13 +115,18 @@ selection = together(
 
 post_device = option("Hardware", "--post-device", "DEVICE", "Where thresholds and NMS run.  [default: as --device]")
 hardware = together(
-    option("Hardware", "--device", "DEVICE", "auto, cpu, cuda, cuda:N or N.  [default: auto]"),
+    option("Hardware", "--device", "DEVICE", "auto, cpu, cuda, cuda:N, N or several: 0,1.  [default: auto]"),
     post_device,
     option("Hardware", "--batch", "N", "Pictures per inference.", type=int),
     option("Hardware", "--workers", "N", "Pictures in work at once.", type=int),
     option("Hardware", "--memory-limit", "SIZE", "Cap the runtime's memory, such as 512MiB."),
     option("Hardware", "--half", None, "Run a float32 model in float16."),
     option("Hardware", "--tf32/--no-tf32", None, "Let a card round float32 products.  [default: on]", default=True),
+)
+
+tiles = together(
+    option("Large pictures", "--tile", "[N]", "Also look at tiles of N or WxH pixels.  [default N: the model's input]"),
+    option("Large pictures", "--tile-overlap", "X", "The share by which tiles overlap.  [default: 0.2]", type=float),
 )
 
 run_folder = together(

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -13,9 +12,11 @@ from numpy.typing import NDArray
 
 from detpost.core.candidates import Kept
 from detpost.core.detections import Detections
-from detpost.core.pipeline import in_order
+from detpost.core.pipeline import in_batches, in_order
+from detpost.detector import tiling
 from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
+from detpost.detector.fleet import Fleet
 from detpost.detector.header import describe_settings, describe_versions
 from detpost.detector.loading import assumptions
 from detpost.detector.tensors import warn_of_losses
@@ -25,7 +26,7 @@ from detpost.model.baked import baked_thresholds, idle_options
 from detpost.model.card import Card, as_table
 from detpost.model.sources import find_model, flag_layer
 from detpost.post.finish import in_image, in_model_units, merge_repeats
-from detpost.settings import PathLike, Settings
+from detpost.settings import PathLike, Settings, parse_size
 
 log = logging.getLogger("detpost")
 
@@ -43,10 +44,12 @@ class Detector:
         self.settings = Settings.from_options(options)
         flags = flag_layer(self.settings)
         self.source = find_model(model, self.settings.card)
-        self._loaded: Deployment | None = Deployment(self.source, [*self.source.layers, flags], self.settings)
+        self._fleet = Fleet(self.source, [*self.source.layers, flags], self.settings)
         self.identity = identity = self.deployment.identity
         self.names = identity.names
         self.selection = self.deployment.selection
+        tile = self.settings.tile
+        self.tile_wh = identity.card.input.size_wh if tile is True else parse_size(tile, "--tile") if tile else None
         self.baked = baked_thresholds(self.deployment.path, self.deployment.file)
         idle = idle_options(self.settings, self.selection.conf, identity.card.output.nms, self.baked)
         self.notices = [notice for notice in (*identity.notices, assumptions(identity), *idle) if notice]
@@ -61,15 +64,22 @@ class Detector:
 
     def close(self) -> None:
         """Free the model and its buffers."""
-        if self._loaded is not None:
-            self._loaded.close()
-        self._loaded = None
+        self._fleet.close()
 
     @property
     def deployment(self) -> Deployment:
-        if self._loaded is None:
-            raise UsageError("this detector is closed")
-        return self._loaded
+        """The first, where there are several cards."""
+        return self._fleet.deployments[0]
+
+    @property
+    def batch(self) -> int:
+        """How many pictures `find` likes to get at once."""
+        return 1 if self.tile_wh else self._fleet.batch
+
+    @property
+    def lanes(self) -> int:
+        """How many calls of `find` can usefully run at once. A tiled picture fills all lanes by itself."""
+        return 1 if self.tile_wh else self._fleet.lanes
 
     @property
     def card(self) -> Card:
@@ -83,9 +93,8 @@ class Detector:
         """As a call, for many pictures, in batches."""
         if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim != 4):
             raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
-        results, waiting, plan = [], iter(images), self.deployment.plan
-        batches = iter(lambda: [self.prepare(_pixels(image)) for image in islice(waiting, plan.batch)], [])
-        for answers in in_order(self.infer, batches, plan.lanes):
+        results = []
+        for answers in in_order(self.find, in_batches(map(_pixels, images), self.batch), self.lanes):
             for found in answers:
                 if isinstance(found, ImageError):
                     raise found
@@ -93,11 +102,30 @@ class Detector:
                 results.append(found[found.scores > self.selection.conf32])
         return results
 
+    def find(self, images: Sequence[NDArray[np.uint8]]) -> list[Detections | ImageError]:
+        """Return each picture's boxes down to the floor, or what was wrong with the model's answer."""
+        if self.tile_wh is None:
+            return self.infer([self.prepare(pixels) for pixels in images])
+        return [self._find_in_tiles(pixels, self.tile_wh) for pixels in images]
+
+    def _find_in_tiles(self, pixels: NDArray[np.uint8], tile_wh: tuple[int, int]) -> Detections | ImageError:
+        def look(batch: list[tiling.Window]) -> list[Detections | ImageError]:
+            views = (pixels[top:bottom, left:right] for left, top, right, bottom in batch)
+            return self.infer([self.prepare(view) for view in views])
+
+        places = tiling.windows((pixels.shape[1], pixels.shape[0]), tile_wh, self.settings.tile_overlap)
+        parts = []
+        for answers in in_order(look, in_batches(places, self._fleet.batch), self._fleet.lanes):
+            for found in answers:
+                if isinstance(found, ImageError):
+                    return found
+                parts.append(found)
+        return tiling.merge(parts, places, self.selection)
+
     def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
         return self.deployment.prepare(pixels)
 
     def infer(self, pictures: Sequence[Prepared]) -> list[Detections | ImageError]:
-        """Return each picture's boxes down to the floor, or what was wrong with the model's answer."""
         by_size: dict[tuple[int, int], list[int]] = {}
         for index, picture in enumerate(pictures):
             # Padding to a common size would make a result depend on the picture's batch mates.
@@ -105,7 +133,7 @@ class Detector:
         results: dict[int, Detections | ImageError] = {}
         for waiting in by_size.values():
             while waiting:
-                kept = self.deployment.run([pictures[index] for index in waiting], self.selection)
+                kept = self._fleet.run([pictures[index] for index in waiting], self.selection)
                 results |= {
                     index: self._finish(one, pictures[index]) for index, one in zip(waiting, kept, strict=False)
                 }
@@ -123,22 +151,15 @@ class Detector:
 
     def describe(self) -> dict[str, Any]:
         """Return what a run's header says of this detector."""
-        deployment = self.deployment
+        deployment, settings = self.deployment, self.settings
+        tiles = {"tile": list(self.tile_wh), "tile_overlap": settings.tile_overlap} if self.tile_wh else {}
         return {
             "model": {"name": self.source.name, "sha256": deployment.original.sha256}
             | ({"external": dict(deployment.original.external)} if deployment.original.external else {}),
             "card": as_table(self.card),
-            "settings": describe_settings(self.selection) | {"half": self.settings.half, "tf32": self.settings.tf32},
+            "settings": describe_settings(self.selection) | {"half": settings.half, "tf32": settings.tf32} | tiles,
             "baked": asdict(self.baked),
-            "devices": {
-                "device": deployment.plan.device,
-                "post_device": deployment.plan.post_device,
-                "providers": deployment.engine.session.providers,
-                "gpu": deployment.gpu and deployment.gpu.name,
-                "batch": deployment.plan.batch,
-                "memory_limit": deployment.plan.limit,
-                "steps": [asdict(step) | {"message": str(step)} for step in deployment.steps],
-            },
+            "devices": self._fleet.describe(),
             "versions": describe_versions(),
         }
 

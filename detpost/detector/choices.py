@@ -17,6 +17,8 @@ _GPU_LANES = 2  # one uploads while the other infers
 def first_plan(settings: Settings) -> Plan:
     card = _card_for(settings.device, "--device")
     post_card = card if may_leave_kernels(settings) else _card_for(settings.post_device or 0, "--post-device")
+    if card is not None and str(settings.post_device).lower() == "cuda":  # without a number: the model's own card
+        post_card = card
     workers = settings.workers or 1
     return Plan(
         card,

@@ -1,15 +1,14 @@
 """The everyday job: files in, a run folder out, continued wherever it stopped."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from detpost.core.bands import Bands
-from detpost.core.pipeline import in_order
+from detpost.core.pipeline import in_batches, in_order
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.detector.api import Detector
@@ -20,7 +19,7 @@ from detpost.jobs.claim import refuse_sources_inside
 from detpost.jobs.journal import Entry, Journal, stamp_of
 from detpost.jobs.naming import free_name
 from detpost.jobs.sources import Sources
-from detpost.jobs.stages import Done, Stopwatch, Task, process
+from detpost.jobs.stages import Batch, Done, Stopwatch, Task, process
 from detpost.jobs.tally import Tally
 from detpost.jobs.writing import describe_drawing, describe_sources
 from detpost.media.draw import Style
@@ -32,6 +31,11 @@ log = logging.getLogger("detpost")
 _SECOND_LOOKS = 4
 
 
+def on_threads(job: "Job", detector: Detector, tasks: Iterator[Task]) -> Generator[Batch, None, None]:
+    batches = in_batches(tasks, detector.batch)
+    return in_order(lambda batch: process(batch, detector, job.style, job.max_pixels, job.bands), batches, job.workers)
+
+
 @dataclass(frozen=True)
 class Job:
     sources: Sources
@@ -41,6 +45,8 @@ class Job:
     workers: int = 1
     max_pixels: int = MAX_PIXELS
     bands: Bands | None = None
+    # Does the tasks, and yields their results in order.
+    crew: Callable[["Job", Detector, Iterator[Task]], Generator[Batch, None, None]] = on_threads
 
     def task(self, key: str) -> Task:
         name = None if self.style is None else free_name(picture_name(key), key, self.sources)
@@ -92,9 +98,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
 
 def _results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
     tasks = (job.task(key) for key in job.sources.keys if not journal.is_done(key))
-    batches = iter(lambda: list(islice(tasks, detector.deployment.plan.batch)), [])
-    work = in_order(lambda batch: process(batch, detector, job.style, job.max_pixels, job.bands), batches, job.workers)
-    with closing(work):
+    with closing(job.crew(job, detector, tasks)) as work:
         for results, seconds in work:
             tally.seconds.update(seconds)
             yield from results

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from detpost.core.bands import Bands
 from detpost.core.record import Record
@@ -33,6 +34,9 @@ class Done:
     picture: bytes | None
 
 
+Batch: TypeAlias = tuple[list[Done], Counter[str]]  # each task's result, and the seconds by stage
+
+
 class Stopwatch:
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
@@ -52,8 +56,7 @@ def process(
     style: Style | None,
     max_pixels: int = MAX_PIXELS,
     bands: Bands | None = None,
-) -> tuple[list[Done], Counter[str]]:
-    """Return each task's result, and the seconds by stage."""
+) -> Batch:
     timed = Stopwatch()
     # Taken first: a file that changes while it is read must look changed next time.
     stamps = {task.key: stamp_of(task.path) for task in tasks}
@@ -65,7 +68,7 @@ def process(
             except ImageError as error:
                 records[task.key] = Record(task.key, error=str(error))
     with timed("detect"):
-        answers = detector.infer([detector.prepare(image) for image in pixels.values()])
+        answers = detector.find(list(pixels.values()))
         for (key, image), found in zip(pixels.items(), answers, strict=True):
             records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection, bands)
     results = []
