@@ -24,6 +24,7 @@ from detpost.errors import ImageError, UsageError
 from detpost.media.images import read_image
 from detpost.model.baked import baked_thresholds, idle_options
 from detpost.model.card import Card, as_table
+from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
 from detpost.post.finish import in_image, in_model_units, merge_repeats
 from detpost.settings import PathLike, Settings, parse_size
@@ -113,14 +114,15 @@ class Detector:
             views = (pixels[top:bottom, left:right] for left, top, right, bottom in batch)
             return self.infer([self.prepare(view) for view in views])
 
-        places = tiling.windows((pixels.shape[1], pixels.shape[0]), tile_wh, self.settings.tile_overlap)
+        size_wh = pixels.shape[1], pixels.shape[0]
+        places = tiling.windows(size_wh, tile_wh, self.settings.tile_overlap)
         parts = []
         for answers in in_order(look, in_batches(places, self._fleet.batch), self._fleet.lanes):
             for found in answers:
                 if isinstance(found, ImageError):
                     return found
                 parts.append(found)
-        return tiling.merge(parts, places, self.selection)
+        return tiling.merge(parts, places, self.selection, 1 / min(place(self.card.input, size_wh).scale_xy))
 
     def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
         return self.deployment.prepare(pixels)

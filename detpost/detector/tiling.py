@@ -30,8 +30,8 @@ def windows(size_wh: tuple[int, int], tile_wh: tuple[int, int], overlap: float) 
     return [(0, 0, *size_wh), *(tiles if len(tiles) > 1 else ())]
 
 
-def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Selection) -> Detections:
-    """`parts` are in their windows' pixels, in the order of `windows`."""
+def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Selection, blur: float = 0) -> Detections:
+    """`parts` are in their windows' pixels, in the order of `windows`. `blur` is the size of the whole pass's pixel."""
     if len(parts) == 1:
         return parts[0]
     found = joined(parts)
@@ -42,10 +42,10 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     cut = (np.abs(boxes - seen) <= margins) & (seen != np.array(places[0]))
     whole, above = ~cut.any(axis=1), found.scores > selection.conf32
 
-    groups = _groups(*_links(found, boxes, seen, cut, source, selection), source, whole, above)
-    # Within a group: boxes above the threshold decide, and an uncut one gives the place.
+    groups = _groups(*_links(found, boxes, seen, cut, source, selection, blur), source, whole, above)
+    # Within a group: boxes above the threshold decide, and an uncut one gives the place; a tile's is the sharper.
     labelled = _firsts(groups, np.argsort(-found.scores, kind="stable"))
-    placed = _firsts(groups, np.lexsort((-found.scores, ~whole, ~above)))
+    placed = _firsts(groups, np.lexsort((-found.scores, source == 0, ~whole, ~above)))
     merged = boxes[placed]
     slots = np.searchsorted(groups[placed], groups)
     pieces = ~whole[placed][slots] & (above == above[placed][slots])
@@ -59,11 +59,17 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
 
 
 def _links(
-    found: Detections, boxes: Floats, seen: Floats, cut: NDArray[np.bool_], source: Ints, selection: Selection
+    found: Detections,
+    boxes: Floats,
+    seen: Floats,
+    cut: NDArray[np.bool_],
+    source: Ints,
+    selection: Selection,
+    blur: float,
 ) -> tuple[Ints, Ints, Floats]:
     """Return the pairs from different windows that show one object, and how well they agree."""
     # A cut edge is carried a little past its seam, so that pieces meet even where tiles do not overlap.
-    reach = seen + np.float32([-1, -1, 1, 1])
+    reach = seen + np.array([-1, -1, 1, 1], np.float32)
     stretched = np.where(cut, reach, boxes)
     kinds = np.zeros(len(boxes), int) if selection.agnostic else found.class_ids
     # Bands of rows stand in for images, so that a box is compared only with those near it.
@@ -83,6 +89,8 @@ def _links(
     in_common = overlaps(np.clip(stretched[i], low, high), np.clip(stretched[j], low, high))
     agreement = np.where(both_whole, overlaps(boxes[i], boxes[j]), in_common)
     linked = agreement > np.where(both_whole, min(selection.iou, _SAME_OBJECT), _SAME_OBJECT)
+    # A small object is a blur to the whole pass, too coarse for IoU.
+    linked |= (source[i] == 0) & (np.abs(boxes[i] - boxes[j]).max(axis=1, initial=0) <= 1.5 * blur)
     return i[linked], j[linked], agreement[linked]
 
 

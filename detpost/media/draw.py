@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.boxes import areas
 from detpost.core.detections import Detections, printed_boxes
 from detpost.errors import UsageError
 from detpost.media.bands import draw_bands
@@ -51,7 +52,7 @@ def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style
     if not len(detections) or not canvas.size:
         return canvas
 
-    extent = math.sqrt(width * height)
+    extent = _viewed_extent(width, height, detections)
     line_width = style.line_width or max(1, round(extent / 320))
     size = style.font_size or _font_size(extent, height)
     ranked = _strongest_first(detections)
@@ -68,6 +69,17 @@ def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style
             area = canvas[y : y + mask.shape[0], x : x + mask.shape[1]]
             area[:] = cv2.LUT(cv2.cvtColor(mask, cv2.COLOR_GRAY2BGR), _ink_ramp(class_ids[index]))
     return canvas
+
+
+def _viewed_extent(width: int, height: int, detections: Detections) -> float:
+    """A large picture with many small boxes is looked at in parts, and captions for the whole would bury them."""
+    extent = math.sqrt(width * height)
+    if extent > 2000 and len(detections) >= 12:
+        typical = float(np.median(np.sqrt(np.abs(areas(detections.boxes)))))
+        # Whole steps, so that the frames of a video mostly agree.
+        while extent > max(1400, 16 * typical):
+            extent /= 2.5
+    return extent
 
 
 def _font_size(extent: float, height: int) -> int:
