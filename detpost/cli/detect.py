@@ -22,7 +22,9 @@ from detpost.settings import Settings
 )
 @options.style
 @options.tiles
+@options.option("Output", "--every", "N", "Take every Nth frame of a video.", type=click.IntRange(min=1), default=1)
 @options.hardware
+@options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster.  [default ADDRESS: start a local one]")
 @options.max_pixels
 @options.debug
 def detect(
@@ -34,12 +36,14 @@ def detect(
     as_json: bool,
     max_pixels: int,
     bands: Path | None,
+    ray: str | None,
+    every: int,
     **settings: Any,
 ) -> int:
     """Find objects, print the report, and save it with the annotated pictures in a run folder.
 
-    A SOURCE is a picture, a folder (with its sub-folders), a pattern, @list.txt, or - for paths on standard input.
-    The same command on the same --out continues where it stopped.
+    A SOURCE is a picture, a video, a folder (with its sub-folders), a pattern, @list.txt, or - for paths on
+    standard input. The same command on the same --out continues where it stopped.
 
     \b
     Examples:
@@ -49,23 +53,29 @@ def detect(
     from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
     from detpost.jobs.annotate import Job, annotate
-    from detpost.jobs.sources import collect
+    from detpost.jobs.sources import MEDIA_SUFFIXES, collect
     from detpost.jobs.tally import Tally
     from detpost.jobs.workers import inferences_at_once, threads_for
+    from detpost.media.video import is_video
 
     style = options.take_style(settings)
     settings["tile"] = settings["tile"] == options.BARE or settings["tile"]
     Settings.from_options(settings)  # a bad value is told before a large folder is listed
     fit = None if bands is None else read_bands(bands)
-    found, asked, tally = collect(sources), settings["workers"], Tally()
-    pictures = None if settings["tile"] else len(found)
+    found, asked, tally = collect(sources, MEDIA_SUFFIXES), settings["workers"], Tally()
+    pictures = None if settings["tile"] or any(map(is_video, found.keys)) else len(found)
     settings["workers"] = asked or inferences_at_once(pictures, settings["memory_limit"] is not None)
-    with Detector(model, **settings) as detector:
+    if ray is not None:
+        from detpost.jobs.ray_detector import RayDetector
+    address = None if ray == options.BARE else ray
+    with Detector(model, **settings) if ray is None else RayDetector(address, model, asked, **settings) as detector:
         threads = threads_for(detector, asked)
-        job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit)
+        job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit, every=every)
+        if ray is not None and isinstance(detector, RayDetector):
+            job = detector.enlist(job)
         with closing(annotate(job, detector, tally)) as records:
             # Whoever names a folder wants it finished, also when `| head` has seen enough.
-            if not progress.show(records, len(found), as_json, stop_unread=out is None):
+            if not progress.show(records, progress.total_of(found, every), as_json, stop_unread=out is None):
                 return 0
     console.note("\n".join(tally.summary()))
     return int(tally.failed > 0)

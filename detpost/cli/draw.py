@@ -37,6 +37,7 @@ def draw(
     from detpost.jobs.redraw import Redraw, redraw
     from detpost.jobs.sources import Sources
     from detpost.jobs.tally import Tally
+    from detpost.media.video import INSTALL, has_pyav
 
     check_fraction("conf", conf)
     style, run = options.take_style(more), read_run(run_path)
@@ -46,10 +47,15 @@ def draw(
             f"there is no folder {root}" if root else f"{run_path}: pass the pictures' folder with --images"
         )
     keys, names, total = set(), run.names, 0
+    videos: set[str] = set()
     for record in run:
         keys.add(record.image)
         names = {**record.below.names, **record.detections.names} | names
         total += 1
+        if record.frame is not None and record.image not in videos:
+            if not has_pyav():
+                raise UsageError(f"{record.image}: {INSTALL}")
+            videos.add(record.image)
     if conf is not None and conf < (floor := run.threshold("floor") or 0):
         console.note(f"--conf {conf:g} is below the run's floor; no boxes under {floor:g} were recorded")
     conf = None if conf == run.threshold("conf") else conf  # stored scores are rounded, the run's own split is not

@@ -8,8 +8,16 @@ from detpost.cli import console
 
 if TYPE_CHECKING:
     from detpost.core.record import Record
+    from detpost.jobs.sources import Sources
 
 _MOST_LISTED = 20
+
+
+def total_of(sources: "Sources", every: int) -> int | None:
+    """Count pictures and frames, if a bar can be shown at all."""
+    from detpost.jobs.clips import expected_records
+
+    return expected_records(sources, every) if sys.stderr.isatty() else None
 
 
 def with_bar(records: Iterable["Record"], total: int | None) -> Iterator["Record"]:
@@ -22,6 +30,7 @@ def with_bar(records: Iterable["Record"], total: int | None) -> Iterator["Record
     with tqdm(total=total, unit=" images", leave=False, dynamic_ncols=True, smoothing=0.05) as bar:
         for record in records:
             yield record
+            bar.unit = " images" if record.frame is None else " frames"
             bar.update()
 
 

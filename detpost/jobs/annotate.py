@@ -16,14 +16,16 @@ from detpost.detector.silence import explain_silence
 from detpost.errors import ImageError, OutOfMemory
 from detpost.formats.run import PICTURES
 from detpost.jobs.claim import refuse_sources_inside
+from detpost.jobs.clips import Clips, annotate_clip
 from detpost.jobs.journal import Entry, Journal, stamp_of
-from detpost.jobs.naming import free_name
+from detpost.jobs.naming import annotated_name
 from detpost.jobs.sources import Sources
 from detpost.jobs.stages import Batch, Done, Stopwatch, Task, process
 from detpost.jobs.tally import Tally
 from detpost.jobs.writing import describe_drawing, describe_sources
 from detpost.media.draw import Style
-from detpost.media.images import picture_name, read_image
+from detpost.media.images import read_image
+from detpost.media.video import is_video, read_frame
 from detpost.settings import MAX_PIXELS
 
 log = logging.getLogger("detpost")
@@ -47,9 +49,10 @@ class Job:
     bands: Bands | None = None
     # Does the tasks, and yields their results in order.
     crew: Callable[["Job", Detector, Iterator[Task]], Generator[Batch, None, None]] = on_threads
+    every: int = 1  # of a video, every so many frames
 
     def task(self, key: str) -> Task:
-        name = None if self.style is None else free_name(picture_name(key), key, self.sources)
+        name = None if self.style is None else annotated_name(key, self.sources)
         return Task(key, self.sources.root / key, name)
 
     def expected(self, key: str) -> Entry | None:
@@ -66,6 +69,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
     if job.bands is not None:
         _check_bands(job.bands, detector)
     timed = Stopwatch()
+    clips = Clips(detector, job.style, job.bands, job.every, job.workers, job.max_pixels)
     with Journal(job.out, _header(job, detector, None), job.overwrite) as journal:
         earlier = None if job.overwrite else journal.earlier
         journal.refuse_other_sources(job.sources)
@@ -82,6 +86,12 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
                         tally.add(record)
                         yield record
                     continue
+                if is_video(key):
+                    with closing(annotate_clip(job.task(key), clips, journal, tally)) as frames:
+                        for record in frames:
+                            tally.add(record)
+                            yield record
+                    continue
                 done = next(results)
                 with timed("write"):
                     journal.add(done.record, done.entry, done.picture)
@@ -97,7 +107,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
 
 
 def _results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
-    tasks = (job.task(key) for key in job.sources.keys if not journal.is_done(key))
+    tasks = (job.task(key) for key in job.sources.keys if not journal.is_done(key) and not is_video(key))
     with closing(job.crew(job, detector, tasks)) as work:
         for results, seconds in work:
             tally.seconds.update(seconds)
@@ -111,6 +121,8 @@ def _header(job: Job, detector: Detector, earlier: dict[str, Any] | None) -> dic
     }
     if job.bands is not None:
         header["settings"] = header["settings"] | {"bands": job.bands.sha256}
+    if job.every > 1:
+        header["settings"] = header["settings"] | {"every": job.every}
     if earlier:
         # Some records were made before, perhaps elsewhere.
         used = [*earlier.get("earlier_devices", ()), earlier.get("devices", {})]
@@ -137,7 +149,10 @@ def _explain(job: Job, detector: Detector, tally: Tally) -> None:
     def pictures() -> Iterator[Any]:
         for key in job.sources.keys[:: -(-len(job.sources) // _SECOND_LOOKS)]:
             with suppress(ImageError):
-                yield detector.prepare(read_image(job.sources.root / key, job.max_pixels)).pixels
+                path = job.sources.root / key
+                yield detector.prepare(
+                    read_frame(path, 0) if is_video(key) else read_image(path, job.max_pixels)
+                ).pixels
 
     with suppress(OutOfMemory):
         log.warning("%s", explain_silence(detector, list(pictures()), tally.best_below))

@@ -2,11 +2,13 @@
 
 For each source, the ledger first notes the source's stamp and the picture's name; then the picture appears, whole; then
 the record is appended. So wherever the process dies, a record means finished work, and every picture of ours is known.
+A video is noted as incomplete, gets its records one by one and then its MP4, and is noted again as complete.
 """
 
 import errno
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -21,6 +23,7 @@ from detpost.formats.run import FORMAT, HEADER, PICTURES, RECORDS, REPORT
 from detpost.jobs import claim
 from detpost.jobs.ledger import Entry, ledger_lines, lost_entries, read_ledger, stamp_of
 from detpost.jobs.sources import LEDGER, Sources
+from detpost.media.video import is_video
 
 __all__ = ["Entry", "Journal", "stamp_of"]
 
@@ -35,9 +38,10 @@ class Journal:
         self.folder = out or Path("runs")
         self._spans: dict[str, tuple[int, ...]] = {}  # where a key's lines start and end, for those kept from before
         self._unfinished: set[str] = set()
+        self.kept_frames: Counter[str] = Counter()  # how many records each video has from before
         self.dropped = 0
         try:
-            with self._writing():
+            with self.writing():
                 self.folder = out or claim.new_numbered_folder()
                 claim.earlier_header(self.folder)
                 self.scratch = self.folder / LEDGER.parent
@@ -60,7 +64,7 @@ class Journal:
 
     def start(self, expected: Callable[[str], Entry | None], header: dict[str, Any] | None = None) -> None:
         """Keep what an earlier run finished for sources that are still `expected` as they were, and remove the rest."""
-        with self._writing():
+        with self.writing():
             for partial in self.scratch.glob(f".*{PARTIAL_SUFFIX}"):
                 partial.unlink()
             entries = self._earlier_entries()
@@ -68,7 +72,7 @@ class Journal:
             for key, entry in entries.items():
                 now = None if self._overwrite else expected(key)
                 self.dropped += now is None and not self._overwrite
-                if now and now.stamp and now[:3] == entry[:3] and (not entry.complete or self._has_picture(entry)):
+                if now and now.stamp and now[:3] == entry[:3] and (is_video(key) or self._has_picture(entry)):
                     good.add(key)
             if self._overwrite and self.earlier is not None:
                 self._write_header(self.earlier, finished=False)
@@ -77,10 +81,13 @@ class Journal:
             self._write_header(header or self._header, finished=False)
             (self.folder / REPORT).unlink(missing_ok=True)
             self._keep_records(good)
+            for key, count in self.kept_frames.items():
+                if not (entries[key].complete and entries[key].frames == count and self._has_picture(entries[key])):
+                    self._unfinished.add(key)
+                    entries[key] = entries[key]._replace(complete=False)
             for key, entry in entries.items():
-                if key not in self._spans and entry.picture is not None:
+                if not self.is_done(key) and entry.picture is not None:
                     self._remove_picture(entry.picture)
-            self._unfinished |= {key for key in self._spans if not entries[key].complete}
             self._write_ledger(entries[key] for key in self._spans)
             self._ledger = self._files.enter_context(self._ledger_path.open("ab", buffering=0))
             self._records = self._files.enter_context((self.folder / RECORDS).open("ab", buffering=0))
@@ -110,16 +117,22 @@ class Journal:
         return map(parse_record, _lines_at(self.folder / RECORDS, self._spans.get(key, ())))
 
     def note(self, entry: Entry) -> None:
-        with self._writing():
+        with self.writing():
             _append(self._ledger, ledger_lines([entry]))
 
     def picture_path(self, name: str) -> Path:
         """Return where a picture goes, with its folder made."""
         path = self.folder / PICTURES / name
-        with self._writing():
+        with self.writing():
             if not self._is_inside(path):
                 raise UsageError(f"{path.parent} leads out of the run folder; remove the link, or choose another --out")
             path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def vacant_path(self, name: str) -> Path:
+        """As `picture_path`, for a file whose content is not known yet."""
+        if os.path.lexists(path := self.picture_path(name)):
+            raise UsageError(f"{path} is in the way, and is not this video's; move it, or choose another --out")
         return path
 
     def add(self, record: Record, entry: Entry | None = None, picture: bytes | None = None) -> None:
@@ -129,7 +142,7 @@ class Journal:
             if path is not None and os.path.lexists(path) and not _holds(path, picture):
                 raise UsageError(f"{path} is in the way, and is not this picture's; move it, or choose another --out")
             self.note(entry)
-        with self._writing():
+        with self.writing():
             if entry is not None and path is not None and picture is not None:
                 write_atomically(path, picture, self.scratch)
             _append(self._records, record_line(record).encode() + b"\n")
@@ -137,7 +150,7 @@ class Journal:
     def finish(self, header: dict[str, Any]) -> None:
         """Put the records in order, and write the report."""
         path = self.folder / RECORDS
-        with self._writing():
+        with self.writing():
             self._records.close()
             self._ledger.close()
             if self._spans:
@@ -159,7 +172,7 @@ class Journal:
         write_atomically(self._ledger_path, ledger_lines(entries), self.scratch)
 
     def _earlier_entries(self) -> dict[str, Entry]:
-        with self._writing():
+        with self.writing():
             entries = {entry.key: entry for entry in read_ledger(self._ledger_path)}
             with_pictures = bool((self.earlier or {}).get("drawing", {}).get("images"))
             if lost := lost_entries(self.folder / RECORDS, entries, with_pictures):
@@ -169,7 +182,19 @@ class Journal:
 
     def _keep_records(self, keys: set[str]) -> None:
         path = self.folder / RECORDS
-        spans = _index(path, lambda record: record.image in keys and record.error is None) if keys else {}
+        every: int = self._header.get("settings", {}).get("every", 1)
+
+        def is_kept(record: Record) -> bool:
+            if record.image not in keys or record.error is not None:
+                return False
+            if record.frame is None:
+                return True
+            # New frames are appended, so only those before the first gap can stay.
+            if follows := record.frame == self.kept_frames[record.image] * every:
+                self.kept_frames[record.image] += 1
+            return follows
+
+        spans = _index(path, is_kept) if keys else {}
         with atomic_writer(path, self.scratch) as kept:
             for key in sorted(spans):
                 start = kept.tell()
@@ -196,7 +221,8 @@ class Journal:
                         raise
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
+        """Turn a failure to write into advice."""
         try:
             yield
         except OSError as error:

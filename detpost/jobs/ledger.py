@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detpost.formats.records import parse_record
-from detpost.jobs.naming import free_name
+from detpost.jobs.naming import annotated_name
 from detpost.jobs.sources import Sources
-from detpost.media.images import picture_name
 
 
 class Entry(NamedTuple):
@@ -17,6 +16,7 @@ class Entry(NamedTuple):
     stamp: str | None  # changes with the source; None if there is no telling
     picture: str | None = None  # below images/
     complete: bool = True  # once it has a record; False while a video's frames are still coming
+    frames: int = 0  # how many records a complete video has
 
 
 def stamp_of(path: Path) -> str | None:
@@ -47,11 +47,11 @@ def lost_entries(records: Path, known: Container[str], with_pictures: bool) -> d
             with suppress(ValueError):
                 record = parse_record(line)
                 keys.add(record.image)
-                if with_pictures and record.image not in known and record.error is None and record.frame is None:
+                if with_pictures and record.image not in known and record.error is None:
                     drawn.add(record.image)
     then = Sources(records.parent, sorted(keys))
     return {
-        key: Entry(key, None, free_name(picture_name(key), key, then) if key in drawn else None)
+        key: Entry(key, None, annotated_name(key, then) if key in drawn else None)
         for key in then.keys
         if key not in known
     }

@@ -5,8 +5,17 @@ import os
 from itertools import count
 
 from detpost.jobs.sources import Sources
+from detpost.media.images import picture_name
+from detpost.media.video import is_video
 
 _LONGEST_NAME = 255
+
+
+def annotated_name(key: str, sources: Sources | None) -> str:
+    """Return the name of a source's annotated picture or video."""
+    if not is_video(key):
+        return free_name(picture_name(key), key, sources)
+    return free_name(key if key.lower().endswith(".mp4") else f"{key}.mp4", key, sources)
 
 
 def free_name(wanted: str, key: str, sources: Sources | None) -> str:

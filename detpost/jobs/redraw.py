@@ -4,26 +4,31 @@ import json
 import logging
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from math import ceil
 from pathlib import Path, PurePosixPath
+from typing import TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.detections import Detections
-from detpost.core.files import write_atomically
+from detpost.core.files import atomic_writer, write_atomically
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.errors import ImageError, UsageError
 from detpost.formats.run import PICTURES, Run
 from detpost.jobs.claim import refuse_sources_inside
+from detpost.jobs.naming import annotated_name, free_name
 from detpost.jobs.sources import CROPS, DRAWN, Sources
-from detpost.jobs.writing import free_name
 from detpost.media.draw import Style, draw
 from detpost.media.images import encode_image, picture_name, read_image
+from detpost.media.mp4 import Mp4
+from detpost.media.video import Video
 from detpost.settings import MAX_PIXELS, usable_cores
 
 log = logging.getLogger("detpost")
@@ -49,21 +54,69 @@ def redraw(job: Redraw) -> Iterator[Record]:
     try:
         job.out.mkdir(parents=True, exist_ok=True)
         _remove_earlier(job.out)
-        results = in_order(lambda record: _files_of(record, job), job.run, usable_cores())
-        with (job.out / DRAWN).open("w", encoding="ascii", buffering=1) as manifest, closing(results):
-            for record, files in results:
-                for name, content in files.items():
-                    path = job.out / name
-                    if not _is_inside(path, job.out):
-                        raise UsageError(f"{path.parent} leads out of {job.out}; choose another --out")
-                    if os.path.lexists(path) and not job.overwrite:
-                        raise UsageError(f"{path} is in the way; pass --overwrite, or another --out")
-                    manifest.write(json.dumps(name) + "\n")
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(path, content)
-                yield record
+        with (job.out / DRAWN).open("w", encoding="ascii", buffering=1) as manifest:
+            for clip, records in groupby(job.run, lambda record: None if record.frame is None else record.image):
+                if clip is not None:
+                    yield from _redraw_clip(clip, records, job, manifest)
+                    continue
+                with closing(in_order(lambda record: _files_of(record, job), records, usable_cores())) as results:
+                    for record, files in results:
+                        for name, content in files.items():
+                            write_atomically(_claimed(name, job, manifest), content)
+                        yield record
     except OSError as error:
         raise UsageError(f"cannot write to {job.out}: {error.strerror}; choose another --out") from error
+
+
+def _claimed(name: str, job: Redraw, manifest: TextIO) -> Path:
+    path = job.out / name
+    if not _is_inside(path, job.out):
+        raise UsageError(f"{path.parent} leads out of {job.out}; choose another --out")
+    if os.path.lexists(path) and not job.overwrite:
+        raise UsageError(f"{path} is in the way; pass --overwrite, or another --out")
+    manifest.write(json.dumps(name) + "\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: TextIO) -> Iterator[Record]:
+    name, film = annotated_name(key, job.sources), None
+    try:
+        with ExitStack() as stack:
+            video = stack.enter_context(Video(_source(key, job), job.max_pixels))
+            frames = video.frames()
+            for record in records:
+                frame = next((one for one in frames if one.number == record.frame), None)
+                if frame is None:
+                    raise ImageError(video.damage or f"the video has no frame {record.frame}")
+                pixels, found = frame.pixels(), record.selected(job.conf, job.classes)
+                _check_size(pixels, record)
+                if film is None:
+                    partial = stack.enter_context(atomic_writer(_claimed(f"{PICTURES}/{name}", job, manifest)))
+                    film = stack.enter_context(Mp4(Path(partial.name), video, key))
+                film.add(frame, draw(pixels, found, job.style))
+                if job.crops:
+                    for crop, content in crops_of(pixels, found, f"{name}-{frame.number:06}.jpg").items():
+                        write_atomically(_claimed(crop, job, manifest), content)
+                yield replace(record, detections=found)
+            # The last sampled frame stands for those that follow it.
+            deque(islice(frames, job.run.header.get("settings", {}).get("every", 1)), 0)
+            if film is not None:
+                film.finish()
+    except ImageError as error:
+        yield Record(key, error=str(error))
+
+
+def _source(key: str, job: Redraw) -> Path:
+    if PurePosixPath(key).is_absolute() or ".." in PurePosixPath(key).parts:
+        raise ImageError("the key is no path below the pictures' folder")
+    return job.sources.root / key
+
+
+def _check_size(pixels: NDArray[np.uint8], record: Record) -> None:
+    height, width = pixels.shape[:2]
+    if record.width and (width, height) != (record.width, record.height):
+        raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
@@ -85,15 +138,10 @@ def _remove_earlier(out: Path) -> None:
 def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
     if record.error is not None:
         return record, {}
-    key = PurePosixPath(record.image)
     found = record.selected(job.conf, job.classes)
     try:
-        if key.is_absolute() or ".." in key.parts:
-            raise ImageError("the key is no path below the pictures' folder")
-        pixels = read_image(job.sources.root / key, job.max_pixels)
-        height, width = pixels.shape[:2]
-        if record.width and (width, height) != (record.width, record.height):
-            raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
+        pixels = read_image(_source(record.image, job), job.max_pixels)
+        _check_size(pixels, record)
         name = free_name(picture_name(record.image), record.image, job.sources)
         files = {f"{PICTURES}/{name}": encode_image(draw(pixels, found, job.style), name)}
         files |= crops_of(pixels, found, name) if job.crops else {}

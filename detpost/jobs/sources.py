@@ -15,13 +15,17 @@ from detpost.errors import UsageError
 from detpost.formats.run import HEADER, PICTURES, RECORDS, REPORT
 from detpost.jobs.patterns import expand, loops
 from detpost.media.images import IMAGE_SUFFIXES
+from detpost.media.video import INSTALL, VIDEO_SUFFIXES, has_pyav, is_video
 
 log = logging.getLogger("detpost")
 
 LEDGER = Path(".detpost", "ledger.jsonl")  # within a run folder
 CROPS, DRAWN = "crops", ".detpost-drawn"  # within a folder that `draw` wrote; the second lists its files
 
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+
 _MAX_LIST_BYTES = 2**30
+_UNREAD_VIDEO = f"video; {INSTALL}", f"videos; {INSTALL}"
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] 
             walk.add_listed(_as_path(text.encode(errors="surrogateescape")).split("\n"), source[1:], listing.parent)
         else:
             walk.add_given(source)
+    if not walk.files and walk.skipped[_UNREAD_VIDEO]:
+        raise UsageError(INSTALL)
     for what, count in walk.skipped.items():
         log.warning("skipped %s", counted(count, *what))
     if not walk.files:
@@ -89,6 +95,7 @@ class _Walk:
 
     def __init__(self, suffixes: frozenset[str]) -> None:
         self._suffixes = suffixes
+        self._lacks_pyav = suffixes >= VIDEO_SUFFIXES and not has_pyav()
         self.files: list[str] = []
         self.holders: set[str] = set()
         self.linked: list[Path] = []
@@ -140,6 +147,8 @@ class _Walk:
         if os.path.isdir(path):
             self.holders.add(path)
             self._descend(path)
+        elif self._lacks_pyav and is_video(path):
+            raise UsageError(f"{source}: {INSTALL}")
         else:
             self.holders.add(os.path.dirname(path))
             self.files.append(path)
@@ -182,6 +191,9 @@ class _Walk:
         return None
 
     def _is_wanted(self, name: str) -> bool:
+        if self._lacks_pyav and is_video(name):
+            self.skipped[_UNREAD_VIDEO] += 1
+            return False
         wanted = os.path.splitext(name)[1].lower() in self._suffixes
         if not wanted:
             self.skipped["file that is no picture", "files that are no pictures"] += 1

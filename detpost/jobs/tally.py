@@ -7,6 +7,7 @@ from pathlib import Path
 
 from detpost.core.record import Record
 from detpost.core.text import counted
+from detpost.media.video import is_video
 
 log = logging.getLogger("detpost")
 
@@ -15,8 +16,10 @@ _FAILURES_TOLD = 20
 
 @dataclass
 class Tally:
-    images: int = 0
+    images: int = 0  # records, frames among them
+    frames: int = 0
     failed: int = 0
+    failed_videos: int = 0
     empty: int = 0
     reused: int = 0
     boxes: Counter[str] = field(default_factory=Counter)
@@ -29,8 +32,10 @@ class Tally:
 
     def add(self, record: Record) -> None:
         self.images += 1
+        self.frames += record.frame is not None
         if record.error is not None:
             self.failed += 1
+            self.failed_videos += record.frame is None and is_video(record.image)
             if self.failed <= _FAILURES_TOLD:
                 log.warning("%s: %s", record.title, record.error)
             return
@@ -61,7 +66,9 @@ class Tally:
         details = ", ".join(f"{count:,} {what}" for what, count in notes.items() if count)
         ranked = sorted(self.boxes.items(), key=lambda item: (-item[1], item[0]))
         classes = ", ".join(f"{label} {count:,}" for label, count in ranked)
-        lines = [counted(self.images, "image") + (f" ({details})" if details else "")]
+        kinds = {"image": self.images - self.frames - self.failed_videos, "video frame": self.frames}
+        seen = " and ".join(counted(count, kind) for kind, count in kinds.items() if count) or "0 images"
+        lines = [seen + (f" ({details})" if details else "")]
         lines[0] += ", " + counted(self.boxes.total(), "box", "boxes") + (f": {classes}" if classes else "")
         if self.seconds:
             lines.append("time: " + ", ".join(f"{stage} {spent:.2f} s" for stage, spent in self.seconds.items()))

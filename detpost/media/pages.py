@@ -16,10 +16,12 @@ import cv2
 from detpost.core.text import escape
 from detpost.errors import ImageError
 from detpost.media.images import read_image
+from detpost.media.video import read_frame
 
 Item = TypeVar("Item")
 
 _SIDES_AND_QUALITIES = ((720, 65), (640, 50), (512, 45), (400, 40), (256, 40), (96, 30))
+_MOST_DECODED = 400_000_000  # pixels, on the way to a video's frame
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,14 @@ def within(items: Iterable[Item], most_bytes: int) -> list[Item]:
     return kept
 
 
-def thumbnail(folder: Path, key: str, most_bytes: int) -> Thumbnail:
+def thumbnail(folder: Path, key: str, most_bytes: int, frame: int | None = None) -> Thumbnail:
     """Shrink the picture `key` of `folder` to fit `most_bytes`. Pages get passed on, so nothing outside is read."""
     try:
         # Checked before resolving too, since on Windows even looking at \\host\share reaches that host.
         rooted = PureWindowsPath(key).root and not (folder / key).is_relative_to(folder.absolute())
         if rooted or not (path := (folder / key).resolve()).is_relative_to(folder.resolve()):
             raise ImageError("the file lies outside the pictures' folder")
-        pixels = read_image(path)
+        pixels = read_image(path) if frame is None else read_frame(path, frame, _MOST_DECODED)
     except (OSError, ValueError, RuntimeError) as error:  # a NUL, a lone surrogate or a loop of links
         raise ImageError("no file can have this name") from error
     height, width = pixels.shape[:2]
@@ -87,13 +89,15 @@ def thumbnail(folder: Path, key: str, most_bytes: int) -> Thumbnail:
     return Thumbnail(f"data:image/webp;base64,{encoded.decode()}", (width, height))
 
 
-def find_thumbnail(folders: list[Path], keys: list[str], sizes: list[tuple[int, int]], most_bytes: int) -> Thumbnail:
+def find_thumbnail(
+    folders: list[Path], keys: list[str], sizes: list[tuple[int, int]], most_bytes: int, frame: int | None = None
+) -> Thumbnail:
     """Return the first picture that has one of the sizes, if any are given."""
     failures = []
     for folder in folders:
         for key in keys:
             try:
-                found = thumbnail(folder, key, most_bytes)
+                found = thumbnail(folder, key, most_bytes, frame)
             except ImageError as error:
                 failures.append(error)
                 continue
