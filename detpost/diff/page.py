@@ -64,7 +64,7 @@ def page(comparison: Comparison, verdict: str, images: Path | None = None) -> st
         "points": len(comparison.outcome.kinds) if scored else 0,
         "images": len(ranked),
     }
-    if blank := sum(image["picture"] is None and not image["frame"] for image in worst):
+    if blank := sum(image["picture"] is None for image in worst):
         data["missing"] = (
             f"No picture was found for {counted(blank, 'image')}, so the boxes are drawn on a blank field. "
             "Pass the pictures' folder with --images."
@@ -132,14 +132,14 @@ def _background(
     comparison: Comparison, index: int, sizes: list[tuple[int, int] | None], folders: list[Path]
 ) -> dict[str, Any]:
     records = comparison.aligned.pairs[index]
-    if records[0].frame is not None:
-        return {"picture": None, "frame": True, "blank": "video frames are not embedded"}
     # Sizes that only stand in for unknown ones say nothing of the picture.
     stated = [(one.width, one.height) for one in records if one.width]
     try:
-        found = find_thumbnail(folders, list(dict.fromkeys(one.image for one in records)), stated, _PICTURE_BYTES)
+        found = find_thumbnail(
+            folders, list(dict.fromkeys(one.image for one in records)), stated, _PICTURE_BYTES, records[0].frame
+        )
     except ImageError as error:
-        return {"picture": None, "frame": False, "blank": shown(str(error))}
+        return {"picture": None, "blank": shown(str(error))}
     sizes = [size or found.size_wh for size in sizes]
     fits = [not stated or size == found.size_wh for size in sizes]
-    return {"picture": found.url, "frame": False, "sizes": sizes, "fits": fits}
+    return {"picture": found.url, "sizes": sizes, "fits": fits}

@@ -161,12 +161,9 @@ def _add_pictures(evaluation: Evaluation, worst: list[dict[str, Any]], indices: 
         sizes = [] if np.isnan(size).any() else [(int(size[0]), int(size[1]))]
         stand_in = not sizes and not joined.sized
         image |= {"picture": None, "size": sizes[0] if sizes else [STAND_IN_SIDE] * 2 if stand_in else None}
-        if record.frame is not None:
-            image["blank"] = "video frames are not embedded"
-            continue
         keys = list(dict.fromkeys((record.image, true_keys.get(record.title, record.image))))
         try:
-            found = find_thumbnail(folders, keys, sizes, _PICTURE_BYTES)
+            found = find_thumbnail(folders, keys, sizes, _PICTURE_BYTES, record.frame)
         except ImageError as error:
             image["blank"] = f"{shown(str(error))}. Pass the pictures' folder with --images"
             continue

@@ -13,6 +13,7 @@ from detpost.diff.compare import compare
 from detpost.diff.page import MOST_BOXES, MOST_IMAGES, page
 from detpost.formats.results import Results
 from tests.browser import browse, data_of
+from tests.clips import make_clip
 
 __all__ = ["browse"]  # a fixture
 
@@ -154,12 +155,14 @@ def test_pictures_come_from_the_option_or_the_run(tmp_path):
     assert "default-src 'none'; img-src data:;" in text
 
 
-def test_a_video_frame_gets_the_blank_field(tmp_path):
-    picture(tmp_path / "a.png")
-    comparison = compare(side(record("a.png", CAT, frame=3)), side(record("a.png", frame=3)))
-    data = data_of(page(comparison, "different", tmp_path))
-    assert [(image["title"], image["picture"]) for image in data["images"]] == [("a.png#3", None)]
-    assert "missing" not in data
+def test_a_video_frame_is_shown(cli, model, tmp_path):
+    make_clip(tmp_path / "a.mp4", count=2)
+    cli("a.mp4", "-m", model), cli("a.mp4", "-m", model, "--classes", "dog")
+    cli("diff", "--html", "page.html")
+    images = data_of((tmp_path / "page.html").read_text(encoding="utf-8"))["images"]
+    assert [(image["title"], image["picture"][:11]) for image in images] == [
+        (f"a.mp4#{n}", "data:image/") for n in (0, 1)
+    ]
 
 
 @pytest.mark.parametrize("key", ["../private.png", "in/../../private.png", "absolute", "link.png", "a\0.png"])
