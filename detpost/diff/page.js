@@ -138,7 +138,7 @@ function showImage() {
   byId("place").hidden = byId("image").hidden = !image;
   byId("remark").textContent = !image ? "No image on this page has such a change." : [
     image.blank && `Blank field: ${image.blank}.`,
-    image.blank && !image.frame && DATA.missing,
+    image.blank && DATA.missing,
     image.changes.length < image.total && `Only ${image.changes.length} of this image's ${number(image.total)} boxes are shown.`,
   ].filter(Boolean).join(" ");
   const rows = image ? listed(image) : [];
