@@ -49,8 +49,7 @@ class RayDetector(Detector):
         seats = seats_in(ray.nodes(), self._asked)  # type: ignore[no-untyped-call, unused-ignore]
         check_nodes(seats, job.sources)
         self._pool = pool = Pool(pack(job, self, self._options), seats, str(self._asked.device), scratch)
-        if scratch is None:
-            self._running.callback(pool.close)
+        self._running.callback(pool.close)
         return replace(job, crew=lambda _job, _detector, tasks: pool.results(tasks))
 
     def describe(self) -> dict[str, Any]:

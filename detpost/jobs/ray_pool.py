@@ -49,7 +49,7 @@ class Pool:
         from ray.util import ActorPool
 
         while True:
-            pool = ActorPool(self._actors * _AHEAD)  # type: ignore[no-untyped-call, unused-ignore]
+            pool: Any = ActorPool(self._actors * _AHEAD)
             sent: deque[tuple[Any, list[Task]]] = deque()
 
             def send(actor: Any, chunk: list[Task], sent: Any = sent) -> Any:
@@ -72,12 +72,12 @@ class Pool:
                 yield from map(self._alone, chunk) if batch is None else [batch]
 
     def close(self) -> None:
-        """Let the workers remove their copies of the model. Ray ends them with the job."""
+        """Let the workers finish and remove their copies of the model: Ray complains of calls that it cuts short."""
         import ray
 
         with suppress(ray.exceptions.RayError):
             closing = [actor.close.options(max_task_retries=0).remote() for actor in self._actors]
-            ray.wait(closing, num_returns=len(closing), timeout=2)
+            ray.wait(closing, num_returns=len(closing), timeout=5)
 
     def _alone(self, task: Task) -> Batch:
         import ray
