@@ -76,8 +76,8 @@ def main(count):
         sources = collect([photos])
         held, peak = (size / len(sources) for size in tracemalloc.get_traced_memory())
         print(f"driver, keys of {len(sources.keys[0])} characters: {held:.0f} bytes each, {peak:.0f} while listing")
-        tracemalloc.reset_peak()
         with Journal(scratch / "records", {}, overwrite=False) as journal:
+            tracemalloc.reset_peak()  # opening takes a fixed amount
             journal.start(lambda key: Entry(key, "0-0-0"))
             journal.finish({})
         print(f"driver, resuming: {tracemalloc.get_traced_memory()[1] / (4 * count):.0f} more bytes a key")

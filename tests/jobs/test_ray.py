@@ -110,7 +110,7 @@ def test_ctrl_c_leaves_no_process_and_a_plain_run_goes_on(cli, photos):
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=60)[1]
-    assert (process.returncode, errors) == (130, b"interrupted; what was finished is kept\n")
+    assert (process.returncode, errors.strip()) == (130, b"interrupted; what was finished is kept")
     alive = psutil.wait_procs(children, timeout=1)[1]
     assert children and not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
     resumed = cli(*COMMAND, "out", "--no-images")
