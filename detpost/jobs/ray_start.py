@@ -28,7 +28,7 @@ _LONGEST_TEMP = 25  # Ray's sockets lie below it, and a socket's path holds abou
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        raise UsageError('--ray needs Ray, which is not installed; run: pip install "detpost[ray]"')
+        raise UsageError('--ray needs Ray, which is not installed; run: pip install ray (or ".[ray]" in the clone)')
 
 
 @contextmanager

@@ -179,7 +179,7 @@ def test_an_unreachable_address_and_numbered_cards_are_refused(cli, photos):
 def test_without_ray_it_says_what_to_install(cli, photos, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     run = cli(*COMMAND, "out", "--ray")
-    assert run.status == 2 and "detpost[ray]" in run.err
+    assert run.status == 2 and "pip install ray" in run.err
 
 
 def test_a_worker_for_each_card_or_group_of_cores():
