@@ -1,5 +1,6 @@
 """Routing, and the exit status."""
 
+import gc
 import os
 import sys
 import traceback
@@ -98,4 +99,10 @@ def _explained(error: Exception) -> str:
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    # These three shorten a run on one picture. Nothing here multiplies large matrices, so BLAS needs no
+    # threads; the collector finds nothing while modules load; and at the end, the system frees memory faster.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
