@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from detpost.cli import console, options, progress
+from detpost.errors import UsageError
 from detpost.settings import Settings
 
 
@@ -24,7 +25,7 @@ from detpost.settings import Settings
 @options.tiles
 @options.option("Output", "--every", "N", "Take every Nth frame of a video.", type=click.IntRange(min=1), default=1)
 @options.hardware
-@options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster.  [default ADDRESS: start a local one]")
+@options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster, or start a local one.")
 @options.max_pixels
 @options.debug
 def detect(
@@ -50,6 +51,8 @@ def detect(
       detpost photo.jpg
       detpost photos/ -m model.onnx -o out --conf 0.5
     """
+    _refuse_late_command(sources)
+
     from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
     from detpost.jobs.annotate import Job, annotate
@@ -79,3 +82,11 @@ def detect(
                 return 0
     console.note("\n".join(tally.summary()))
     return int(tally.failed > 0)
+
+
+def _refuse_late_command(sources: tuple[str, ...]) -> None:
+    """Explain `detpost --json doctor`, whose command would pass for a missing picture."""
+    commands = getattr(click.get_current_context().find_root().command, "commands", ())
+    for word in sources:
+        if word in commands and not Path(word).exists():
+            raise UsageError(f"there is no file or folder {word}; a command comes first: detpost {word} ...")

@@ -11,32 +11,29 @@ from detpost.cli.options import PATH, option
 from detpost.errors import UsageError
 from detpost.settings import check_fraction
 
-_GATED = ("lost", "gained", "relabelled", "moved", "rescored", "changed")
+_GATES = "Gates (LIMIT is N, N% of A's boxes, CLASS=..., or *=... for each class)"
+_GATED = {
+    "lost": "Boxes that only A has.",
+    "gained": "Boxes that only B has.",
+    "relabelled": "Boxes whose class changed.",
+    "moved": "Boxes that moved by more than --box-tol.",
+    "rescored": "Scores that drifted by more than --score-tol.",
+    "changed": "All of these together.",
+}
 _LISTED_IMAGES = 10
 _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "magenta", "MISSED": "red"}
 
 
 @click.command(cls=options.GroupedCommand, short_help="Say what changed between two runs, and why.")
 @click.argument("sides", nargs=-1, metavar="[A B]", type=PATH)
-@option("Tolerances", "--match-iou", "X", "Boxes that overlap this much are one object.  [default: 0.5]", default=0.5)
+@option("Tolerances", "--match-iou", "X", "The overlap that makes two boxes one.  [default: 0.5]", default=0.5)
 @option("Tolerances", "--box-tol", "PX|N%", "How far an edge may move.  [default: 2,2%: the larger]", default="2,2%")
 @option("Tolerances", "--score-tol", "X", "How far a score may drift.  [default: 0.05]", default=0.05)
 @option("Tolerances", "--conf", "X", "Compare only above this.  [default: the higher threshold]", type=float)
 @option("Tolerances", "--strict", None, "Count flicker and swapped boxes as differences.")
-@options.together(
-    *(
-        option(
-            "Gates (a count, N% of A's boxes, CLASS=..., or *=... for each class)",
-            f"--max-{kind}",
-            "LIMIT",
-            "",
-            multiple=True,
-        )
-        for kind in _GATED
-    )
-)
-@option("Options", "--truth", "PATH", "Ground truth, to tell fixes from regressions.", type=PATH)
-@option("Options", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
+@options.together(*(option(_GATES, f"--max-{kind}", "LIMIT", what, multiple=True) for kind, what in _GATED.items()))
+@option("Truth", "--truth", "PATH", "Ground truth, to tell fixes from regressions.", type=PATH)
+@option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @options.foreign_formats
 @options.as_json
 @option("Output", "--markdown", "FILE", "Also write a summary for a pull request; - prints it instead.", type=PATH)

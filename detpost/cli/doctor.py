@@ -18,6 +18,11 @@ def doctor(as_json: bool) -> int:
     """Try ONNX Runtime, the cards and the kernels, and give the command that mends each fault.
 
     Exits with 1 if there is a fault. Having no card is not one.
+
+    \b
+    Examples:
+      detpost doctor
+      detpost doctor --json > machine.json
     """
     import json
     from dataclasses import asdict

@@ -17,8 +17,8 @@ from detpost.settings import check_fraction
 @option("Truth", "--truth", "PATH", "COCO JSON, YOLO, Pascal VOC, CVAT XML or LabelMe.", type=PATH, required=True)
 @option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @option("Truth", "--ignore-difficult", None, "Leave out VOC's difficult objects.")
-@option("Options", "--conf", "X", "Count precision and recall above this.  [default: the run's]", type=float)
-@option("Options", "--min-ap", "X", "Exit with 1 if AP is below this.", type=float)
+@option("Scoring", "--conf", "X", "Count precision and recall above this.  [default: the run's]", type=float)
+@option("Scoring", "--min-ap", "X", "Exit with 1 if AP is below this.", type=float)
 @options.foreign_formats
 @options.as_json
 @option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)

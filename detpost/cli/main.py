@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from detpost import __version__
-from detpost.cli import console
+from detpost.cli import console, options
 from detpost.cli.detect import detect
 from detpost.cli.diff import diff
 from detpost.cli.doctor import doctor
@@ -23,7 +23,23 @@ from detpost.cli.inspect import inspect
 from detpost.cli.post import post
 from detpost.errors import DetpostError
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 _HELP = ("-h", "--help")
+# What other programs call the same thing.
+_OTHER_NAMES = {
+    "compare": "diff",
+    "convert": "export",
+    "evaluate": "eval",
+    "help": "--help",
+    "infer": "detect",
+    "info": "inspect",
+    "predict": "detect",
+    "run": "detect",
+    "val": "eval",
+    "version": "--version",
+}
 
 
 class _DetectByDefault(click.Group):
@@ -32,12 +48,21 @@ class _DetectByDefault(click.Group):
         word = args[leading] if len(args) > leading else None
         if word is None or word in self.commands or word in (*_HELP, "--version"):
             return super().parse_args(ctx, args)
-        if ctx.resilient_parsing and not args[1:] and word.isalpha():
-            return super().parse_args(ctx, args)
-        close = get_close_matches(word, self.commands, n=1, cutoff=0.7) if word.isalpha() else []
-        if close and not Path(word).exists():
-            raise click.UsageError(f"there is no command or file {word!r} (did you mean 'detpost {close[0]}'?)", ctx)
+        if not ctx.resilient_parsing and (meant := self._meant_by(word)) and not Path(word).exists():
+            kind = "option" if word.startswith("-") else "command or file"
+            raise click.UsageError(f"there is no {kind} {word!r} (did you mean 'detpost {meant}'?)", ctx)
         return super().parse_args(ctx, ["detect", *args])
+
+    def _meant_by(self, word: str) -> str | None:
+        if word.startswith("-"):  # detect suggests its own options
+            return "--version" if get_close_matches(word, ["--version"], cutoff=0.8) else None
+        close = get_close_matches(word.lower(), self.commands, n=1, cutoff=0.7) if word.isalpha() else []
+        return _OTHER_NAMES.get(word) or next(iter(close), None)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        """Offer the commands and, as `detect` may be left out, its options and sources."""
+        items = super().shell_complete(ctx, incomplete) + detect.shell_complete(click.Context(detect), incomplete)
+        return list({item.value: item for item in items}.values()) or options.complete_path(ctx, None, incomplete)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -49,14 +74,17 @@ class _DetectByDefault(click.Group):
 def cli() -> None:
     """Run any ONNX object detector, draw its boxes and write reports that can be diffed.
 
+    Without a command, `detect` is meant. Each command has its own --help.
+
     \b
-    Without a command, `detect` is meant:
+    Examples:
       detpost photo.jpg
       detpost photos/ -m model.onnx -o out
+      detpost diff runs/1 runs/2
     """
 
 
-for command in (detect, post, diff, evaluate, draw, export, doctor, inspect):
+for command in (detect, post, diff, evaluate, export, draw, inspect, doctor):
     cli.add_command(command)
 
 

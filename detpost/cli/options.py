@@ -3,17 +3,21 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import click
 
+from detpost.errors import suggestion
 from detpost.settings import DEFAULT_IOU, DEFAULT_MODEL, MAX_PIXELS, Settings
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator: TypeAlias = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
-
+_PATH_METAVARS = ("FILE", "IMAGE...", "MODEL", "PATH...")
 
 BARE = "default"  # the value of an option that was given without one
 _OPTIONAL_VALUES = {"--tile": r"-?[0-9]+(\.[0-9]+)?([xX][0-9]+)?", "--ray": r"auto|ray://.+|[\w.\[\]:-]+:[0-9]+"}
@@ -34,7 +38,13 @@ class GroupedCommand(click.Command):
             shape = _OPTIONAL_VALUES.get(word)
             if shape and not re.fullmatch(shape, following):
                 words[at] = f"{word}={BARE}"
-        return super().parse_args(ctx, words)
+        try:
+            return super().parse_args(ctx, words)
+        except click.NoSuchOption as error:  # click would list three, in the alphabet's order
+            names = (name for one in self.get_params(ctx) for name in (*one.opts, *one.secondary_opts))
+            word = error.option_name
+            hint = suggestion(word[2:], (name[2:] for name in names if name.startswith("--")))
+            raise click.UsageError(f"there is no option {word!r}" + hint.replace("'", "'--", 1), ctx) from error
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
@@ -42,14 +52,24 @@ class GroupedCommand(click.Command):
             if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
                 row = row[0], row[1].removesuffix("  [x>=1]")
                 groups.setdefault(getattr(parameter, "heading", "Options"), []).append(row)
+        groups["Options"] = groups.pop("Options")  # the odds and ends come last
         for heading, rows in groups.items():
             with formatter.section(heading):
                 formatter.write_dl(rows)
 
 
+def complete_path(_context: click.Context, _parameter: object, incomplete: str) -> list["CompletionItem"]:
+    """Leave it to the shell to complete a file's name."""
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(incomplete, type="file")]
+
+
 def option(heading: str, names: str, metavar: str | None, help: str, **more: Any) -> Decorator:
     """Declare an option; without a metavar it is a flag."""
     more |= {"metavar": metavar} if metavar else {"is_flag": True}
+    if metavar in _PATH_METAVARS:
+        more["shell_complete"] = complete_path
     return click.option(*names.split(), cls=_Option, heading=heading, help=help, **more)
 
 
@@ -90,7 +110,7 @@ model = option(
 )
 card_facts = together(
     option("Model", "--layout", "NAME", "How to read the outputs, if that cannot be worked out."),
-    option("Model", "--names", "FILE", "Class names."),
+    option("Model", "--names", "FILE", "Class names: a list, a data.yaml, or coco80, coco91."),
     option("Model", "--imgsz", "N|WxH", "Input size, for a model whose size is not fixed."),
     option("Preprocessing", "--resize", "HOW", "letterbox, stretch or shortest-edge."),
     option("Preprocessing", "--interpolation", "FILTER", "linear, antialias, area, cubic or nearest."),
@@ -115,7 +135,7 @@ selection = together(
 
 post_device = option("Hardware", "--post-device", "DEVICE", "Where thresholds and NMS run.  [default: as --device]")
 hardware = together(
-    option("Hardware", "--device", "DEVICE", "auto, cpu, cuda, cuda:N, N or several: 0,1.  [default: auto]"),
+    option("Hardware", "--device", "DEVICE", "auto (the default), cpu, cuda, cuda:N, N or 0,1,..."),
     post_device,
     option("Hardware", "--batch", "N", "Pictures per inference.", type=int),
     option("Hardware", "--workers", "N", "Pictures in work at once.", type=int),
@@ -137,8 +157,8 @@ run_folder = together(
 )
 
 style = together(
-    option("Drawing", "--line-width", "PX", "[default: by the picture's size]", type=int),
-    option("Drawing", "--font-size", "PX", "[default: by the picture's size]", type=int),
+    option("Drawing", "--line-width", "PX", "Width of a box's lines.  [default: by picture size]", type=int),
+    option("Drawing", "--font-size", "PX", "Height of a caption.  [default: by picture size]", type=int),
     option("Drawing", "--font", "FILE", "A font for names in other scripts.", type=PATH),
     option("Drawing", "--no-captions", None, "Draw the boxes alone."),
     option("Drawing", "--no-scores", None, "Leave the scores out of the captions."),

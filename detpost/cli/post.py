@@ -1,13 +1,17 @@
 """detpost post"""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from detpost.cli import console, options
+from detpost.cli import options, progress
 from detpost.errors import UsageError
 from detpost.settings import Settings, parse_size
+
+if TYPE_CHECKING:
+    from detpost.core.record import Record
 
 
 class _ManyImages(options.GroupedCommand):
@@ -53,8 +57,6 @@ def post(
       detpost post out.npy --layout yolov8 --size 1280x720
     """
     from detpost.detector.replay import Replay
-    from detpost.formats.records import record_line
-    from detpost.formats.report import report_block
     from detpost.jobs import post as job
 
     if bool(images) == (size is not None):
@@ -63,7 +65,14 @@ def post(
     work = job.plan_work(tensors, images, None if size is None else parse_size(size, "--size", 1_000_000))
     replay = Replay(model, Settings.from_options(settings))
     failed = len(work.unjoined)
-    for record in job.post(work, replay, out, None if no_images else style, overwrite):
-        console.result(record_line(record) + "\n" if as_json else report_block(record))
-        failed += record.error is not None
+    # Records are small, and a batch's order need not be that of the keys.
+    records = sorted(progress.with_bar(job.decode(work, replay), work.expected), key=lambda record: record.image)
+
+    def written() -> Iterator["Record"]:
+        nonlocal failed
+        for record in job.write(records, work, replay, out, None if no_images else style, overwrite):
+            failed += record.error is not None
+            yield record
+
+    progress.show(written(), len(records), as_json, stop_unread=False)
     return int(failed > 0)

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 
 from detpost.core.record import Record
@@ -32,6 +31,11 @@ class Work:
     unjoined: list[str]
     sources: Sources | None = None
 
+    @property
+    def expected(self) -> int:
+        """How many records there will be, unless a file without pictures holds a batch."""
+        return sum(len(group.keys) for group in self.groups)
+
     def batch_of(self, group: Group) -> int | None:
         return None if self.size_wh else len(group.keys)
 
@@ -53,12 +57,15 @@ def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int,
     return Work(groups, pictures, None, unjoined, sources)
 
 
-def post(work: Work, replay: Replay, out: Path | None, style: Style | None, overwrite: bool) -> Iterator[Record]:
+def decode(work: Work, replay: Replay) -> Iterator[Record]:
     _settle(work, replay)
-    # Records are small, and a batch's order need not be that of the keys.
-    records = sorted(
-        (record for group in work.groups for record in _records(group, work, replay)), key=attrgetter("image")
-    )
+    return (record for group in work.groups for record in _records(group, work, replay))
+
+
+def write(
+    records: Sequence[Record], work: Work, replay: Replay, out: Path | None, style: Style | None, overwrite: bool
+) -> Iterator[Record]:
+    """Save records, which come in their keys' order, and pass them on."""
     style = style if work.pictures else None
     results = (_with_pixels(record, work.pictures.get(record.image), style is not None) for record in records)
     return write_run(out, replay.describe(), results, style, overwrite, work.sources)

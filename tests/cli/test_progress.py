@@ -1,6 +1,9 @@
 import sys
 
+import numpy as np
 import pytest
+
+from tests import graphs
 
 
 @pytest.mark.parametrize(
@@ -21,3 +24,12 @@ def test_a_bar_replaces_a_long_report_only_on_a_terminal(
 def test_a_picture_past_the_pixel_limit_fails_alone(cli, picture, model):
     done = cli(picture("a.png", (20, 20)), picture("b.png", (30, 30)), "-m", model, "--max-pixels", 500)
     assert done.status == 1 and done.out.count("failed") == 1 and "--max-pixels" in done.out
+
+
+def test_post_shows_the_same_bar(cli, model, monkeypatch):
+    for number in range(21):
+        np.save(f"{number}.npy", graphs.yolov8_output())
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(type(stream), "isatty", lambda _: True)
+    done = cli("post", ".", "-m", model, "--size", "128x96")
+    assert (done.status, done.out) == (0, "") and "0/21" in done.err and "21 images, 42 boxes" in done.err

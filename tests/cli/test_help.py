@@ -1,0 +1,108 @@
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+from detpost.cli import main
+
+PAGES = [(), *((name,) for name in main.cli.commands)]
+SCREEN = 24
+
+
+@pytest.mark.parametrize("command", PAGES, ids=" ".join)
+def test_help_comes_in_parts_that_fit_a_screen_and_its_examples_parse(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    done = cli(*command, "--help")
+    assert done.status == 0 and max(part.count("\n") for part in done.out.split("\n\n")) < SCREEN
+    examples = re.findall(r"^    detpost (.+?)(?: > \S+)?$", done.out.partition("Examples:")[2], re.MULTILINE)
+    assert examples
+    for words in map(shlex.split, examples):
+        name = words.pop(0) if words[0] in main.cli.commands else "detect"
+        assert command in ((), (name,))
+        main.cli.commands[name].make_context(name, words)
+
+
+def test_every_option_is_explained_and_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    for command in main.cli.commands.values():
+        for option in (one for one in command.params if isinstance(one, click.Option)):
+            assert option.help[:1].isalnum(), option.opts
+            assert option.opts[-1] in manual
+
+
+def test_help_loads_no_numerical_library():
+    code = f"""
+import sys
+from detpost.cli.main import run
+assert not any(run([*page, "--help"]) for page in {PAGES})
+sys.exit(" ".join({{"numpy", "cv2", "onnxruntime", "onnx", "PIL"}} & sys.modules.keys()) or 0)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("dif a b --html x", "did you mean 'detpost diff'?"),
+        ("Doctor", "did you mean 'detpost doctor'?"),
+        ("evaluate runs/1", "did you mean 'detpost eval'?"),
+        ("help", "did you mean 'detpost --help'?"),
+        ("--verison", "did you mean 'detpost --version'?"),
+        ("--hepl", "did you mean '--help'?"),
+        ("a.jpg --cnf 0.3", "did you mean '--conf'?"),
+        ("a.jpg --max_det=3", "did you mean '--max-det'?"),
+        ("a.jpg --output x", "did you mean '--out'?"),
+        ("a.jpg --zzz", "there is no option '--zzz'\n"),
+        ("diff --htm x", "did you mean '--html'?"),
+        ("--json doctor", "a command comes first: detpost doctor"),
+    ],
+)
+def test_a_slip_gets_one_suggestion(cli, line, hint):
+    done = cli(*line.split())
+    assert done.status == 2 and hint in done.err
+
+
+def test_a_folder_may_be_named_like_a_slip(cli, picture, model):
+    picture("val/a.png")
+    picture("diff/a.png")
+    assert cli("val", "diff", "-m", model).out.count("== ") == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("d", "plain,detect plain,diff plain,draw plain,doctor"),
+        ("pho", "file,pho"),
+        ("--con", "plain,--conf"),
+        ("--ver", "plain,--version"),
+        ("photos --con", "plain,--conf"),
+        ("draws --con", "plain,--conf"),
+        ("a.jpg -m yo", "file,yo"),
+        ("a.jpg b", "file,b"),
+        ("diff --ht", "plain,--html"),
+        ("post out.npy --images pho", "file,pho"),
+        ("export runs/1 --to c", "plain,coco plain,csv"),
+    ],
+)
+def test_completion(monkeypatch, capfd, line, offered):
+    monkeypatch.setenv("_DETPOST_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", f"detpost {line}")
+    monkeypatch.setenv("COMP_CWORD", str(len(line.split())))
+    with pytest.raises(SystemExit):
+        main.run([])
+    assert capfd.readouterr().out.split() == offered.split()
+
+
+def test_completion_in_bash():
+    program = shutil.which("detpost", path=Path(sys.executable).parent)
+    if sys.platform != "linux" or not program:
+        pytest.skip("needs bash 4.4 and the installed command")
+    script = """eval "$(_DETPOST_COMPLETE=bash_source "$0")"
+    COMP_WORDS=(detpost ins) COMP_CWORD=1; _detpost_completion "$0"; echo "${COMPREPLY[@]}" """
+    assert subprocess.run(["bash", "-c", script, program], capture_output=True, text=True).stdout == "inspect\n"
