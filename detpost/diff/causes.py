@@ -24,7 +24,7 @@ class Cause:
     kind: str
     detail: str
     bug: str
-    explains: int  # changes; with several causes, all of them together
+    explains: int | None  # changes; with several causes, all of them together; None where nothing was measured
     of: int
     side: str | None = None
     parameters: dict[str, float] = field(default_factory=dict)

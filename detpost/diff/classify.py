@@ -8,11 +8,11 @@ import numpy as np
 
 from detpost.core.boxes import overlaps
 from detpost.core.detections import Floats, Ints
+from detpost.diff import chance
 from detpost.diff.match import best_pairs
 from detpost.diff.table import Mask, Table, overlapping
 
 _NMS_MARGIN = 0.07  # an overlap this close under the NMS threshold may land on either side of it
-_SWAPS_AT_MOST = 0.15  # of the matched boxes; more are a drift, not chance
 
 
 class Kind(IntEnum):
@@ -100,38 +100,41 @@ def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
     a_free, b_free = np.ones(len(a), bool), np.ones(len(b), bool)
     taken: list[tuple[Ints, Ints]] = []
 
-    def take(wanted: Mask, kind: Kind) -> tuple[Ints, Ints]:
+    def best(wanted: Mask) -> Ints:
         edges = np.flatnonzero(wanted & a_free[i] & b_free[j])
-        edges = edges[best_pairs(i[edges], j[edges], weights[edges])]
+        return edges[best_pairs(i[edges], j[edges], weights[edges])]
+
+    def take(edges: Ints, kind: Kind) -> tuple[Ints, Ints]:
         a_free[i[edges]] = b_free[j[edges]] = False
         taken.append((edges, np.full(len(edges), kind)))
         return taken[-1]
 
-    edges, kinds = take(near & same & both, Kind.UNCHANGED)
+    edges, kinds = take(best(near & same & both), Kind.UNCHANGED)
     moved = rules.moved(a.boxes[i[edges]], b.boxes[j[edges]])
     kinds[~steady[edges]] = Kind.RESCORED
     kinds[moved] = Kind.MOVED
-    # Another candidate has its own box and its own, similar score. With the very same score, the box itself moved.
-    rival = same & both & steady & (gap > 0) & rules.may_swap
-    swapped = moved & rival[edges]
-    if by_chance := swapped.sum() <= max(1, _SWAPS_AT_MOST * len(edges)):
-        kinds[swapped] = Kind.SWAPPED
-    take(near & same & steady & ~both & ~further, Kind.FLICKER)
-    take(near & both, Kind.RELABELLED)
-    take(near & same & steady & further, Kind.UNCHANGED if rules.flat_labels else Kind.SWAPPED)
-    if by_chance and rules.nms_iou is not None:
-        take(rival & (iou > rules.nms_iou), Kind.SWAPPED)
-    edges, kinds = take(near & same & ~both & ~further, Kind.LOST)
+    take(best(near & same & steady & ~both & ~further), Kind.FLICKER)
+    take(best(near & both), Kind.RELABELLED)
+    take(best(near & same & steady & further), Kind.UNCHANGED if rules.flat_labels else Kind.SWAPPED)
+    if rules.may_swap:
+        # Another candidate has its own box and its own, similar score. With the very same score, the box itself moved.
+        rival = same & both & steady & (gap > 0) & ~chance.slid(a.boxes[i], b.boxes[j])
+        far = best(rival & (iou > (rules.nms_iou or np.inf)))
+        pairs, swapped = np.append(edges, far), np.append(moved & rival[edges], rival[far])
+        if swapped.any():
+            swapped &= ~chance.systematic(a[i[pairs]], b[j[pairs]], swapped)
+        kinds[swapped[: len(edges)]] = Kind.SWAPPED
+        take(far[swapped[len(edges) :]], Kind.SWAPPED)
+    edges, kinds = take(best(near & same & ~both & ~further), Kind.LOST)
     kinds[b_above[j[edges]]] = Kind.GAINED
 
     edges, kinds = map(np.concatenate, zip(*taken, strict=True))
     lost, gained = np.flatnonzero(a_free & a_above), np.flatnonzero(b_free & b_above)
+    narrow = _narrowly_kept(a, lost, a_above & ~a_free, rules), _narrowly_kept(b, gained, b_above & ~b_free, rules)
+    by_chance = not chance.one_sided(int(narrow[0].sum()), int(narrow[1].sum()))
     lone = [
-        np.where(_narrowly_kept(side, rows, above & ~free, rules), Kind.SWAPPED, kind)
-        for side, rows, above, free, kind in (
-            (a, lost, a_above, a_free, Kind.LOST),
-            (b, gained, b_above, b_free, Kind.GAINED),
-        )
+        np.where(own & by_chance, Kind.SWAPPED, kind)
+        for own, kind in zip(narrow, (Kind.LOST, Kind.GAINED), strict=True)
     ]
     nothing = np.zeros(len(lost) + len(gained))
     return Outcome(

@@ -134,6 +134,8 @@ def _threshold(a: Results, b: Results, aligned: Aligned, rules: Rules, notes: li
     threshold = max((value for value in (*own, rules.threshold) if value is not None), default=None)
     if a.conf is not None and b.conf is not None and own[0] != own[1]:
         notes.append(f"the thresholds differ (A {own[0]:g}, B {own[1]:g}); compared at {threshold:g}")
+    if rules.threshold is not None and threshold != rules.threshold:
+        notes.append(f"compared at {threshold:g}, a side's own threshold, since {rules.threshold:g} lies below it")
     for name, known, table, other in zip("AB", own, aligned.tables, aligned.tables[::-1], strict=True):
         lowest = np.sort(table.scores[table.above(None, 0)])[:_ENOUGH_TO_INFER]
         if known is not None or len(lowest) < _ENOUGH_TO_INFER or lowest[4] - lowest[0] > rules.score_tol:
@@ -171,7 +173,7 @@ def _settings_cause(a: Results, b: Results, outcome: Outcome, differences: list[
     if not (changes and decisive and settings.same_model(a, b)):
         return []
     what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"
-    return [Cause("settings", what, "an option or a card differs between the two commands", changes, changes)]
+    return [Cause("settings", what, "an option or a card differs between the two commands", None, changes)]
 
 
 def _unseen_flicker(a: Results, b: Results, aligned: Aligned, outcome: Outcome, rules: Rules) -> list[str]:

@@ -21,10 +21,11 @@ function showSummary() {
     html("span", {}, html("b", {}, "AB"[side]), ` ${path} `, html("span", { class: "faint" }, `(${format})`))));
   const causes = DATA.causes.flatMap((cause) =>
     [html("h2", {}, `Cause: ${cause.detail}`), html("p", { class: "faint" }, cause.bug.replace(/^./, (first) => first.toUpperCase()) + ".")]);
-  if (causes.length) {
-    const { explains, of, left } = DATA.causes[0];
+  const measured = DATA.causes.filter((cause) => cause.explains !== null);
+  if (measured.length) {
+    const { explains, of, left } = measured[0];
     const rest = Object.entries(left).map(([kind, count]) => `${number(count)} ${kind}`).join(", ");
-    causes.push(html("p", {}, `${DATA.causes.length > 1 ? "Together they explain" : "This explains"} `,
+    causes.push(html("p", {}, `${measured.length > 1 ? "Together they explain" : "This explains"} `,
       html("b", {}, `${number(explains)} of ${number(of)}`), " changes.", rest && ` Left once undone: ${rest}.`));
   }
   fillSection("causes", causes);

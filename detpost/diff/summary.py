@@ -37,13 +37,9 @@ def settings_lines(comparison: Comparison) -> list[str]:
 
 
 def cause_lines(cause: Cause, together: bool) -> list[str]:
-    explains = (
-        f"{'together they explain' if together else 'explains'} {cause.explains:,} of {counted(cause.of, 'change')}"
-    )
-    return [
-        f"cause: {cause.detail}" + ("" if cause.kind == "settings" else f" ({explains})"),
-        f"  usually: {cause.bug}",
-    ]
+    verb = "together they explain" if together else "explains"
+    share = "" if cause.explains is None else f" ({verb} {cause.explains:,} of {counted(cause.of, 'change')})"
+    return [f"cause: {cause.detail}{share}", f"  usually: {cause.bug}"]
 
 
 def left_line(causes: Sequence[Cause]) -> str | None:

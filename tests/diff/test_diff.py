@@ -168,7 +168,8 @@ def test_without_arguments_the_last_two_runs_are_compared_and_settings_come_firs
         cli(picture(), "-m", model, *flags)
     done = cli("diff")
     assert done.status == 1 and done.out.splitlines()[2] == "preprocessing: resize letterbox -> stretch"
-    assert json.loads(cli("diff", "--json").out)["causes"][0]["kind"] == "settings"
+    cause = json.loads(cli("diff", "--json").out)["causes"][0]
+    assert (cause["kind"], cause["explains"]) == ("settings", None)
     assert "one of the inputs" in cli("diff", "--html", "runs/3/report.txt").err
 
 
@@ -183,3 +184,52 @@ def test_float16_finds_the_same_objects(cli, corpus):
     job = corpus / "photos", "-m", corpus / "models/yolov8n-fp32.onnx", "--no-images"
     cli(*job), cli(*job, "--half")
     assert cli("diff").status == 0
+
+
+def steady(count):
+    return [record(box(), image=f"steady{n}.jpg") for n in range(count)]
+
+
+def apart(corners, score, class_id=1):
+    return [record(box(one, score, class_id), image=f"{n}.jpg") for n, one in enumerate(corners)]
+
+
+def in_a_row(score, right):
+    return [record(*(box([x, 100, x + right, 300], score, n) for n, x in enumerate((0, 200, 400))))]
+
+
+SHIFTS = {
+    "one box, slid": (apart([DOG], 0.9), apart([[120, 100, 220, 300]], 0.899)),
+    "all too far to match": (apart([DOG] * 5, 0.9), apart([[135, 100, 236, 300]] * 5, 0.899)),
+    "a tenth, all one way": (
+        steady(100) + apart([DOG] * 10, 0.9),
+        steady(100) + apart([[108 + n, 100, 200, 300] for n in range(10)], 0.899),
+    ),
+    "one class": (
+        steady(40) + apart([DOG] * 3, 0.9, 2),
+        steady(40) + apart([[110, 100, 200, 300]] * 3, 0.899, 2),
+    ),
+    "one image": (steady(40) + in_a_row(0.9, 100), steady(40) + in_a_row(0.899, 120)),
+    "a stricter NMS": (
+        [record(box(), box([140, 100, 240, 300], 0.5), image=f"{n}.jpg") for n in range(12)],
+        [record(box(), image=f"{n}.jpg") for n in range(12)],
+    ),
+}
+
+
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_a_systematic_change_never_passes_as_swapped(diff, shift):
+    for a, b in permutations(SHIFTS[shift]):
+        done = diff(a, b)
+        assert done.status == 1 and "swapped" not in done.changes
+
+
+def test_a_few_swaps_in_all_directions_stay_harmless(diff):
+    rivals = [[100 + 6 * (-1) ** n, 100, 200, 300 - 9 * (-1) ** n] for n in range(10)]
+    done = diff(steady(100) + apart([DOG] * 10, 0.9), steady(100) + apart(rivals, 0.89))
+    assert (done.status, done.changes) == (0, {"swapped": 10})
+
+
+def test_a_side_on_which_every_image_failed_differs(diff):
+    done = diff([record(box())], [{"image": "a.jpg", "error": "unreadable"}], "--html", "page.html")
+    assert (done.status, done.json["images"], done.json["problem_count"]) == (1, 0, 1)
