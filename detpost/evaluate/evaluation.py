@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.detections import Ints
+from detpost.core.text import counted
 from detpost.evaluate import figures
 from detpost.evaluate.coco import CocoScores, coco_scores
 from detpost.evaluate.join import Joined, join
@@ -80,6 +81,7 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
     if best is not None and (lowest if conf is None else conf) < _FAINT <= best.conf:
         working_conf, working = best.conf, labels.scores > best.conf
     notes = _notes(results, joined, coco, lowest)
+    joined.warnings.extend(_unrecorded(results, joined, conf))
     top_k = _top_k(results, joined, matches, shown, notes)
     confusions = figures.confusions(joined, matches, working)
     return Evaluation(
@@ -112,6 +114,16 @@ def _top_k(
         notes.append("there is no top-5 accuracy, since the file does not hold five labels a box")
         return {"1": accuracy[1], "5": None}
     return {"1": accuracy[1], "5": accuracy[5]}
+
+
+def _unrecorded(results: Results, joined: Joined, conf: float | None) -> list[str]:
+    """Say where the figures need boxes that the run did not keep."""
+    warnings = []
+    if conf is not None and results.floor is not None and conf < results.floor:
+        warnings.append(f"the run has no boxes below {results.floor:g}, so the counts at {conf:g} lack them")
+    if capped := sum(record.detections.capped for record in joined.records):
+        warnings.append(f"--max-det cut boxes off in {counted(capped, 'image')} of the run, which may lower recall")
+    return warnings
 
 
 def _notes(results: Results, joined: Joined, coco: CocoScores, lowest: float) -> list[str]:

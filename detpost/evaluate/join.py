@@ -1,5 +1,6 @@
 """Bring detections and ground truth onto common images, classes and pixels."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -93,6 +94,7 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
 _WORDS = {
     "images_without_truth": (("image",), "not in the truth, and left out"),
     "images_not_run": (("image",), "of the truth not in the run, and left out"),
+    "images_ambiguous": (("image",), "left out, since more than one image of the truth has that name"),
     "images_without_labels": (("image",), "without a label file, taken to hold no objects"),
     "images_failed": (("image",), "failed in the run; their objects count as missed"),
     "classes_without_truth": (("class", "classes"), "of the run not in the truth; their boxes are left out"),
@@ -110,20 +112,26 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
         raise UsageError(f"{results.path} holds an image more than once, so there is no telling which record counts")
     # A list of COCO results knows its images only by the truth's own ids.
     by_id = {one.image_id: index for index, one in enumerate(truth.images)}
+    ambiguous: dict[str, str] = {}
     if results.format.startswith("COCO") and any(title in by_id for title in records):
         titles = {by_id[title]: title for title in records if title in by_id}
     else:
         by_key = {one.key: index for index, one in enumerate(truth.images)}
-        titles = {by_key[key]: title for title, key in join_images(records, by_key).items()}
+        uses, keys = Counter(one.key for one in truth.images), join_images(records, by_key)
+        ambiguous = {key: title for title, key in keys.items() if uses[key] > 1}
+        titles = {by_key[key]: title for title, key in keys.items() if key not in ambiguous}
+    if ambiguous and not titles:
+        raise UsageError(f"{truth.path} has more than one image named {min(ambiguous)}; give each a name of its own")
+    usable = [(index, one) for index, one in enumerate(truth.images) if one.key not in ambiguous]
     if not titles and (records or results.lists_empty):
         first = next(iter(records), "no image"), truth.images[0].key if truth.images else "no image"
         raise UsageError(f"no image is in common: {results.path} has {first[0]}, and {truth.path} has {first[1]}")
     pairs = [
         (records[titles[index]] if index in titles else Record(one.key), one)
-        for index, one in enumerate(truth.images)
+        for index, one in usable
         if index in titles or not results.lists_empty
     ]
-    spare = sorted(records.keys() - titles.values())
+    spare = sorted(records.keys() - titles.values() - set(ambiguous.values()))
     if not truth.lists_empty:
         no = np.zeros(0, bool)
         pairs += [
@@ -131,9 +139,8 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
             for key in spare
         ]
     unjoined["images_without_truth" if truth.lists_empty else "images_without_labels"] = spare
-    unjoined["images_not_run"] = [
-        one.key for at, one in enumerate(truth.images) if at not in titles and results.lists_empty
-    ]
+    unjoined["images_ambiguous"] = sorted(ambiguous.values())
+    unjoined["images_not_run"] = [one.key for index, one in usable if index not in titles and results.lists_empty]
     unjoined["images_failed"] = [record.title for record, _ in pairs if record.error is not None]
     return pairs
 

@@ -176,3 +176,26 @@ def test_every_annotation_format_gives_the_same_ap(cli, corpus, truth):
     flags = "--truth", folder / truth, "--images", folder / "coco_format_v1/instances_default.json"
     expected = json.loads((folder / "expected.json").read_text())["pycocotools_2.0.11"]
     assert scores(cli, folder / "dt.json", *flags)["coco"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_truth_images_that_share_a_name_are_not_guessed_at(cli, files, tmp_path):
+    files([(HERE, 1, 0)], more_images=["a.jpg"], run=[box(HERE, "cat", 0.9)])
+    done = cli("eval", "run", "--truth", "truth.json")
+    assert done.status == 2 and "more than one image" in done.err and "a.jpg" in done.err
+
+    files([(HERE, 1, 0)], more_images=["b.jpg", "b.jpg"], run=[box(HERE, "cat", 0.9)])
+    with (tmp_path / "run/detections.jsonl").open("a") as records:
+        twin = {"image": "b.jpg", "width": 200, "height": 200, "detections": [box(HERE, "cat", 0.8)]}
+        records.write("\n" + json.dumps(twin))
+    result = scores(cli, "run", "--truth", "truth.json")
+    assert (result["images"], result["counts"]["fp"]) == (1, 0)
+    assert result["unjoined"] == {"images_ambiguous": {"count": 1, "first": ["b.jpg"]}}
+
+
+def test_figures_that_need_unrecorded_boxes_come_with_a_warning(cli, files, tmp_path):
+    files([(HERE, 1, 0)], run=[box(HERE, "cat", 0.9)])
+    assert "no boxes below" not in cli("eval", "run", "--truth", "truth.json", "--conf", 0.125).err
+    assert "no boxes below 0.125" in cli("eval", "run", "--truth", "truth.json", "--conf", 0.05).err
+    records = tmp_path / "run/detections.jsonl"
+    records.write_text(json.dumps(json.loads(records.read_text()) | {"capped": True}))
+    assert "cut boxes off in 1 image" in cli("eval", "run", "--truth", "truth.json").err
