@@ -1,6 +1,6 @@
 """The engine whose pictures are prepared and post-processed on a card."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
 from threading import Lock
@@ -37,14 +37,22 @@ def own_bytes(
 class CudaEngine(Engine):
     """Several threads may call `run`: while one has the card, the next uploads its pictures."""
 
-    def __init__(self, session: Session, card: Card, gpu: Gpu, bound: bool, through_host: bool) -> None:
+    def __init__(
+        self,
+        session: Session,
+        card: Card,
+        gpu: Gpu,
+        bound: bool,
+        through_host: bool,
+        on_shortage: Callable[[int, int], None] | None = None,
+    ) -> None:
         """`bound`: the session shares the card and its stream. `through_host`: its few rows need a look on the host."""
         super().__init__(session, card)
         self._buffers = Buffers(gpu)
         self._runner = BoundRunner(session, self._buffers, self.names) if bound else None
         self._stager = Stager(self._buffers, card.input, session.signature.image)
         self._through_host = through_host
-        self._selector = CudaSelector(gpu)
+        self._selector = CudaSelector(gpu, on_shortage)
         self._sizes = BatchSizes()
         self._lock = Lock()
 

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ from detpost.gpu.device import Gpu
 from detpost.model.graph import RAGGED, describe_file
 from detpost.model.identify import Identity
 from detpost.model.sources import Layer, ModelSource
-from detpost.runtime.memory import Shortage, Step, free_host_memory, in_words, shortage_in
+from detpost.runtime.memory import Shortage, Step, free_host_memory, in_words, note_no_workspace, shortage_in
 from detpost.runtime.plan import leaner
 from detpost.runtime.session import Session
 from detpost.settings import Settings
@@ -111,7 +112,8 @@ class Deployment:
         self._reloading = True
         try:
             self._turns.wait_for(lambda: not self._running)
-            self.plan = replace(self.plan, batch=batch)
+            # A short batch is filled up to a fixed size, so there fewer pictures would save nothing.
+            self.plan = replace(self.plan, batch=max(batch, self._smallest_batch()))
             self.close()
             self._step_down(shortage)
             self._load()
@@ -155,7 +157,8 @@ class Deployment:
             from detpost.detector.cuda_engine import CudaEngine
 
             ragged = bool(self.file.operators & RAGGED) and self.identity.classes is None
-            engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind)
+            noted = partial(note_no_workspace, self.steps)
+            engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind, noted)
         if self.gpu is not None or plan.card is not None or plan.limit is not None:
             # Only a run proves that cuDNN is there, and that a picture fits.
             blank = engine.prepare(np.zeros((*card.input.size_wh[::-1], 3), np.uint8))

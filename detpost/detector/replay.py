@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from detpost.model.priors import strides_giving
 from detpost.model.sources import Layer, ModelSource, card_layer, find_model, flag_layer
 from detpost.post import cpu
 from detpost.post.finish import in_image, in_model_units, merge_repeats
+from detpost.runtime.memory import Step, note_no_workspace
 from detpost.settings import Settings
 
 log = logging.getLogger("detpost")
@@ -55,11 +57,13 @@ class Replay:
         self.identity: Identity | None = None
         self.selection = selection_for(replace(settings, classes=None), {}, None)
         self._gpu = _checked_gpu(settings)
+        self._steps: list[Step] = []
         if self._gpu is not None:
             from detpost.post.cuda import CudaSelector
             from detpost.runtime.binding import Buffers
 
-            self._selector, self._buffers = CudaSelector(self._gpu), Buffers(self._gpu)
+            self._selector = CudaSelector(self._gpu, partial(note_no_workspace, self._steps))
+            self._buffers = Buffers(self._gpu)
 
     def _load(self, source: ModelSource) -> Identity:
         from detpost.runtime.session import Session
@@ -170,6 +174,7 @@ class Replay:
                 "device": None,
                 "post_device": "cpu" if self._gpu is None else first_plan(self._settings).post_device,
                 "gpu": self._gpu and self._gpu.name,
+                "steps": [asdict(step) | {"message": str(step)} for step in self._steps],
             },
             "versions": {"detpost": __version__, "numpy": np.__version__},
         }

@@ -19,7 +19,7 @@ from detpost.model.card import Output
 from detpost.model.layouts import read_candidates
 from detpost.model.readings import Reading, readings
 from detpost.post import cpu
-from detpost.post.finish import in_model_units, merge_repeats
+from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats
 from detpost.settings import DEFAULT_IOU, Settings, Size, parse_size
 
 log = logging.getLogger("detpost")
@@ -64,6 +64,8 @@ def postprocess(
         rows = _on_card(first.device.id)(reading.output, arrays, size_wh, selection)
     results = []
     for kept in rows:
+        if len(kept.scores) and (best := kept.scores[0, 0]) > HIGHEST_SCORE:
+            log.warning("read as %s, the outputs hold a score of %.3g, outside 0..1; check the layout", layout, best)
         found = in_model_units(kept if reading.classes else merge_repeats(kept, selection), labels)
         if size_wh and reading.output.units == "fraction":
             found = found.with_boxes(found.boxes * np.array(size_wh * 2, np.float32))

@@ -74,6 +74,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
         earlier = None if job.overwrite else journal.earlier
         journal.refuse_other_sources(job.sources)
         journal.start(job.expected, _header(job, detector, earlier))
+        tally.folder = journal.folder
         if journal.dropped:
             log.warning(
                 "dropped %s no longer among the sources", counted(journal.dropped, "file that is", "files that are")
@@ -100,7 +101,6 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
         with timed("write"):
             journal.finish(_header(job, detector, earlier if tally.reused else None))
     tally.seconds.update(timed.seconds)
-    tally.folder = journal.folder
     tally.warn_of_losses(detector.selection.max_det)
     if tally.found_nothing:
         _explain(job, detector, tally)
@@ -124,9 +124,10 @@ def _header(job: Job, detector: Detector, earlier: dict[str, Any] | None) -> dic
     if job.every > 1:
         header["settings"] = header["settings"] | {"every": job.every}
     if earlier:
-        # Some records were made before, perhaps elsewhere.
+        # Some records were made before, perhaps elsewhere or after a fallback.
         used = [*earlier.get("earlier_devices", ()), earlier.get("devices", {})]
-        if others := [one for one in used if _place(one) != _place(header["devices"])]:
+        now = header["devices"]
+        if others := [one for one in used if _place(one) != _place(now) or (one.get("steps") and one != now)]:
             header["earlier_devices"] = others
     return header
 

@@ -1,6 +1,7 @@
 """The CUDA post-processor: two launches, one pinned copy and one wait for each batch."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -35,8 +36,9 @@ class _Plan:
 class CudaSelector:
     """Keeps the contract of `core.candidates` on a card. It owns its buffers, so it serves one call at a time."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, on_shortage: Callable[[int, int], None] | None = None) -> None:
+        """`on_shortage` gets the bytes needed and available, the first time that the CPU has to stand in."""
+        self._gpu, self._on_shortage = gpu, on_shortage
         self._buffers: dict[str, Array] = {}
         self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._plan: _Plan | None = None
@@ -79,11 +81,14 @@ class CudaSelector:
             self._buffers.clear()
         self._gpu.release()
         if self._refused_bytes == inf:
+            available = self._gpu.memory()[0]
+            if self._on_shortage is not None:
+                self._on_shortage(total, available)
             log.warning(
                 "low GPU memory: need %.1f MiB of kernel workspace, available %.1f MiB; "
                 "selecting boxes on the CPU, which is slower and gives the same result",
                 max(total / 2**20, 0.1),
-                self._gpu.memory()[0] / 2**20,
+                available / 2**20,
             )
         self._refused_bytes = total
         return None

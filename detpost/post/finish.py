@@ -9,6 +9,8 @@ from detpost.core.detections import Detections
 from detpost.core.placement import Placement, Units
 from detpost.errors import ImageError
 
+HIGHEST_SCORE = 1.01  # quantisation may overshoot 1 a little
+
 
 def merge_repeats(kept: Kept, selection: Selection) -> Kept:
     """A model that ranks (box, class) pairs itself repeats a box for each of its labels; make that one box."""
@@ -30,7 +32,7 @@ def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
 
 def in_image(found: Detections, placement: Placement, units: Units, conf: float) -> Detections:
     """Move the boxes to the picture's pixels. Raises ImageError for values that no detector can mean."""
-    if len(found) and found.scores.max() > 1.01:
+    if len(found) and found.scores.max() > HIGHEST_SCORE:
         raise ImageError(f"the model gave a score of {found.scores.max():.3g}, outside 0..1; check its layout")
     extent = max({"input": placement.input_wh, "fraction": (1, 1), "image": placement.canvas_wh}[units])
     # Weak boxes of a sound model are sometimes wild; confident ones are not.

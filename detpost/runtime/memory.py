@@ -72,3 +72,7 @@ class Step:
             return f"{self.action}: {self.reason}"
         figures = f"need {in_words(self.need)}, available {in_words(self.available)}"
         return f"low {self.memory} memory: {figures}; {self.action} ({self.basis})"
+
+
+def note_no_workspace(steps: list[Step], need: int, available: int) -> None:
+    steps.append(Step("selecting boxes on the CPU", "memory", "GPU", need, available, "the kernels' workspace"))

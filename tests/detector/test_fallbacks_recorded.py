@@ -1,0 +1,60 @@
+import json
+
+import numpy as np
+import pytest
+
+import detpost
+from detpost.detector.engine import Engine
+from detpost.post.cuda import CudaSelector
+from tests import graphs
+
+PICTURE = np.full((64, 64, 3), 200, np.uint8)
+
+
+def fail_once(monkeypatch):
+    run, failures = Engine.run, [MemoryError()]
+
+    def short_of_memory(*arguments):
+        if failures:
+            raise failures.pop()
+        return run(*arguments)
+
+    monkeypatch.setattr(Engine, "run", short_of_memory)
+
+
+@pytest.mark.emulated
+def test_selecting_without_workspace_is_a_step(emulated_card, model, monkeypatch):
+    def full(*arguments):
+        raise MemoryError
+
+    detpost.Detector(model, device="cuda")  # passes the self-test while there is memory
+    monkeypatch.setattr(CudaSelector, "_buffer", full)
+    detector = detpost.Detector(model, device="cuda")
+    assert detector(PICTURE).labels == detpost.Detector(model, device="cpu")(PICTURE).labels != []
+    (step,) = detector.describe()["devices"]["steps"]
+    assert step["action"] == "selecting boxes on the CPU" and step["need"] > 0
+
+
+def test_a_resumed_run_keeps_the_steps_of_its_earlier_records(cli, picture, model, monkeypatch, tmp_path):
+    picture("in/a.png")
+    fail_once(monkeypatch)
+    for name in ("in/b.png", "in/c.png"):
+        assert cli("in", "-m", model, "-o", "run", "--device", "cpu").status == 0
+        picture(name)
+    header = json.loads((tmp_path / "run/run.json").read_text())
+    assert [step["action"] for step in header["earlier_devices"][0]["steps"]] == ["using a tight arena"]
+
+
+def test_a_shortage_in_a_short_batch_leaves_a_fixed_batch_whole(tmp_path, monkeypatch):
+    detector = detpost.Detector(graphs.brightness_model(tmp_path / "m.onnx", batch=4), device="cpu")
+    fail_once(monkeypatch)
+    assert len(detector(PICTURE)) == 2
+    assert detector.batch == 4
+
+
+@pytest.mark.parametrize(("score", "warned"), [(0.9, False), (17, True)])
+def test_postprocess_warns_of_a_score_outside_its_range(caplog, score, warned):
+    rows = np.zeros((1, 300, 6), np.float32)
+    rows[0, :2] = [[0, 0, 9, 9, 0.5, 1], [20, 20, 40, 40, score, 0]]
+    assert len(detpost.postprocess(rows, layout="end2end")[0]) == 2
+    assert ("outside 0..1" in caplog.text) == warned
