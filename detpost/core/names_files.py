@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -57,18 +58,33 @@ def from_json(text: str, path: Path) -> Names:
     return _from_document(document, str(path))
 
 
+def check_yaml(text: str, path: Path, most_values: float = math.inf) -> None:
+    """Refuse deep nesting before anything is built. An alias counts as all its values. May raise YAMLError."""
+    import yaml
+
+    values, sizes = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = min(values - before, 2**62)
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > MAX_YAML_DEPTH or values > most_values:
+            place = f"{path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
+            if values > most_values:
+                raise FormatError(f"{place}: this holds more than {most_values:,} values, aliases included")
+            raise FormatError(f"{place}: this is nested more than {MAX_YAML_DEPTH} levels deep")
+
+
 def from_yaml(text: str, path: Path) -> Names:
     import yaml
 
     # The base loader keeps `no` and `007` as text. Aliases are shared, never copied, so they cannot multiply.
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
-        depth = 0
-        for event in yaml.parse(text, loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_YAML_DEPTH:
-                line = event.start_mark.line + 1 if event.start_mark else 1
-                raise FormatError(f"{path}, line {line}: this is nested more than {MAX_YAML_DEPTH} levels deep")
+        check_yaml(text, path)
         root = yaml.compose(text, loader)
         document = None if root is None else yaml.constructor.BaseConstructor().construct_document(root)
     except yaml.YAMLError as error:

@@ -36,16 +36,20 @@ def aligned_table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
     """Read UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it, with any line ends."""
+    content = bytearray()
     try:
         with path.open("rb") as file:
-            content = file.read(most_bytes + 1) if path.stat().st_size <= most_bytes else None
+            size = path.stat().st_size  # 0 for a pipe
+            # In pieces, since read(n) claims n bytes of memory however short the file is.
+            while max(size, len(content)) <= most_bytes and (piece := file.read(2**18)):
+                content += piece
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from error
-    if content is None or len(content) > most_bytes:
+    if max(size, len(content)) > most_bytes:
         raise FormatError(f"{path} is larger than {most_bytes // 2**20} MiB, the limit for this kind of file")
     try:
         text = content.decode(
-            "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig", errors
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors
         )
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1

@@ -10,6 +10,7 @@ from detpost.core.detections import Floats
 from detpost.evaluate.join import Joined
 
 KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+_LARGEST_AREA = 1e10  # where COCO's ranges end
 _BY_SIZE = ("APs", "APm", "APl", "ARs", "ARm", "ARl")
 
 
@@ -24,7 +25,7 @@ def coco_scores(joined: Joined, detections: NDArray[np.bool_]) -> CocoScores:
 
     labels, objects = joined.labels, joined.objects
     # An area outside every range makes an object ignored without making it a crowd, which small boxes would hide in.
-    sizes = np.where(objects.excused, 1e11, objects.areas)
+    sizes = np.where(objects.excused, 10 * _LARGEST_AREA, np.minimum(objects.areas, _LARGEST_AREA))
     columns = (objects.image + 1, objects.classes + 1, _xywh(objects.boxes), sizes, objects.crowd.astype(int))
     keys = ("image_id", "category_id", "bbox", "area", "iscrowd")
     rows = zip(*(column.tolist() for column in columns), strict=True)

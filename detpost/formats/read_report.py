@@ -10,6 +10,7 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import escape, read_text
 from detpost.errors import FormatError
+from detpost.formats.records import MAX_LABEL_CELLS
 from detpost.formats.results import Results
 from detpost.formats.rows import MAX_TEXT_BYTES, numbered, titled
 
@@ -63,6 +64,8 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
         else:
             example = "dog: 98%  (left: 1  right: 9  top: 2  bottom: 8)"
             raise FormatError(f'{path}, line {number}: expected a box such as "{example}", found {line[:80]!r}')
+    if len(rows) * max((len(labels) for _, labels in rows), default=0) > MAX_LABEL_CELLS:
+        raise FormatError(f"{path}, line {lines[0][0]}: this picture has more boxes and labels than a record may hold")
     return titled(_unescaped(sized[1]), int(sized[2]), int(sized[3])), rows
 
 

@@ -17,7 +17,7 @@ from detpost.core.record import Record
 from detpost.errors import FormatError
 
 MAX_LINE_BYTES = 64 * 2**20
-_MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
+MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
 
 _Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Finite: TypeAlias = Annotated[float, Meta(ge=-1e15, le=1e15)]
@@ -132,7 +132,7 @@ def _refuse_constant(word: str) -> None:
 
 def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> Detections:
     depth = 1 + max([len(entry.also or ()) for entry in entries], default=0)
-    if depth * len(entries) > _MAX_LABEL_CELLS:
+    if depth * len(entries) > MAX_LABEL_CELLS:
         raise ValueError(f"{len(entries):,} boxes with up to {depth:,} labels each are more than a record may hold")
     classes, scores = np.full((len(entries), depth), -1), np.zeros((len(entries), depth))
     classes[:, 0], scores[:, 0] = [entry.class_id for entry in entries], [entry.score for entry in entries]

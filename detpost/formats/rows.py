@@ -16,7 +16,9 @@ MAX_ID = 2**31 - 1
 Finite: TypeAlias = Annotated[float, Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 ClassId: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_ID)]
 
-_FRAME = re.compile(r"(.+\.(?:mp4|m4v|mov|mkv|avi|webm|mpe?g|m2?ts|ts|wmv|flv|3gp|ogv)|.+://.+)#([0-9]{1,9})", re.I)
+_FRAME = re.compile(
+    r"(.+\.(?:mp4|m4v|mov|mkv|avi|webm|mpe?g|m2?ts|ts|wmv|flv|3gp|ogv)|(?>.+?://).+)#([0-9]{1,9})", re.I
+)
 _FEWEST_TO_JUDGE = 20
 
 

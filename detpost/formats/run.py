@@ -3,22 +3,40 @@
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from detpost.core.record import Record
 from detpost.core.text import read_text
 from detpost.errors import FormatError
 from detpost.formats.records import read_records
+from detpost.formats.rows import Finite, reason_of
 from detpost.settings import PathLike
 
 FORMAT = 1
 HEADER, RECORDS, REPORT, PICTURES = "run.json", "detections.jsonl", "report.txt", "images"
 DEFAULT_PARENT = Path("runs")
 _MAX_HEADER_BYTES = 32 * 2**20
+
+
+class _Settings(msgspec.Struct):
+    conf: Finite | None = None
+    floor: Finite | None = None
+    iou: Finite | None = None
+    every: Annotated[int, msgspec.Meta(ge=1, le=sys.maxsize)] = 1
+
+
+class _Header(msgspec.Struct):
+    """The fields that are computed with. The others are only compared and shown, so they may hold anything."""
+
+    settings: _Settings | None = None
+    baked: _Settings | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +123,10 @@ def read_header(path: Path) -> dict[str, Any]:
         raise FormatError(f'{path} is not the header of a run: it has no "format"')
     if header["format"] != FORMAT:
         raise FormatError(f"{path} has format {header['format']}, and this detpost reads {FORMAT}; upgrade detpost")
+    try:
+        msgspec.convert({key: header.get(key) for key in _Header.__struct_fields__}, _Header)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise FormatError(f"{path} is damaged: {reason_of(error)}") from error
     return header
 
 

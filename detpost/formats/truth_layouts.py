@@ -14,13 +14,14 @@ import yaml
 
 from detpost.core.joining import join_images
 from detpost.core.labels import read_names
-from detpost.core.names_files import MAX_YAML_DEPTH
+from detpost.core.names_files import check_yaml
 from detpost.core.text import read_text
 from detpost.errors import FormatError
 from detpost.formats.read_yolo import MAX_FILE_BYTES, label_files, names_beside
 from detpost.formats.truth_shapes import Notes, files_under
 
 MAX_SETTINGS_BYTES = 2**20
+_LONGEST_PATH = 4096
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
@@ -50,7 +51,7 @@ def settings_in(folder: Path) -> Path | None:
     """Find the file that says which of a folder's pictures are for validation."""
     for pattern, keys in (("data.y*ml", "val|valid"), ("dataset.y*ml", "val|valid"), ("*.data", "valid|train")):
         for file in sorted(folder.glob(pattern)):
-            if file.is_file() and re.search(rf"^\s*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES), re.M):
+            if file.is_file() and re.search(rf"^[ \t]*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES), re.M):
                 return file
     return None
 
@@ -69,7 +70,7 @@ def _swapped(path: Path, old: Collection[str], new: str) -> Path:
 
 def _labels_of(path: Path) -> Path:
     swapped = _swapped(path, ("images", "JPEGImages"), "labels")
-    return swapped if swapped.is_dir() else path
+    return swapped if os.path.isdir(swapped) else path
 
 
 def _folder(
@@ -80,7 +81,7 @@ def _folder(
         labels = labels / "labels" if (labels / "labels").is_dir() else labels
         twin = _swapped(labels, ("labels",), "images")
         pictures = twin if twin.is_dir() and not files_under(labels, suffixes) else labels
-    found = files_under(_whole(pictures), suffixes) if pictures.is_dir() else []
+    found = files_under(_whole(pictures), suffixes) if os.path.isdir(pictures) else []
     known = set(files)
     paired: dict[Path, Path | None] = {}
     for picture in found:
@@ -101,7 +102,7 @@ def _folder(
 
 def _tails(text: str, *bases: Path) -> Iterator[Path]:
     """A path in a data set was written on another machine, or for another working folder."""
-    path = Path(text.strip().replace("\\", "/"))
+    path = Path(text.strip()[:_LONGEST_PATH].replace("\\", "/"))
     for start in range(max(len(path.parts), 1)):
         for base in bases:
             yield _whole(base.joinpath(*path.parts[start:]))
@@ -110,7 +111,7 @@ def _tails(text: str, *bases: Path) -> Iterator[Path]:
 def _listed(path: Path, base: Path, notes: Notes) -> dict[Path, Path | None]:
     labels: dict[Path, Path | None] = {}
     for line in filter(str.strip, read_text(path, MAX_FILE_BYTES).split("\n")):
-        choices = [one for one in _tails(line[:4096], path.parent, base) if one.name]
+        choices = [one for one in _tails(line, path.parent, base) if one.name]
         for picture in choices:
             files = (
                 one.with_suffix(".txt") for one in (_swapped(picture, ("images", "JPEGImages"), "labels"), picture)
@@ -144,12 +145,9 @@ def _from_darknet(path: Path, notes: Notes) -> Layout:
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    text, depth = read_text(path, MAX_SETTINGS_BYTES), 0
+    text = read_text(path, MAX_SETTINGS_BYTES)
     try:
-        for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_YAML_DEPTH:
-                raise FormatError(f"{path}: this is nested more than {MAX_YAML_DEPTH} levels deep")
+        check_yaml(text, path)
         document = yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "a control character")
@@ -178,7 +176,7 @@ def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
             raise FormatError(f"{path}: val is {entry}, but there is no {near[0]}; correct it or name the folder")
         found, whole = (
             (_listed(source, bases[0], notes), True)
-            if source.is_file()
+            if os.path.isfile(source)
             else _folder(source, suffixes, _labels_of(source), notes)
         )
         labels, complete = labels | found, complete and whole

@@ -80,11 +80,11 @@ def _claimed(name: str, job: Redraw, manifest: TextIO) -> Path:
 
 
 def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: TextIO) -> Iterator[Record]:
-    name, film = annotated_name(key, job.sources), None
+    film = None
     try:
         with ExitStack() as stack:
             video = stack.enter_context(Video(_source(key, job), job.max_pixels))
-            frames = video.frames()
+            name, frames = annotated_name(key, job.sources), video.frames()
             for record in records:
                 frame = next((one for one in frames if one.number == record.frame), None)
                 if frame is None:
@@ -100,7 +100,7 @@ def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: Tex
                         write_atomically(_claimed(crop, job, manifest), content)
                 yield replace(record, detections=found)
             # The last sampled frame stands for those that follow it.
-            deque(islice(frames, job.run.header.get("settings", {}).get("every", 1)), 0)
+            deque(islice(frames, job.run.section("settings").get("every", 1)), 0)
             if film is not None:
                 film.finish()
     except ImageError as error:
@@ -110,7 +110,10 @@ def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: Tex
 def _source(key: str, job: Redraw) -> Path:
     if PurePosixPath(key).is_absolute() or ".." in PurePosixPath(key).parts:
         raise ImageError("the key is no path below the pictures' folder")
-    return job.sources.root / key
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(key):
+            return job.sources.root / key
+    raise ImageError("no file can have this name")
 
 
 def _check_size(pixels: NDArray[np.uint8], record: Record) -> None:

@@ -17,13 +17,15 @@ from detpost.settings import MAX_SIDE, parse_size
 
 FORMAT = 1
 MAX_CARD_BYTES = 8 * 2**20
+MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of their number
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
 
 Table: TypeAlias = dict[str, Any]  # a card, or part of one, as TOML gives it
 Role: TypeAlias = Literal["boxes", "scores", "objectness", "class_ids", "counts", "owners", "unused"]
 Fill: TypeAlias = Literal["image-wh", "image-hw", "input-wh", "input-hw", "scale-xy", "scale-yx", "ones"]
 _Side: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 _Number: TypeAlias = Annotated[float, Meta(ge=-1e6, le=1e6)]
-_Positive: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
+_Positive: TypeAlias = Annotated[float, Meta(ge=1e-6, le=1e6)]
 _Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 
 
@@ -95,7 +97,10 @@ class Card(Struct, frozen=True, forbid_unknown_fields=True):
 
 def read_table(path: Path) -> Table:
     try:
-        return tomllib.loads(read_text(path, MAX_CARD_BYTES))
+        text = read_text(path, MAX_CARD_BYTES)
+        if _LONG_KEY.search(text):
+            raise ModelError(f"{path} is nested too deeply: a key has more than {MAX_KEY_PARTS} dotted parts")
+        return tomllib.loads(text)
     except FormatError as error:
         raise ModelError(str(error)) from error
     except (ValueError, RecursionError) as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
+from detpost.core.names_files import check_yaml
 from detpost.core.text import read_text
 from detpost.errors import FormatError, ModelError
 from detpost.model.card import MAX_CARD_BYTES, Table
@@ -15,6 +16,7 @@ from detpost.settings import MAX_SIDE
 
 MODEL_CONFIG, PROCESSOR_CONFIG, PADDLE_CONFIG = "config.json", "preprocessor_config.json", "infer_cfg.yml"
 CONFIG_FILES = (MODEL_CONFIG, PROCESSOR_CONFIG, PADDLE_CONFIG)
+MAX_YAML_VALUES = 200_000
 
 _DETECTOR = re.compile(r"ForObjectDetection|detr|yolo|d_fine|deim|table-transformer", re.IGNORECASE)
 _PILLOW_FILTERS = {0: "nearest", 2: "antialias", 3: "cubic", 4: "area"}
@@ -58,18 +60,23 @@ def read_configs(model: Path) -> Configs:
 
 def _loaded(path: Path) -> Table:
     """A file that cannot be parsed may be another program's, so it does not stop the run."""
-    parse: Callable[[str], Any] = json.loads
-    faults: tuple[type[Exception], ...] = (FormatError, ValueError, RecursionError)
-    if path.suffix == ".yml":
-        import yaml
-
-        parse, faults = yaml.safe_load, (*faults, yaml.YAMLError)
     try:
-        value = parse(read_text(path, MAX_CARD_BYTES))
-    except faults as error:
+        text = read_text(path, MAX_CARD_BYTES)
+        value = _from_yaml(text, path) if path.suffix == ".yml" else json.loads(text)
+    except (FormatError, ValueError, RecursionError) as error:
         log.warning("ignoring %s, which cannot be read: %s", path, " ".join(str(error).split()))
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _from_yaml(text: str, path: Path) -> Any:
+    import yaml
+
+    try:
+        check_yaml(text, path, MAX_YAML_VALUES)  # merge keys copy what their aliases stand for
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # such as from `!!bool maybe`
+        raise ValueError(f"this is not valid YAML ({error})") from error
 
 
 def _translated(translate: Callable[[Table, Path], Table], config: Table, path: Path) -> Table:
