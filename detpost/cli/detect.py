@@ -51,8 +51,6 @@ def detect(
       detpost photo.jpg
       detpost photos/ -m model.onnx -o out --conf 0.5
     """
-    _refuse_late_command(sources)
-
     from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
     from detpost.jobs.annotate import Job, annotate
@@ -61,6 +59,7 @@ def detect(
     from detpost.jobs.workers import inferences_at_once, threads_for
     from detpost.media.video import is_video
 
+    _refuse_slips(sources, out)
     style = options.take_style(settings)
     settings["tile"] = settings["tile"] == options.BARE or settings["tile"]
     Settings.from_options(settings)  # a bad value is told before a large folder is listed
@@ -76,17 +75,28 @@ def detect(
         job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit, every=every)
         if ray is not None and isinstance(detector, RayDetector):
             job = detector.enlist(job)
-        with closing(annotate(job, detector, tally)) as records:
-            # Whoever names a folder wants it finished, also when `| head` has seen enough.
-            if not progress.show(records, progress.total_of(found, every), as_json, stop_unread=out is None):
-                return 0
+        try:
+            with closing(annotate(job, detector, tally)) as records:
+                # Whoever names a folder wants it finished, also when `| head` has seen enough.
+                if not progress.show(records, progress.total_of(found, every), as_json, stop_unread=out is None):
+                    return 0
+        except KeyboardInterrupt:
+            if out is None and tally.folder:  # the same command would start a new folder
+                console.note(f"to continue, repeat the command with -o {tally.folder}")
+            raise
     console.note("\n".join(tally.summary()))
     return int(tally.failed > 0)
 
 
-def _refuse_late_command(sources: tuple[str, ...]) -> None:
-    """Explain `detpost --json doctor`, whose command would pass for a missing picture."""
+def _refuse_slips(sources: tuple[str, ...], out: Path | None) -> None:
+    """Stop command lines that would otherwise do something, but not what was meant."""
+    from detpost.jobs.sources import MEDIA_SUFFIXES
+
     commands = getattr(click.get_current_context().find_root().command, "commands", ())
     for word in sources:
         if word in commands and not Path(word).exists():
             raise UsageError(f"there is no file or folder {word}; a command comes first: detpost {word} ...")
+        if word.lower().endswith(".onnx") and not word.startswith("@") and not Path(word).is_dir():
+            raise UsageError(f"{word} is a model, not a picture; pass it with -m {word}")
+    if out is not None and out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
+        raise UsageError(f"--out takes a folder, not a file such as {out}; annotated files go to its images/")

@@ -61,6 +61,8 @@ sys.exit(" ".join({{"numpy", "cv2", "onnxruntime", "onnx", "PIL"}} & sys.modules
         ("a.jpg --zzz", "there is no option '--zzz'\n"),
         ("diff --htm x", "did you mean '--html'?"),
         ("--json doctor", "a command comes first: detpost doctor"),
+        ("yolo.onnx a.jpg", "pass it with -m yolo.onnx"),
+        ("a.jpg -o boxes.JPG", "--out takes a folder"),
     ],
 )
 def test_a_slip_gets_one_suggestion(cli, line, hint):

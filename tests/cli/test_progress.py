@@ -33,3 +33,16 @@ def test_post_shows_the_same_bar(cli, model, monkeypatch):
         monkeypatch.setattr(type(stream), "isatty", lambda _: True)
     done = cli("post", ".", "-m", model, "--size", "128x96")
     assert (done.status, done.out) == (0, "") and "0/21" in done.err and "21 images, 42 boxes" in done.err
+
+
+def test_an_interrupted_run_says_how_to_continue(cli, picture, model, monkeypatch):
+    def interrupt(_text):
+        raise KeyboardInterrupt
+
+    command = picture("a.png"), picture("b.png"), "-m", model
+    with monkeypatch.context() as patch:
+        patch.setattr("detpost.cli.console.result", interrupt)
+        done = cli(*command)
+    assert done.status == 130
+    folder = done.err.partition("repeat the command with -o ")[2].split()[0]
+    assert "1 kept from before" in cli(*command, "-o", folder).err
