@@ -38,6 +38,8 @@ def read_yolo_truth(path: Path, suffixes: Collection[str]) -> Truth:
             notes.add("picture", "without a label file, taken to hold no objects", key)
         no, areas = np.zeros(end - start, bool), np.full(end - start, np.nan)
         images.append(Annotated(key, 0, 0, boxes[start:end], class_ids[start:end], no, no, areas))
+    # A listed name may be too long for a file, for which Path.is_file raises.
+    has_pictures = any(one.suffix.lower() in suffixes and os.path.isfile(one) for one in pictures)  # noqa: PTH113
     return Truth(
         path,
         "YOLO text files",
@@ -45,6 +47,6 @@ def read_yolo_truth(path: Path, suffixes: Collection[str]) -> Truth:
         names,
         fractions=True,
         lists_empty=layout.complete,
-        image_root=root if any(one.suffix.lower() in suffixes and one.is_file() for one in pictures) else None,
+        image_root=root if has_pictures else None,
         notes=notes.told(),
     )

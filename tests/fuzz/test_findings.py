@@ -50,8 +50,9 @@ def test_an_object_larger_than_cocos_ranges_is_still_missed(edited):
     assert result.status == 0 and json.loads(result.out)["coco"]["AP"] == 0
 
 
-def test_a_listed_name_too_long_for_a_file_is_reported(edited):
-    result = edited("set/valid.txt", "\n", f"\nimages/{LONG}/a.png\n")
+@pytest.mark.parametrize("name", [f"{LONG}/a.png", f"a{LONG}.png"], ids=["folder", "file"])
+def test_a_listed_name_too_long_for_a_file_is_reported(edited, name):
+    result = edited("set/valid.txt", "\n", f"\nimages/{name}\n")
     assert result.status == 0 and "1 picture without a label file" in result.err
 
 
