@@ -64,7 +64,9 @@ class Settings:
         known = [field.name for field in fields(cls)]
         for name in options:
             if name not in known:
-                raise UsageError(f"unknown option {name!r}{suggestion(name, known)}")
+                raise UsageError(
+                    f"unknown option {name!r}{suggestion(name, known) or '; the options are ' + ', '.join(known)}"
+                )
         return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from detpost.core.text import counted, read_text
@@ -82,7 +83,8 @@ def _as_path(content: bytes) -> str:
 
 
 def _stdin_lines() -> list[bytes]:
-    content = sys.stdin.buffer.read(_MAX_LIST_BYTES + 1).removeprefix(b"\xef\xbb\xbf")
+    pieces = iter(lambda: sys.stdin.buffer.read(2**20), b"")
+    content = b"".join(islice(pieces, _MAX_LIST_BYTES // 2**20 + 1)).removeprefix(b"\xef\xbb\xbf")
     if len(content) > _MAX_LIST_BYTES:
         raise UsageError("the list on standard input is larger than 1 GiB")
     if content.startswith((b"\xff\xd8\xff", b"\x89PNG")):
