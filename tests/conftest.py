@@ -91,3 +91,11 @@ def any_card(request):
     elif not present():
         pytest.skip("no NVIDIA card")
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot send the lone surrogates that tests of odd file names leave in the captured log."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
