@@ -43,8 +43,9 @@ def workplace(cli, picture, model, tmp_path):
     categories = [{"id": number, "name": name} for number, name in enumerate(graphs.NAMES)]
     truth = {"images": images, "annotations": annotations, "categories": categories}
     (tmp_path / "instances.json").write_text(json.dumps(truth))
-    picture("photos/dog.jpg"), picture("dog.jpg"), picture("large/a.jpg", size=(200, 150))
+    picture("photos/dog.jpg"), picture("photo.jpg"), picture("large/a.jpg", size=(200, 150))
     np.save(tmp_path / "saved/dog.npy", graphs.yolov8_output())
+    cli("photos", "-m", "model.onnx")  # runs/1
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if command_lines(page)], ids=lambda page: page.name)
