@@ -1,7 +1,9 @@
 """detpost detect"""
 
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import click
@@ -53,7 +55,6 @@ def detect(
     """
     from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
-    from detpost.jobs.annotate import Job, annotate
     from detpost.jobs.sources import MEDIA_SUFFIXES, collect
     from detpost.jobs.tally import Tally
     from detpost.jobs.workers import inferences_at_once, threads_for
@@ -69,8 +70,12 @@ def detect(
     settings["workers"] = asked or inferences_at_once(pictures, settings["memory_limit"] is not None)
     if ray is not None:
         from detpost.jobs.ray_detector import RayDetector
+    # ONNX Runtime loads a model without Python's lock, so the rest of the job can be imported meanwhile.
+    Thread(target=import_module, args=["detpost.jobs.annotate"]).start()
     address = None if ray == options.BARE else ray
     with Detector(model, **settings) if ray is None else RayDetector(address, model, asked, **settings) as detector:
+        from detpost.jobs.annotate import Job, annotate
+
         threads = threads_for(detector, asked)
         job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit, every=every)
         if ray is not None and isinstance(detector, RayDetector):
