@@ -32,6 +32,11 @@ def write_atomically(path: Path, content: bytes, scratch: Path | None = None) ->
         file.write(content)
 
 
+def lands_inside(path: Path, folder: Path) -> bool:
+    """Whether a file written at `path` lies below `folder`, wherever the links on its way lead."""
+    return path.parent.resolve().is_relative_to(folder.resolve())
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

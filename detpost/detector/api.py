@@ -26,7 +26,7 @@ from detpost.model.baked import baked_thresholds, idle_options
 from detpost.model.card import Card, as_table
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
-from detpost.post.finish import in_image, in_model_units, merge_repeats
+from detpost.post.finish import finished
 from detpost.settings import PathLike, Settings, parse_size
 
 log = logging.getLogger("detpost")
@@ -143,13 +143,8 @@ class Detector:
         return [results[index] for index in range(len(pictures))]
 
     def _finish(self, kept: Kept, picture: Prepared) -> Detections | ImageError:
-        if self.identity.classes is None:
-            kept = merge_repeats(kept, self.selection)
-        try:
-            found = in_model_units(kept, self.names)
-            return in_image(found, picture.placement, self.card.output.units, self.selection.conf)
-        except ImageError as error:
-            return error
+        labelled = self.identity.classes is None
+        return finished(kept, labelled, self.names, picture.placement, self.card.output.units, self.selection)
 
     def describe(self) -> dict[str, Any]:
         """Return what a run's header says of this detector."""

@@ -56,14 +56,8 @@ class Engine:
         return prepare(pixels, self.card.input)
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        return self.select(self.infer(batch), selection)
-
-    def infer(self, batch: Sequence[Prepared]) -> Candidates:
         """Run pictures that share one input size."""
-        return self.host_candidates(self.run_on_host(batch), batch)
-
-    def select(self, candidates: Candidates, selection: Selection) -> list[Kept]:
-        return cpu.select(candidates, selection)
+        return cpu.select(self.host_candidates(self.run_on_host(batch), batch), selection)
 
     def run_on_host(self, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
         return self.session.run(self.names, host_feeds(self.session.signature, self.card.input, batch))

@@ -35,7 +35,7 @@ from detpost.model.preprocess import place
 from detpost.model.priors import strides_giving
 from detpost.model.sources import Layer, ModelSource, card_layer, find_model, flag_layer
 from detpost.post import cpu
-from detpost.post.finish import in_image, in_model_units, merge_repeats
+from detpost.post.finish import finished
 from detpost.runtime.memory import Step, note_no_workspace
 from detpost.settings import Settings
 
@@ -156,14 +156,10 @@ class Replay:
 
     def finish(self, kept: Kept, image_wh: tuple[int, int]) -> Detections | ImageError:
         assert self.identity is not None
-        card = self.identity.card
-        if self.identity.classes is None:
-            kept = merge_repeats(kept, self.selection)
-        try:
-            found = in_model_units(kept, self.identity.names)
-            return in_image(found, place(card.input, image_wh), card.output.units, self.selection.conf)
-        except ImageError as error:
-            return error
+        card, labelled = self.identity.card, self.identity.classes is None
+        return finished(
+            kept, labelled, self.identity.names, place(card.input, image_wh), card.output.units, self.selection
+        )
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, sha256_of
+from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, lands_inside, sha256_of
 from detpost.core.text import counted
 from detpost.errors import UsageError
 from detpost.jobs.export_names import some
@@ -46,7 +46,7 @@ def write_folder(out: Path, files: Iterable[tuple[str, str]], overwrite: bool) -
         foreign = []
         for number, (name, text) in enumerate(files):
             target, content = root / name, text.encode()
-            if not _is_inside(target, root):
+            if not lands_inside(target, root):
                 raise UsageError(f"{(out / name).parent} is a link that leads out of {out}; choose another --out")
             if target.is_dir():
                 raise UsageError(f"{out / name} is a folder, where a file has to go; choose another --out")
@@ -62,16 +62,12 @@ def write_folder(out: Path, files: Iterable[tuple[str, str]], overwrite: bool) -
         # Both versions are listed while the files move, so an interrupted export can be repeated.
         _write_manifest(root / MANIFEST, [*earlier, *digests.items()])
         for name in {name for name, _ in earlier} - digests.keys():
-            if _is_inside(root / name, root) and is_ours(name):
+            if lands_inside(root / name, root) and is_ours(name):
                 (root / name).unlink()
         for number, name in enumerate(digests):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, str(number)).replace(root / name)
         _write_manifest(root / MANIFEST, digests.items())
-
-
-def _is_inside(path: Path, root: Path) -> bool:
-    return path.parent.resolve().is_relative_to(root)
 
 
 def _read_manifest(path: Path) -> set[tuple[str, str]]:

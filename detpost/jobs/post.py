@@ -109,11 +109,11 @@ def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
     return records
 
 
-def _with_pixels(record: Record, path: Path | None, drawn: bool) -> tuple[Record, Pixels | None, Path | None]:
+def _with_pixels(record: Record, path: Path | None, drawn: bool) -> tuple[Record, Pixels | None]:
     try:
-        return record, read_image(path) if drawn and path and record.error is None else None, path
+        return record, read_image(path) if drawn and path and record.error is None else None
     except ImageError as error:
-        return Record(record.image, error=str(error)), None, path
+        return Record(record.image, error=str(error)), None
 
 
 def _some(names: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.detections import Detections
-from detpost.core.files import atomic_writer, write_atomically
+from detpost.core.files import atomic_writer, lands_inside, write_atomically
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.errors import ImageError, UsageError
@@ -70,7 +70,7 @@ def redraw(job: Redraw) -> Iterator[Record]:
 
 def _claimed(name: str, job: Redraw, manifest: TextIO) -> Path:
     path = job.out / name
-    if not _is_inside(path, job.out):
+    if not lands_inside(path, job.out):
         raise UsageError(f"{path.parent} leads out of {job.out}; choose another --out")
     if os.path.lexists(path) and not job.overwrite:
         raise UsageError(f"{path} is in the way; pass --overwrite, or another --out")
@@ -122,17 +122,13 @@ def _check_size(pixels: NDArray[np.uint8], record: Record) -> None:
         raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
 
 
-def _is_inside(path: Path, folder: Path) -> bool:
-    return path.parent.resolve().is_relative_to(folder.resolve())
-
-
 def _remove_earlier(out: Path) -> None:
     """Crops of an earlier drawing would pass for this one's."""
     with suppress(FileNotFoundError), (out / DRAWN).open(encoding="ascii") as manifest:
         for line in manifest:
             with suppress(ValueError, TypeError, OSError):
                 name = PurePosixPath(json.loads(line))
-                if _is_inside(out / name, out):
+                if lands_inside(out / name, out):
                     (out / name).unlink()
                     for parent in name.parents[:-1]:
                         (out / parent).rmdir()

@@ -24,8 +24,6 @@ from detpost.media.images import encode_image, picture_name
 
 log = logging.getLogger("detpost")
 
-__all__ = ["describe_drawing", "describe_sources", "free_name", "rendered", "write_run"]
-
 
 def describe_sources(sources: Sources, out: Path | None) -> dict[str, Any]:
     described = {"root": str(sources.root), "count": len(sources)}
@@ -54,12 +52,12 @@ def rendered(record: Record, pixels: NDArray[np.uint8], name: str, style: Style)
 def write_run(
     out: Path | None,
     header: dict[str, Any],
-    results: Iterable[tuple[Record, NDArray[np.uint8] | None, Path | None]],
+    results: Iterable[tuple[Record, NDArray[np.uint8] | None]],
     style: Style | None,
     overwrite: bool,
     sources: Sources | None = None,
 ) -> Iterator[Record]:
-    """Write records, which come in their keys' order with their pixels and source, and pass them on."""
+    """Write records, which come in their keys' order with their pixels, and pass them on."""
     header = header | {"drawing": describe_drawing(style)}
     if sources is not None:
         header["sources"] = describe_sources(sources, out)
@@ -71,7 +69,7 @@ def write_run(
         if sources is not None:
             journal.refuse_other_sources(sources)
         journal.start(lambda key: Entry(key, None))
-        for record, pixels, _ in results:
+        for record, pixels in results:
             name, picture = free_name(picture_name(record.image), record.image, sources), None
             if style is not None and pixels is not None and record.error is None:
                 record, picture = rendered(record, pixels, name, style)

@@ -30,6 +30,17 @@ def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
     return Detections(kept.boxes, kept.class_ids, kept.scores, names, kept.capped, kept.invalid)
 
 
+def finished(
+    kept: Kept, labelled: bool, names: Mapping[int, str], placement: Placement, units: Units, selection: Selection
+) -> Detections | ImageError:
+    """Return a picture's boxes, or what was wrong with them. `labelled`: the model gives class ids itself."""
+    found = in_model_units(merge_repeats(kept, selection) if labelled else kept, names)
+    try:
+        return in_image(found, placement, units, selection.conf)
+    except ImageError as error:
+        return error
+
+
 def in_image(found: Detections, placement: Placement, units: Units, conf: float) -> Detections:
     """Move the boxes to the picture's pixels. Raises ImageError for values that no detector can mean."""
     if len(found) and found.scores.max() > HIGHEST_SCORE:
