@@ -23,7 +23,7 @@ import detpost  # noqa: E402
 from detpost.core.candidates import Candidates, Selection  # noqa: E402
 from detpost.detector.selftest import difference  # noqa: E402
 from detpost.errors import DetpostError  # noqa: E402
-from detpost.gpu import device  # noqa: E402
+from detpost.gpu import device, driver  # noqa: E402
 from detpost.post import cpu  # noqa: E402
 from detpost.post.cuda import CudaSelector  # noqa: E402
 
@@ -214,7 +214,7 @@ def post_processing(gpu, arguments):
 def end_to_end(gpu, arguments):
     from detpost.detector.doctor import inference_error
 
-    if reason := inference_error(gpu.index):
+    if reason := inference_error(gpu.gpu_index):
         print(f"skipped, since ONNX Runtime has no working CUDA provider: {reason}")
         return
     pictures = list(islice(cycle(photos(arguments.folder)), END_TO_END_PICTURES))
@@ -243,10 +243,10 @@ def main(argv=None):
         parser.error("--rounds must be at least 1")
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
-    if not device.present():
+    if not driver.present():
         sys.exit("this benchmark needs an NVIDIA card, and none was found; check with nvidia-smi")
     try:
-        gpu = device.Gpu()
+        gpu = device.open_gpu()
         print(f"{gpu.name}, detpost {detpost.__version__}; the targets are set for an H100")
         for name in [arguments.only] if arguments.only else SECTIONS:
             print(f"\n{name}")

@@ -8,9 +8,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from detpost.cli.main import run
-from detpost.core.ort import onnxruntime
-from detpost.detector import api, cuda_engine, selftest  # noqa: F401  (loaded before a test replaces `Gpu`)
-from detpost.gpu.device import present
 from tests import graphs
 
 pytest_plugins = ["tests.emulator.fixtures"]
@@ -67,35 +64,11 @@ def model(tmp_path):
     return graphs.yolov8_model(tmp_path / "tiny.onnx")
 
 
-@pytest.fixture
-def emulated_card(emulator, monkeypatch):
-    """Make the emulator this machine's card. Its "CUDA" sessions are CPU sessions that bind the same addresses."""
-
-    def open_on_cpu(path, options, plan, stream_ptr):
-        assert stream_ptr in (None, emulator.stream_ptr)
-        return onnxruntime().InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-    monkeypatch.setattr("detpost.gpu.device.present", lambda: True)
-    monkeypatch.setattr("detpost.gpu.device.Gpu", lambda index=0: emulator)
-    monkeypatch.setattr("detpost.runtime.session._open_on_cuda", open_on_cpu)
-    return emulator
-
-
-@pytest.fixture(
-    params=[pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("card", marks=pytest.mark.gpu)]
-)
-def any_card(request):
-    """Let `device="cuda"` work: once on the emulator, once on a card."""
-    if request.param == "emulated":
-        request.getfixturevalue("emulated_card")
-    elif not present():
-        pytest.skip("no NVIDIA card")
-    return request.param
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """xdist cannot send the lone surrogates that tests of odd file names leave in the captured log."""
     report = yield
+    if report.passed and "VIOLATION" in report.capstdout:  # how stand-in CUDA libraries report a misuse
+        report.outcome, report.longrepr = "failed", report.capstdout
+    # xdist cannot send the lone surrogates that tests of odd file names leave in the captured log.
     report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
     return report

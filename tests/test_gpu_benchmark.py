@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import detpost.detector.api  # noqa: F401  (must be loaded before the emulator replaces the class Gpu)
 from detpost.core.candidates import Selection
 from detpost.errors import DetpostError
 from detpost.post import cpu
@@ -33,7 +32,7 @@ def events(emulated_card, monkeypatch):
 
 
 def test_without_a_card_it_says_so(bench, monkeypatch):
-    monkeypatch.setattr("detpost.gpu.device.present", lambda: False)
+    monkeypatch.setattr("detpost.gpu.driver.present", lambda: False)
     with pytest.raises(SystemExit, match="needs an NVIDIA card"):
         bench.main([])
 

@@ -51,6 +51,8 @@ def _rows(facts: "Facts") -> Iterator[tuple[str, str]]:
         yield "" if number else "packages", f"{name} {version}"
     build = f"built for CUDA {runtime.cuda}" if runtime.cuda else "CPU build"
     yield "ONNX Runtime", "does not load" if runtime.error else f"{runtime.version}, {build}"
+    if facts.cudnn:
+        yield "cuDNN", "{}.{}".format(*facts.cudnn)
     yield "driver", "runs CUDA up to {}.{}".format(*driver.cuda) if driver else "no NVIDIA driver"
     cards = driver.cards if driver else ()
     if not cards:

@@ -9,10 +9,11 @@ import numpy as np
 from detpost.core.candidates import Selection
 from detpost.core.signature import Signature
 from detpost.errors import DeviceError
-from detpost.gpu import device as cuda
+from detpost.gpu.device import open_gpu
 from detpost.model.card import Input
 from detpost.model.footprint import footprint
 from detpost.model.identify import Identity
+from detpost.runtime.memory import Shortage, Shortfall, free_host_memory, in_words
 from detpost.runtime.plan import Plan
 
 
@@ -56,9 +57,49 @@ def estimate(
     return Estimate(graph.weights, graph.activations, own + graph.outputs, graph.complete)
 
 
-def available_on_card(card: int, limit: int | None, share: float = 0.5) -> int | None:
-    """Return the smaller of the free memory and the limit; without a limit, a share of the card stands in."""
-    with suppress(DeviceError):  # without CuPy, only the limit is known
-        free, total = cuda.Gpu(card).memory()
-        return min(free, limit or int(total * share))
-    return limit
+def gpu_memory(index: int | None) -> tuple[int, int] | None:
+    """Return a GPU's free and total bytes, or None where CuPy cannot tell."""
+    if index is not None:
+        with suppress(DeviceError, RuntimeError):
+            return open_gpu(index).memory()
+    return None
+
+
+def foreseen(need: Estimate, plan: Plan, gpu: tuple[int, int] | None) -> Shortfall | None:
+    """Return the figures of an estimate that does not fit. `gpu` is its memory before the model was loaded."""
+    bounds = [] if plan.limit is None else [(plan.limit, "estimated")]
+    if plan.card is not None and gpu is not None:
+        bounds.append((gpu[0], "estimated"))
+        if plan.limit is None:
+            bounds.append((gpu[1] // 2, "estimated; without --memory-limit, half of the GPU counts as available"))
+    available, basis = min(bounds)
+    memory = "CPU" if plan.card is None else "GPU"
+    return Shortfall(memory, need.total, available, basis) if need.total > available else None
+
+
+def after_failure(
+    shortage: Shortage, need: Estimate, plan: Plan, free_then: int | None, free_now: int | None
+) -> Shortfall:
+    """Return the figures of a failed allocation, from the GPU's free bytes before and after the attempt was freed."""
+    memory = shortage.memory or ("CPU" if plan.card is None else "GPU")
+    measured = None
+    if shortage.requested is not None and shortage.arena_left is not None and plan.limit is not None:
+        available: int | None = plan.limit
+        measured, estimated = plan.limit - shortage.arena_left + shortage.requested, need.total
+    elif memory == "GPU":
+        available, estimated = free_now, 0 if plan.card is None else need.total
+        if shortage.requested is not None:
+            held = 0 if free_then is None or free_now is None else max(free_now - free_then, 0)
+            measured = held + shortage.requested
+    else:
+        available, measured, estimated = free_host_memory(), shortage.requested, need.total if plan.card is None else 0
+    if measured is not None and measured >= estimated and measured > (available or 0):
+        return Shortfall(memory, measured, available, "measured up to the allocation that failed")
+    if estimated > (available or 0):
+        return Shortfall(memory, estimated, available, "estimated, after an allocation failed")
+    # The estimate says that it fits, so the estimate is not the need.
+    beside = f"; the estimate was {in_words(estimated)}" if estimated else ""
+    if shortage.requested is None:
+        return Shortfall(memory, None, available, f"an allocation of unknown size failed{beside}")
+    basis = f"an allocation of {in_words(shortage.requested)} failed{beside}"
+    return Shortfall(memory, available, available, basis, more_than=available is not None)

@@ -4,7 +4,7 @@ import logging
 
 from detpost.core.signature import Signature
 from detpost.errors import DeviceError
-from detpost.gpu import device as cuda
+from detpost.gpu import driver
 from detpost.model.graph import BATCH_WIDE, GraphFile
 from detpost.model.identify import Identity
 from detpost.runtime.plan import Plan
@@ -41,7 +41,7 @@ def may_leave_kernels(settings: Settings) -> bool:
 
 def _card_for(value: str | int, flag: str) -> int | None:
     device = parse_device(value)
-    if device.kind != "cpu" and cuda.present():
+    if device.kind != "cpu" and driver.present():
         return device.index
     if device.kind == "cuda":
         raise DeviceError(

@@ -14,6 +14,7 @@ from detpost.core.signature import ImagePort
 from detpost.detector.engine import Engine, Prepared, extra_feeds
 from detpost.detector.staging import SLOTS, Stager, for_upload, slot_bytes
 from detpost.gpu.device import Gpu
+from detpost.gpu.threads import GpuResource, on_own_gpu
 from detpost.model.card import Card
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import place
@@ -34,7 +35,7 @@ def own_bytes(
     return SLOTS * slot_bytes(batch, size_wh) + values * np.dtype(image_port.dtype).itemsize + sum(workspace.values())
 
 
-class CudaEngine(Engine):
+class CudaEngine(Engine, GpuResource):
     """Several threads may call `run`: while one has the card, the next uploads its pictures."""
 
     def __init__(
@@ -48,6 +49,7 @@ class CudaEngine(Engine):
     ) -> None:
         """`bound`: the session shares the card and its stream. `through_host`: its few rows need a look on the host."""
         super().__init__(session, card)
+        self.gpu_index = gpu.gpu_index
         self._buffers = Buffers(gpu)
         self._runner = BoundRunner(session, self._buffers, self.names) if bound else None
         self._stager = Stager(self._buffers, card.input, session.signature.image)
@@ -66,19 +68,25 @@ class CudaEngine(Engine):
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         if self._runner is None:
-            on_host = self.run_on_host(batch)
-            with self._turn():
-                return self._select(self._uploaded(on_host, batch), batch, selection)
+            return self._select_uploaded(self.run_on_host(batch), batch, selection)
+        return self._run_bound(self._runner, batch, selection)
+
+    @on_own_gpu
+    def _select_uploaded(
+        self, on_host: Mapping[str, NDArray[Any]], batch: Sequence[Prepared], selection: Selection
+    ) -> list[Kept]:
+        with self._turn():
+            return self._select(self._uploaded(on_host, batch), batch, selection)
+
+    @on_own_gpu
+    def _run_bound(self, runner: BoundRunner, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         size_wh, signature = batch[0].placement.input_wh, self.session.signature
         filled = [*batch, *[batch[-1]] * (self._sizes.choose(size_wh, len(batch)) - len(batch))]
         feeds = extra_feeds(signature, self.card.input, filled)
         try:
             with self._stager.staged(filled) as slot, self._turn():
                 feeds[signature.image.name] = self._stager.tensor(slot, len(filled), size_wh)
-                if self._through_host:
-                    arrays = self._uploaded(self._runner.run_to_host(feeds), filled)
-                else:
-                    arrays = self._runner.run(feeds)
+                arrays = self._uploaded(runner.run_to_host(feeds), filled) if self._through_host else runner.run(feeds)
                 kept = self._select(arrays, filled, selection)
         except BaseException:
             self._sizes.forget()

@@ -18,13 +18,12 @@ from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.loading import identity_of
 from detpost.detector.tensors import selection_for
 from detpost.errors import DeviceError, KernelError, OutOfMemory
-from detpost.gpu import device as cuda
-from detpost.gpu.device import Gpu
+from detpost.gpu.device import Gpu, open_gpu
 from detpost.model.graph import RAGGED, describe_file
 from detpost.model.identify import Identity
 from detpost.model.sources import Layer, ModelSource
-from detpost.runtime.memory import Shortage, Step, free_host_memory, in_words, note_no_workspace, shortage_in
-from detpost.runtime.plan import leaner
+from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in
+from detpost.runtime.plan import Plan, leaner
 from detpost.runtime.session import Session
 from detpost.settings import Settings
 
@@ -56,8 +55,11 @@ class Deployment:
         self._running, self._reloading = 0, False
         self._failure: Exception | None = None
         # Read before the weights take their share.
-        self._on_card = None if plan.card is None else budget.available_on_card(plan.card, plan.limit)
+        self._gpu_memory = budget.gpu_memory(plan.card)
         self._load()
+        if (assignment := self.engine.session.assignment) and (shortfall := assignment.shortfall()):
+            advice = "; --device cpu is likely faster" if assignment.belongs_on_cpu else ""
+            log.warning("%s; those run on the CPU, with copies to and from the GPU in every batch%s", shortfall, advice)
         if settings.half and self.plan.card is None:
             log.warning("--half is no faster on the CPU; it only shows what float16 weights change")
 
@@ -102,9 +104,9 @@ class Deployment:
             gc.collect()
             self.gpu.release()
 
-    def estimate(self) -> budget.Estimate | None:
-        if self._signature is None:
-            return None
+    def estimate(self) -> budget.Estimate:
+        if self._signature is None:  # the model did not even load on the GPU
+            self._signature = Session(self.path, Plan()).signature
         selection = self.selection if self._known else Selection()
         return budget.estimate(self.path, self.file.sha256, self._signature, self._known, self.plan, selection)
 
@@ -114,8 +116,9 @@ class Deployment:
             self._turns.wait_for(lambda: not self._running)
             # A short batch is filled up to a fixed size, so there fewer pictures would save nothing.
             self.plan = replace(self.plan, batch=max(batch, self._smallest_batch()))
+            free_then = self._free_on_gpu()
             self.close()
-            self._step_down(shortage)
+            self._step_down(shortage, free_then)
             self._load()
         except Exception as error:
             self._failure = error
@@ -126,30 +129,38 @@ class Deployment:
 
     def _load(self) -> None:
         while self._engine is None:
-            shortage = None
+            shortage = free_then = None
             try:
                 self._engine = self._attempt()
             except Exception as error:
                 if (shortage := shortage_in(error)) is None:
                     self._leave_device(error)
+                else:
+                    free_then = self._free_on_gpu()
             # Only here, outside the handler, does no traceback hold the failed attempt's memory.
             if self._engine is None:
                 self.close()
             if shortage is not None:
-                self._step_down(shortage)
+                self._step_down(shortage, free_then)
 
     def _attempt(self) -> Engine | None:
         """Return None if the plan changed in a way that needs another session."""
         plan = self.plan
         self.gpu = self._checked_gpu()
         bound = self.gpu is not None and plan.card == plan.post_card
+        capped = bound and plan.limit is not None
+        self.plan = plan = replace(plan, reserved=self.estimate().own if capped and self._known else 0)
         session = Session(self.path, plan, self.gpu.stream_ptr if self.gpu and bound else None)
         self._signature = session.signature
+        if session.assignment and session.assignment.belongs_on_cpu and may_leave_card(self._settings, plan):
+            self._move_to_cpu()
+            self._tell(Step("running on the CPU", str(session.assignment.shortfall())))
+            return None
         if self._known is None:
             self._known = self.identity = identity = identity_of(self._source, self.file, self._layers, session)
             self.selection = selection_for(self._settings, identity.names, identity.classes, identity.card.conf)
             self.plan = replace(plan, batch=batch_for(self._settings, plan, session.signature, self.file, identity))
-            if self._fit_estimate():
+            if self._fit_estimate() or capped:
                 return None
         card = self.identity.card
         engine = Engine(session, card)
@@ -171,7 +182,7 @@ class Deployment:
         from detpost.detector.selftest import ensure_checked
 
         try:
-            gpu = self.gpu or cuda.Gpu(self.plan.post_card)
+            gpu = self.gpu or open_gpu(self.plan.post_card)
         except DeviceError as error:
             raise KernelError(str(error)) from error
         ensure_checked(gpu)
@@ -197,45 +208,43 @@ class Deployment:
 
     def _fit_estimate(self) -> bool:
         """Step down while the estimate does not fit, but never off the device. Return whether anything changed."""
-        memory, available = ("CPU", self.plan.limit) if self.plan.card is None else ("GPU", self._on_card)
         before = self.plan
-        while available is not None and (need := self.estimate()) and need.total > available:
+        if before.limit is None and (before.card is None or self._gpu_memory is None):
+            return False
+        while shortfall := budget.foreseen(self.estimate(), self.plan, self._gpu_memory):
             step = leaner(self.plan, self._smallest_batch())
             if step is None or step[0].low_workspace:
                 break
             self.plan = step[0]
-            self._tell(Step(step[1], "memory", memory, need.total, available, "estimated"))
+            self._tell(Step(step[1], shortfall))
         return self.plan is not before
 
-    def _step_down(self, shortage: Shortage) -> None:
-        plan, settings = self.plan, self._settings
-        on_card = plan.card is not None or (shortage.ours and plan.post_card is not None)
-        if on_card:
-            # Only the limit and the free memory can make an allocation fail, not the half rule.
-            card = plan.post_card if plan.card is None else plan.card
-            available = budget.available_on_card(card or 0, plan.limit, share=1)
-        else:
-            available = plan.limit or free_host_memory()
-        estimate, measured = self.estimate(), shortage.lower_bound(plan.limit)
-        guessed = estimate.total if estimate else self.path.stat().st_size
-        if measured is not None and measured >= guessed:
-            need, basis = measured, "measured up to the allocation that failed"
-        else:
-            need, basis = guessed, "estimated, after an allocation failed"
+    def _free_on_gpu(self) -> int | None:
+        memory = budget.gpu_memory(self.plan.post_card if self.plan.card is None else self.plan.card)
+        return None if memory is None else memory[0]
 
-        if step := leaner(plan, self._smallest_batch()):
-            self.plan, action = step
+    def _step_down(self, shortage: Shortage, free_then: int | None) -> None:
+        plan, settings = self.plan, self._settings
+        unloaded = self._signature is None and plan.card is None
+        need = budget.Estimate(self.path.stat().st_size, 0, 0, False) if unloaded else self.estimate()
+        shortfall = budget.after_failure(shortage, need, plan, free_then, self._free_on_gpu())
+        on_gpu = shortfall.memory == "GPU"
+        # With the model on the CPU, only a smaller batch saves GPU memory.
+        saving = replace(plan, tight=True, lanes=1) if on_gpu and plan.card is None else plan
+        if step := leaner(saving, self._smallest_batch()):
+            self.plan, action = step if saving is plan else (replace(plan, batch=step[0].batch), step[1])
         elif may_leave_card(settings, plan):
             self._move_to_cpu()
             action = "running on the CPU"
         else:
-            cures = ["a higher --memory-limit"] * (plan.limit is not None) + ["--device cpu"] * on_card
-            cures += ["--half"] * (on_card and not settings.half) + ["a smaller --imgsz or model"]
+            cures = ["a higher --memory-limit"] * (shortage.arena_left is not None)
+            if on_gpu:
+                cures += ["--post-device cpu"] if plan.card is None else ["--device cpu", "--half"][: 2 - settings.half]
             raise OutOfMemory(
-                f"not enough {'GPU' if on_card else 'CPU'} memory for {self._source.name}: need {in_words(need)}, "
-                f"available {in_words(available)} ({basis}); try {', or '.join(cures)}"
+                f"not enough {shortfall.memory} memory for {self._source.name}: {shortfall.figures} "
+                f"({shortfall.basis}); try {', or '.join([*cures, 'a smaller --imgsz or model'])}"
             )
-        self._tell(Step(action, "memory", "GPU" if on_card else "CPU", need, available, basis))
+        self._tell(Step(action, shortfall))
 
     def _tell(self, step: Step) -> None:
         self.steps.append(step)

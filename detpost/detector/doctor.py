@@ -1,7 +1,9 @@
 """Facts about this machine, as plain data. Whatever is broken becomes a fact, never an exception."""
 
+import ctypes
 import platform
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +17,9 @@ from detpost import __version__
 from detpost.core.files import cache_folder
 from detpost.core.ort import onnxruntime
 from detpost.detector import selftest
-from detpost.detector.doctor_driver import Driver, ask_driver
 from detpost.errors import DetpostError, DeviceError
-from detpost.gpu import device as cuda
+from detpost.gpu.device import open_gpu
+from detpost.gpu.driver import Driver, ask_driver
 from detpost.model.default import GRAPH_VERSION
 from detpost.runtime.plan import Plan, device_name
 from detpost.runtime.session import Session
@@ -54,6 +56,7 @@ class Facts:
     inference: dict[str, str | None]  # for each device that was tried, its error or None
     kernels: dict[str, str | None]  # likewise
     cache: Cache
+    cudnn: tuple[int, int] | None = None  # the version that is loaded
 
 
 def gather() -> Facts:
@@ -70,6 +73,7 @@ def gather() -> Facts:
         {device_name(card): inference_error(card) for card in devices},
         {device_name(card): _error_of(partial(_check_kernels, card)) for card in cards},
         _cache(),
+        _cudnn() if cards else None,  # only now, since the convolution loads it
     )
 
 
@@ -97,7 +101,9 @@ def _run_convolution(card: int | None) -> None:
 
 
 def _check_kernels(card: int) -> None:
-    selftest.check_kernels(cuda.Gpu(card))
+    gpu = open_gpu(card)
+    selftest.check_kernels(gpu)
+    selftest.check_operations(gpu)
 
 
 def _error_of(attempt: Callable[[], object]) -> str | None:
@@ -117,6 +123,14 @@ def _runtime() -> Runtime:
     ort = onnxruntime()
     built_for = getattr(ort, "cuda_version", None)
     return Runtime(ort.__version__, int(built_for.split(".")[0]) if built_for else None)
+
+
+def _cudnn() -> tuple[int, int] | None:
+    try:
+        version = ctypes.CDLL("cudnn64_9.dll" if sys.platform == "win32" else "libcudnn.so.9").cudnnGetVersion()
+    except OSError:
+        return None
+    return version // 10_000, version % 10_000 // 100
 
 
 def _packages() -> dict[str, str]:

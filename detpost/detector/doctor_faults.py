@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from detpost.detector.doctor import Facts
-from detpost.detector.doctor_driver import Driver
+from detpost.gpu.driver import Driver
 
 # For each major version of CUDA, what the extras `cuda12` and `cuda` install.
-RUNTIMES = {12: "onnxruntime-gpu[cuda,cudnn]>=1.22,<1.27", 13: "onnxruntime-gpu[cuda,cudnn]>=1.27"}
-CUPYS = {12: "cupy-cuda12x>=13.4", 13: "cupy-cuda13x>=14"}
+RUNTIMES = {12: "onnxruntime-gpu[cuda,cudnn]>=1.24,<1.27", 13: "onnxruntime-gpu[cuda,cudnn]>=1.27"}
+CUPYS = {12: "cupy-cuda12x>=14", 13: "cupy-cuda13x>=14"}
+OLD_CUDNN = "nvidia-cudnn-cu12>=9,<9.11"
+_OLDEST_CUPY = 14
 _OLDEST_CARD = {12: (6, 0), 13: (7, 5)}
+_CUDNN_FROM_TURING = (9, 11)
 _WHEELS = ("onnxruntime", "onnxruntime-gpu")
 _NO_KERNELS = re.compile(r"no kernel image|NoKernelImage|ARCH_MISMATCH")
 _NO_MEMORY = re.compile(r"out of memory|Failed to allocate|ALLOC_FAILED", re.IGNORECASE)
@@ -56,7 +59,7 @@ def _driver_fault(driver: Driver) -> Fault | None:
 def _suitable_cuda(facts: Facts, driver: Driver) -> int:
     """Keep the installed major version if driver and cards allow it."""
     old_card = any(card.capability < _OLDEST_CARD[13] for card in driver.cards)
-    if driver.cuda[0] < 13 or (old_card and facts.inference.get("cuda:0", "untried") is not None):
+    if driver.cuda[0] < 13 or old_card:
         return 12
     # The CUDA 12 wheels also hold portable code, which serves cards that they have no kernels for.
     if any(_NO_KERNELS.search(error or "") for error in facts.inference.values()):
@@ -65,7 +68,7 @@ def _suitable_cuda(facts: Facts, driver: Driver) -> int:
 
 
 def _reinstall_runtime(cuda: int | None) -> tuple[str, ...]:
-    wheel = f'"{RUNTIMES[cuda]}"' if cuda else "onnxruntime"
+    wheel = f'"{RUNTIMES[cuda]}"' + f' "{OLD_CUDNN}"' * (cuda == 12) if cuda else "onnxruntime"
     return f"pip uninstall -y {' '.join(_WHEELS)}", f"pip install {wheel}"
 
 
@@ -87,13 +90,18 @@ def _inference_faults(facts: Facts, driver: Driver, cuda: int) -> Iterator[Fault
         yield Fault("cuda-mismatch", cause.format(built_for, *driver.cuda), mend)
         return
     for index, card in enumerate(driver.cards):
-        if not (error := facts.inference.get(device := f"cuda:{index}")):
-            continue
+        error = facts.inference.get(device := f"cuda:{index}") or ""
+        named = "{} ({}, compute capability {}.{})".format(device, card.name, *card.capability)
+        # One small convolution may pass where a model's would not, so these two go by the versions.
         if _NO_KERNELS.search(error) or card.capability < _OLDEST_CARD.get(built_for, (0, 0)):
-            cause = "ONNX Runtime {} has no kernels for {} ({}, compute capability {}.{})"
-            cause = cause.format(facts.runtime.version, device, card.name, *card.capability)
+            cause = f"ONNX Runtime {facts.runtime.version}, built for CUDA {built_for}, has no kernels for {named}"
             other_wheel_helps = built_for != cuda and card.capability >= _OLDEST_CARD[cuda]
             yield Fault("card-unsupported", cause, mend if other_wheel_helps else (_USE_CPU,))
+        elif facts.cudnn and facts.cudnn >= _CUDNN_FROM_TURING and card.capability < _OLDEST_CARD[13]:
+            cause = "cuDNN {}.{} does not support {}: 9.11 dropped Pascal and Volta".format(*facts.cudnn, named)
+            yield Fault("card-unsupported", cause, (f'pip install "{OLD_CUDNN}"',))
+        elif not error:
+            continue
         elif _NO_MEMORY.search(error):
             yield Fault("memory", f"{device} is full ({error}); see which programs hold its memory", ("nvidia-smi",))
         elif "cuDNN is unavailable" in error or (_MISSING_LIBRARY.search(error) and "cudnn" in error.lower()):
@@ -117,6 +125,8 @@ def _kernel_faults(facts: Facts, cuda: int) -> Iterator[Fault]:
     elif built_for and int(built_for[1]) != cuda:
         cause = f"CuPy is built for CUDA {built_for[1]}, but driver, card and ONNX Runtime call for CUDA {cuda}"
         yield Fault("cupy-mismatch", cause, replace)
+    elif installed and int((version := facts.packages[installed[0]]).partition(".")[0]) < _OLDEST_CUPY:
+        yield Fault("cupy-old", f"CuPy {version} is too old; detpost needs {_OLDEST_CUPY} or later", mend)
     else:
         for device, error in errors.items():
             if _NO_MEMORY.search(error):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from detpost.core.candidates import Kept, Selection
@@ -63,9 +63,5 @@ class Fleet:
             "gpu": ", ".join(one.gpu.name for one in deployments if one.gpu) or None,
             "batch": self.batch,
             "memory_limit": deployments[0].plan.limit,
-            "steps": [
-                asdict(step) | {"message": str(step), "device": one.plan.device}
-                for one in deployments
-                for step in one.steps
-            ],
+            "steps": [step.to_dict() | {"device": one.plan.device} for one in deployments for step in one.steps],
         }

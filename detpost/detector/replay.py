@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,7 @@ from detpost.detector.saved_shapes import Wanted, described, matched, size_from_
 from detpost.detector.tensors import selection_for
 from detpost.errors import DeviceError, FormatError, ImageError, ModelError
 from detpost.formats.tensors import Arrays
-from detpost.gpu import device as cuda
-from detpost.gpu.device import Gpu
+from detpost.gpu.device import Gpu, open_gpu
 from detpost.model import catalog
 from detpost.model.card import as_table, merged
 from detpost.model.evidence import Clues, Sample
@@ -170,7 +169,7 @@ class Replay:
                 "device": None,
                 "post_device": "cpu" if self._gpu is None else first_plan(self._settings).post_device,
                 "gpu": self._gpu and self._gpu.name,
-                "steps": [asdict(step) | {"message": str(step)} for step in self._steps],
+                "steps": [step.to_dict() for step in self._steps],
             },
             "versions": {"detpost": __version__, "numpy": np.__version__},
         }
@@ -211,7 +210,7 @@ def _checked_gpu(settings: Settings) -> Gpu | None:
     from detpost.detector.selftest import ensure_checked
 
     try:
-        gpu = cuda.Gpu(index)
+        gpu = open_gpu(index)
         ensure_checked(gpu)
     except DeviceError as error:
         if not may_leave_kernels(settings):

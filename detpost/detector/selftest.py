@@ -17,9 +17,10 @@ from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import OPTIONS
 from detpost.model.card import Input
 from detpost.model.preprocess import place, write_input
+from detpost.ops import card, host
 from detpost.post import cpu
 from detpost.post.cuda import CudaSelector
-from detpost.post.cuda_job import NARROW_PROGRAMS, PROGRAMS
+from detpost.post.cuda_job import NARROW_PROGRAMS, PROGRAMS, VIEWS
 from detpost.runtime.binding import Buffers
 
 _CACHE_KIND = "selftest"
@@ -67,6 +68,25 @@ def _check_preprocessing(gpu: Gpu) -> None:
         raise KernelError(_failure(gpu, "preprocessing", f"a pixel is off by {error:.0f} grey levels"))
 
 
+def check_operations(gpu: Gpu) -> None:
+    """Raise KernelError unless the kernels of `detpost.ops` match NumPy, on floats and on every width of integer."""
+    rng = np.random.default_rng(0)
+    for dtype in map(np.dtype, ("f4", "f2", "i8", "i4", "i2", "i1", "u1")):
+        values, labels = rng.integers(-60 * (dtype.kind != "u"), 60, (9, 70)).astype(dtype), rng.integers(0, 70, 9)
+        on_gpu, counts = _uploaded(gpu, values), gpu.zeros(4, np.uint64)
+        card.count(gpu, on_gpu[:4], on_gpu[4:8], None, counts)
+        results = {
+            "argmax": (card.argmax(gpu, on_gpu, 1), host.argmax(values, 1)),
+            "top_k": (card.top_k(gpu, on_gpu, 3)[1], host.top_k(values, 3)[1]),
+            "top_k by sorting": (card.top_k(gpu, on_gpu, 20)[1], host.top_k(values, 20)[1]),
+            "accuracy": (card.accuracy(gpu, on_gpu, _uploaded(gpu, labels), 30), host.accuracy(values, labels, 30)),
+            "counts": (counts, host.count(values[:4], values[4:8], None)),
+        }
+        for name, (found, wanted) in results.items():
+            if not np.array_equal(gpu.fetch(found), wanted):
+                raise KernelError(_failure(gpu, f"{name} of {dtype}", "the result is not NumPy's"))
+
+
 def difference(on_card: list[Kept], on_cpu: list[Kept]) -> str | None:
     """Describe the first thing in which two results differ."""
     for image, (found, wanted) in enumerate(zip(on_card, on_cpu, strict=True)):
@@ -104,16 +124,20 @@ def _cases() -> Iterator[tuple[str, Candidates, Selection]]:
         queries = Candidates(boxes, logits, activation="softmax", background=39, nms=False)
         yield f"{dtype} softmax", queries, Selection()
 
+        # Class ids from the model need the kernels with 32-bit indices.
+        class_ids, counts = rng.integers(0, 3, (2, 600)) * 40_000, np.array([600, 200], np.int32)
+        labelled = Candidates(grid.astype(np.int32), by_class[:, 1, :, None], class_ids=class_ids, counts=counts)
+        yield f"{dtype} scores with integer boxes and class ids", labelled, Selection(max_det=40)
+
+
+def _uploaded(gpu: Gpu, array: Array) -> Array:
+    if array.ndim == 3 and array.transpose(0, 2, 1).flags.c_contiguous and not array.flags.c_contiguous:
+        return _uploaded(gpu, array.transpose(0, 2, 1)).transpose(0, 2, 1)
+    memory = gpu.empty(array.shape, array.dtype)
+    gpu.upload(memory, np.ascontiguousarray(array))
+    return memory
+
 
 def _on_card(gpu: Gpu, candidates: Candidates) -> Candidates:
-    def uploaded(array: Array) -> Array:
-        if not array.flags.c_contiguous:
-            return uploaded(array.transpose(0, 2, 1)).transpose(0, 2, 1)
-        memory = gpu.empty(array.shape, array.dtype)
-        gpu.upload(memory, array)
-        return memory
-
-    objectness = None if candidates.objectness is None else uploaded(candidates.objectness)
-    return replace(
-        candidates, boxes=uploaded(candidates.boxes), scores=uploaded(candidates.scores), objectness=objectness
-    )
+    arrays = {name: _uploaded(gpu, array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
+    return replace(candidates, **arrays)

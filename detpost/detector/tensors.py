@@ -139,11 +139,11 @@ def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
 
 @cache
 def _on_card(index: int) -> Callable[[Output, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
-    from detpost.gpu.device import Gpu
+    from detpost.gpu.device import open_gpu
     from detpost.post.cuda import CudaSelector
     from detpost.runtime.binding import Buffers
 
-    gpu, lock = Gpu(index), Lock()
+    gpu, lock = open_gpu(index), Lock()
     selector, buffers = CudaSelector(gpu), Buffers(gpu)
 
     def select(

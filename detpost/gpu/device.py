@@ -1,10 +1,9 @@
-"""One card, with a stream for work and one for uploads. Nothing else in the package touches CuPy."""
+"""One GPU, with a stream for work and one for uploads. Nothing else in the package touches CuPy."""
 
-import ctypes
 import re
-import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
 
@@ -14,20 +13,9 @@ from numpy.typing import DTypeLike, NDArray
 from detpost.core.candidates import Array
 from detpost.errors import DeviceError, KernelError
 from detpost.gpu.kernels import OPTIONS, Program
+from detpost.gpu.threads import GpuResource, on_own_gpu
 
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
-_STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: a toolkit without a driver
 _OUT_OF_MEMORY = re.compile("CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation")
-
-
-def present() -> bool:
-    """Whether an NVIDIA driver with a card seems to be there. A broken driver counts, so that its fault gets told."""
-    try:
-        driver = ctypes.CDLL(_DRIVER)
-    except OSError:
-        return False
-    return driver.cuInit(0) not in (_NO_DEVICE, _STUB_LIBRARY)
 
 
 def _import_cupy() -> Any:
@@ -42,79 +30,97 @@ def _import_cupy() -> Any:
     return cupy
 
 
-class Gpu:
-    """Memory, copies and launches, ordered on one stream apart from `upload_ahead`. Any thread may call it."""
+def open_gpu(index: int = 0) -> "Gpu":
+    """Return a GPU with new streams, or raise DeviceError with the reason."""
+    cupy = _import_cupy()
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+        if not 0 <= index < count:
+            raise DeviceError(f"there is no GPU {index}: found {count}, numbered from 0")
+        return Gpu(cupy, index)
+    except RuntimeError as error:
+        raise DeviceError(f"CUDA cannot start ({error}); check the GPU and its driver with nvidia-smi") from error
 
+
+class Gpu(GpuResource):
+    """Memory, copies and launches, ordered on one stream apart from `upload_ahead`.
+
+    Any thread may call it. No call depends on the thread's current device or stream, or leaves them changed.
+    """
+
+    gpu_index: int
     ort_device = "cuda"
 
-    def __init__(self, index: int = 0) -> None:
-        self._cupy = cupy = _import_cupy()
-        self._runtime = cupy.cuda.runtime
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.gpu_index = index
+        self._cupy, self._runtime = cupy, cupy.cuda.runtime
         self._kernels: dict[tuple[Program, str], Any] = {}
         self._modules: dict[Program, Any] = {}
-        self.index = index
-        try:
-            count = self._runtime.getDeviceCount()
-            if not 0 <= index < count:
-                raise DeviceError(f"there is no CUDA card {index}: found {count}, numbered from 0")
-            self._device = cupy.cuda.Device(index)
-            with self._device:
-                self._stream = cupy.cuda.Stream(non_blocking=True)
-                self._copy_stream = cupy.cuda.Stream(non_blocking=True)
-            properties = self._runtime.getDeviceProperties(index)
-        except RuntimeError as error:
-            raise DeviceError(f"CUDA cannot start ({error}); check the card and its driver with nvidia-smi") from error
+        self._events: list[Any] = []  # held, so that they are destroyed on this GPU
+        self.memory()  # opens the context: a stream that fails to would complain as it is destroyed
+        self._stream, self._copy_stream = self._new_stream(), self._new_stream()
+        self.stream_ptr: int = self._stream.ptr
+        properties = self._runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode(errors="replace")
         self.capability: tuple[int, int] = properties["major"], properties["minor"]
-        self.stream_ptr: int = self._stream.ptr
 
     def on_current_stream(self) -> "Gpu":
-        """Return this card, with its compiled kernels, working on the stream that the caller has made current."""
+        """Return this GPU, with its compiled kernels, working on the stream that the caller has made current."""
         twin = copy(self)
-        with self._device:
-            twin._stream = self._cupy.cuda.get_current_stream()
+        twin._stream = self._callers_stream()
         twin.stream_ptr = twin._stream.ptr
         return twin
 
+    @on_own_gpu
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, ahead: bool = False) -> Array:
         """`ahead`: for `upload_ahead`. CuPy recycles by stream, so queued work cannot still be using that memory."""
-        with self._device, self._copy_stream if ahead else self._stream:
+        with self._using(self._copy_stream if ahead else self._stream):
             return self._cupy.empty(shape, dtype)
 
+    @on_own_gpu
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-        with self._device, self._stream:
+        with self._using(self._stream):
             return self._cupy.zeros(shape, dtype)
 
+    @on_own_gpu
     def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Return page-locked host memory, the only kind that is copied without blocking."""
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        with self._device:
+        self._select()
+        try:
             return np.ndarray(shape, dtype, buffer=self._cupy.cuda.alloc_pinned_memory(max(size, 1)))
+        except RuntimeError as error:
+            if _OUT_OF_MEMORY.search(str(error)):  # CUDA's words would blame the GPU's memory
+                raise MemoryError(f"cannot pin {size} bytes of host memory") from error
+            raise
 
     def upload(self, device_array: Array, host_array: NDArray[Any]) -> None:
-        """Queue a copy to the card. A pinned source must stay unchanged until the next `wait`."""
+        """Queue a copy to the GPU. A pinned source must stay unchanged until the next `wait`."""
         size = _same_bytes(device_array, host_array)
         self._transfer(device_array.data.ptr, host_array.ctypes.data, size, self._runtime.memcpyHostToDevice)
 
+    @on_own_gpu
     def event(self) -> Any:
-        with self._device:
-            return self._cupy.cuda.Event(disable_timing=True)
+        self._select()
+        self._events.append(event := self._cupy.cuda.Event(disable_timing=True))
+        return event
 
+    @on_own_gpu
     def upload_ahead(self, device_array: Array, pinned_array: NDArray[Any], arrived: Any) -> None:
         """Copy beside the queued work. Both arrays are in use until `follow(arrived)` and then `wait`."""
         size, kind = _same_bytes(device_array, pinned_array), self._runtime.memcpyHostToDevice
-        with self._device:
-            target, source = device_array.data.ptr, pinned_array.ctypes.data
-            self._runtime.memcpyAsync(target, source, size, kind, self._copy_stream.ptr)
-            arrived.record(self._copy_stream)
+        self._select()
+        self._runtime.memcpyAsync(device_array.data.ptr, pinned_array.ctypes.data, size, kind, self._copy_stream.ptr)
+        arrived.record(self._copy_stream)
 
+    @on_own_gpu
     def follow(self, event: Any) -> None:
         """Make later work wait for an event, without holding up the host."""
-        with self._device:
-            self._stream.wait_event(event)
+        self._select()
+        self._stream.wait_event(event)
 
     def fetch(self, array: Array) -> NDArray[Any]:
-        """Wait for a host copy of an array of any strides. It takes no memory on the card."""
+        """Wait for a host copy of an array of any strides. It takes no GPU memory."""
         if not array.size:
             return np.empty(array.shape, array.dtype)
         reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
@@ -129,21 +135,23 @@ class Gpu:
         size = _same_bytes(device_array, pinned_array)
         self._transfer(pinned_array.ctypes.data, device_array.data.ptr, size, self._runtime.memcpyDeviceToHost)
 
+    @on_own_gpu
     def copy(self, target_view: Array, source_view: Array) -> None:
         """Queue a copy between device arrays of any strides, casting to the target's type."""
-        with self._device, self._stream:
+        with self._using(self._stream):
             self._cupy.copyto(target_view, source_view, casting="unsafe")
 
     def pointer(self, array: Array) -> int:
         return int(array.data.ptr)
 
+    @on_own_gpu
     def launch(self, program: Program, name: str, grid: tuple[int, ...], threads: int, *arguments: Any) -> None:
         """Queue a kernel. Arguments are device arrays, NumPy scalars, or one-element record arrays for structs."""
         if 0 in grid:  # CuPy would run one block
             return
         step = "be compiled for"
         try:
-            with self._device, self._stream:
+            with self._using(self._stream):
                 kernel = self._kernels.get((program, name)) or self._compile(program, name)
                 step = "run on"
                 kernel(grid, (threads,), arguments)
@@ -155,42 +163,80 @@ class Gpu:
 
     def follow_current_stream(self) -> None:
         """Make later work wait for what the caller has queued on CuPy's current stream."""
-        with self._device:
-            self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
+        self._follow_stream(self._callers_stream())
 
+    @on_own_gpu
     def wait(self) -> None:
         try:
-            with self._device:
-                self._stream.synchronize()
+            self._select()
+            self._stream.synchronize()
         except RuntimeError as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise
             # The model's kernels share the stream, so this fault need not be ours.
             raise DeviceError(f"CUDA failed on {self.name} ({error}); use --device cpu") from error
 
+    @on_own_gpu
     def drain(self) -> None:
         """Let both streams finish after a failure, without hiding that failure behind another."""
         for stream in (self._copy_stream, self._stream):
-            with suppress(RuntimeError), self._device:
+            with suppress(RuntimeError):
+                self._select()
                 stream.synchronize()
 
+    @on_own_gpu
     def memory(self) -> tuple[int, int]:
-        """Return the card's free and total bytes."""
-        with self._device:
-            free, total = self._runtime.memGetInfo()
+        """Return the GPU's free and total bytes."""
+        self._select()
+        free, total = self._runtime.memGetInfo()
         return free, total
 
+    @on_own_gpu
     def release(self) -> None:
         """Give the memory of arrays that are gone back to the driver."""
         self.drain()
-        with self._device:
+        with suppress(RuntimeError):  # after a fault that spoils the context, nothing can be freed
             self._cupy.get_default_memory_pool().free_all_blocks()
             self._cupy.get_default_pinned_memory_pool().free_all_blocks()
 
+    def _select(self) -> None:
+        # It differs only on the threads of `gpu.threads`, which nobody else uses.
+        if self._runtime.getDevice() != self.gpu_index:
+            self._runtime.setDevice(self.gpu_index)
+
+    @contextmanager
+    def _using(self, stream: Any) -> Iterator[None]:
+        # `with stream` would end on the default stream, not on one that the caller chose by `use()`.
+        self._select()
+        before = self._cupy.cuda.get_current_stream(self.gpu_index)
+        stream.use()
+        try:
+            yield
+        finally:
+            before.use()
+
+    def _callers_stream(self) -> Any:
+        stream = self._cupy.cuda.get_current_stream(self.gpu_index)
+        if stream.ptr == self._runtime.streamPerThread and self._runtime.getDevice() != self.gpu_index:
+            # On another thread that handle is another stream. The legacy stream waits for them all.
+            return self._cupy.cuda.Stream.null
+        return stream
+
+    @on_own_gpu
+    def _new_stream(self) -> Any:
+        self._select()
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    @on_own_gpu
+    def _follow_stream(self, stream: Any) -> None:
+        self._select()
+        self._stream.wait_event(stream.record())
+
+    @on_own_gpu
     def _transfer(self, target: int, source: int, size: int, kind: int) -> None:
         if size:
-            with self._device:
-                self._runtime.memcpyAsync(target, source, size, kind, self.stream_ptr)
+            self._select()
+            self._runtime.memcpyAsync(target, source, size, kind, self.stream_ptr)
 
     def _compile(self, program: Program, name: str) -> Any:
         if program not in self._modules:

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from detpost.core.candidates import Array
 from detpost.errors import UsageError
-from detpost.gpu import device
-from detpost.gpu.device import Gpu
+from detpost.gpu.device import Gpu, open_gpu
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import MOST_AXES, VIEW, rows_of, view_of
 
@@ -29,7 +28,7 @@ _MOST_KEYS = 2**31 - 2**16  # a key's number, and a loop's step past it, fit 32 
 
 @cache
 def _opened(index: int) -> Gpu:
-    return device.Gpu(index)
+    return open_gpu(index)
 
 
 def callers(index: int) -> Gpu:

@@ -54,11 +54,12 @@ class Buffers:
 
 
 class BoundRunner:
-    """Runs a session on device arrays. Its work and the kernels' share one stream, so nothing here waits."""
+    """Runs a session on device arrays. Its work and the kernels' share one stream."""
 
     def __init__(self, session: Session, buffers: Buffers, names: Sequence[str]) -> None:
         self._session, self._buffers, self._names = session, buffers, names
-        self._binding = session.binding()
+        # A node on the CPU fetches its input without waiting for that stream.
+        self._waits_for_input = not (session.assignment and session.assignment.wholly_on_gpu)
         self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._shapes_vary = False
 
@@ -66,9 +67,9 @@ class BoundRunner:
         """For outputs whose shapes cannot be known beforehand."""
         self._bind_inputs(inputs)
         for name in self._names:
-            self._binding.bind_output(name, "cpu")
-        self._session.run_bound(self._binding, wait=True)
-        return dict(zip(self._names, self._binding.copy_outputs_to_cpu(), strict=True))
+            self._session.binding.bind_output(name, "cpu")
+        self._session.run_bound()
+        return dict(zip(self._names, self._session.binding.copy_outputs_to_cpu(), strict=True))
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Return device arrays, which the next run overwrites."""
@@ -91,18 +92,20 @@ class BoundRunner:
         outputs = {name: self._buffers.device(name, *layout[name]) for name in self._names}
         self._bind_inputs(inputs)
         for name, array in outputs.items():
-            self._binding.bind_output(name, *self._description(array))
-        self._session.run_bound(self._binding, wait=False)
+            self._session.binding.bind_output(name, *self._description(array))
+        self._session.run_bound()
         return outputs
 
     def _bind_inputs(self, inputs: Mapping[str, Array]) -> None:
-        self._binding.clear_binding_outputs()
+        if self._waits_for_input:
+            self._buffers.gpu.wait()
+        self._session.binding.clear_binding_outputs()
         for name, array in inputs.items():
             if isinstance(array, np.ndarray):
-                self._binding.bind_cpu_input(name, array)
+                self._session.binding.bind_cpu_input(name, array)
             else:
-                self._binding.bind_input(name, *self._description(array))
+                self._session.binding.bind_input(name, *self._description(array))
 
     def _description(self, array: Array) -> tuple[Any, ...]:
         gpu = self._buffers.gpu
-        return gpu.ort_device, gpu.index, array.dtype.type, tuple(array.shape), gpu.pointer(array)
+        return gpu.ort_device, gpu.gpu_index, array.dtype.type, tuple(array.shape), gpu.pointer(array)

@@ -2,44 +2,40 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 _ARENA_FULL = re.compile(r"Available memory of (\d+) is smaller than requested bytes of (\d+)")
-_REFUSED = re.compile(
-    r"Failed to allocate memory for requested buffer of size (\d+)|Out of memory allocating ([\d,]+) b"
+_ARENA_REFUSED = re.compile(r"Failed to allocate memory for requested buffer of size (\d+)")
+_CUPY_REFUSED = re.compile(r"Out of memory allocating ([\d,]+) b")
+# The words behind a status number come from the library and vary, so the numbers are matched too.
+_ON_HOST = re.compile(r"CUDNN (failure|error) 4003\b|HOST_ALLOCATION_FAILED|bad_alloc|bad allocation|^MemoryError:")
+_ON_GPU = re.compile(
+    r"CUDA (failure|error) 2\b|CUBLAS (failure|error) 3\b|CUDNN (failure|error) 4004\b"
+    r"|STATUS_\w*ALLOC\w*_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
 )
-# The words behind a status number come from the library and vary, so the numbers are matched. cuDNN 8 says 2, and
-# cuDNN 9 says 4003 or 4004. A failed allocation inside a cuDNN frontend call is reported only as its failure 11.
-_WITHOUT_SIZE = re.compile(
-    r"CUDA (failure|error) 2\b|CUBLAS (failure|error) 3\b|CUDNN (failure|error) (2|4003|4004)\b|CUDNN_FE failure 11\b"
-    r"|STATUS_\w*ALLOC\w*_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|bad_alloc|bad allocation"
-)
-_ON_CARD = re.compile(r"Out of memory allocating|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY")
 
 
 @dataclass(frozen=True)
 class Shortage:
     """What an error says of a failed allocation. It keeps no traceback, which would keep the session alive."""
 
+    memory: Literal["GPU", "CPU"] | None = None  # None for the session's arena, wherever that is
     requested: int | None = None
     arena_left: int | None = None  # under the arena's cap, where that was the obstacle
-    ours: bool = False  # CuPy's allocation, not the runtime's
-
-    def lower_bound(self, limit: int | None) -> int | None:
-        """Return what the run had reached when it failed."""
-        if self.requested is None or self.arena_left is None or limit is None:
-            return self.requested
-        return limit - self.arena_left + self.requested
 
 
 def shortage_in(error: BaseException) -> Shortage | None:
     text = str(error)
     if match := _ARENA_FULL.search(text):
-        return Shortage(int(match[2]), int(match[1]))
-    ours = bool(_ON_CARD.search(text))
-    if match := _REFUSED.search(text):
-        return Shortage(int((match[1] or match[2]).replace(",", "")), ours=ours)
-    return Shortage(ours=ours) if isinstance(error, MemoryError) or _WITHOUT_SIZE.search(text) else None
+        return Shortage(None, int(match[2]), int(match[1]))
+    if match := _ARENA_REFUSED.search(text):
+        return Shortage(None, int(match[1]))
+    if match := _CUPY_REFUSED.search(text):
+        return Shortage("GPU", int(match[1].replace(",", "")))
+    if _ON_GPU.search(text) and not _ON_HOST.search(text):
+        return Shortage("GPU")
+    return Shortage("CPU") if isinstance(error, MemoryError) or _ON_HOST.search(text) else None
 
 
 def free_host_memory() -> int | None:
@@ -57,22 +53,41 @@ def in_words(size: int | None) -> str:
 
 
 @dataclass(frozen=True)
+class Shortfall:
+    """The figures of a memory report, in bytes."""
+
+    memory: str  # "GPU" or "CPU"
+    need: int | None
+    available: int | None
+    basis: str  # how the need is known
+    more_than: bool = False  # all that is known is that `need` was not enough
+
+    @property
+    def figures(self) -> str:
+        need, available = in_words(self.need), in_words(self.available)
+        more_than = self.more_than or (self.need is not None and need == available)
+        return f"need {'more than ' * more_than}{need}, available {available}"
+
+
+@dataclass(frozen=True)
 class Step:
     """One fallback, as it is told and recorded."""
 
     action: str
-    reason: str  # "memory", or the fault of a device
-    memory: str | None = None  # "GPU" or "CPU"
-    need: int | None = None
-    available: int | None = None
-    basis: str | None = None  # how the need is known
+    cause: Shortfall | str  # too little memory, or the fault of a device
 
     def __str__(self) -> str:
-        if self.memory is None:
-            return f"{self.action}: {self.reason}"
-        figures = f"need {in_words(self.need)}, available {in_words(self.available)}"
-        return f"low {self.memory} memory: {figures}; {self.action} ({self.basis})"
+        if isinstance(self.cause, str):
+            return f"{self.action}: {self.cause}"
+        return f"low {self.cause.memory} memory: {self.cause.figures}; {self.action} ({self.cause.basis})"
+
+    def to_dict(self) -> dict[str, Any]:
+        if isinstance(self.cause, str):
+            cause = {"reason": self.cause} | dict.fromkeys(("memory", "need", "available", "basis"))
+        else:
+            cause = {"reason": "memory"} | asdict(self.cause)
+        return {"action": self.action, **cause, "message": str(self)}
 
 
 def note_no_workspace(steps: list[Step], need: int, available: int) -> None:
-    steps.append(Step("selecting boxes on the CPU", "memory", "GPU", need, available, "the kernels' workspace"))
+    steps.append(Step("selecting boxes on the CPU", Shortfall("GPU", need, available, "the kernels' workspace")))

@@ -11,7 +11,8 @@ class Plan:
     threads: int = 1  # of one inference on the CPU
     lanes: int = 1  # batches in work at once
     tf32: bool = True
-    limit: int | None = None  # bytes that the runtime's arena may hold
+    limit: int | None = None  # bytes that the runtime's arena and `reserved` may hold together
+    reserved: int = 0  # detpost's own buffers on the model's GPU
     tight: bool = False  # the arena grows only by what is asked, and keeps no memory pattern
     low_workspace: bool = False
 

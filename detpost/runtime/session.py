@@ -1,54 +1,44 @@
 """An ONNX Runtime session that runs where it was told to, or raises."""
 
-import io
-import os
 import re
-import sys
-import tempfile
 import threading
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from numpy.typing import NDArray
 
 from detpost.core.ort import onnxruntime
 from detpost.core.signature import Port, Signature
 from detpost.errors import DeviceError, ModelError, OutOfMemory
+from detpost.gpu.threads import GpuResource, on_own_gpu
+from detpost.runtime import provider_log
+from detpost.runtime.assignment import Assignment
 from detpost.runtime.memory import shortage_in
 from detpost.runtime.plan import Plan
+
+_Result = TypeVar("_Result")
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _TYPES = {"float": "float32", "double": "float64"}
 _ARENA_REGISTRY = threading.Lock()
-_FATAL, _WARNING = 4, 2
 _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cudaError|no kernel image")
 
 
-class Session:
+class Session(GpuResource):
     def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None) -> None:
-        ort = onnxruntime()
-        self._path, self._plan = path, plan
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL  # every error is also raised
-        options.intra_op_num_threads = plan.threads
-        # Spinning threads would take the cores that read and draw between runs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_mem_pattern = not plan.tight
+        self.gpu_index = plan.card
+        self._path = path
+        self._binding: Any = None
         try:
-            if plan.card is None:
-                self._session = _open_on_cpu(path, options, plan)
-            else:
-                self._session = _open_on_cuda(path, options, plan, stream_ptr)
+            self._session = self._open(plan, stream_ptr)
         except DeviceError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
             self._fail(error, "cannot be loaded")
-        self._unsynchronised = ort.RunOptions()
-        self._unsynchronised.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self.providers: list[str] = self._session.get_providers()
+        self.assignment = None if plan.card is None else _assignment(self._session)
         self.signature = Signature(
             tuple(map(_port, self._session.get_inputs())),
             tuple(map(_port, self._session.get_outputs())),
@@ -56,27 +46,56 @@ class Session:
         )
 
     def run(self, names: Sequence[str], feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        try:
-            return dict(zip(names, self._session.run(list(names), feeds), strict=True))
-        except Exception as error:
-            self._fail(error, "failed on an input of shape " + str(feeds[self.signature.image.name].shape))
+        what = f"failed on an input of shape {feeds[self.signature.image.name].shape}"
+        return dict(zip(names, self._infer(lambda: self._session.run(list(names), feeds), what), strict=True))
 
+    @property
     def binding(self) -> Any:
-        return self._session.io_binding()
+        """The inputs and outputs of `run_bound`. Keep no reference: it has to be freed with the session."""
+        if self._binding is None:
+            self._binding = self._session.io_binding()
+        return self._binding
 
-    def run_bound(self, binding: Any, wait: bool) -> None:
-        """Without `wait`, the outputs are ready only for later work on the shared stream."""
+    def run_bound(self) -> None:
+        # It waits for the GPU at its end. Told not to, ONNX Runtime never frees the run's pinned buffers.
+        self._infer(lambda: self._session.run_with_iobinding(self.binding), "failed")
+
+    @on_own_gpu
+    def _open(self, plan: Plan, stream_ptr: int | None) -> Any:
+        options = onnxruntime().SessionOptions()
+        options.log_severity_level = provider_log.FATAL  # every error is also raised
+        options.intra_op_num_threads = plan.threads
+        # Spinning threads would take the cores that read and draw between runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = not plan.tight
+        if plan.card is None:
+            return _open_on_cpu(self._path, options, plan)
+        return _open_on_cuda(self._path, options, plan, stream_ptr)
+
+    @on_own_gpu
+    def _infer(self, inference: Callable[[], _Result], what: str) -> _Result:
         try:
-            self._session.run_with_iobinding(binding, None if wait else self._unsynchronised)
+            if self.gpu_index is None:
+                return inference()
+            with provider_log.muted():
+                return inference()
         except Exception as error:
-            self._fail(error, "failed")
+            if "CUDNN_FE failure" not in str(error):
+                self._fail(error, what)
+        # That message is the same for every cause, a lack of memory among them. Only the log has cuDNN's status.
+        try:
+            with provider_log.overheard() as heard:
+                return inference()
+        except Exception as error:
+            self._fail(error, what, *re.findall(r"CUDNN_STATUS_\w+", heard.getvalue())[-1:])
 
-    def _fail(self, error: Exception, what: str) -> NoReturn:
-        if shortage_in(error):
-            raise OutOfMemory(str(error)) from error
+    def _fail(self, error: Exception, what: str, cudnn_status: str = "") -> NoReturn:
+        if shortage_in(error) or shortage_in(RuntimeError(cudnn_status)):
+            raise OutOfMemory(f"{type(error).__name__}: {error} {cudnn_status}") from error
         text = brief(str(error))
-        if self._plan.card is not None and _CUDA_FAULT.search(text):
-            raise DeviceError(f"CUDA failed: {text}") from error
+        if self.gpu_index is not None and _CUDA_FAULT.search(text):
+            culprit = f"cuDNN failed with {cudnn_status}" if cudnn_status else "CUDA failed"
+            raise DeviceError(f"{culprit}: {text}; see `detpost doctor`") from error
         if "INVALID_PROTOBUF" in str(error) or "No graph was found" in text or "does not have a graph" in text:
             raise ModelError(_not_a_model(self._path)) from error
         if "is not a registered function/op" in text or "No Op registered" in text:
@@ -124,7 +143,7 @@ def cuda_options(plan: Plan, stream_ptr: int | None) -> dict[str, Any]:
     if stream_ptr is not None:
         chosen["user_compute_stream"] = str(stream_ptr)
     if plan.limit is not None:
-        chosen["gpu_mem_limit"] = plan.limit
+        chosen["gpu_mem_limit"] = max(plan.limit - plan.reserved, 1)
     if plan.tight:
         chosen["arena_extend_strategy"] = "kSameAsRequested"
     if plan.low_workspace:
@@ -140,9 +159,9 @@ def _open_on_cuda(path: Path, options: Any, plan: Plan, stream_ptr: int | None) 
             "this ONNX Runtime is the CPU build; run: pip uninstall -y onnxruntime onnxruntime-gpu "
             "&& pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
-    with _overheard() as heard:
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with provider_log.overheard() as heard:
         ort.preload_dlls()
-        ort.set_default_logger_severity(_WARNING)
         providers = [(CUDA_PROVIDER, cuda_options(plan, stream_ptr)), "CPUExecutionProvider"]
         session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
     # A missing library raises nothing: the session just settles on the CPU.
@@ -153,18 +172,9 @@ def _open_on_cuda(path: Path, options: Any, plan: Plan, stream_ptr: int | None) 
     return session
 
 
-@contextmanager
-def _overheard() -> Iterator[io.StringIO]:
-    """Collect what the library prints, natively too: that is the only place where it names a missing library."""
-    heard = io.StringIO()
-    sys.stderr.flush()
-    saved = os.dup(2)
-    with tempfile.TemporaryFile() as native, redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        os.dup2(native.fileno(), 2)
-        try:
-            yield heard
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-            native.seek(0)
-            heard.write(native.read().replace(b"\0", b"").decode(errors="replace"))
+def _assignment(session: Any) -> Assignment:
+    on_gpu: Counter[str] = Counter()
+    on_cpu: Counter[str] = Counter()
+    for part in session.get_provider_graph_assignment_info():
+        (on_gpu if part.ep_name == CUDA_PROVIDER else on_cpu).update(node.op_type for node in part.get_nodes())
+    return Assignment(on_gpu, on_cpu)

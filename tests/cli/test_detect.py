@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from detpost.gpu.device import present
+from detpost.gpu.driver import present
 from tests import graphs
 
 # A 128x96 picture lies in the 64x64 input at half its size, under 8 rows of padding.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from detpost.detector import doctor
-from detpost.detector.doctor_driver import CardFacts, Driver
+from detpost.gpu.driver import CardFacts, Driver
 from detpost.model import default
 
 

@@ -69,20 +69,17 @@ def test_every_pairing_of_devices_agrees_with_the_cpu(any_card, device, post_dev
 
 
 @pytest.mark.emulated
-def test_a_warm_batch_makes_one_copy_back_one_wait_and_no_allocation(emulated_card, model):
-    with detpost.Detector(model, device="cuda") as detector:
+def test_a_warm_batch_makes_one_copy_back_one_wait_and_no_allocation(emulated_card, tmp_path):
+    with detpost.Detector(graphs.brightness_model(tmp_path / "m.onnx"), device="cuda") as detector:
         detector(BLANK), detector(BLANK)
         emulated_card.calls.clear()
-        assert_planted(detector(BLANK))
+        assert len(detector(BLANK + 255)) == 2
         assert [emulated_card.calls[call] for call in ("allocate", "download", "wait")] == [0, 1, 1]
 
 
-def test_postprocess_reads_device_arrays_in_place(gpu, monkeypatch):
-    from detpost.detector import tensors
+def test_postprocess_reads_device_arrays_in_place(gpu):
     from tests.emulator.transfer import to_device
 
-    monkeypatch.setattr("detpost.gpu.device.Gpu", lambda index: gpu)
-    monkeypatch.setattr(tensors, "_on_card", tensors._on_card.__wrapped__)
     assert_planted(detpost.postprocess(to_device(gpu, graphs.yolov8_output()))[0])
 
 
@@ -100,9 +97,9 @@ def test_auto_says_why_it_left_an_unusable_card_and_cuda_refuses(emulated_card, 
 
 
 def test_the_real_provider_failing_is_an_error_without_noise(model, monkeypatch, capfd):
-    if detpost.gpu.device.present():
+    if detpost.gpu.driver.present():
         pytest.skip("this machine has a card")
-    monkeypatch.setattr("detpost.gpu.device.present", lambda: True)
+    monkeypatch.setattr("detpost.gpu.driver.present", lambda: True)
     with pytest.raises(DeviceError, match=r"is missing|CPU build|CUDA failed"):
         detpost.Detector(model, device="cuda", post_device="cpu")
     assert capfd.readouterr() == ("", "")

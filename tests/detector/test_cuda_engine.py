@@ -1,3 +1,4 @@
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -9,6 +10,7 @@ import detpost
 from detpost.core.candidates import Selection
 from detpost.detector.cuda_engine import CudaEngine, own_bytes
 from detpost.errors import KernelError
+from detpost.runtime.assignment import Assignment
 from detpost.runtime.binding import BoundRunner, Buffers
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
@@ -24,6 +26,7 @@ def host(tmp_path):
 
 @pytest.fixture
 def engine(host, emulator):
+    host.session.assignment = Assignment(Counter(Conv=1), Counter())
     return CudaEngine(host.session, host.card, emulator, True, False)
 
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from detpost.detector import doctor_driver
 from detpost.detector.doctor import Cache, Facts, Runtime, inference_error
-from detpost.detector.doctor_driver import CardFacts, Driver, ask_driver
-from detpost.detector.doctor_faults import CUPYS, RUNTIMES, faults_of
+from detpost.detector.doctor_faults import CUPYS, OLD_CUDNN, RUNTIMES, faults_of
 from detpost.errors import DeviceError
+from detpost.gpu import driver
+from detpost.gpu.driver import CardFacts, Driver, ask_driver
 
 CARD = CardFacts("Some card", (8, 6), 8 << 30, 7 << 30)
 PACKAGES = {"onnxruntime-gpu": "1.32.0", "cupy-cuda13x": "14.2.0"}
@@ -36,7 +36,8 @@ def card(*capability):
     [
         {},
         CUDA_12,
-        CUDA_12 | card(6, 1),
+        CUDA_12 | card(6, 1) | {"cudnn": (9, 10)},
+        CUDA_12 | card(7, 5) | {"cudnn": (9, 11)},
         NO_CARD | {"packages": {"onnxruntime": "1.32.0"}, "runtime": Runtime("1.32.0")},
         NO_CARD | {"driver": Driver((11, 4))},
         {"cache": Cache("cache", True, "Read-only file system")},
@@ -66,6 +67,9 @@ def test_sound_machines_have_no_fault(changes):
         (failing("CUBLAS failure 8") | card(7, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
         (failing(NO_KERNELS) | card(10, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
         (failing(NO_KERNELS) | card(5, 0) | CUDA_12, {"card-unsupported": "--device cpu"}),
+        (CUDA_12 | card(7, 0) | {"cudnn": (9, 11)}, {"card-unsupported": OLD_CUDNN}),
+        (card(6, 1), {"card-unsupported": OLD_CUDNN, "cupy-mismatch": CUPYS[12]}),
+        ({"packages": PACKAGES | {"cupy-cuda13x": "13.6.0"}}, {"cupy-old": CUPYS[13]}),
         (failing("CUDA failure 2: out of memory"), {"memory": "nvidia-smi"}),
         (failing("something new"), {"inference": RUNTIMES[13]}),
         ({"kernels": {"cuda:0": "the kernels failed their self-test"}}, {"kernels": "--post-device cpu"}),
@@ -84,8 +88,8 @@ def test_each_fault_has_its_command(changes, expected):
 
 def test_the_commands_install_what_the_extras_do():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    for extra, cuda in (("cuda", 13), ("cuda12", 12)):
-        assert set(project["optional-dependencies"][extra]) == {CUPYS[cuda], RUNTIMES[cuda]}
+    extras = project["optional-dependencies"]
+    assert extras["cuda"] == [CUPYS[13], RUNTIMES[13]] and extras["cuda12"] == [CUPYS[12], RUNTIMES[12], OLD_CUDNN]
 
 
 def put(pointer, value):
@@ -116,7 +120,7 @@ def test_the_driver_is_read_without_cupy(monkeypatch, started, context, expected
         cuMemGetInfo_v2=lambda free, total: put(free, 7 << 30),
         **dict.fromkeys(["cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuDevicePrimaryCtxRelease_v2"], lambda _: 0),
     )
-    monkeypatch.setattr(doctor_driver.ctypes, "CDLL", lambda name: library)
+    monkeypatch.setattr(driver, "_library", lambda: library)
     assert ask_driver() == expected
 
 

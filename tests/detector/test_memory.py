@@ -1,4 +1,5 @@
 import json
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,12 +9,13 @@ from onnx import helper
 
 import detpost
 from detpost.detector import budget
-from detpost.errors import KernelError, ModelError, OutOfMemory, UsageError
+from detpost.errors import DeviceError, KernelError, ModelError, OutOfMemory, UsageError
 from detpost.runtime import session as sessions
 from detpost.runtime.memory import Shortage, shortage_in
 from detpost.runtime.plan import Plan
 from detpost.settings import parse_bytes
 from tests import graphs
+from tests.emulator.fake_provider import FakeCudaSession
 
 PICTURES = [np.full((64, 64, 3), level, np.uint8) for level in range(255, 155, -10)]
 SCORES = pytest.approx([0.9 * level / 255 for level in range(255, 155, -10)], abs=1e-3)
@@ -34,8 +36,12 @@ def hungry(tmp_path):
     return graphs.save(path, nodes, graph.input, graph.output, constants, {"author": "Ultralytics", "names": "[1,2,3]"})
 
 
+def steps(detector):
+    return detector.describe()["devices"]["steps"]
+
+
 def actions(detector):
-    return [step["action"] for step in detector.describe()["devices"]["steps"]]
+    return [step["action"] for step in steps(detector)]
 
 
 def best_scores(detector):
@@ -56,7 +62,7 @@ def test_real_failures_step_down_in_mid_run_when_the_estimate_was_wrong(hungry, 
     detector = detpost.Detector(hungry, device="cpu", batch=8, memory_limit="10MiB")
     assert best_scores(detector) == SCORES
     assert actions(detector) == ["using a tight arena", "using batch 4 instead of 8", "using batch 2 instead of 4"]
-    assert all(step.basis.startswith("measured") and step.need > step.available for step in detector.deployment.steps)
+    assert all(step["basis"].startswith("measured") and step["need"] > step["available"] for step in steps(detector))
 
 
 def test_threads_that_run_short_together_lose_nothing(hungry, monkeypatch):
@@ -121,9 +127,58 @@ def test_another_error_is_not_retried(emulated_card, hungry, monkeypatch):
     assert len(opened) == 1
 
 
+MIB = 2**20
+NEED = budget.Estimate(weights=10 * MIB, activations=20 * MIB, own=30 * MIB, complete=True)
+
+
+@pytest.mark.parametrize(
+    ("limit", "free", "total", "expected"),
+    [
+        (None, 200, 200, None),
+        (None, 100, 100, "need 60.0 MiB, available 50.0 MiB"),
+        (None, 40, 200, "need 60.0 MiB, available 40.0 MiB"),
+        (70, 100, 100, None),
+        (25, 100, 100, "need 60.0 MiB, available 25.0 MiB"),
+        (90, 55, 100, "need 60.0 MiB, available 55.0 MiB"),
+    ],
+)
+def test_an_estimate_is_held_against_what_really_bounds_it(limit, free, total, expected):
+    shortfall = budget.foreseen(NEED, Plan(0, 0, limit=limit and limit * MIB), (free * MIB, total * MIB))
+    assert (shortfall and shortfall.figures) == expected
+
+
+@pytest.mark.parametrize(
+    ("shortage", "free_then", "free_now", "expected"),
+    [
+        (Shortage(None, 50 * MIB), 20, 100, ("GPU", "need 130 MiB, available 100 MiB", "measured")),
+        (Shortage(None, 2 * MIB), 1, 40, ("GPU", "need 60.0 MiB, available 40.0 MiB", "estimated")),
+        (Shortage(None, 2 * MIB), 100, 100, ("GPU", "need more than 100 MiB, available 100 MiB", "an allocation of 2")),
+        (Shortage("GPU"), 90, 100, ("GPU", "need unknown, available 100 MiB", "an allocation of unknown size")),
+        (Shortage("CPU"), 90, 100, ("CPU", "need unknown", "an allocation of unknown size")),
+    ],
+)
+def test_the_need_after_a_failure_is_never_less_than_was_available(shortage, free_then, free_now, expected):
+    found = budget.after_failure(shortage, NEED, Plan(0, 0), free_then * MIB, free_now * MIB)
+    assert all(map(str.startswith, (found.memory, found.figures, found.basis), expected)), found
+
+
 @pytest.mark.emulated
-def test_half_of_the_card_is_available_unless_a_limit_is_given(emulated_card):
-    assert [budget.available_on_card(0, limit) for limit in (None, 6 << 30, 9 << 30)] == [4 << 30, 6 << 30, 7 << 30]
+@pytest.mark.parametrize(
+    ("status", "raised", "said"),
+    [
+        ("EXECUTION_FAILED", DeviceError, "cuDNN failed with CUDNN_STATUS_EXECUTION_FAILED"),
+        ("INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", OutOfMemory, "not enough GPU memory"),
+        ("INTERNAL_ERROR_HOST_ALLOCATION_FAILED", OutOfMemory, "not enough CPU memory"),
+    ],
+)
+def test_a_cudnn_failure_is_memory_only_if_its_status_says_so(emulated_card, hungry, monkeypatch, status, raised, said):
+    def fail(*arguments):
+        os.write(2, f"[E:onnxruntime:Default] execute failed with message: , and code: CUDNN_STATUS_{status}".encode())
+        raise RuntimeError("CUDNN_FE failure 11: CUDNN_BACKEND_API_FAILED ; GPU=0")
+
+    monkeypatch.setattr(FakeCudaSession, "run", fail)
+    with pytest.raises(raised, match=said):
+        detpost.Detector(hungry, device="cuda")
 
 
 @pytest.mark.emulated
@@ -142,14 +197,16 @@ def test_a_failed_self_test_moves_post_processing_to_the_cpu(emulated_card, hung
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("Available memory of 10 is smaller than requested bytes of 30", Shortage(30, 10)),
-        ("Failed to allocate memory for requested buffer of size 77", Shortage(77)),
-        ("Out of memory allocating 1,000,000 bytes (allocated so far: 5,000 bytes).", Shortage(10**6, ours=True)),
-        ("cudaErrorMemoryAllocation: out of memory", Shortage(ours=True)),
-        (CUDA_FULL, Shortage()),
-        ("CUBLAS failure 3: the resource allocation failed", Shortage()),
-        ("CUDNN failure 4004: any words", Shortage()),
-        ("CUDNN_FE failure 11: CUDNN_BACKEND_API_FAILED", Shortage()),
+        ("Available memory of 10 is smaller than requested bytes of 30", Shortage(None, 30, 10)),
+        ("Failed to allocate memory for requested buffer of size 77", Shortage(None, 77)),
+        ("Out of memory allocating 1,000,000 bytes (allocated so far: 5,000 bytes).", Shortage("GPU", 10**6)),
+        ("cudaErrorMemoryAllocation: out of memory", Shortage("GPU")),
+        (CUDA_FULL, Shortage("GPU")),
+        ("CUBLAS failure 3: the resource allocation failed", Shortage("GPU")),
+        ("CUDNN failure 4004: any words", Shortage("GPU")),
+        ("CUDNN failure 4003: any words", Shortage("CPU")),
+        ("std::bad_alloc", Shortage("CPU")),
+        ("CUDNN_FE failure 11: CUDNN_BACKEND_API_FAILED", None),
         ("CUDA failure 209: no kernel image is available", None),
         ("CUDA failure 700: an illegal memory access was encountered", None),
         ("CUDNN failure 2000: CUDNN_STATUS_BAD_PARAM", None),
@@ -160,7 +217,7 @@ def test_out_of_memory_texts(text, expected):
 
 
 def test_the_plan_reaches_the_cuda_provider():
-    assert sessions.cuda_options(Plan(1, tf32=False, limit=5000, tight=True, low_workspace=True), 9) == {
+    assert sessions.cuda_options(Plan(1, tf32=False, limit=6000, reserved=1000, tight=True, low_workspace=True), 9) == {
         "device_id": 1,
         "use_tf32": 0,
         "user_compute_stream": "9",
@@ -185,3 +242,9 @@ def test_a_real_model_steps_down_and_finds_the_same_boxes(cli, corpus, tmp_path)
     devices = json.loads((tmp_path / "tight" / "run.json").read_text())["devices"]
     assert devices["batch"] == 4 and devices["steps"][-1]["message"] in tight.err
     assert cli(*job, "--memory-limit", "1MiB").status == 2
+
+
+@pytest.mark.emulated
+def test_the_limit_covers_detposts_own_buffers_too(emulated_card, hungry):
+    deployment = detpost.Detector(hungry, device="cuda", memory_limit="64MiB").deployment
+    assert deployment.plan.reserved == deployment.estimate().own > 8 * 3 * 64 * 64 * 4

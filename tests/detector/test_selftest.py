@@ -74,3 +74,17 @@ def test_a_pass_holds_until_card_kernels_or_cupy_change(monkeypatch):
         selftest.ensure_checked(gpu)
         selftest.ensure_checked(gpu)
         assert len(checks) == count
+
+
+def test_the_cases_reach_every_variant_of_the_kernels(gpu, monkeypatch):
+    programs, launch = set(), gpu.launch
+    monkeypatch.setattr(gpu, "launch", lambda program, *rest: (programs.add(program), launch(program, *rest)))
+    selftest.check_kernels(gpu)
+    assert programs >= {*selftest.PROGRAMS.values(), *selftest.NARROW_PROGRAMS.values()}
+
+
+def test_the_operations_pass_and_a_wrong_integer_result_is_named(gpu, monkeypatch):
+    selftest.check_operations(gpu)
+    monkeypatch.setattr(selftest.host, "argmax", lambda x, axis: x.argmax(axis) + (x.dtype == np.int16))
+    with pytest.raises(KernelError, match="argmax of int16"):
+        selftest.check_operations(gpu)

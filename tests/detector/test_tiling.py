@@ -16,7 +16,6 @@ from detpost.core.detections import Detections
 from detpost.detector.tiling import merge, windows
 from detpost.media.draw import draw
 from tests import graphs
-from tests.emulator.fake_cupy import emulated_gpu
 
 
 def seen_in(window, objects, scores):
@@ -124,13 +123,10 @@ def test_tiles_find_what_shrinking_loses_whatever_the_workers(cli, colour_model,
 
 @pytest.mark.emulated
 def test_several_cards_share_the_work(emulated_card, colour_model, large, monkeypatch):
-    cards = {index: emulated_gpu() for index in (0, 1)}
-    monkeypatch.setattr("detpost.gpu.device.Gpu", lambda index=0: cards[index])
     with detpost.Detector(colour_model, layout="boxes-scores", device="cuda:0,1", tile=True) as detector:
-        for card in cards.values():
-            card.calls.clear()
+        emulated_card.launches.clear()
         assert detector(large).boxes.tolist() == [[30, 100, 230, 104], [500, 300, 503, 303]]
-        assert all(card.calls["launch"] for card in cards.values())
+        assert emulated_card.launches.keys() == {0, 1}
         assert detector.describe()["devices"]["device"] == "cuda:0,cuda:1"
 
 

@@ -1,15 +1,17 @@
-"""The few CuPy calls that `Gpu` makes, over host memory and the g++ build of the kernels."""
+"""The few CuPy calls that `Gpu` makes, over host memory and the g++ build of the kernels.
+
+As in CUDA, each thread has a current device and a current stream on each device, and a call on the wrong one fails.
+"""
 
 import ctypes
 import threading
 import weakref
 from collections import Counter
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 
-from detpost.gpu import device
+from detpost.gpu.device import Gpu
 from tests.emulator import build, signatures
 
 _FAULTS = {1: "threads wait at different barriers", 2: "a partial warp mask is not emulated"}
@@ -21,10 +23,9 @@ class DeviceArray:
     """Offers views and a pointer. Like a real device array, it cannot be read from the host."""
 
     __array_ufunc__ = None
-    device = SimpleNamespace(id=0)
 
-    def __init__(self, memory):
-        self._memory = memory
+    def __init__(self, memory, device):
+        self._memory, self.device = memory, device
         self.data = SimpleNamespace(ptr=memory.ctypes.data)
         for name in ("shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize", "flags"):
             setattr(self, name, getattr(memory, name))
@@ -33,16 +34,16 @@ class DeviceArray:
         parts = index if isinstance(index, tuple) else (index,)
         if not all(part is None or part is ... or isinstance(part, int | np.integer | slice) for part in parts):
             raise TypeError("only basic slicing gives a view")
-        return DeviceArray(self._memory[parts if ... in parts else (*parts, ...)])
+        return DeviceArray(self._memory[parts if ... in parts else (*parts, ...)], self.device)
 
     def __len__(self):
         return len(self._memory)
 
     def transpose(self, *axes):
-        return DeviceArray(self._memory.transpose(*axes))
+        return DeviceArray(self._memory.transpose(*axes), self.device)
 
     def reshape(self, *shape):
-        return DeviceArray(self._memory.reshape(*shape, copy=False))
+        return DeviceArray(self._memory.reshape(*shape, copy=False), self.device)
 
     def _refuse(self, *args, **kwargs):
         raise TypeError("a device array cannot be read on the host")
@@ -50,16 +51,56 @@ class DeviceArray:
     __array__ = __bool__ = __eq__ = __ne__ = __iter__ = _refuse
 
 
-class _Scope(threading.local):
-    """A device or stream, which is current only inside `with` and only on that thread."""
+class _Thread(threading.local):
+    def __init__(self):
+        self.device, self.streams = 0, {}
 
-    depth = 0
 
-    def __enter__(self):
-        self.depth += 1
+class _Stream:
+    """Kernels and plain copies are done at once. Copies from and to pinned memory land only when they must."""
 
-    def __exit__(self, *error):
-        self.depth -= 1
+    def __init__(self, cupy, device, own=True):
+        self.cupy, self.device, self.own, self.ptr = cupy, device, own, id(self)
+        self.uploads, self.downloads = [], []
+        cupy.streams[self.ptr] = self
+
+    def check(self):
+        assert self.cupy.thread.device == self.device, f"a stream of GPU {self.device} used on another device"
+
+    def use(self):
+        self.check()
+        self.cupy.thread.streams[self.device] = self
+
+    def land(self):
+        with self.cupy.lock:
+            for upload in self.uploads:
+                upload.land()
+
+    def record(self):
+        event = self.cupy.cuda.Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        self.check()
+        self.cupy.count("follow")
+        with self.cupy.lock:
+            for upload in event.uploads:
+                upload.follower = self
+                upload.land()
+
+    def synchronize(self):
+        self.check()
+        self.cupy.count("wait")
+        self.land()
+        with self.cupy.lock:
+            while self.downloads:
+                target, data = self.downloads.pop(0)
+                ctypes.memmove(target, data, len(data))
+            for stream in self.cupy.streams.values():
+                done = [upload for upload in stream.uploads if upload.landed and self in (stream, upload.follower)]
+                stream.uploads = [upload for upload in stream.uploads if upload not in done]
+                assert all(up.source.tobytes() == up.sent for up in done), "pinned memory changed during its upload"
 
 
 class _Upload:
@@ -67,158 +108,143 @@ class _Upload:
 
     def __init__(self, target, source):
         self.target, self.source, self.sent, self.landed = target, source, source.tobytes(), False
+        self.follower = None
 
     def land(self):
         if not self.landed:
-            ctypes.memmove(self.target, self.sent, len(self.sent))
+            self.target[:] = np.frombuffer(self.sent, np.uint8)
             self.landed = True
 
 
 class FakeCupy:
-    """Work on the main stream is done at once. An upload on the copy stream lands only when something waits for it."""
+    """`calls` counts allocations, launches, copies and waits; `contexts` holds the GPUs that were touched."""
 
-    def __init__(self, sanitizer=None):
-        self.calls = Counter()
+    def __init__(self, sanitizer=None, gpus=2):
+        self.calls, self.launches, self.contexts = Counter(), Counter(), set()
+        self.thread, self.lock, self.streams = _Thread(), threading.RLock(), {}
         self._sanitizer = sanitizer
-        main = {"ptr": 0x57, "synchronize": self._wait, "wait_event": self._follow}
-        copying = {"ptr": 0x58, "synchronize": self._wait_for_copies}
-        self._device = _Scope()
-        self._stream, self._copy_stream = (type("Stream", (_Scope,), members)() for members in (main, copying))
-        callers = {"ptr": 0x59, "synchronize": self._wait, "record": lambda stream: self._event()}
-        self._callers_stream = type("Stream", (_Scope,), callers)()
-        streams = iter([self._stream, self._copy_stream])
-        self._lock, self._uploads, self._pinned_blocks = threading.RLock(), [], weakref.WeakValueDictionary()
-        self._downloads = []
+        self._pinned_blocks, self._device_blocks = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
+        self._default_streams = [_Stream(self, device, own=False) for device in range(gpus)]
         pool = SimpleNamespace(free_all_blocks=lambda: None)
         self.get_default_memory_pool = self.get_default_pinned_memory_pool = lambda: pool
         self.cuda = SimpleNamespace(
-            Device=lambda index: self._device,
-            Stream=lambda non_blocking: next(streams),
+            Stream=lambda non_blocking: _Stream(self, self._device()),
             Event=self._event,
-            get_current_stream=lambda: self._callers_stream,
+            get_current_stream=lambda device: self.thread.streams.get(device, self._default_streams[device]),
             alloc_pinned_memory=self._pinned,
             compiler=SimpleNamespace(CompileException=SyntaxError),
             runtime=SimpleNamespace(
-                getDeviceCount=lambda: 1,
+                getDevice=lambda: self.thread.device,
+                setDevice=self._set_device,
+                getDeviceCount=lambda: gpus,
                 getDeviceProperties=lambda index: {"name": b"Emulated GPU", "major": 9, "minor": 0},
-                memGetInfo=lambda: (7 << 30, 8 << 30),
+                memGetInfo=lambda: (self._device(), (7 << 30, 8 << 30))[1],
                 memcpyAsync=self._memcpy,
                 memcpyHostToDevice=_TO_DEVICE,
                 memcpyDeviceToHost=_TO_HOST,
+                streamPerThread=2,
             ),
         )
 
+    def count(self, call):
+        with self.lock:
+            self.calls[call] += 1
+
     def empty(self, shape, dtype):
-        self._count("allocate", on_stream=not self._copy_stream.depth)
-        memory = np.empty(shape, dtype)
-        ctypes.memset(memory.ctypes.data, 0x7B, memory.nbytes)  # nothing may count on zeros
-        return DeviceArray(memory)
+        array = self.zeros(shape, dtype)
+        ctypes.memset(array.data.ptr, 0x7B, array.nbytes)  # nothing may count on zeros
+        return array
 
     def zeros(self, shape, dtype):
-        self._count("allocate")
-        return DeviceArray(np.zeros(shape, dtype))
+        self.count("allocate")
+        memory = np.zeros(shape, dtype)
+        with self.lock:
+            self._device_blocks[memory.ctypes.data] = memory
+        return DeviceArray(memory, SimpleNamespace(id=self._device()))
 
     def copyto(self, dst, src, casting):
-        self._count("copy")
+        self._queue("copy", dst, src)
         np.copyto(dst._memory, src._memory, casting=casting)
 
     def RawModule(self, *, code, options):
         library = ctypes.CDLL(str(build.library(code, self._sanitizer)))
         return SimpleNamespace(get_function=lambda name: self._kernel(library, code, name))
 
+    def _device(self):
+        self.contexts.add(self.thread.device)
+        return self.thread.device
+
+    def _set_device(self, device):
+        self.thread.device = device
+        self._device()
+
+    def _queue(self, call, *arguments):
+        stream = self.cuda.get_current_stream(self._device())
+        assert all(array.device.id == stream.device for array in arguments if isinstance(array, DeviceArray))
+        self.count(call)
+        if not stream.own:
+            self.count(f"{call} on the caller's stream")
+        stream.land()
+
     def _kernel(self, library, code, name):
-        expected = signatures.expectations(signatures.kernels(code)[name], code)
+        expected, loaded_on = signatures.expectations(signatures.kernels(code)[name], code), self._device()
 
         def launch(grid, block, args):
-            self._count("launch")
-            if self._callers_stream.depth:
-                self._count("launch on the caller's stream")
+            assert self._device() == loaded_on, f"{name} was loaded on another device"
+            self._queue("launch", *args)
             (threads,), (x, y, z) = block, (*grid, 1, 1)[:3]
             assert 0 < threads <= 1024 and x > 0 and 0 < y < 65536 and 0 < z < 65536
             values = signatures.packed(name, expected, args)
             pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
             backwards = self.calls["wait"] % 2  # no result may depend on which thread runs first
             with _ONE_LAUNCH_AT_A_TIME:
+                self.launches[loaded_on] += 1
                 fault = library[f"emulate_{name}"](pointers, x, y, z, threads, backwards)
             assert not fault, f"{name}: {_FAULTS[fault]}"
 
         return launch
 
     def _pinned(self, size):
-        self._count("allocate", on_stream=False)
+        self._device()
+        self.count("allocate")
         block = np.full(size, 0x7B, np.uint8)
-        with self._lock:
+        with self.lock:
             self._pinned_blocks[block.ctypes.data] = block
         return block
 
-    def _pinned_at(self, address, size):
-        for start, block in list(self._pinned_blocks.items()):
-            if start <= address and address + size <= start + block.size:
-                return block[address - start :][:size]
-        return None
-
-    def _memcpy(self, dst, src, size, kind, stream):
-        ahead = stream == self._copy_stream.ptr
-        assert stream in (self._stream.ptr, self._callers_stream.ptr) or (ahead and kind == _TO_DEVICE)
-        self._count("upload" if kind == _TO_DEVICE else "download", on_stream=False)
-        with self._lock:
-            if kind == _TO_HOST:  # lands only at the wait, so that reading too early shows
-                self._downloads.append((dst, ctypes.string_at(src, size)))
-            elif (source := self._pinned_at(src, size)) is None:
-                assert not ahead, "only pinned memory is copied beside other work"
-                ctypes.memmove(dst, src, size)
+    def _memcpy(self, dst, src, size, kind, stream_ptr):
+        stream = self.streams[stream_ptr]
+        stream.check()
+        self.count("upload" if kind == _TO_DEVICE else "download")
+        with self.lock:
+            if kind == _TO_DEVICE and (source := _bytes_at(self._pinned_blocks, src, size)) is not None:
+                stream.uploads.append(_Upload(_bytes_at(self._device_blocks, dst, size), source))
+                return
+            stream.land()
+            if kind == _TO_HOST:
+                stream.downloads.append((dst, ctypes.string_at(src, size)))
             else:
-                self._uploads.append(_Upload(dst, source))
-                if not ahead:
-                    self._uploads[-1].land()
+                ctypes.memmove(dst, src, size)
 
     def _event(self, disable_timing=False):
         def record(stream):
-            with self._lock:
-                event.uploads = list(self._uploads) if stream is self._copy_stream else []
+            assert stream.device == device, "an event recorded on another device's stream"
+            with self.lock:
+                event.uploads = list(stream.uploads)
 
-        event = SimpleNamespace(uploads=[], record=record)
+        device, event = self._device(), SimpleNamespace(uploads=[], record=record)
         return event
 
-    def _follow(self, event):
-        self._count("follow", on_stream=False)
-        with self._lock:
-            for upload in event.uploads:
-                upload.land()
 
-    def _wait_for_copies(self):
-        with self._lock:
-            for upload in self._uploads:
-                upload.land()
-            self._retire_uploads()
-
-    def _wait(self):
-        self._count("wait", on_stream=False)
-        with self._lock:
-            while self._downloads:
-                target, data = self._downloads.pop(0)
-                ctypes.memmove(target, data, len(data))
-            self._retire_uploads()
-
-    def _retire_uploads(self):
-        done = [upload for upload in self._uploads if upload.landed]
-        self._uploads = [upload for upload in self._uploads if not upload.landed]
-        assert all(one.source.tobytes() == one.sent for one in done), "pinned memory changed during its upload"
-
-    def _count(self, call, on_stream=True):
-        assert self._device.depth, f"{call} without the device being current"
-        assert self._stream.depth or self._callers_stream.depth or not on_stream, f"{call} outside the shared stream"
-        with self._lock:
-            self.calls[call] += 1
+def _bytes_at(blocks, address, size):
+    for start, block in list(blocks.items()):
+        if start <= address and address + size <= start + block.nbytes:
+            return block.reshape(-1).view(np.uint8)[address - start :][:size]
+    return None
 
 
-def emulated_gpu(index=0, sanitizer=None):
-    """Return the real `Gpu` over a fake CuPy. Its `calls` counts allocations, launches, copies and waits."""
-    cupy = FakeCupy(sanitizer)
-    with mock.patch.object(device, "_import_cupy", return_value=cupy):
-        gpu = _Gpu(index)
+def emulated_gpu(cupy):
+    """Return the real `Gpu` over a fake CuPy, whose `calls` it shares."""
+    gpu = Gpu(cupy, 0)
     gpu.ort_device, gpu.calls = "cpu", cupy.calls
     return gpu
-
-
-_Gpu = device.Gpu  # taken now, so that a test may put `emulated_gpu` in its place

@@ -1,26 +1,67 @@
 import shutil
+from functools import partial
 
 import pytest
 
-from detpost.gpu.device import Gpu, present
-from tests.emulator.fake_cupy import emulated_gpu
+from detpost.detector import tensors
+from detpost.gpu import driver
+from detpost.gpu.device import Gpu, open_gpu
+from detpost.ops import card
+from tests.emulator.fake_cupy import FakeCupy, emulated_gpu
+from tests.emulator.fake_provider import FakeCudaSession
+
+EMULATED_AND_REAL = [pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("card", marks=pytest.mark.gpu)]
+
+
+def _forget_open_gpus():
+    card._opened.cache_clear()
+    tensors._on_card.cache_clear()
 
 
 @pytest.fixture
-def emulator():
-    """A `Gpu` on the emulator, for tests that read its `calls`. Mark them `emulated`."""
+def fake_cupy(monkeypatch):
+    """Put the emulator in CuPy's place, with two GPUs. Mark the test `emulated`."""
     if not shutil.which("g++"):
         pytest.skip("the kernel emulator needs g++")
-    return emulated_gpu()
+    cupy = FakeCupy()
+    monkeypatch.setattr("detpost.gpu.device._import_cupy", lambda: cupy)
+    monkeypatch.setattr(Gpu, "ort_device", "cpu")
+    monkeypatch.setattr(driver, "current_gpu", cupy.cuda.runtime.getDevice)
+    monkeypatch.setattr(driver, "bind_thread", lambda index: None)
+    _forget_open_gpus()
+    yield cupy
+    _forget_open_gpus()
 
 
-@pytest.fixture(
-    params=[pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("card", marks=pytest.mark.gpu)]
-)
+@pytest.fixture
+def emulator(fake_cupy):
+    """A `Gpu` on the emulator, for tests that read its `calls`."""
+    return emulated_gpu(fake_cupy)
+
+
+@pytest.fixture
+def emulated_card(fake_cupy, monkeypatch):
+    """Let `device="cuda"` work on the emulator."""
+    monkeypatch.setattr(driver, "present", lambda: True)
+    monkeypatch.setattr("detpost.runtime.session._open_on_cuda", partial(FakeCudaSession, fake_cupy))
+    return fake_cupy
+
+
+@pytest.fixture(params=EMULATED_AND_REAL)
 def gpu(request):
-    """A `Gpu`: once on the emulator, once on a card."""
+    """A `Gpu`: once on the emulator, once on the real CuPy."""
     if request.param == "emulated":
         return request.getfixturevalue("emulator")
-    if not present():
-        pytest.skip("no NVIDIA card")
-    return Gpu()
+    if not driver.present():
+        pytest.skip("no NVIDIA GPU")
+    return open_gpu()
+
+
+@pytest.fixture(params=EMULATED_AND_REAL)
+def any_card(request):
+    """Let `device="cuda"` work: once on the emulator, once on the real CUDA provider."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulated_card")
+    elif not driver.present():
+        pytest.skip("no NVIDIA GPU")
+    return request.param

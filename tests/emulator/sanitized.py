@@ -17,7 +17,7 @@ from tests import reference
 from tests.cases import random_case
 from tests.emulator import build, inputs
 from tests.emulator.crowds import crowd
-from tests.emulator.fake_cupy import emulated_gpu
+from tests.emulator.fake_cupy import FakeCupy, emulated_gpu
 from tests.emulator.transfer import on_device
 from tests.ops.reference import Side, check_every_kernel
 
@@ -55,7 +55,7 @@ def _main(sanitizer, *replacement):
     if replacement:
         source = Program.source
         Program.source = lambda program: source(program).replace(*replacement)
-    gpu = emulated_gpu(sanitizer=sanitizer)
+    gpu = emulated_gpu(FakeCupy(sanitizer))
     for candidates, selection in _cases(sanitizer):
         # A new selector has buffers without room to spare.
         kept = CudaSelector(gpu).select(on_device(gpu, candidates), selection)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from detpost.errors import DeviceError
-from detpost.gpu import device
+from detpost.gpu import device, driver
 from detpost.post.cuda_job import JOB, PROGRAMS
-from tests.emulator.fake_cupy import emulated_gpu
 from tests.emulator.transfer import to_device, to_host
 
 PROGRAM = PROGRAMS[np.dtype(np.float32)]
@@ -35,21 +34,22 @@ def test_empty_arrays_and_memory_figures(gpu):
     assert 0 < free <= total
 
 
-def test_a_card_that_is_not_there_is_named():
-    with pytest.raises(DeviceError, match="no CUDA card 3: found 1"):
-        emulated_gpu(3)
+@pytest.mark.emulated
+def test_a_gpu_that_is_not_there_is_named(fake_cupy):
+    with pytest.raises(DeviceError, match="no GPU 3: found 2"):
+        device.open_gpu(3)
 
 
 def test_missing_cupy_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(DeviceError, match=r"CuPy is not installed.*detpost doctor"):
-        device.Gpu()
+        device.open_gpu()
 
 
 def test_real_cupy_without_a_driver_gives_the_reason():
-    if device.present():
+    if driver.present():
         pytest.skip("this machine has a card")
-    done = subprocess.run([sys.executable, "-c", "from detpost.gpu.device import Gpu; Gpu()"], capture_output=True)
+    done = subprocess.run([sys.executable, "-c", "from detpost.gpu.device import *; open_gpu()"], capture_output=True)
     last_line = done.stderr.decode().splitlines()[-1]
     if "CuPy is not installed" in last_line:
         pytest.skip("CuPy is not installed")
@@ -58,12 +58,12 @@ def test_real_cupy_without_a_driver_gives_the_reason():
 
 @pytest.mark.parametrize(("status", "expected"), [(0, True), (100, False), (34, False), (803, True)])
 def test_present_asks_the_driver(monkeypatch, status, expected):
-    monkeypatch.setattr(device.ctypes, "CDLL", lambda name: SimpleNamespace(cuInit=lambda flags: status))
-    assert device.present() is expected
+    monkeypatch.setattr(driver, "_library", lambda: SimpleNamespace(cuInit=lambda flags: status))
+    assert driver.present() is expected
 
 
 def test_probing_is_quiet_and_leaves_cupy_alone():
-    code = "import sys, detpost.post.cuda, detpost.gpu.device as d; d.present(); print('cupy' in sys.modules)"
+    code = "import sys, detpost.post.cuda, detpost.gpu.driver as d; d.present(); print('cupy' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")
 

@@ -1,29 +1,26 @@
 import pytest
 
-from detpost.gpu.device import Gpu, present
-from detpost.ops import card
+from detpost.gpu import driver
+from detpost.gpu.device import open_gpu
+from tests.emulator.fixtures import EMULATED_AND_REAL
 from tests.ops.reference import Side
 
 
 @pytest.fixture
-def on_card(gpu, monkeypatch):
-    monkeypatch.setattr(card, "_opened", lambda index: gpu)
+def on_card(gpu):
     return Side(gpu)
 
 
 @pytest.fixture
-def emulated(emulator, monkeypatch):
-    monkeypatch.setattr(card, "_opened", lambda index: emulator)
+def emulated(emulator):
     return Side(emulator)
 
 
-@pytest.fixture(
-    params=["numpy", pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("card", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=["numpy", *EMULATED_AND_REAL])
 def side(request):
     """Where the operations run: NumPy, and both sides of the `gpu` fixture."""
     if request.param == "emulated":
         return request.getfixturevalue("emulated")
-    if request.param == "card" and not present():
-        pytest.skip("no NVIDIA card")
-    return Side(Gpu() if request.param == "card" else None)
+    if request.param == "card" and not driver.present():
+        pytest.skip("no NVIDIA GPU")
+    return Side(open_gpu() if request.param == "card" else None)

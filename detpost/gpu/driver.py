@@ -1,15 +1,17 @@
-"""What NVIDIA's driver says about itself and its cards. It is asked directly, since CuPy may be what is missing."""
+"""NVIDIA's driver, asked directly: CuPy may be missing, and importing it takes a second."""
 
 import ctypes
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from detpost.errors import DeviceError
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_NO_DEVICE, _STUB_LIBRARY = 100, 34
+_NO_DEVICE = 100
+_STUB_LIBRARY = 34  # a toolkit without a driver
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
@@ -28,10 +30,39 @@ class Driver:
     error: str | None = None
 
 
-def ask_driver() -> Driver | None:
+@cache
+def _library() -> Any:
     try:
-        library = ctypes.CDLL(_LIBRARY)
+        return ctypes.CDLL(_LIBRARY)
     except OSError:
+        return None
+
+
+def present() -> bool:
+    """Tell whether there is a driver with a GPU. A broken driver counts, so that its fault gets reported."""
+    library = _library()
+    return library is not None and library.cuInit(0) not in (_NO_DEVICE, _STUB_LIBRARY)
+
+
+def current_gpu() -> int:
+    """Return the calling thread's current GPU, without opening a context. A thread that has none is on GPU 0."""
+    library, context, index = _library(), ctypes.c_void_p(), ctypes.c_int()
+    if library is not None and not library.cuCtxGetCurrent(ctypes.pointer(context)) and context:
+        library.cuCtxGetDevice(ctypes.pointer(index))
+    return index.value
+
+
+def bind_thread(index: int) -> None:
+    """Make a GPU current on the calling thread for good. A failure shows in the work that follows."""
+    if (library := _library()) is not None:
+        context = ctypes.c_void_p()
+        with suppress(DeviceError):
+            _call(library, "cuDevicePrimaryCtxRetain", ctypes.pointer(context), _number(library, "cuDeviceGet", index))
+            _call(library, "cuCtxPushCurrent_v2", context)
+
+
+def ask_driver() -> Driver | None:
+    if (library := _library()) is None:
         return None
     status = library.cuInit(0)
     if status == _STUB_LIBRARY:

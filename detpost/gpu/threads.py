@@ -1,0 +1,101 @@
+"""Run work on a given GPU without touching the calling thread's current device.
+
+The current device belongs to a thread. ONNX Runtime changes it and never changes it back, and changing it back to
+GPU 0 would open a context there. So work for any GPU but the thread's current one goes to a thread of that GPU.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from detpost.gpu import driver
+
+
+class GpuResource:
+    """An object that belongs to one GPU, or with None to the CPU. Its attributes are destroyed there too."""
+
+    gpu_index: int | None
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or (index := vars(self).get("gpu_index")) is None or _is_current(index):
+            return
+        # Not the pool: the garbage collector may have stopped this thread inside one of the pool's locks.
+        with suppress(RuntimeError):
+            thread = threading.Thread(target=_discard, args=(index, vars(self)))
+            thread.start()
+            thread.join()
+
+
+_Owner = TypeVar("_Owner", bound=GpuResource)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_MOST_THREADS = 1024  # a thread is started only when none is idle
+_thread = threading.local()
+
+
+def run_on(index: int | None, work: Callable[[], _Result]) -> _Result:
+    """Return `work()`, called where that GPU is current. None stands for the CPU."""
+    if index is None or _is_current(index):
+        return work()
+    # Through lists, since a future would keep a failed attempt, and its GPU memory, alive for a moment longer.
+    waiting, results, errors = [work], [], []
+
+    def attempt() -> None:
+        try:
+            results.append(waiting.pop()())
+        except BaseException as error:
+            errors.append(error)
+
+    try:
+        finished = _threads(index).submit(attempt)
+    except RuntimeError:  # the interpreter is exiting
+        return work()
+    try:
+        finished.result()
+    except KeyboardInterrupt:
+        finished.result()  # the caller's clean-up must not run beside the work
+        raise
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def on_own_gpu(
+    method: Callable[Concatenate[_Owner, _Arguments], _Result],
+) -> Callable[Concatenate[_Owner, _Arguments], _Result]:
+    """Make a method run on its object's `gpu_index`."""
+
+    @wraps(method)
+    def moved(owner: _Owner, /, *arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        return run_on(owner.gpu_index, partial(method, owner, *arguments, **keywords))
+
+    return moved
+
+
+def _discard(index: int, attributes: dict[str, Any]) -> None:
+    _adopt(index)
+    attributes.clear()
+
+
+def _is_current(index: int) -> bool:
+    return getattr(_thread, "gpu", None) == index or driver.current_gpu() == index
+
+
+def _adopt(index: int) -> None:
+    _thread.gpu = index
+    driver.bind_thread(index)
+
+
+@cache
+def _threads(index: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_THREADS, f"detpost-cuda:{index}", _adopt, (index,))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_threads.cache_clear)
