@@ -233,3 +233,23 @@ def test_a_few_swaps_in_all_directions_stay_harmless(diff):
 def test_a_side_on_which_every_image_failed_differs(diff):
     done = diff([record(box())], [{"image": "a.jpg", "error": "unreadable"}], "--html", "page.html")
     assert (done.status, done.json["images"], done.json["problem_count"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("in_a", "in_b", "kind"),
+    [
+        ({}, {}, "swapped"),
+        ({"settings": {"top_k": 5}}, {"settings": {"top_k": 1}}, "swapped"),
+        ({"settings": {"iou": 0.45}}, {"settings": {"iou": 0.6}}, "moved"),
+        ({"card": {"input": {"resize": "letterbox"}}}, {"card": {"input": {"resize": "stretch"}}}, "moved"),
+        ({"card": {"output": {"nms": False}}}, {"card": {"output": {"nms": False}}}, "moved"),
+        (*[{"card": {"output": {"nms": False}}, "baked": {"nms": True}}] * 2, "swapped"),
+    ],
+)
+def test_nms_is_blamed_only_where_it_runs_and_the_settings_agree(cli, tmp_path, in_a, in_b, kind):
+    for name, header, found in ("A", in_a, box()), ("B", in_b, box([106, 95, 204, 310], 0.89)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "detections.jsonl").write_text(json.dumps(record(found)))
+        (tmp_path / name / "run.json").write_text(json.dumps({"format": 1, **header}))
+    result = json.loads(cli("diff", "A", "B", "--json").out)
+    assert [name for name in KINDS if result[name]] == [kind]

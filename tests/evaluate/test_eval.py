@@ -199,3 +199,16 @@ def test_figures_that_need_unrecorded_boxes_come_with_a_warning(cli, files, tmp_
     records = tmp_path / "run/detections.jsonl"
     records.write_text(json.dumps(json.loads(records.read_text()) | {"capped": True}))
     assert "cut boxes off in 1 image" in cli("eval", "run", "--truth", "truth.json").err
+
+
+@pytest.mark.parametrize(("right", "hits"), [(25, 1), (24.9, 0)])
+def test_an_overlap_of_exactly_a_half_is_a_hit(cli, files, right, hits):
+    files([(HERE, 1, 0)], run=[box([0, 0, right, 50], "cat", 0.9)])
+    result = scores(cli, "run", "--truth", "truth.json")
+    assert (result["counts"]["tp"], round(result["coco"]["AP50"]), result["top_k"]["1"]) == (hits, hits, hits or None)
+
+
+@pytest.mark.parametrize(("left", "false"), [(25, 0), (25.1, 1)])
+def test_a_box_that_a_crowd_covers_by_exactly_a_half_is_ignored(cli, files, left, false):
+    files([(HERE, 1, 1), (AWAY, 1, 0)], run=[box([left, 0, left + 50, 10], "cat", 0.9)])
+    assert scores(cli, "run", "--truth", "truth.json")["counts"]["fp"] == false
