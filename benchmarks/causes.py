@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from detpost.diff.compare import compare
-from detpost.formats.results import from_run
-from detpost.formats.run import read_run
+from detpost.runs.results import from_run
+from detpost.runs.run import read_run
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.diff import injection

@@ -12,7 +12,7 @@ import numpy as np
 from timing import interleaved, ratio
 
 from detpost.core.ort import onnxruntime
-from detpost.model.default import default_model_path
+from detpost.model.detr.download import default_model_path
 
 
 def export(path):

@@ -7,7 +7,7 @@ import supervision
 from timing import interleaved, ratio
 
 from detpost import Detections
-from detpost.media.draw import draw
+from detpost.drawing.draw import draw
 from detpost.model.catalog import label_list
 
 BOXES, SCENES, ROUNDS = 100, 20, 9

@@ -21,11 +21,11 @@ from timing import interleaved, ratio  # noqa: E402
 
 import detpost  # noqa: E402
 from detpost.core.candidates import Candidates, Selection  # noqa: E402
-from detpost.detector.selftest import difference  # noqa: E402
+from detpost.detector.cuda.selftest import difference
 from detpost.errors import DetpostError  # noqa: E402
 from detpost.gpu import device, driver  # noqa: E402
-from detpost.post import cpu  # noqa: E402
-from detpost.post.cuda import CudaSelector  # noqa: E402
+from detpost.post.cpu.select import select_on_cpu
+from detpost.post.cuda.select import CudaSelector
 
 BATCHES, CONFS = (1, 8, 32), (0.25, 0.001)
 TARGET_RATIOS = {1: 3, 32: 10}  # times as fast as torchvision, on an H100
@@ -92,7 +92,7 @@ def candidates_in(raw):
 def through_numpy(gpu, on_card, pinned, selection):
     gpu.download(pinned, on_card)
     gpu.wait()
-    return cpu.select(candidates_in(pinned), selection)
+    return select_on_cpu(candidates_in(pinned), selection)
 
 
 def through_torchvision(raw, selection):
@@ -212,7 +212,7 @@ def post_processing(gpu, arguments):
 
 
 def end_to_end(gpu, arguments):
-    from detpost.detector.doctor import inference_error
+    from detpost.jobs.doctor.facts import inference_error
 
     if reason := inference_error(gpu.gpu_index):
         print(f"skipped, since ONNX Runtime has no working CUDA provider: {reason}")

@@ -86,7 +86,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=["one", "folder", "postprocess", "drawing"])
     arguments = parser.parse_args()
 
-    from detpost.jobs.sources import collect
+    from detpost.runs.sources import collect
 
     photos = [path for _, path in collect([arguments.folder]).items()]
     with tempfile.TemporaryDirectory() as scratch:

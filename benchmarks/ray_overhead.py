@@ -14,9 +14,9 @@ import cv2
 import numpy as np
 
 from detpost.detector.api import Detector
-from detpost.jobs.journal import Entry, Journal
-from detpost.jobs.sources import collect
-from detpost.jobs.stages import Task, process
+from detpost.jobs.detect.stages import Task, process
+from detpost.runs.journal import Entry, Journal
+from detpost.runs.sources import collect
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.graphs import brightness_model

@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from detpost.core.detections import Detections as Detections
     from detpost.core.record import Record as Record
     from detpost.detector.api import Detector as Detector
-    from detpost.detector.tensors import postprocess as postprocess
+    from detpost.detector.postprocess import postprocess as postprocess
     from detpost.errors import DetpostError as DetpostError
-    from detpost.formats.run import Run as Run
-    from detpost.formats.run import read_run as read_run
+    from detpost.runs.run import Run as Run
+    from detpost.runs.run import read_run as read_run
 
 __version__ = "0.1.0"
 
@@ -20,9 +20,9 @@ _HOMES = {
     "Detector": "detpost.detector.api",
     "DetpostError": "detpost.errors",
     "Record": "detpost.core.record",
-    "Run": "detpost.formats.run",
-    "read_run": "detpost.formats.run",
-    "postprocess": "detpost.detector.tensors",
+    "Run": "detpost.runs.run",
+    "read_run": "detpost.runs.run",
+    "postprocess": "detpost.detector.postprocess",
 }
 __all__ = ["Detections", "Detector", "DetpostError", "Record", "Run", "postprocess", "read_run"]
 

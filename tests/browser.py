@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from detpost.media.pages import source_hash
+from detpost.pages.build import source_hash
 
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "

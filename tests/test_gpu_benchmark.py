@@ -10,7 +10,7 @@ import pytest
 
 from detpost.core.candidates import Selection
 from detpost.errors import DetpostError
-from detpost.post import cpu
+from detpost.post.cpu.select import select_on_cpu
 from tests import graphs
 
 
@@ -39,7 +39,7 @@ def test_without_a_card_it_says_so(bench, monkeypatch):
 
 @pytest.mark.emulated
 def test_with_only_the_cpu_build_it_times_the_kernels_and_skips_the_rest(bench, events, monkeypatch, capsys):
-    monkeypatch.setattr("detpost.detector.doctor.inference_error", lambda card: "the CPU build")
+    monkeypatch.setattr("detpost.jobs.doctor.facts.inference_error", lambda card: "the CPU build")
     bench.main(["--rounds", "1"])
     out = capsys.readouterr().out
     assert out.startswith("Emulated GPU") and "synthetic" in out and "no working CUDA provider: the CPU build" in out
@@ -64,7 +64,7 @@ def test_ratio_targets(bench, batch, slower, said):
 
 
 def test_results_that_disagree_are_not_timed(bench):
-    kept = cpu.select(bench.candidates_in(bench.synthetic_output(np.random.default_rng(0))[None]), Selection())
+    kept = select_on_cpu(bench.candidates_in(bench.synthetic_output(np.random.default_rng(0))[None]), Selection())
     table = np.column_stack([kept[0].boxes, kept[0].scores[:, 0], kept[0].class_ids[:, 0]])
     results = {"detpost": kept, "copy + NumPy": kept, "torchvision": [table]}
     bench.check_agreement(results)

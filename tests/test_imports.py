@@ -8,8 +8,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "detpost"
 ORDER = (
-    "errors < settings < core < gpu < ops < model, post, runtime, media, formats "
-    "< detector, diff, evaluate < jobs < cli"
+    "errors < settings < core < gpu < ops, graph < model, post, runtime, media < drawing, pages < runs "
+    "< formats, detector < evaluation < diff < jobs < cli"
 )
 STEPS = {layer: step for step, layers in enumerate(ORDER.split(" < ")) for layer in layers.split(", ")}
 # The starts of the names of the modules that may import each library.
@@ -17,7 +17,7 @@ HOMES = {
     "onnxruntime": ("detpost.core.ort",),
     "cupy": ("detpost.gpu.device",),
     "cupyx": ("detpost.gpu.device",),
-    "ray": ("detpost.jobs.ray_",),
+    "ray": ("detpost.jobs.ray.",),
     "av": ("detpost.media.video", "detpost.media.mp4"),
 }
 
@@ -63,13 +63,13 @@ def test_every_module_keeps_the_order():
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("detpost.core.boxes", "from detpost.ops.greedy import suppress"),
-        ("detpost.diff.align", "def late():\n    from detpost import evaluate"),
-        ("detpost.post.cpu", "from ..model import card"),
-        ("detpost.jobs.annotate", "from detpost import Detector"),
+        ("detpost.core.boxes", "from detpost.ops.cpu_nms import suppress"),
+        ("detpost.diff.align", "def late():\n    from detpost import jobs"),
+        ("detpost.post.cpu.select", "from ...model import card"),
+        ("detpost.jobs.detect.job", "from detpost import Detector"),
         ("detpost.runtime.session", "import onnxruntime.capi"),
-        ("detpost.post.cuda", "importlib.import_module('cupy')"),
-        ("detpost.jobs.annotate", "from ray.util import ActorPool"),
+        ("detpost.post.cuda.select", "importlib.import_module('cupy')"),
+        ("detpost.jobs.detect.job", "from ray.util import ActorPool"),
         ("detpost.media.images", "import av"),
         ("detpost.extras.thing", ""),
     ],

@@ -10,7 +10,7 @@ import pytest
 
 from detpost import Detector
 from detpost.core.bands import read_bands
-from detpost.formats.run import read_run
+from detpost.runs.run import read_run
 from tests import graphs
 
 STORED = Path(__file__).parent / "fixtures" / "format1"

@@ -74,7 +74,7 @@ def wants_colour() -> bool:
 def save(path: Path, text: str, inputs: Iterable[Path]) -> None:
     """Write a file that the user asked for, unless that would replace what was read."""
     from detpost.core.files import write_atomically
-    from detpost.formats.run import HEADER, RECORDS, REPORT
+    from detpost.runs.run import HEADER, RECORDS, REPORT
 
     read = (file for one in inputs for file in (one, one / HEADER, one / RECORDS, one / REPORT))
     if path.exists() and any(file.exists() and path.samefile(file) for file in read):

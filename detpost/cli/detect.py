@@ -55,10 +55,10 @@ def detect(
     """
     from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
-    from detpost.jobs.sources import MEDIA_SUFFIXES, collect
-    from detpost.jobs.tally import Tally
-    from detpost.jobs.workers import inferences_at_once, threads_for
+    from detpost.jobs.detect.workers import inferences_at_once, threads_for
     from detpost.media.video import is_video
+    from detpost.runs.sources import MEDIA_SUFFIXES, collect
+    from detpost.runs.tally import Tally
 
     _refuse_slips(sources, out)
     style = options.take_style(settings)
@@ -69,12 +69,12 @@ def detect(
     pictures = None if settings["tile"] or any(map(is_video, found.keys)) else len(found)
     settings["workers"] = asked or inferences_at_once(pictures, settings["memory_limit"] is not None)
     if ray is not None:
-        from detpost.jobs.ray_detector import RayDetector
+        from detpost.jobs.ray.detector import RayDetector
     # ONNX Runtime loads a model without Python's lock, so the rest of the job can be imported meanwhile.
-    Thread(target=import_module, args=["detpost.jobs.annotate"]).start()
+    Thread(target=import_module, args=["detpost.jobs.detect.job"]).start()
     address = None if ray == options.BARE else ray
     with Detector(model, **settings) if ray is None else RayDetector(address, model, asked, **settings) as detector:
-        from detpost.jobs.annotate import Job, annotate
+        from detpost.jobs.detect.job import Job, annotate
 
         threads = threads_for(detector, asked)
         job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit, every=every)
@@ -95,7 +95,7 @@ def detect(
 
 def _refuse_slips(sources: tuple[str, ...], out: Path | None) -> None:
     """Stop command lines that would otherwise do something, but not what was meant."""
-    from detpost.jobs.sources import MEDIA_SUFFIXES
+    from detpost.runs.sources import MEDIA_SUFFIXES
 
     commands = getattr(click.get_current_context().find_root().command, "commands", ())
     for word in sources:

@@ -66,7 +66,7 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, html: Pa
     checks, most = check_gates(comparison, gates), None if more["list_all"] else _LISTED_IMAGES
     warnings, judged, against_truth = comparison.warnings, {}, []
     if more["truth"] is not None:
-        from detpost.jobs import fixes
+        from detpost.diff import fixes
 
         truth = options.read_ground_truth(more["truth"], more["images"], more["truth_names"])
         changes, joining = fixes.judge_changes(comparison, truth)
@@ -92,7 +92,7 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, html: Pa
 
 
 def _two_paths(sides: tuple[Path, ...]) -> tuple[Path, ...]:
-    from detpost.formats.run import RECORDS, numbered_runs
+    from detpost.runs.run import RECORDS, numbered_runs
 
     paths = sides or tuple(run for run in numbered_runs() if (run / RECORDS).exists())[-2:]
     if len(paths) != 2:

@@ -8,7 +8,7 @@ import click
 from detpost.cli import console, options
 
 if TYPE_CHECKING:
-    from detpost.detector.doctor import Facts
+    from detpost.jobs.doctor.facts import Facts
 
 
 @click.command(cls=options.GroupedCommand, short_help="Check the installation and the GPU.")
@@ -28,8 +28,8 @@ def doctor(as_json: bool) -> int:
     from dataclasses import asdict
 
     from detpost.core.text import escape
-    from detpost.detector.doctor import gather
-    from detpost.detector.doctor_faults import faults_of
+    from detpost.jobs.doctor.facts import gather
+    from detpost.jobs.doctor.faults import faults_of
 
     facts = gather()
     faults = faults_of(facts)

@@ -33,11 +33,11 @@ def draw(
       detpost draw runs/1 --classes person --crops -o people
     """
     from detpost.core.labels import class_ids_for
-    from detpost.formats.run import read_run
-    from detpost.jobs.redraw import Redraw, redraw
-    from detpost.jobs.sources import Sources
-    from detpost.jobs.tally import Tally
+    from detpost.jobs.draw import Redraw, redraw
     from detpost.media.video import INSTALL, has_pyav
+    from detpost.runs.run import read_run
+    from detpost.runs.sources import Sources
+    from detpost.runs.tally import Tally
 
     check_fraction("conf", conf)
     style, run = options.take_style(more), read_run(run_path)

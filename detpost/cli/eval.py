@@ -34,7 +34,8 @@ def evaluate(run: Path, truth: Path, as_json: bool, html: Path | None, save_band
       detpost eval runs/1 --truth instances.json
       detpost eval runs/1 --truth data.yaml --html eval.html --min-ap 0.35
     """
-    from detpost.evaluate import bands, evaluation, text
+    from detpost.evaluation import bands, text
+    from detpost.evaluation import evaluate as evaluation
 
     for name in ("conf", "min_ap"):
         check_fraction(name, more[name])
@@ -46,7 +47,7 @@ def evaluate(run: Path, truth: Path, as_json: bool, html: Path | None, save_band
     for warning in scored.joined.warnings:
         console.note(f"warning: {warning}")
     if html is not None:
-        from detpost.evaluate.page import page
+        from detpost.evaluation.page import page
 
         console.save(
             html, page(scored, images if images and images.is_dir() else None, study.lines()), inputs=(run, truth)

@@ -31,8 +31,8 @@ def export(run: Path, **choices: Any) -> int:
       detpost export runs/1 --to coco -o results.json --truth instances_val2017.json
     """
     from detpost.core.text import counted
-    from detpost.formats.run import read_run
-    from detpost.jobs import export as exporting
+    from detpost.jobs.export import job as exporting
+    from detpost.runs.run import read_run
 
     job = exporting.Export(**choices)
     done = exporting.export(read_run(run), job)

@@ -75,8 +75,8 @@ def inspect(
 
 
 def _without_model(as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
-    from detpost.jobs import inspection
-    from detpost.jobs.card_text import family_card
+    from detpost.jobs.inspect import job as inspection
+    from detpost.jobs.inspect.card_text import family_card
 
     given = [key for key, value in settings.items() if value is not None and key != "device"]
     if as_card and given == ["layout"]:
@@ -90,8 +90,8 @@ def _without_model(as_card: bool, as_json: bool, settings: dict[str, Any]) -> No
 
 def _describe(model: str, as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
     from detpost.detector.api import Detector
-    from detpost.jobs import inspection
-    from detpost.jobs.card_text import model_card
+    from detpost.jobs.inspect import job as inspection
+    from detpost.jobs.inspect.card_text import model_card
     from detpost.model.sources import find_model
 
     source = find_model(model)
@@ -113,9 +113,10 @@ def _try(model: str, pictures: tuple[str, ...], like: Path | None, as_json: bool
     from tqdm import tqdm
 
     from detpost.detector.api import Detector
-    from detpost.formats.run import read_run
-    from detpost.jobs import inspection, trials
-    from detpost.jobs.sources import collect
+    from detpost.jobs.inspect import job as inspection
+    from detpost.jobs.inspect import trials
+    from detpost.runs.run import read_run
+    from detpost.runs.sources import collect
 
     paths, references = [path for _, path in collect(pictures).items()], None
     if like is not None:

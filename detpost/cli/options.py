@@ -179,20 +179,20 @@ def read_class_names(names: str | None) -> Any:
 
 
 def read_foreign(path: Path, images: Path | None, names: str | None) -> Any:
-    from detpost.jobs.results import load_results
+    from detpost.formats.load import load_results
 
     return load_results(path, images=images, names=read_class_names(names))
 
 
 def read_ground_truth(path: Path, images: Path | None, names: str | None) -> Any:
-    from detpost.jobs.results import load_truth
+    from detpost.formats.load import load_truth
 
     return load_truth(path, images=images, names=read_class_names(names))
 
 
 def take_style(options: dict[str, Any]) -> Any:
     """Remove the drawing options from a command's keywords, and return them as a checked Style."""
-    from detpost.media.draw import Style, check_style
+    from detpost.drawing.draw import Style, check_style
 
     taken = (options.pop(name) for name in ("line_width", "font_size", "font"))
     chosen = Style(*taken, captions=not options.pop("no_captions"), scores=not options.pop("no_scores"))  # type: ignore[misc]

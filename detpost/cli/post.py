@@ -56,8 +56,8 @@ def post(
       detpost post saved/ -m model.onnx --images photos/ -o port
       detpost post out.npy --layout yolov8 --size 1280x720
     """
-    from detpost.detector.replay import Replay
-    from detpost.jobs import post as job
+    from detpost.jobs.post import job
+    from detpost.jobs.post.replay import Replay
 
     if bool(images) == (size is not None):
         raise UsageError("pass either the pictures with --images PATH... or their size with --size WxH")

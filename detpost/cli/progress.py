@@ -8,14 +8,14 @@ from detpost.cli import console
 
 if TYPE_CHECKING:
     from detpost.core.record import Record
-    from detpost.jobs.sources import Sources
+    from detpost.runs.sources import Sources
 
 _MOST_LISTED = 20
 
 
 def total_of(sources: "Sources", every: int) -> int | None:
     """Count pictures and frames, if a bar can be shown at all."""
-    from detpost.jobs.clips import expected_records
+    from detpost.jobs.detect.video import expected_records
 
     return expected_records(sources, every) if sys.stderr.isatty() else None
 
@@ -36,8 +36,8 @@ def with_bar(records: Iterable["Record"], total: int | None) -> Iterator["Record
 
 def show(records: Iterable["Record"], total: int | None, as_json: bool, stop_unread: bool) -> bool:
     """Print the report or the records. Return False if `stop_unread` ended the work because the reader left."""
-    from detpost.formats.records import record_line
-    from detpost.formats.report import report_block
+    from detpost.runs.records import record_line
+    from detpost.runs.report import report_block
 
     many = total is None or total > _MOST_LISTED
     on_screen = sys.stdout.isatty()

@@ -18,11 +18,11 @@ from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
 from detpost.detector.header import describe_settings, describe_versions
-from detpost.detector.loading import assumptions
-from detpost.detector.tensors import warn_of_losses
+from detpost.detector.postprocess import warn_of_losses
+from detpost.detector.probe import assumptions
 from detpost.errors import ImageError, UsageError
+from detpost.graph.baked import baked_thresholds, idle_options
 from detpost.media.images import read_image
-from detpost.model.baked import baked_thresholds, idle_options
 from detpost.model.card import Card, as_table
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer

@@ -10,9 +10,9 @@ from detpost.core.candidates import Selection
 from detpost.core.signature import Signature
 from detpost.errors import DeviceError
 from detpost.gpu.device import open_gpu
+from detpost.graph.footprint import footprint
 from detpost.model.card import Input
-from detpost.model.footprint import footprint
-from detpost.model.identify import Identity
+from detpost.model.identify.identify import Identity
 from detpost.runtime.memory import Shortage, Shortfall, free_host_memory, in_words
 from detpost.runtime.plan import Plan
 
@@ -51,7 +51,7 @@ def estimate(
         return Estimate(0, graph.activations * plan.lanes, graph.outputs * plan.lanes, graph.complete)
     own = int(np.prod(shapes[image.name])) * np.dtype(image.dtype).itemsize
     if identity is not None and plan.post_card == plan.card:
-        from detpost.detector.cuda_engine import own_bytes
+        from detpost.detector.cuda.engine import own_bytes
 
         own = own_bytes(image, size_wh, batch, identity.rows, identity.classes, selection)
     return Estimate(graph.weights, graph.activations, own + graph.outputs, graph.complete)

@@ -5,8 +5,8 @@ import logging
 from detpost.core.signature import Signature
 from detpost.errors import DeviceError
 from detpost.gpu import driver
-from detpost.model.graph import BATCH_WIDE, GraphFile
-from detpost.model.identify import Identity
+from detpost.graph.scan import BATCH_WIDE, GraphFile
+from detpost.model.identify.identify import Identity
 from detpost.runtime.plan import Plan
 from detpost.settings import Settings, parse_bytes, parse_device, usable_cores
 

@@ -15,12 +15,12 @@ from detpost.core.signature import Signature
 from detpost.detector import budget
 from detpost.detector.choices import batch_for, first_plan, may_leave_card, may_leave_kernels
 from detpost.detector.engine import Engine, Prepared, prepare
-from detpost.detector.loading import identity_of
-from detpost.detector.tensors import selection_for
+from detpost.detector.postprocess import selection_for
+from detpost.detector.probe import identity_of
 from detpost.errors import DeviceError, KernelError, OutOfMemory
 from detpost.gpu.device import Gpu, open_gpu
-from detpost.model.graph import RAGGED, describe_file
-from detpost.model.identify import Identity
+from detpost.graph.scan import RAGGED, describe_file
+from detpost.model.identify.identify import Identity
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in
 from detpost.runtime.plan import Plan, leaner
@@ -42,7 +42,7 @@ class Deployment:
         self.original = self.file = describe_file(source.path)
         self.path = source.path
         if settings.half:
-            from detpost.model.half import half_path
+            from detpost.graph.half import half_path
 
             self.path = half_path(source.path, self.original.sha256)
             self.file = describe_file(self.path)
@@ -165,7 +165,7 @@ class Deployment:
         card = self.identity.card
         engine = Engine(session, card)
         if self.gpu is not None:
-            from detpost.detector.cuda_engine import CudaEngine
+            from detpost.detector.cuda.engine import CudaEngine
 
             ragged = bool(self.file.operators & RAGGED) and self.identity.classes is None
             noted = partial(note_no_workspace, self.steps)
@@ -179,7 +179,7 @@ class Deployment:
     def _checked_gpu(self) -> Gpu | None:
         if self.plan.post_card is None:
             return None
-        from detpost.detector.selftest import ensure_checked
+        from detpost.detector.cuda.selftest import ensure_checked
 
         try:
             gpu = self.gpu or open_gpu(self.plan.post_card)

@@ -12,10 +12,10 @@ from detpost.core.placement import Placement
 from detpost.core.signature import Signature
 from detpost.errors import ModelError
 from detpost.model.card import Card, Input
+from detpost.model.identify.plausible import is_whole
 from detpost.model.layouts import read_candidates
-from detpost.model.plausible import is_whole
 from detpost.model.preprocess import extra_input, place, resized, write_input
-from detpost.post import cpu
+from detpost.post.cpu.select import select_on_cpu
 from detpost.runtime.session import Session
 
 
@@ -57,7 +57,7 @@ class Engine:
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         """Run pictures that share one input size."""
-        return cpu.select(self.host_candidates(self.run_on_host(batch), batch), selection)
+        return select_on_cpu(self.host_candidates(self.run_on_host(batch), batch), selection)
 
     def run_on_host(self, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
         return self.session.run(self.names, host_feeds(self.session.signature, self.card.input, batch))

@@ -11,7 +11,7 @@ from detpost.core.record import Record, all_labels
 from detpost.core.text import counted
 from detpost.diff.table import Table
 from detpost.errors import UsageError
-from detpost.formats.results import Results
+from detpost.runs.results import Results
 
 NOMINAL_SIDE = 1000  # stands in where neither side knows a picture's size
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from detpost.core.boxes import overlaps
 from detpost.core.detections import Floats, Ints
-from detpost.diff import chance
+from detpost.diff import swaps
 from detpost.diff.match import best_pairs
 from detpost.diff.table import Mask, Table, overlapping
 
@@ -118,11 +118,11 @@ def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
     take(best(near & same & steady & further), Kind.UNCHANGED if rules.flat_labels else Kind.SWAPPED)
     if rules.may_swap:
         # Another candidate has its own box and its own, similar score. With the very same score, the box itself moved.
-        rival = same & both & steady & (gap > 0) & ~chance.slid(a.boxes[i], b.boxes[j])
+        rival = same & both & steady & (gap > 0) & ~swaps.slid(a.boxes[i], b.boxes[j])
         far = best(rival & (iou > (rules.nms_iou or np.inf)))
         pairs, swapped = np.append(edges, far), np.append(moved & rival[edges], rival[far])
         if swapped.any():
-            swapped &= ~chance.systematic(a[i[pairs]], b[j[pairs]], swapped)
+            swapped &= ~swaps.systematic(a[i[pairs]], b[j[pairs]], swapped)
         kinds[swapped[: len(edges)]] = Kind.SWAPPED
         take(far[swapped[len(edges) :]], Kind.SWAPPED)
     edges, kinds = take(best(near & same & ~both & ~further), Kind.LOST)
@@ -131,7 +131,7 @@ def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
     edges, kinds = map(np.concatenate, zip(*taken, strict=True))
     lost, gained = np.flatnonzero(a_free & a_above), np.flatnonzero(b_free & b_above)
     narrow = _narrowly_kept(a, lost, a_above & ~a_free, rules), _narrowly_kept(b, gained, b_above & ~b_free, rules)
-    by_chance = not chance.one_sided(int(narrow[0].sum()), int(narrow[1].sum()))
+    by_chance = not swaps.one_sided(int(narrow[0].sum()), int(narrow[1].sum()))
     lone = [
         np.where(own & by_chance, Kind.SWAPPED, kind)
         for own, kind in zip(narrow, (Kind.LOST, Kind.GAINED), strict=True)

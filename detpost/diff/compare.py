@@ -7,14 +7,14 @@ import numpy as np
 
 from detpost.core.detections import Floats, Ints
 from detpost.core.text import counted
-from detpost.diff import settings
+from detpost.diff import header_changes
 from detpost.diff.align import NOMINAL_SIDE, Aligned, Problem, align
-from detpost.diff.causes import Cause, find_causes
+from detpost.diff.causes.faults import Scene
+from detpost.diff.causes.find import Cause, find_causes
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind, Outcome, Rules, classify
-from detpost.diff.faults import Scene
 from detpost.diff.table import Table
 from detpost.errors import UsageError
-from detpost.formats.results import Results
+from detpost.runs.results import Results
 from detpost.settings import parse_size
 
 _ENOUGH_TO_INFER = 30
@@ -27,7 +27,7 @@ class Comparison:
     aligned: Aligned
     rules: Rules
     outcome: Outcome
-    settings: list[settings.Difference]
+    settings: list[header_changes.Difference]
     causes: list[Cause]
     problems: list[Problem]
     notes: list[str]
@@ -67,7 +67,7 @@ class Comparison:
 
 def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = False) -> Comparison:
     """`rules` gives the tolerances, and a threshold if the sides' own are to be overruled."""
-    aligned, differences = align(a, b), settings.differences(a, b)
+    aligned, differences = align(a, b), header_changes.differences(a, b)
     notes, problems = list(aligned.notes), [*aligned.problems, *_size_problems(aligned)]
     if not aligned.pairs and not any(problem.differs for problem in problems):
         raise UsageError("every image failed on both sides, so there is nothing to compare")
@@ -101,15 +101,15 @@ def _size_problems(aligned: Aligned) -> list[Problem]:
 
 
 def _fitted_rules(
-    a: Results, b: Results, rules: Rules, aligned: Aligned, differences: list[settings.Difference]
+    a: Results, b: Results, rules: Rules, aligned: Aligned, differences: list[header_changes.Difference]
 ) -> Rules:
     longest = float(np.nanmax(aligned.sizes, initial=NOMINAL_SIDE))
     ious = {side.section("settings").get("iou") for side in (a, b) if side.header}
     without_nms = all(
-        settings.card_part(side, "output").get("nms") is False and not side.section("baked").get("nms")
+        header_changes.card_part(side, "output").get("nms") is False and not side.section("baked").get("nms")
         for side in (a, b)
     )
-    ours = all(settings.card_part(side, "output").get("nms") is not False for side in (a, b))
+    ours = all(header_changes.card_part(side, "output").get("nms") is not False for side in (a, b))
     iou = ious.pop() if len(ious) == 1 and ours else None
     return replace(
         rules,
@@ -152,7 +152,7 @@ def _threshold(a: Results, b: Results, aligned: Aligned, rules: Rules, notes: li
 
 
 def _input_sizes(a: Results, b: Results) -> list[tuple[int, int]]:
-    return [parse_size(size) for side in (a, b) if (size := settings.card_part(side, "input").get("size"))]
+    return [parse_size(size) for side in (a, b) if (size := header_changes.card_part(side, "input").get("size"))]
 
 
 def _turned_pictures(aligned: Aligned, outcome: Outcome) -> list[Cause]:
@@ -168,9 +168,11 @@ def _turned_pictures(aligned: Aligned, outcome: Outcome) -> list[Cause]:
     return []
 
 
-def _settings_cause(a: Results, b: Results, outcome: Outcome, differences: list[settings.Difference]) -> list[Cause]:
+def _settings_cause(
+    a: Results, b: Results, outcome: Outcome, differences: list[header_changes.Difference]
+) -> list[Cause]:
     changes, decisive = outcome.count(*SERIOUS), [one for one in differences if one.changes_boxes]
-    if not (changes and decisive and settings.same_model(a, b)):
+    if not (changes and decisive and header_changes.same_model(a, b)):
         return []
     what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"
     return [Cause("settings", what, "an option or a card differs between the two commands", None, changes)]

@@ -13,8 +13,8 @@ from detpost.diff.changes import Box, Change, ImageChanges
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
 from detpost.errors import ImageError
-from detpost.formats.report import box_line
-from detpost.media.pages import build_page, find_thumbnail, shown, within
+from detpost.pages.build import build_page, find_thumbnail, shown, within
+from detpost.runs.report import box_line
 
 MOST_IMAGES, MOST_BOXES, MOST_POINTS, MOST_CLASSES, MOST_PROBLEMS = 40, 300, 4_000, 500, 200
 _PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 800_000, 100_000

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from detpost.core.text import counted
-from detpost.diff.causes import Cause
+from detpost.diff.causes.find import Cause
 from detpost.diff.changes import by_class, duplicates, statistics
 from detpost.diff.classify import HARMLESS, SERIOUS
 from detpost.diff.compare import Comparison

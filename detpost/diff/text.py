@@ -9,7 +9,7 @@ from detpost.diff.changes import Box, Change, by_class, image_changes, ranked_im
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
 from detpost.diff.gates import Check
-from detpost.formats.report import box_line
+from detpost.runs.report import box_line
 
 _MOST_CLASSES, _MOST_LINES_AN_IMAGE = 15, 40
 

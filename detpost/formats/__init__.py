@@ -1,1 +1,1 @@
-"""Files that hold detections."""
+"""Other tools' files of detections and ground truth."""

@@ -13,8 +13,8 @@ import numpy as np
 from detpost.core.text import read_text
 from detpost.errors import FormatError
 from detpost.formats.coco import MAX_BYTES, Category, Id, Image, Index
-from detpost.formats.results import Results
-from detpost.formats.rows import ClassId, Finite, filled, numbered, reason_of, step_of, titled
+from detpost.runs.results import Results
+from detpost.runs.rows import ClassId, Finite, filled, numbered, reason_of, step_of, titled
 
 
 class _Entry(msgspec.Struct, gc=False):

@@ -11,8 +11,8 @@ import numpy as np
 from detpost.core.record import Record
 from detpost.core.text import counted, read_text
 from detpost.errors import FormatError
-from detpost.formats.results import Results
-from detpost.formats.rows import MAX_TEXT_BYTES, ClassId, Finite, filled, from_centres, numbered, reason_of, titled
+from detpost.runs.results import Results
+from detpost.runs.rows import MAX_TEXT_BYTES, ClassId, Finite, filled, from_centres, numbered, reason_of, titled
 
 _PROMPT = "Enter Image Path: "
 _HEADING = re.compile(r"(.+): Predicted in \S+ (?:milli-)?seconds\.?")

@@ -13,9 +13,9 @@ from detpost.core.labels import read_names
 from detpost.core.record import Record
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.results import Results
-from detpost.formats.rows import MAX_ID, filled, from_centres, step_of
 from detpost.formats.yolo import DATA, LABELS, NAMES
+from detpost.runs.results import Results
+from detpost.runs.rows import MAX_ID, filled, from_centres, step_of
 
 MAX_FILE_BYTES = 64 * 2**20
 _NAMES_FILES = (DATA, "data.yml", "dataset.yaml", NAMES, "*.names", "names.txt", "names", "_darknet.labels")

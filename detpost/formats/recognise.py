@@ -16,11 +16,11 @@ from detpost.errors import FormatError, UsageError
 from detpost.formats.coco import read_index
 from detpost.formats.read_coco import read_coco
 from detpost.formats.read_darknet import read_darknet_json, read_darknet_text
-from detpost.formats.read_report import read_report
 from detpost.formats.read_yolo import read_yolo
-from detpost.formats.results import Results, from_run
-from detpost.formats.rows import titled
-from detpost.formats.run import HEADER, RECORDS, read_run
+from detpost.runs.read_report import read_report
+from detpost.runs.results import Results, from_run
+from detpost.runs.rows import titled
+from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
 _KNOWN = "a run folder, detections.jsonl, report.txt, COCO results, a folder of YOLO files, or darknet's text or JSON"

@@ -11,9 +11,9 @@ from detpost.core.text import read_text
 from detpost.errors import FormatError
 from detpost.formats.coco import MAX_BYTES, Category, Id, Image
 from detpost.formats.read_coco import classes_of, plain_id
-from detpost.formats.rows import ClassId, Finite
 from detpost.formats.truth import Annotated, Truth
 from detpost.formats.truth_shapes import Notes, bounds, decoded
+from detpost.runs.rows import ClassId, Finite
 
 _WHAT = "a COCO annotation file"
 

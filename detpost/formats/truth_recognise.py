@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from detpost.errors import FormatError
+from detpost.formats.labelme import read_labelme
 from detpost.formats.recognise import head_of
 from detpost.formats.truth import Truth
 from detpost.formats.truth_coco import read_coco_truth
-from detpost.formats.truth_labelme import read_labelme
-from detpost.formats.truth_layouts import YAML_SUFFIXES, lists_pictures, settings_in
 from detpost.formats.truth_shapes import Notes, files_under
-from detpost.formats.truth_xml import read_cvat, read_voc
 from detpost.formats.truth_yolo import read_yolo_truth
+from detpost.formats.xml import read_cvat, read_voc
+from detpost.formats.yolo_dataset import YAML_SUFFIXES, lists_pictures, settings_in
 
 _COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from detpost.core.text import counted
 from detpost.errors import FormatError
-from detpost.formats.rows import MAX_NUMBER, numbered, reason_of
 from detpost.formats.truth import Annotated, Truth
+from detpost.runs.rows import MAX_NUMBER, numbered, reason_of
 
 Box: TypeAlias = tuple[float, float, float, float]
 _Document = TypeVar("_Document")

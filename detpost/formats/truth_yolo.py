@@ -8,10 +8,10 @@ import numpy as np
 
 from detpost.errors import FormatError
 from detpost.formats.read_yolo import read_table
-from detpost.formats.rows import from_centres
 from detpost.formats.truth import Annotated, Truth
-from detpost.formats.truth_layouts import find_layout
 from detpost.formats.truth_shapes import Notes
+from detpost.formats.yolo_dataset import find_layout
+from detpost.runs.rows import from_centres
 
 
 def read_yolo_truth(path: Path, suffixes: Collection[str]) -> Truth:

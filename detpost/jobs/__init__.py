@@ -1,1 +1,1 @@
-"""Work over many pictures."""
+"""The work of each command."""

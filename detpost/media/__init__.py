@@ -1,1 +1,1 @@
-"""Reading, drawing and writing pictures."""
+"""Reading and encoding images and videos."""

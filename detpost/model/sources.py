@@ -72,7 +72,7 @@ def _named_model(name: str, cards: tuple[Layer, ...]) -> ModelSource:
     if name.startswith(HUB_PREFIX):
         # A repository's own cards are never read: a card can name any file on this machine.
         return _with_configs(hub_model_path(name), name, cards)
-    from detpost.model.default import default_model_path
+    from detpost.model.detr.download import default_model_path
 
     return ModelSource(default_model_path(), name, (*known_layers(name), *cards))
 

@@ -8,7 +8,7 @@ import numpy as np
 from detpost.core.candidates import Array
 from detpost.errors import UsageError
 from detpost.gpu.device import Gpu
-from detpost.ops import card, host
+from detpost.ops import cpu, cuda
 from detpost.ops.arguments import arrays, expect_shape, whole
 
 
@@ -25,7 +25,7 @@ def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
         raise UsageError("expected scores of shape (..., classes), found ()")
     expect_shape("labels", labels, scores.shape[:-1], f"scores of shape {scores.shape}")
     k = min(k, scores.shape[-1])
-    return host.accuracy(scores, labels, k) if index is None else card.accuracy(card.callers(index), scores, labels, k)
+    return cpu.accuracy(scores, labels, k) if index is None else cuda.accuracy(cuda.callers(index), scores, labels, k)
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class PrecisionRecall:
         expect_shape("labels", labels, logits.shape, f"logits of shape {logits.shape}")
         expect_shape("ignore", ignore, logits.shape, f"logits of shape {logits.shape}")
         if index is None:
-            self._on_host += np.array(host.count(logits, labels, ignore), np.uint64)
+            self._on_host += np.array(cpu.count(logits, labels, ignore), np.uint64)
             return
-        gpu = card.callers(index)
+        gpu = cuda.callers(index)
         place = index, gpu.stream_ptr
         if place not in self._on_cards:
             self._on_cards[place] = gpu, gpu.zeros(4, np.uint64)
-        card.count(gpu, logits, labels, ignore, self._on_cards[place][1])
+        cuda.count(gpu, logits, labels, ignore, self._on_cards[place][1])
 
     def result(self) -> Counts:
         """Wait for the counts so far. Counting may go on afterwards."""
@@ -101,5 +101,5 @@ def quantile_loss(predicted: Any, target: Any, quantiles: Any) -> QuantileLoss:
     expect_shape("predicted", predicted, (*target.shape, levels.size), beside)
     dtype = np.result_type(predicted.dtype, target.dtype, np.float32)
     if index is None:
-        return QuantileLoss(*host.quantile_loss(predicted, target, levels, dtype))
-    return QuantileLoss(*card.quantile_loss(card.callers(index), predicted, target, levels, dtype))
+        return QuantileLoss(*cpu.quantile_loss(predicted, target, levels, dtype))
+    return QuantileLoss(*cuda.quantile_loss(cuda.callers(index), predicted, target, levels, dtype))

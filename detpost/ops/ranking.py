@@ -5,7 +5,7 @@ from typing import Any
 
 from detpost.core.candidates import Array
 from detpost.errors import UsageError
-from detpost.ops import card, host
+from detpost.ops import cpu, cuda
 from detpost.ops.arguments import arrays, expect_shape, whole
 
 
@@ -18,7 +18,7 @@ def argmax(x: Any, axis: int = -1) -> Array:
     if not x.shape[axis]:
         raise UsageError(f"expected x of a shape with 1 or more along axis {axis}, found {x.shape}: the axis is empty")
     axis %= x.ndim
-    return host.argmax(x, axis) if index is None else card.argmax(card.callers(index), x, axis)
+    return cpu.argmax(x, axis) if index is None else cuda.argmax(cuda.callers(index), x, axis)
 
 
 def top_k(x: Any, k: int) -> tuple[Array, Array]:
@@ -27,7 +27,7 @@ def top_k(x: Any, k: int) -> tuple[Array, Array]:
     k = whole("k", k, 0)
     if not x.ndim or x.shape[-1] < k:
         raise UsageError(f"expected x of shape (..., {k} or more) for k = {k}, found {x.shape}")
-    return host.top_k(x, k) if index is None else card.top_k(card.callers(index), x, k)
+    return cpu.top_k(x, k) if index is None else cuda.top_k(cuda.callers(index), x, k)
 
 
 def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
@@ -46,5 +46,5 @@ def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
     if not (isinstance(iou, Real) and 0 <= float(iou) <= 1):
         raise UsageError(f"expected iou from 0 to 1, found {iou!r}")
     if index is None:
-        return host.nms(boxes, scores, float(iou), class_ids)
-    return card.nms(card.callers(index), boxes, scores, float(iou), class_ids)
+        return cpu.nms(boxes, scores, float(iou), class_ids)
+    return cuda.nms(cuda.callers(index), boxes, scores, float(iou), class_ids)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from detpost.core.bands import Bands, read_bands
-from detpost.formats.records import parse_record, record_line
+from detpost.runs.records import parse_record, record_line
 from tests import graphs
 
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from detpost.detector import doctor
 from detpost.gpu.driver import CardFacts, Driver
-from detpost.model import default
+from detpost.jobs.doctor import facts as doctor
+from detpost.model.detr import download
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def test_a_machine_without_a_card_is_sound(cli, no_card):
 
 
 def test_the_default_model_is_seen_where_it_is_kept(cli, no_card, monkeypatch):
-    monkeypatch.setattr(default, "_build_once", lambda path: path.touch())
-    default.default_model_path()
+    monkeypatch.setattr(download, "_build_once", lambda path: path.touch())
+    download.default_model_path()
     assert json.loads(cli("doctor", "--json").out)["cache"]["has_default_model"] is True
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import detpost
 from detpost.errors import DeviceError, UsageError
-from detpost.ops.greedy import operator_model
+from detpost.ops.cpu_nms import operator_model
 from tests import graphs
 
 BOXES = [box for box, _, _ in graphs.PLANTED]

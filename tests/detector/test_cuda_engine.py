@@ -8,7 +8,7 @@ from onnx import helper
 
 import detpost
 from detpost.core.candidates import Selection
-from detpost.detector.cuda_engine import CudaEngine, own_bytes
+from detpost.detector.cuda.engine import CudaEngine, own_bytes
 from detpost.errors import KernelError
 from detpost.runtime.assignment import Assignment
 from detpost.runtime.binding import BoundRunner, Buffers

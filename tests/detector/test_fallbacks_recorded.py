@@ -5,7 +5,7 @@ import pytest
 
 import detpost
 from detpost.detector.engine import Engine
-from detpost.post.cuda import CudaSelector
+from detpost.post.cuda.select import CudaSelector
 from tests import graphs
 
 PICTURE = np.full((64, 64, 3), 200, np.uint8)

@@ -186,7 +186,7 @@ def test_a_failed_self_test_moves_post_processing_to_the_cpu(emulated_card, hung
     def differ(gpu):
         raise KernelError("the kernels differ")
 
-    monkeypatch.setattr("detpost.detector.selftest.check_kernels", differ)
+    monkeypatch.setattr("detpost.detector.cuda.selftest.check_kernels", differ)
     devices = detpost.Detector(hungry, device="cuda").describe()["devices"]
     assert (devices["device"], devices["post_device"]) == ("cuda:0", "cpu")
     assert "post-processing on the CPU: the kernels differ" in caplog.messages

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from detpost.detector import selftest
+from detpost.detector.cuda import selftest
 from detpost.errors import DeviceError, KernelError
 from detpost.gpu.kernels import Program
-from detpost.post import cpu
-from detpost.post.cuda import CudaSelector
+from detpost.post.cpu.select import select_on_cpu
+from detpost.post.cuda.select import CudaSelector
 
 
 def test_the_kernels_pass(gpu):
@@ -18,7 +18,7 @@ def test_the_kernels_pass(gpu):
 
 def test_every_case_keeps_boxes_and_drops_others():
     for name, candidates, selection in selftest._cases():
-        for kept in cpu.select(candidates, selection):
+        for kept in select_on_cpu(candidates, selection):
             assert 5 < len(kept.boxes) < candidates.scores.shape[1], name
 
 
@@ -85,6 +85,6 @@ def test_the_cases_reach_every_variant_of_the_kernels(gpu, monkeypatch):
 
 def test_the_operations_pass_and_a_wrong_integer_result_is_named(gpu, monkeypatch):
     selftest.check_operations(gpu)
-    monkeypatch.setattr(selftest.host, "argmax", lambda x, axis: x.argmax(axis) + (x.dtype == np.int16))
+    monkeypatch.setattr(selftest.cpu, "argmax", lambda x, axis: x.argmax(axis) + (x.dtype == np.int16))
     with pytest.raises(KernelError, match="argmax of int16"):
         selftest.check_operations(gpu)

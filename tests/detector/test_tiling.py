@@ -14,7 +14,7 @@ import detpost
 from detpost.core.candidates import Selection
 from detpost.core.detections import Detections
 from detpost.detector.tiling import merge, windows
-from detpost.media.draw import draw
+from detpost.drawing.draw import draw
 from tests import graphs
 
 

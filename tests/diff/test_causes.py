@@ -7,8 +7,8 @@ import pytest
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.diff.compare import compare
-from detpost.formats.results import Results, from_run
-from detpost.formats.run import read_run
+from detpost.runs.results import Results, from_run
+from detpost.runs.run import read_run
 from tests.diff import injection
 from tests.diff.injection import CLASS, PLACE, SCORE, SINGLE, Bug, faulty_pair, injected, stored
 

@@ -11,7 +11,7 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.diff.compare import compare
 from detpost.diff.page import MOST_BOXES, MOST_IMAGES, page
-from detpost.formats.results import Results
+from detpost.runs.results import Results
 from tests.browser import browse, data_of
 from tests.clips import make_clip
 

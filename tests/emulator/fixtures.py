@@ -3,10 +3,10 @@ from functools import partial
 
 import pytest
 
-from detpost.detector import tensors
+from detpost.detector import postprocess
 from detpost.gpu import driver
 from detpost.gpu.device import Gpu, open_gpu
-from detpost.ops import card
+from detpost.ops import cuda
 from tests.emulator.fake_cupy import FakeCupy, emulated_gpu
 from tests.emulator.fake_provider import FakeCudaSession
 
@@ -14,8 +14,8 @@ EMULATED_AND_REAL = [pytest.param("emulated", marks=pytest.mark.emulated), pytes
 
 
 def _forget_open_gpus():
-    card._opened.cache_clear()
-    tensors._on_card.cache_clear()
+    cuda._opened.cache_clear()
+    postprocess._on_card.cache_clear()
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import numpy as np
 
 from detpost.core.signature import ImagePort
+from detpost.detector.cuda.staging import Stager
 from detpost.detector.engine import Prepared
-from detpost.detector.staging import Stager
 from detpost.model.card import Input
 from detpost.model.preprocess import place, value_tables, write_input
 from detpost.runtime.binding import Buffers

@@ -11,8 +11,8 @@ import pytest
 
 from detpost.core.candidates import Selection
 from detpost.gpu.kernels import Program
-from detpost.ops import card
-from detpost.post.cuda import CudaSelector
+from detpost.ops import cuda
+from detpost.post.cuda.select import CudaSelector
 from tests import reference
 from tests.cases import random_case
 from tests.emulator import build, inputs
@@ -64,7 +64,7 @@ def _main(sanitizer, *replacement):
         inputs.check(gpu, *form)
     # Pictures of the largest size fill their slot to the last byte.
     inputs.check(gpu, *inputs.FORMS[0], sizes=[(120, 24)])
-    card._opened = lambda index: gpu
+    cuda._opened = lambda index: gpu
     check_every_kernel(Side(gpu))
     print("launches:", gpu.calls["launch"])
 

@@ -7,12 +7,12 @@ from PIL import Image
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.errors import FormatError, UsageError
+from detpost.formats.load import load_results
 from detpost.formats.recognise import read_results
-from detpost.formats.records import record_line
-from detpost.formats.report import report_block
-from detpost.formats.run import read_run
-from detpost.jobs.export import Export, export
-from detpost.jobs.results import load_results
+from detpost.jobs.export.job import Export, export
+from detpost.runs.records import record_line
+from detpost.runs.report import report_block
+from detpost.runs.run import read_run
 
 NAMES = ["cat", "traffic light", "dog"]
 BOXES = [[10.25, 20.5, 110.75, 90.0], [150.0, 5.13, 200.0, 100.0]]

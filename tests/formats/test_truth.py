@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from detpost.errors import FormatError
-from detpost.jobs.results import load_results, load_truth
+from detpost.formats.load import load_results, load_truth
 
 BOX = [20, 20, 60, 40]
 LINE = "1 .2 .3 .2 .2\n"

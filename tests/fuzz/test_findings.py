@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from detpost.formats.rows import titled
-from detpost.formats.truth_layouts import settings_in
+from detpost.formats.yolo_dataset import settings_in
+from detpost.runs.rows import titled
 from tests.fuzz.samples import COMMANDS, lay_out
 
 EVAL, DRAW = "eval run --truth truth.json", "draw run"

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from detpost.jobs.ray_start import NO_TPU, loopback_only
+from detpost.jobs.ray.start import NO_TPU, loopback_only
 
 if __name__ == "__main__":
     with loopback_only():

@@ -16,7 +16,7 @@ import onnx
 import pytest
 
 from detpost.errors import DeviceError
-from detpost.jobs.ray_nodes import Seat, seats_in
+from detpost.jobs.ray.nodes import Seat, seats_in
 from detpost.settings import Settings
 from tests import graphs
 

@@ -14,9 +14,9 @@ from safetensors.numpy import save
 
 from detpost.core.files import cache_folder
 from detpost.errors import ModelError
-from detpost.model import default
-from detpost.model.default import default_model_path
-from detpost.model.detr import build_detr
+from detpost.model.detr import download
+from detpost.model.detr.build import build_detr
+from detpost.model.detr.download import default_model_path
 from tests.model.tiny_detr import tiny_weights
 
 WEIGHTS = save(tiny_weights())
@@ -35,7 +35,7 @@ def hub(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", hub.probe)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", hub.cached)
-    monkeypatch.setattr(default, "WEIGHTS_SHA256", hashlib.sha256(WEIGHTS).hexdigest())
+    monkeypatch.setattr(download, "WEIGHTS_SHA256", hashlib.sha256(WEIGHTS).hexdigest())
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     return hub
 
@@ -48,7 +48,7 @@ def test_first_use_announces_the_download_and_keeps_only_the_graph(hub, caplog):
     path = default_model_path()
     assert path.read_bytes() == GRAPH
     assert cached_files() == [path]
-    assert hub.download.call_args.kwargs["revision"] == default.REVISION
+    assert hub.download.call_args.kwargs["revision"] == download.REVISION
     (notice,) = caplog.messages
     assert all(fact in notice for fact in ("facebook/detr-resnet-50", "167 MB", huggingface_hub.constants.ENDPOINT))
 
@@ -56,7 +56,7 @@ def test_first_use_announces_the_download_and_keeps_only_the_graph(hub, caplog):
 def test_later_runs_load_neither_the_hub_client_nor_onnx():
     default_model_path()
     code = (
-        "import sys; from detpost.model.default import default_model_path; default_model_path();"
+        "import sys; from detpost.model.detr.download import default_model_path; default_model_path();"
         "print({'huggingface_hub', 'onnx', 'filelock', 'safetensors', 'socket'} & set(sys.modules))"
     )
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
@@ -65,7 +65,7 @@ def test_later_runs_load_neither_the_hub_client_nor_onnx():
 
 def test_a_second_first_run_waits_and_downloads_nothing(hub, monkeypatch):
     waiting = threading.Event()
-    monkeypatch.setattr(default.log, "warning", lambda message, *_: "waiting" in message and waiting.set())
+    monkeypatch.setattr(download.log, "warning", lambda message, *_: "waiting" in message and waiting.set())
 
     def serve_once_the_other_waits(*arguments, **options):
         assert waiting.wait(30)
@@ -78,7 +78,7 @@ def test_a_second_first_run_waits_and_downloads_nothing(hub, monkeypatch):
 
 
 def test_weights_with_another_hash_are_discarded(monkeypatch):
-    monkeypatch.setattr(default, "WEIGHTS_SHA256", "0" * 64)
+    monkeypatch.setattr(download, "WEIGHTS_SHA256", "0" * 64)
     with pytest.raises(ModelError, match=f"SHA-256 {hashlib.sha256(WEIGHTS).hexdigest()}, not 0000"):
         default_model_path()
     assert cached_files() == []

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from detpost.model.detr import build_detr
+from detpost.model.detr.build import build_detr
 from tests.model.tiny_detr import COLUMNS, QUERIES, forward, tiny_weights
 
 

@@ -3,12 +3,12 @@ import re
 import pytest
 
 from detpost.gpu.views import ROWS
-from detpost.ops import card
+from detpost.ops import cuda
 from tests.emulator import signatures
 from tests.emulator.nvrtc import compile_for
 
-SHARED = f"sizeof(Rows) == {ROWS.itemsize} && THREADS == {card.THREADS}"
-OWN = {card.RANKING: f"sizeof(Rival) == {card.RIVAL_BYTES} && NMS_THREADS == {card.NMS_THREADS}", card.METRICS: "true"}
+SHARED = f"sizeof(Rows) == {ROWS.itemsize} && THREADS == {cuda.THREADS}"
+OWN = {cuda.RANKING: f"sizeof(Rival) == {cuda.RIVAL_BYTES} && NMS_THREADS == {cuda.NMS_THREADS}", cuda.METRICS: "true"}
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120"])

@@ -7,7 +7,7 @@ import pytest
 from detpost import ops
 from detpost.errors import UsageError
 from detpost.gpu.device import Gpu
-from detpost.ops import card
+from detpost.ops import cuda
 from tests.ops.reference import TYPES, awkward, check_argmax, check_nms, check_top_k, scattered
 
 
@@ -47,7 +47,7 @@ def test_reversed_views_and_many_axes(on_card):
 def test_partial_indices_are_narrow_and_can_be_done_without(emulated, monkeypatch, caplog, shape, busy, dtype):
     x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     on_card, refused, empty, calls = emulated.put(x), [], Gpu.empty, emulated.gpu.calls
-    monkeypatch.setattr(card, "_BUSY_THREADS", busy)
+    monkeypatch.setattr(cuda, "_BUSY_THREADS", busy)
     assert (emulated.get(ops.argmax(on_card, 0)) == len(x) - 1).all() and calls["launch"] == 2
 
     def only_results(gpu, shape, dtype):
@@ -57,7 +57,7 @@ def test_partial_indices_are_narrow_and_can_be_done_without(emulated, monkeypatc
         return empty(gpu, shape, dtype)
 
     monkeypatch.setattr(Gpu, "empty", only_results)
-    card._warn_of_low_memory.cache_clear()
+    cuda._warn_of_low_memory.cache_clear()
     assert (emulated.get(ops.argmax(on_card, 0)) == len(x) - 1).all() and calls["launch"] == 3
     assert refused == [np.dtype(dtype)] and "argmax runs without its workspace" in caplog.text
 
@@ -110,5 +110,5 @@ def test_errors_say_what_was_expected_and_found(call, message):
 
 
 def test_the_post_processors_import_loads_no_other_operation():
-    code = "import sys, detpost.ops.greedy; print([name for name in sys.modules if name.startswith('detpost.ops.')])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['detpost.ops.greedy']\n"
+    code = "import sys, detpost.ops.cpu_nms; print([name for name in sys.modules if name.startswith('detpost.ops.')])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['detpost.ops.cpu_nms']\n"

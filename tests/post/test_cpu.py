@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detpost.core.candidates import Candidates, Selection
-from detpost.ops import greedy
-from detpost.post import cpu, few
+from detpost.ops import cpu_nms
+from detpost.post.cpu import few
+from detpost.post.cpu.select import select_on_cpu
 from tests import reference
 from tests.cases import random_case
 
@@ -17,7 +18,7 @@ from tests.cases import random_case
 def test_agrees_with_the_reference(seed):
     candidates, selection = random_case(seed)
     before = candidates.scores.copy(), candidates.boxes.copy()
-    reference.assert_same(cpu.select(candidates, selection), reference.select(candidates, selection))
+    reference.assert_same(select_on_cpu(candidates, selection), reference.select(candidates, selection))
     np.testing.assert_array_equal(candidates.scores, before[0])
     np.testing.assert_array_equal(candidates.boxes, before[1])
 
@@ -25,10 +26,10 @@ def test_agrees_with_the_reference(seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_a_call_per_class_gives_the_same_answer(seed, monkeypatch):
     monkeypatch.setattr(few, "MOST_LABELS", -1)
-    monkeypatch.setattr(greedy, "_MOST_CELLS", -1)
+    monkeypatch.setattr(cpu_nms, "_MOST_CELLS", -1)
     candidates, selection = random_case(seed, rows=200)
     candidates = replace(candidates, nms=True)
-    reference.assert_same(cpu.select(candidates, selection), reference.select(candidates, selection))
+    reference.assert_same(select_on_cpu(candidates, selection), reference.select(candidates, selection))
 
 
 def one_image(boxes, scores, **how):
@@ -37,22 +38,22 @@ def one_image(boxes, scores, **how):
 
 def test_a_score_at_the_threshold_fails_and_an_overlap_at_the_threshold_survives():
     candidates = one_image([[0, 0, 4, 4], [0, 0, 4, 2], [9, 9, 12, 12]], [[0.9], [0.8], [0.3]])
-    (kept,) = cpu.select(candidates, Selection(conf=0.3, floor=0.3, iou=0.5))
+    (kept,) = select_on_cpu(candidates, Selection(conf=0.3, floor=0.3, iou=0.5))
     assert kept.boxes.tolist() == [[0, 0, 4, 4], [0, 0, 4, 2]]
 
 
 def test_a_suppressed_box_suppresses_nothing():
     chain = [[step * 3, 0, step * 3 + 10, 10] for step in range(5)]
-    (kept,) = cpu.select(one_image(chain, [[1.0]] * 5), Selection())
+    (kept,) = select_on_cpu(one_image(chain, [[1.0]] * 5), Selection())
     assert kept.boxes[:, 0].tolist() == [0, 6, 12]
 
 
 def test_nan_is_skipped_and_counted():
-    (kept,) = cpu.select(one_image([[0, 0, 4, 4]] * 2, [[np.nan, 0.5, 0.5], [np.nan] * 3]), Selection())
+    (kept,) = select_on_cpu(one_image([[0, 0, 4, 4]] * 2, [[np.nan, 0.5, 0.5], [np.nan] * 3]), Selection())
     assert (kept.class_ids[0, :3].tolist(), kept.invalid) == ([1, 2, -1], 2)
 
 
 def test_thirty_thousand_copies_of_a_box_leave_the_first():
     scores = np.full((30_000, 1), 0.5)
-    (kept,) = cpu.select(one_image(np.tile([0, 0, 9, 9], (30_000, 1)), scores), Selection())
+    (kept,) = select_on_cpu(one_image(np.tile([0, 0, 9, 9], (30_000, 1)), scores), Selection())
     assert (len(kept.boxes), kept.capped) == (1, False)

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from detpost.detector import staging
-from detpost.post.cuda_job import JOB, NARROW_PROGRAMS, PROGRAMS
+from detpost.detector.cuda import staging
+from detpost.post.cuda.structs import JOB, NARROW_PROGRAMS, PROGRAMS
 from tests.emulator.nvrtc import compile_for
 
 
@@ -29,4 +29,4 @@ def test_an_error_names_the_shipped_file_and_line():
     source = next(iter(PROGRAMS.values())).source().replace("constexpr int GATE_THREADS", "mistake GATE_THREADS")
     compiled, log = compile_for(source, "sm_90")
     assert not compiled
-    assert "post/gate.cuh(4): error" in log
+    assert "post/cuda/gate.cuh(4): error" in log

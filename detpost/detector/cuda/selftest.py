@@ -1,0 +1,143 @@
+"""Proves on a card that the kernels give what the CPU gives, before any result depends on them."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+import numpy as np
+
+from detpost.core import cache
+from detpost.core.candidates import Array, Candidates, Kept, Selection
+from detpost.core.signature import ImagePort
+from detpost.detector.cuda import staging
+from detpost.detector.engine import Prepared
+from detpost.errors import DeviceError, KernelError
+from detpost.gpu.device import Gpu
+from detpost.gpu.kernels import OPTIONS
+from detpost.model.card import Input
+from detpost.model.preprocess import place, write_input
+from detpost.ops import cpu, cuda
+from detpost.post.cpu.select import select_on_cpu
+from detpost.post.cuda.select import CudaSelector
+from detpost.post.cuda.structs import NARROW_PROGRAMS, PROGRAMS, VIEWS
+from detpost.runtime.binding import Buffers
+
+_CACHE_KIND = "selftest"
+
+
+def ensure_checked(gpu: Gpu) -> None:
+    """Check once for each kind of card, state of the kernels and CuPy. Only a pass is remembered."""
+    programs = *PROGRAMS.values(), *NARROW_PROGRAMS.values(), staging.PROGRAM
+    sources = "".join(program.source() for program in programs)
+    key = [gpu.name, hashlib.sha256(sources.encode()).hexdigest(), OPTIONS, _cupy_version()]
+    if cache.recall(_CACHE_KIND, key) is not True:
+        check_kernels(gpu)
+        cache.remember(_CACHE_KIND, key, True)
+
+
+def check_kernels(gpu: Gpu) -> None:
+    """Raise KernelError unless the kernels run and match the CPU exactly. Running out of memory is not that."""
+    selector = CudaSelector(gpu)
+    for name, candidates, selection in _cases():
+        try:
+            found = selector.select(_on_card(gpu, candidates), selection)
+        except KernelError:
+            raise
+        except DeviceError as error:
+            raise KernelError(str(error)) from error
+        except RuntimeError as error:  # CuPy's driver and runtime errors
+            if "out of memory" in str(error):
+                raise
+            raise KernelError(_failure(gpu, name, str(error))) from error
+        if differs := difference(found, select_on_cpu(candidates, selection)):
+            raise KernelError(_failure(gpu, name, differs))
+    _check_preprocessing(gpu)
+
+
+def _check_preprocessing(gpu: Gpu) -> None:
+    spec, port = Input(size=32, divide=1), ImagePort("images", "float32", True, False, None, 3, 32, 32)
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 45, 3), np.uint8)
+    picture, wanted = Prepared(pixels, place(spec, (45, 30))), np.empty((3, 32, 32), np.float32)
+    write_input(wanted, pixels, picture.placement, spec, port)
+    stager, found = staging.Stager(Buffers(gpu), spec, port), gpu.pinned(wanted.shape, np.float32)
+    with stager.staged([picture]) as slot:
+        gpu.download(found, stager.tensor(slot, 1, (32, 32)))
+        gpu.wait()
+    if not (error := np.abs(found - wanted).max()) <= 1:
+        raise KernelError(_failure(gpu, "preprocessing", f"a pixel is off by {error:.0f} grey levels"))
+
+
+def check_operations(gpu: Gpu) -> None:
+    """Raise KernelError unless the kernels of `detpost.ops` match NumPy, on floats and on every width of integer."""
+    rng = np.random.default_rng(0)
+    for dtype in map(np.dtype, ("f4", "f2", "i8", "i4", "i2", "i1", "u1")):
+        values, labels = rng.integers(-60 * (dtype.kind != "u"), 60, (9, 70)).astype(dtype), rng.integers(0, 70, 9)
+        on_gpu, counts = _uploaded(gpu, values), gpu.zeros(4, np.uint64)
+        cuda.count(gpu, on_gpu[:4], on_gpu[4:8], None, counts)
+        results = {
+            "argmax": (cuda.argmax(gpu, on_gpu, 1), cpu.argmax(values, 1)),
+            "top_k": (cuda.top_k(gpu, on_gpu, 3)[1], cpu.top_k(values, 3)[1]),
+            "top_k by sorting": (cuda.top_k(gpu, on_gpu, 20)[1], cpu.top_k(values, 20)[1]),
+            "accuracy": (cuda.accuracy(gpu, on_gpu, _uploaded(gpu, labels), 30), cpu.accuracy(values, labels, 30)),
+            "counts": (counts, cpu.count(values[:4], values[4:8], None)),
+        }
+        for name, (found, wanted) in results.items():
+            if not np.array_equal(gpu.fetch(found), wanted):
+                raise KernelError(_failure(gpu, f"{name} of {dtype}", "the result is not NumPy's"))
+
+
+def difference(on_card: list[Kept], on_cpu: list[Kept]) -> str | None:
+    """Describe the first thing in which two results differ."""
+    for image, (found, wanted) in enumerate(zip(on_card, on_cpu, strict=True)):
+        if len(found.boxes) != len(wanted.boxes):
+            return f"image {image} has {len(found.boxes)} boxes, on the CPU {len(wanted.boxes)}"
+        for field in fields(Kept):
+            ours, theirs = np.ravel(getattr(found, field.name)), np.ravel(getattr(wanted, field.name))
+            if len(wrong := np.flatnonzero(ours != theirs)):
+                return f"image {image} has {ours[wrong[0]]!s} in {field.name}, on the CPU {theirs[wrong[0]]!s}"
+    return None
+
+
+def _failure(gpu: Gpu, case: str, what: str) -> str:
+    return f"the kernels failed their self-test on {gpu.name} ({case}: {what}); use --post-device cpu"
+
+
+def _cupy_version() -> str | None:
+    return getattr(sys.modules.get("cupy"), "__version__", None)  # a Gpu has imported it
+
+
+def _cases() -> Iterator[tuple[str, Candidates, Selection]]:
+    rng = np.random.default_rng(0)
+    for dtype in PROGRAMS:
+        # Coarse values give tied scores, and overlaps exactly at the threshold.
+        grid = (rng.integers(1, 12, (2, 600, 4)) * 4).astype(dtype)
+        by_class = (np.round(rng.random((2, 5, 600)) ** 4 * 64) / 64).astype(dtype)
+        by_class[0, 1, 7] = np.nan
+        dense = Candidates(grid, by_class.transpose(0, 2, 1))
+        yield f"{dtype} scores", dense, Selection(conf=0.25, floor=0.125, iou=0.5, max_det=40)
+
+        boxes, logits = rng.uniform(8, 48, (1, 70, 4)).astype(dtype), rng.normal(-3, 2, (1, 70, 40)).astype(dtype)
+        weighed = Candidates(boxes, logits, objectness=rng.normal(1, 2, (1, 70)).astype(dtype), activation="sigmoid")
+        yield f"{dtype} sigmoid", weighed, Selection(conf=0.5, floor=0.5, multi_label=True)
+
+        queries = Candidates(boxes, logits, activation="softmax", background=39, nms=False)
+        yield f"{dtype} softmax", queries, Selection()
+
+        # Class ids from the model need the kernels with 32-bit indices.
+        class_ids, counts = rng.integers(0, 3, (2, 600)) * 40_000, np.array([600, 200], np.int32)
+        labelled = Candidates(grid.astype(np.int32), by_class[:, 1, :, None], class_ids=class_ids, counts=counts)
+        yield f"{dtype} scores with integer boxes and class ids", labelled, Selection(max_det=40)
+
+
+def _uploaded(gpu: Gpu, array: Array) -> Array:
+    if array.ndim == 3 and array.transpose(0, 2, 1).flags.c_contiguous and not array.flags.c_contiguous:
+        return _uploaded(gpu, array.transpose(0, 2, 1)).transpose(0, 2, 1)
+    memory = gpu.empty(array.shape, array.dtype)
+    gpu.upload(memory, np.ascontiguousarray(array))
+    return memory
+
+
+def _on_card(gpu: Gpu, candidates: Candidates) -> Candidates:
+    arrays = {name: _uploaded(gpu, array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
+    return replace(candidates, **arrays)

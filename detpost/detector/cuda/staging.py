@@ -1,0 +1,120 @@
+"""Takes uint8 pictures to a card ahead of their turn, and makes the model's input of them there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from queue import LifoQueue
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.candidates import Array
+from detpost.core.placement import Placement
+from detpost.core.signature import ImagePort
+from detpost.detector.engine import Prepared
+from detpost.gpu.device import Gpu
+from detpost.gpu.kernels import Program
+from detpost.model.card import Input
+from detpost.model.preprocess import resized, value_tables
+from detpost.runtime.binding import Buffers
+
+PROGRAM = Program("detector/cuda/preprocess.cu")
+PICTURE = np.dtype(
+    [
+        ("start", "i8"),
+        *((name, "f8") for name in ("step_x", "step_y")),
+        *((name, "i4") for name in ("width", "height", "resized_width", "resized_height", "left", "top")),
+    ],
+    align=True,
+)
+CANVAS = np.dtype(
+    [
+        *((name, "u8") for name in ("pictures", "tables", "tensor")),
+        *((name, "i4") for name in ("width", "height", "channels", "channels_last", "value_bytes", "rgb", "pad")),
+    ],
+    align=True,
+)
+SLOTS = 2
+_THREADS = 256
+# Copying grows with a picture's area and resizing does not. At this many input areas, a picture's bytes near those of
+# the float32 tensor that it stands in for.
+_LARGEST_AREA = 3
+
+
+def for_upload(pixels: NDArray[np.uint8], placement: Placement, spec: Input) -> NDArray[np.uint8]:
+    """Return the pixels as they are if the kernel is to resize them, and resized otherwise."""
+    if spec.interpolation == "linear" and prod(pixels.shape[:2]) <= _LARGEST_AREA * prod(placement.input_wh):
+        return pixels
+    return resized(pixels, placement.resized_wh, spec.interpolation)
+
+
+def slot_bytes(batch: int, size_wh: tuple[int, int]) -> int:
+    """Return room for the largest pictures, so that no later batch allocates."""
+    return batch * (PICTURE.itemsize + 3 * _LARGEST_AREA * prod(size_wh))
+
+
+class Slot:
+    """One batch's pictures, in pinned memory and on the card: a table of `PICTURE`, then the pixels."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self.device: Array = None
+        self.arrived = gpu.event()
+
+    def send(self, batch: Sequence[Prepared], spec: Input) -> None:
+        room = slot_bytes(len(batch), batch[0].placement.input_wh)
+        if self._pinned.size < room:
+            self._pinned, self.device = np.empty(0, np.uint8), None
+            self.device = self._gpu.empty(room, np.uint8, ahead=True)
+            self._pinned = self._gpu.pinned(room, np.uint8)
+        end = len(batch) * PICTURE.itemsize
+        table = self._pinned[:end].view(PICTURE)
+        for index, one in enumerate(batch):
+            if index and one is batch[index - 1]:  # fills up a short batch
+                table[index] = table[index - 1]
+                continue
+            pixels, size = for_upload(one.pixels, one.placement, spec), one.placement.resized_wh
+            height, width = pixels.shape[:2]
+            table[index] = (end, width / size[0], height / size[1], width, height, *size, *one.placement.offset_xy)
+            self._pinned[end : end + pixels.size].reshape(height, width, 3)[...] = pixels
+            end += pixels.size
+        self._gpu.upload_ahead(self.device[:end], self._pinned[:end], self.arrived)
+
+
+class Stager:
+    """Any thread may be in `staged`; `tensor` serves one at a time."""
+
+    def __init__(self, buffers: Buffers, spec: Input, port: ImagePort) -> None:
+        self._buffers, self._spec, self._port = buffers, spec, port
+        self._tables: Array = None
+        # Last in, first out: a lone thread never pays for the second slot.
+        self._idle: LifoQueue[Slot] = LifoQueue()
+        for _ in range(SLOTS):
+            self._idle.put(Slot(buffers.gpu))
+
+    @contextmanager
+    def staged(self, batch: Sequence[Prepared]) -> Iterator[Slot]:
+        """Start the upload of pictures that share an input size. The block must end by waiting for the card."""
+        slot = self._idle.get()
+        try:
+            slot.send(batch, self._spec)
+            yield slot
+        except BaseException:
+            self._buffers.gpu.drain()
+            raise
+        finally:
+            self._idle.put(slot)
+
+    def tensor(self, slot: Slot, count: int, size_wh: tuple[int, int]) -> Array:
+        """Queue the kernel, and return the input tensor, which the next call overwrites."""
+        gpu, spec, port = self._buffers.gpu, self._spec, self._port
+        if self._tables is None:
+            self._tables = self._buffers.uploaded("value tables", value_tables(spec, port))
+        tensor = self._buffers.device("input tensor", port.shape(count, size_wh), port.dtype)
+        pointers = map(gpu.pointer, (slot.device, self._tables, tensor))
+        form = port.channels, port.channels_last, tensor.itemsize, spec.color == "rgb", spec.pad
+        canvas = np.array([(*pointers, *size_wh, *form)], CANVAS)
+        gpu.follow(slot.arrived)
+        gpu.launch(PROGRAM, "preprocess", (-(-prod(size_wh) // _THREADS), count), _THREADS, canvas)
+        return tensor

@@ -1,0 +1,1 @@
+"""Naming the bug behind a difference."""

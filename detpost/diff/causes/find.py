@@ -1,0 +1,165 @@
+"""Name what lies behind the differences, but only where undoing it explains most of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from detpost.diff.causes import faults
+from detpost.diff.causes.faults import Fault, Scene
+from detpost.diff.causes.misplacements import misplacements
+from detpost.diff.classify import SERIOUS, Kind, Outcome
+
+_SAMPLE_BOXES, _BOXES_AN_IMAGE = 2_500, 60
+_MOST_AT_ONCE = 3
+_CLEARLY = 0.15  # the share of the disagreement that counts as more than chance
+_BETTER = 0.9  # a later, less plain fault must leave at most this share of what an earlier one leaves
+
+_Generator: TypeAlias = Callable[[Scene, Outcome], Iterator[Fault]]
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    detail: str
+    bug: str
+    explains: int | None  # changes; with several causes, all of them together; None where nothing was measured
+    of: int
+    side: str | None = None
+    parameters: dict[str, float] = field(default_factory=dict)
+    left: dict[str, int] = field(default_factory=dict)  # by kind, once it is undone
+
+
+@dataclass(frozen=True, eq=False)
+class _Blame:
+    fault: Fault
+    side: str
+
+    def undo(self, scene: Scene) -> Scene:
+        return self.fault.undo(scene) if self.side == "B" else self.fault.undo(scene.mirrored()).mirrored()
+
+
+@dataclass(frozen=True, eq=False)
+class _State:
+    scene: Scene
+    outcome: Outcome
+    cost: float
+
+
+def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]]) -> list[Cause]:
+    changes = outcome.count(*SERIOUS)
+    if not changes:
+        return []
+    return _fitted_causes(scene, outcome, inputs_wh, changes) or _empty_side(outcome, changes)
+
+
+def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], changes: int) -> list[Cause]:
+    generators: list[_Generator] = [
+        lambda one, _: misplacements(one, inputs_wh),
+        faults.mislabellings,
+        faults.misscorings,
+        faults.repetitions,
+    ]
+    # While faults are fitted, a moved box is never put down to NMS.
+    state = _judged(_sample(replace(scene, rules=replace(scene.rules, may_swap=False)), outcome))
+    blamed: list[_Blame] = []
+    while len(blamed) < _MOST_AT_ONCE and state.cost:
+        options = [(found, generate) for generate in generators if (found := _best(state, generate))]
+        if not options:
+            break
+        (blame, state), generate = min(options, key=lambda option: option[0][1].cost)
+        generators.remove(generate)
+        blamed.append(blame)
+    if not blamed:
+        return []
+    for blame in blamed:
+        scene = blame.undo(scene)
+    after = scene.outcome()
+    explained = changes - after.count(*SERIOUS)
+    if explained * 2 <= changes:
+        return []
+    left = {kind.word: count for kind in SERIOUS if (count := after.count(kind))}
+    return [
+        Cause(
+            one.fault.kind,
+            f"{one.side}'s {one.fault.what}",
+            one.fault.bug,
+            explained,
+            changes,
+            one.side,
+            one.fault.parameters,
+            left,
+        )
+        for one in blamed
+    ]
+
+
+def _empty_side(outcome: Outcome, changes: int) -> list[Cause]:
+    bug = "quantisation collapsed the scores, or the input range or the layout is wrong"
+    for side, kind in (("B", Kind.LOST), ("A", Kind.GAINED)):
+        missing = outcome.count(kind)
+        # Boxes that only sank under the threshold are a matter of scores.
+        sunk = int(((outcome.kinds == kind) & (outcome.iou > 0)).sum())
+        found = len(outcome.kinds) - missing
+        if found <= 0.02 * missing and sunk * 2 <= missing:
+            what = f"only {found:,} of the boxes" if found else "nothing at all"
+            return [Cause("empty", f"{side} found {what}", bug, missing, changes, side)]
+    return []
+
+
+def _sample(scene: Scene, outcome: Outcome) -> Scene:
+    """Keep evenly spread images, those that changed first: faults are fitted on these, and checked on all."""
+    serious = np.isin(outcome.kinds, SERIOUS)
+    rows = outcome.a[serious], outcome.b[serious]
+    changed = np.union1d(scene.right.image[rows[0][rows[0] >= 0]], scene.faulty.image[rows[1][rows[1] >= 0]])
+    images = np.union1d(scene.right.image, scene.faulty.image)
+    order = images[np.lexsort((images * 0.6180339887 % 1, ~np.isin(images, changed)))]
+    most = max(_BOXES_AN_IMAGE, 300 // len(order))
+    counts = [np.bincount(side.image, minlength=len(scene.sizes))[order] for side in (scene.right, scene.faulty)]
+    return scene.thinned(order[np.minimum(counts, most).sum(axis=0).cumsum() <= _SAMPLE_BOXES], most)
+
+
+def _judged(scene: Scene) -> _State:
+    """Place, class and score are charged apart, so that mending one of two faults shows as progress."""
+    outcome = scene.outcome()
+    a, b = scene.right[outcome.a[outcome.matched]], scene.faulty[outcome.b[outcome.matched]]
+    gaps = np.abs(a.scores - b.scores)
+    flaws = scene.rules.moved(a.boxes, b.boxes), a.classes != b.classes, gaps > scene.rules.score_slack
+    # The small terms let the closer of two fits win where the tolerances cannot tell them apart.
+    cost = sum(0.6 * flaw.sum() for flaw in flaws) + outcome.count(Kind.LOST, Kind.GAINED)
+    closeness = (1 - outcome.iou[outcome.matched]).sum() + np.minimum(gaps, 0.1).sum()
+    return _State(scene, outcome, float(cost + 0.5 * closeness) if cost else 0.0)
+
+
+def _best(state: _State, generate: _Generator) -> tuple[_Blame, _State] | None:
+    in_b = _best_on_side(state, "B", generate(state.scene, state.outcome))
+    in_a = _best_on_side(state, "A", generate(state.scene.mirrored(), state.outcome.mirrored()))
+    if in_a is None or in_b is None:
+        return in_b or in_a
+    # Most faults have an inverse of their own kind, which may fit a little better merely by shrinking the noise.
+    alike = in_a[0].fault.kind == in_b[0].fault.kind
+    return in_a if in_a[1].cost < _BETTER * in_b[1].cost - alike * _CLEARLY * state.cost else in_b
+
+
+def _best_on_side(state: _State, side: str, candidates: Iterator[Fault]) -> tuple[_Blame, _State] | None:
+    best, agreeing = None, _agreeing(state)
+    for fault in candidates:
+        blame = _Blame(fault, side)
+        after = _judged(blame.undo(state.scene))
+        gain = state.cost - after.cost
+        # A true cause makes boxes agree, unless what it did was to add boxes.
+        won = gain if fault.adds_boxes else _agreeing(after) - agreeing
+        worthwhile = gain >= _CLEARLY * state.cost and won >= fault.least
+        if worthwhile and (best is None or after.cost < _BETTER * best[1].cost):
+            best = blame, after
+    return best
+
+
+def _agreeing(state: _State) -> int:
+    """Count the respects (place, class, score) in which matched boxes agree."""
+    scene, outcome = state.scene, state.outcome
+    a, b = scene.right[outcome.a[outcome.matched]], scene.faulty[outcome.b[outcome.matched]]
+    placed = ~scene.rules.moved(a.boxes, b.boxes)
+    steady = np.abs(a.scores - b.scores) <= scene.rules.score_slack
+    return int(placed.sum() + (placed & (a.classes == b.classes)).sum() + (placed & steady).sum())

@@ -1,0 +1,171 @@
+"""The evaluation of one set of detections."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.detections import Ints
+from detpost.core.text import counted
+from detpost.evaluation import figures
+from detpost.evaluation.coco import CocoScores, coco_scores
+from detpost.evaluation.join import Joined, join
+from detpost.evaluation.match import Matches, match
+from detpost.formats.truth import Truth
+from detpost.runs.results import Results
+
+_COMPARABLE_FLOOR = 0.01
+_FAINT = 0.05  # a run with a threshold below this was made for mAP, not for use
+
+
+@dataclass(frozen=True)
+class ClassFigures:
+    label: str
+    objects: int
+    AP: float | None
+    AP50: float | None
+    counts: figures.Counts
+    best_f1: figures.BestF1 | None
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    results: Results
+    truth: Truth
+    joined: Joined
+    matches: Matches
+    coco: CocoScores
+    conf: float | None  # that the counts are taken at; None where every box of the file counts
+    counts: figures.Counts
+    best_f1: figures.BestF1 | None
+    classes: list[ClassFigures]  # in the order of joined.class_names
+    top_k: dict[str, float | None]
+    working_conf: float | None  # for confusions, bands and worst images: conf, unless that is too low to ship
+    working: NDArray[np.bool_]  # the labels above it
+    confusions: tuple[Ints, Ints, Ints]
+    notes: list[str]
+
+
+def detection_rows(results: Results, joined: Joined) -> NDArray[np.bool_]:
+    rows: NDArray[np.bool_] = (joined.labels.rank == 0) | results.further_are_detections
+    return rows
+
+
+def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_difficult: bool = False) -> Evaluation:
+    joined = join(results, truth, ignore_difficult)
+    labels, objects = joined.labels, joined.objects
+    detections = detection_rows(results, joined)
+    coco, matches = coco_scores(joined, detections), match(joined, detections)
+    shown = labels.listed if conf is None or conf == results.conf else labels.scores > conf
+    conf = results.conf if conf is None else conf
+    lowest = results.floor if results.floor is not None else float(labels.scores.min(initial=1))
+    totals = np.bincount(objects.classes[~(objects.crowd | objects.excused)], minlength=len(joined.class_names))
+
+    def tallied(rows: Ints, total: int) -> tuple[figures.Counts, figures.BestF1 | None]:
+        hit = matches.hit[rows] >= 0
+        best = figures.best_f1(labels.scores[rows], hit, total, lowest) if results.has_scores else None
+        return figures.count(shown[rows], hit, total), best
+
+    rows = np.flatnonzero(matches.counted)
+    counts, best = tallied(rows, int(totals.sum()))
+    rows = rows[np.argsort(labels.class_ids[rows], kind="stable")]
+    by_class = np.split(rows, np.searchsorted(labels.class_ids[rows], np.arange(1, len(totals))))
+    classes = []
+    for index, (name, own, total) in enumerate(zip(joined.class_names, by_class, totals.tolist(), strict=True)):
+        curves = coco.precision[:, :, index]
+        ap, ap50 = (float(part.mean()) if total else None for part in (curves, curves[0]))
+        classes.append(ClassFigures(name, total, ap, ap50, *tallied(own, total)))
+
+    working_conf, working = conf, shown
+    if best is not None and (lowest if conf is None else conf) < _FAINT <= best.conf:
+        working_conf, working = best.conf, labels.scores > best.conf
+    notes = _notes(results, joined, coco, lowest)
+    joined.warnings.extend(_unrecorded(results, joined, conf))
+    top_k = _top_k(results, joined, matches, shown, notes)
+    confusions = figures.confusions(joined, matches, working)
+    return Evaluation(
+        results,
+        truth,
+        joined,
+        matches,
+        coco,
+        conf,
+        counts,
+        best,
+        classes,
+        top_k,
+        working_conf,
+        working,
+        confusions,
+        notes,
+    )
+
+
+def _top_k(
+    results: Results, joined: Joined, matches: Matches, shown: NDArray[np.bool_], notes: list[str]
+) -> dict[str, float | None]:
+    accuracy = figures.top_k_accuracy(joined, matches, shown, (1, 5))
+    if accuracy is None:
+        notes.append("there is no class accuracy, since no box sits on an object")
+        return {"1": None, "5": None}
+    kept = results.section("settings").get("top_k")
+    if kept < 5 if isinstance(kept, int) else not joined.labels.rank.any():
+        notes.append("there is no top-5 accuracy, since the file does not hold five labels a box")
+        return {"1": accuracy[1], "5": None}
+    return {"1": accuracy[1], "5": accuracy[5]}
+
+
+def _unrecorded(results: Results, joined: Joined, conf: float | None) -> list[str]:
+    """Say where the figures need boxes that the run did not keep."""
+    warnings = []
+    if conf is not None and results.floor is not None and conf < results.floor:
+        warnings.append(f"the run has no boxes below {results.floor:g}, so the counts at {conf:g} lack them")
+    if capped := sum(record.detections.capped for record in joined.records):
+        warnings.append(f"--max-det cut boxes off in {counted(capped, 'image')} of the run, which may lower recall")
+    return warnings
+
+
+def _notes(results: Results, joined: Joined, coco: CocoScores, lowest: float) -> list[str]:
+    notes = []
+    lowest = max(lowest, results.section("baked").get("conf") or 0)
+    if not results.has_scores:
+        notes.append("the file has no scores, so AP is that of one operating point, and there is no best threshold")
+    elif not len(joined.labels.scores):
+        notes.append("the file holds no boxes at all")
+    elif lowest > _COMPARABLE_FLOOR:
+        notes.append(f"boxes end at a threshold of {lowest:.3g}, too high for a comparable mAP; run with --conf 0.001")
+    if missing := [key for key, value in coco.figures.items() if value is None]:
+        why = (
+            "the truth has no objects of those sizes"
+            if joined.sized
+            else "the pictures' sizes are unknown (see --images)"
+        )
+        notes.append(f"there is no {', '.join(missing)}, since {why}")
+    if joined.objects.excused.any():
+        notes.append(f"{int(joined.objects.excused.sum()):,} difficult objects are ignored")
+    return notes
+
+
+def commonest_confusions(evaluation: Evaluation, most: int) -> list[dict[str, Any]]:
+    names = evaluation.joined.class_names
+    cells = zip(*(column.tolist() for column in evaluation.confusions), strict=True)
+    mixed = [(true, said, count) for true, said, count in cells if true != said and min(true, said) >= 0]
+    return [{"truth": names[true], "predicted": names[said], "count": count} for true, said, count in mixed[:most]]
+
+
+def as_json(evaluation: Evaluation) -> dict[str, Any]:
+    joined = evaluation.joined
+    return {
+        "coco": evaluation.coco.figures,
+        "counts": asdict(evaluation.counts),
+        "top_k": evaluation.top_k,
+        "classes": [asdict(one) for one in evaluation.classes],
+        "conf": evaluation.conf,
+        "best_f1": evaluation.best_f1 and asdict(evaluation.best_f1),
+        "confusions": commonest_confusions(evaluation, 20),
+        "images": len(joined.records),
+        "unjoined": {what: {"count": len(keys), "first": keys[:100]} for what, keys in joined.unjoined.items() if keys},
+        "notes": evaluation.notes,
+        "warnings": joined.warnings,
+    }

@@ -1,0 +1,188 @@
+"""Bring detections and ground truth onto common images, classes and pixels."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.boxes import areas, pixels_from_fractions
+from detpost.core.detections import Floats, Ints
+from detpost.core.joining import canonical_label, join_images, join_labels
+from detpost.core.record import Labels, Record, all_labels
+from detpost.core.text import counted
+from detpost.errors import UsageError
+from detpost.formats.truth import Annotated, Truth
+from detpost.runs.results import Results
+
+STAND_IN_SIDE = 1000  # what fractions are scaled by where a picture's size is unknown
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """All true objects, sorted by image."""
+
+    image: Ints
+    boxes: Floats
+    classes: Ints
+    areas: Floats
+    crowd: NDArray[np.bool_]
+    excused: NDArray[np.bool_]  # difficult, and to be ignored
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    records: list[Record]  # by image index; a failed or absent one has no boxes
+    sizes: Floats  # (images, 2); NaN where unknown
+    labels: Labels  # in pixels, with class_ids as indices of class_names; -1 where the truth lacks the class
+    objects: Objects
+    class_names: list[str]
+    sized: bool  # False if boxes are only fractions
+    unjoined: dict[str, list[str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Joined:
+    unjoined: dict[str, list[str]] = {}
+    pairs = _paired_images(results, truth, unjoined)
+    records, annotated = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    sizes = np.array(
+        [next(((one.width, one.height) for one in pair if one.width), (np.nan,) * 2) for pair in pairs], float
+    )
+    warnings = list(truth.notes)
+    if other := [r.title for r, a in pairs if r.width and a.width and (r.width, r.height) != (a.width, a.height)]:
+        warnings.append(f"{_some(other, 'image')} of another size in the truth, so their boxes may not line up")
+
+    labels = all_labels(records)
+    image = np.arange(len(pairs)).repeat([len(one.boxes) for one in annotated])
+    boxes, ids, crowd, difficult, stated = (
+        np.concatenate([getattr(one, name) for one in annotated])
+        for name in ("boxes", "class_ids", "crowd", "difficult", "areas")
+    )
+    needed = [sizes[rows] for side, rows in ((results, labels.image), (truth, image)) if side.fractions]
+    sized = not any(np.isnan(part).any() for part in needed)
+    if not sized and results.fractions != truth.fractions:
+        path = results.path if results.fractions else truth.path
+        raise UsageError(f"{path} holds fractions of each picture, and the sizes are not known; pass --images FOLDER")
+    extent = np.tile(np.nan_to_num(sizes, nan=STAND_IN_SIDE), 2)
+    boxes = pixels_from_fractions(boxes, extent[image]) if truth.fractions else boxes
+    found = labels.boxes * extent[labels.image] if results.fractions else labels.boxes
+
+    known = np.unique(np.concatenate([ids, np.array(list(truth.names), int)])).astype(int)
+    if not len(ids):
+        raise UsageError(
+            f"{truth.path} has no object in the {counted(len(pairs), 'image')} that it shares with {results.path}"
+        )
+    classes = _joined_classes(results, truth, labels.class_ids, known, ids, unjoined, warnings)
+    objects = Objects(
+        image,
+        boxes,
+        np.searchsorted(known, ids),
+        np.where(np.isnan(stated), areas(boxes), stated),
+        crowd,
+        difficult & ignore_difficult,
+    )
+    names = [truth.names.get(one) or results.names.get(one) or str(one) for one in known.tolist()]
+    warnings += [f"{_some(keys, *_WORDS[what][0])} {_WORDS[what][1]}" for what, keys in unjoined.items() if keys]
+    return Joined(
+        records, sizes, labels._replace(boxes=found, class_ids=classes), objects, names, sized, unjoined, warnings
+    )
+
+
+_WORDS = {
+    "images_without_truth": (("image",), "not in the truth, and left out"),
+    "images_not_run": (("image",), "of the truth not in the run, and left out"),
+    "images_ambiguous": (("image",), "left out, since more than one image of the truth has that name"),
+    "images_without_labels": (("image",), "without a label file, taken to hold no objects"),
+    "images_failed": (("image",), "failed in the run; their objects count as missed"),
+    "classes_without_truth": (("class", "classes"), "of the run not in the truth; their boxes are left out"),
+    "classes_not_in_model": (("class", "classes"), "of the truth unknown to the model; their objects count as missed"),
+}
+
+
+def _some(names: Sequence[str], *noun: str) -> str:
+    return f"{counted(len(names), *noun)} ({', '.join(names[:_EXAMPLES])}{', ...' * (len(names) > _EXAMPLES)})"
+
+
+def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]]) -> list[tuple[Record, Annotated]]:
+    records = {record.title: record for record in results.records}
+    if len(records) < len(results.records):
+        raise UsageError(f"{results.path} holds an image more than once, so there is no telling which record counts")
+    # A list of COCO results knows its images only by the truth's own ids.
+    by_id = {one.image_id: index for index, one in enumerate(truth.images)}
+    ambiguous: dict[str, str] = {}
+    if results.format.startswith("COCO") and any(title in by_id for title in records):
+        titles = {by_id[title]: title for title in records if title in by_id}
+    else:
+        by_key = {one.key: index for index, one in enumerate(truth.images)}
+        uses, keys = Counter(one.key for one in truth.images), join_images(records, by_key)
+        ambiguous = {key: title for title, key in keys.items() if uses[key] > 1}
+        titles = {by_key[key]: title for title, key in keys.items() if key not in ambiguous}
+    if ambiguous and not titles:
+        raise UsageError(f"{truth.path} has more than one image named {min(ambiguous)}; give each a name of its own")
+    usable = [(index, one) for index, one in enumerate(truth.images) if one.key not in ambiguous]
+    if not titles and (records or results.lists_empty):
+        first = next(iter(records), "no image"), truth.images[0].key if truth.images else "no image"
+        raise UsageError(f"no image is in common: {results.path} has {first[0]}, and {truth.path} has {first[1]}")
+    pairs = [
+        (records[titles[index]] if index in titles else Record(one.key), one)
+        for index, one in usable
+        if index in titles or not results.lists_empty
+    ]
+    spare = sorted(records.keys() - titles.values() - set(ambiguous.values()))
+    if not truth.lists_empty:
+        no = np.zeros(0, bool)
+        pairs += [
+            (records[key], Annotated(key, 0, 0, np.zeros((0, 4)), np.zeros(0, int), no, no, np.zeros(0)))
+            for key in spare
+        ]
+    unjoined["images_without_truth" if truth.lists_empty else "images_without_labels"] = spare
+    unjoined["images_ambiguous"] = sorted(ambiguous.values())
+    unjoined["images_not_run"] = [one.key for index, one in usable if index not in titles and results.lists_empty]
+    unjoined["images_failed"] = [record.title for record, _ in pairs if record.error is not None]
+    return pairs
+
+
+def _joined_classes(
+    results: Results,
+    truth: Truth,
+    used: Ints,
+    known: Ints,
+    true_ids: Ints,
+    unjoined: dict[str, list[str]],
+    warnings: list[str],
+) -> Ints:
+    own, places = np.unique(used, return_inverse=True)
+    if results.names and truth.names:
+        joined = join_labels(results.names, truth.names)
+        if results.header:  # only then is the list of names whole
+            taught = set(map(canonical_label, results.names.values()))
+            present = (truth.names.get(one, str(one)) for one in np.unique(true_ids).tolist())
+            unjoined["classes_not_in_model"] = [name for name in present if canonical_label(name) not in taught]
+    elif results.has_ids and truth.has_ids:
+        joined = {one: one for one in known.tolist()}
+        if not (results.format.startswith("COCO") and truth.format.startswith("COCO")):
+            path = truth.path if results.names else results.path
+            warnings.append(f"classes are joined by id, since {path} has no names; see --names")
+    elif len(own):
+        nameless, named, flag = (truth, results, "--truth-names") if results.names else (results, truth, "--names")
+        raise UsageError(f"{nameless.path} has only class ids and {named.path} only names; pass {flag} FILE")
+    else:
+        joined = {}
+    unjoined["classes_without_truth"] = [results.names.get(one, str(one)) for one in own.tolist() if one not in joined]
+    if len(own) and not joined.keys() & {*own.tolist(), *(results.names if results.header else ())}:
+        ours, theirs = (
+            _listed(unjoined["classes_without_truth"]),
+            _listed(truth.names.get(one, str(one)) for one in known.tolist()),
+        )
+        raise UsageError(
+            f"no class is in common: {results.path} has {ours}, and {truth.path} has {theirs}; see --names"
+        )
+    indices = [int(np.searchsorted(known, joined[one])) if one in joined else -1 for one in own.tolist()]
+    return np.array(indices, int)[places]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(list(names)[:_EXAMPLES])

@@ -1,0 +1,63 @@
+"""Which boxes hit an object, by COCO's rules at one overlap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.boxes import areas, overlaps, shared_areas, touching_pairs
+from detpost.core.detections import Floats, Ints
+from detpost.evaluation.join import Joined
+
+HIT_IOU = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Matches:
+    """By row of the joined labels."""
+
+    counted: NDArray[np.bool_]  # a detection of a known class that is not on a crowd or an excused object
+    hit: Ints  # the object that it found, or -1
+    nearest: Ints  # the object of any class that it overlaps most, by at least HIT_IOU, or -1
+
+
+def match(joined: Joined, detections: NDArray[np.bool_]) -> Matches:
+    labels, objects = joined.labels, joined.objects
+    i, j, iou, covered = _edges(joined)
+    regular = ~(objects.crowd | objects.excused)[j]
+    same = detections[i] & (labels.class_ids[i] == objects.classes[j])
+
+    nearest = np.full(len(labels.scores), -1)
+    edges = np.flatnonzero(regular & (iou >= HIT_IOU))
+    edges = edges[np.lexsort((labels.class_ids[i[edges]] == objects.classes[j[edges]], iou[edges]))]
+    rows, last = np.unique(i[edges][::-1], return_index=True)
+    nearest[rows] = j[edges][::-1][last]
+
+    # The strongest box chooses first; it takes the free object that it overlaps most, the later one on a tie.
+    edges = np.flatnonzero(same & regular & (iou >= HIT_IOU))
+    edges = edges[np.lexsort((-j[edges], -iou[edges], i[edges], -labels.scores[i[edges]]))]
+    found: dict[int, int] = {}
+    taken = set()
+    for row, target in zip(i[edges].tolist(), j[edges].tolist(), strict=True):
+        if row not in found and target not in taken:
+            found[row] = target
+            taken.add(target)
+    hit = np.full(len(labels.scores), -1)
+    hit[list(found)] = list(found.values())
+
+    spared = np.zeros(len(hit), bool)
+    spared[i[same & ~regular & (np.where(objects.crowd[j], covered, iou) >= HIT_IOU)]] = True
+    return Matches(detections & (labels.class_ids >= 0) & ((hit >= 0) | ~spared), hit, nearest)
+
+
+def _edges(joined: Joined) -> tuple[Ints, Ints, Floats, Floats]:
+    """Return the pairs that matter, their IoU, and the share of the box that the object covers."""
+    labels, objects = joined.labels, joined.objects
+    parts: list[tuple[Ints, Ints, Floats, Floats]] = [(np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))]
+    for i, j in touching_pairs(labels.image, labels.boxes, objects.image, objects.boxes):
+        ours, theirs = labels.boxes[i], objects.boxes[j]
+        covered = shared_areas(ours, theirs) / np.maximum(areas(ours), 1e-300)
+        close = np.flatnonzero(covered >= HIT_IOU)
+        parts.append((i[close], j[close], overlaps(ours[close], theirs[close]), covered[close]))
+    i, j, iou, covered = map(np.concatenate, zip(*parts, strict=True))
+    return i, j, iou, covered

@@ -1,0 +1,172 @@
+"""An evaluation as one HTML page. Each part has a budget in bytes, and together they stay under 3 MB."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detpost.core.detections import Floats, Ints
+from detpost.core.joining import join_images
+from detpost.errors import ImageError
+from detpost.evaluation.evaluate import Evaluation, commonest_confusions
+from detpost.evaluation.join import STAND_IN_SIDE
+from detpost.pages.build import build_page, find_thumbnail, shown, within
+
+MOST_IMAGES, MOST_BOXES, MOST_IN_MATRIX = 36, 300, 100
+_PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 400_000, 60_000
+_CLASSES_BYTES, _CURVES_BYTES, _LIST_BYTES = 250_000, 450_000, 25_000
+_LABEL, _SENTENCE = 80, 600  # characters
+
+
+def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ()) -> str:
+    """`extra` is lines about the error bands. Pictures are looked for in `images`, the run's folder and the truth's."""
+    results, truth, joined, classes = evaluation.results, evaluation.truth, evaluation.joined, evaluation.classes
+    used = {*joined.labels.class_ids[evaluation.matches.counted].tolist()}
+    order = [at for at, one in enumerate(classes) if one.objects or at in used]
+    order.sort(key=lambda at: (-classes[at].objects, -classes[at].counts.fp, classes[at].label))
+    rows = within((_class_row(evaluation, at) for at in order), _CLASSES_BYTES)
+    thresholds = _thresholds(evaluation)
+    mistakes = _mistakes(evaluation)
+    ranked = np.argsort(-mistakes, kind="stable")[: np.count_nonzero(mistakes)]
+    worst = within((_image(evaluation, at) for at in ranked[:MOST_IMAGES].tolist()), _BOXES_BYTES)
+    _add_pictures(evaluation, worst, ranked, images)
+    lists = {"warnings": joined.warnings, "notes": evaluation.notes, "extra": extra}
+    data = {name: within((shown(one, _SENTENCE) for one in lines), _LIST_BYTES) for name, lines in lists.items()}
+    more = {
+        "sides": [[shown(str(side.path)), side.format] for side in (results, truth)],
+        "scope": {"images": len(joined.records), "objects": sum(one.objects for one in classes)},
+        "coco": evaluation.coco.figures,
+        "counts": asdict(evaluation.counts),
+        "conf": evaluation.conf,
+        "best": evaluation.best_f1 and asdict(evaluation.best_f1),
+        "top_k": evaluation.top_k,
+        "working_conf": evaluation.working_conf,
+        "thresholds": thresholds.round(4).tolist(),
+        "overall": _curves(evaluation, None, thresholds),
+        "classes": rows,
+        "curves": within((_curves(evaluation, at, thresholds) for at in order[: len(rows)]), _CURVES_BYTES),
+        "matrix": _matrix(evaluation, order[: min(MOST_IN_MATRIX, len(rows))], len(order)),
+        "confusions": [
+            [shown(one["truth"], _LABEL), shown(one["predicted"], _LABEL), one["count"]]
+            for one in commonest_confusions(evaluation, 8)
+        ],
+        "images": worst,
+        "totals": {name: len(lines) for name, lines in lists.items()}
+        | {"classes": len(order), "curves": len(order), "images": len(ranked)},
+    }
+    return build_page(__package__, "page", f"detpost eval: {results.path}", data | more)
+
+
+def _class_row(evaluation: Evaluation, index: int) -> list[Any]:
+    one = evaluation.classes[index]
+    counts, best = one.counts, one.best_f1
+    shares = one.AP, one.AP50, counts.precision, counts.recall, best.f1 if best else None
+    rounded = [None if share is None else round(share, 3) for share in shares]
+    return [index, shown(one.label, _LABEL), one.objects, counts.fp, counts.fn, *rounded, best.conf if best else None]
+
+
+def _thresholds(evaluation: Evaluation) -> Floats:
+    """They begin where the run's boxes end, since nothing is known below that."""
+    scores, floor = evaluation.joined.labels.scores, evaluation.results.floor
+    if not evaluation.results.has_scores or not len(scores):
+        return np.zeros(0)
+    lowest = floor if floor is not None else float(np.nextafter(scores.min(), -np.inf))
+    steps = np.linspace(min(0, np.floor(lowest)), max(1, np.ceil(scores.max())), 101).round(6)
+    return np.append(lowest, steps[steps > lowest])
+
+
+def _curves(evaluation: Evaluation, index: int | None, thresholds: Floats) -> dict[str, Any]:
+    """Return precision by recall in thousandths, and the right and false boxes above each threshold."""
+    labels, matches = evaluation.joined.labels, evaluation.matches
+    rows = np.flatnonzero(matches.counted if index is None else matches.counted & (labels.class_ids == index))
+    scores, hit = labels.scores[rows], matches.hit[rows] >= 0
+    right, false = (
+        (len(part) - np.searchsorted(np.sort(part), thresholds, "right")).tolist()
+        for part in (scores[hit], scores[~hit])
+    )
+    precision = evaluation.coco.precision[:, :, slice(None) if index is None else [index]]
+    precision = precision[:, :, ~np.isnan(precision[0, 0])]
+    parts = (precision[:1], precision[5:6], precision) if precision.size else ()
+    curves = [(part.mean((0, 2)) * 1000).round().astype(int).tolist() for part in parts]
+    return {"precision": curves, "right": right, "false": false}
+
+
+def _matrix(evaluation: Evaluation, listed: list[int], total: int) -> dict[str, Any]:
+    """Rows and columns are the listed classes, then all others as one, then the background or the misses."""
+    others = total > len(listed)
+    side = len(listed) + others + 1
+    places = np.full(len(evaluation.classes) + 1, len(listed))
+    places[listed], places[-1] = np.arange(len(listed)), side - 1
+    true, said, counts = evaluation.confusions
+    cells = np.zeros((side, side), int)
+    np.add.at(cells, (places[true], places[said]), counts)
+    return {"listed": len(listed), "cells": cells.tolist()}
+
+
+def _false_and_missed(evaluation: Evaluation) -> tuple[Ints, Ints]:
+    """Return rows of the labels and rows of the objects."""
+    matches, objects = evaluation.matches, evaluation.joined.objects
+    kept = evaluation.working & matches.counted
+    missed = ~(objects.crowd | objects.excused)
+    missed[matches.hit[kept & (matches.hit >= 0)]] = False
+    return np.flatnonzero(kept & (matches.hit < 0)), np.flatnonzero(missed)
+
+
+def _mistakes(evaluation: Evaluation) -> Ints:
+    joined = evaluation.joined
+    false, missed = _false_and_missed(evaluation)
+    images = np.concatenate([joined.labels.image[false], joined.objects.image[missed]])
+    return np.bincount(images, minlength=len(joined.records))
+
+
+def _image(evaluation: Evaluation, index: int) -> dict[str, Any]:
+    joined, matches = evaluation.joined, evaluation.matches
+    labels, objects = joined.labels, joined.objects
+    rows = np.flatnonzero((labels.image == index) & evaluation.working & matches.counted)
+    rows = rows[np.argsort(-labels.scores[rows], kind="stable")]
+    own = np.setdiff1d(np.flatnonzero(objects.image == index), matches.hit[rows])
+    hit, ignored = matches.hit[rows] >= 0, objects.crowd[own] | objects.excused[own]
+    kinds = {"false": rows[~hit], "missed": own[~ignored], "right": rows[hit], "ignored": own[ignored]}
+
+    def boxes() -> Iterator[list[Any]]:
+        # The kinds take turns, so that a flood of one leaves room for the others.
+        turns = sorted((turn, kind, row) for kind, some in kinds.items() for turn, row in enumerate(some[:MOST_BOXES]))
+        for _, kind, row in turns[:MOST_BOXES]:
+            found = kind in ("false", "right")
+            class_id, edges = (
+                (labels.class_ids[row], labels.boxes[row]) if found else (objects.classes[row], objects.boxes[row])
+            )
+            score = f"{labels.scores[row]:.0%}" if found and evaluation.results.has_scores else ""
+            name = shown(joined.class_names[class_id], _LABEL)
+            yield [kind, int(class_id), name, score, [round(edge, 1) for edge in edges.tolist()]]
+
+    return {
+        "title": shown(joined.records[index].title),
+        "counts": {kind: len(some) for kind, some in kinds.items()},
+        "boxes": within(boxes(), _IMAGE_BOXES_BYTES),
+    }
+
+
+def _add_pictures(evaluation: Evaluation, worst: list[dict[str, Any]], indices: Ints, images: Path | None) -> None:
+    results, truth, joined = evaluation.results, evaluation.truth, evaluation.joined
+    folders = list(dict.fromkeys(filter(None, (images, results.source_root, truth.image_root))))
+    # The truth may have another key for the picture, and COCO results have only its id.
+    true_keys = join_images({one.title: one for one in joined.records}, {one.key: one for one in truth.images})
+    if results.format.startswith("COCO"):
+        true_keys |= {one.image_id: one.key for one in truth.images if one.image_id is not None}
+    for image, index in zip(worst, indices.tolist(), strict=False):
+        record, size = joined.records[index], joined.sizes[index]
+        sizes = [] if np.isnan(size).any() else [(int(size[0]), int(size[1]))]
+        stand_in = not sizes and not joined.sized
+        image |= {"picture": None, "size": sizes[0] if sizes else [STAND_IN_SIDE] * 2 if stand_in else None}
+        keys = list(dict.fromkeys((record.image, true_keys.get(record.title, record.image))))
+        try:
+            found = find_thumbnail(folders, keys, sizes, _PICTURE_BYTES, record.frame)
+        except ImageError as error:
+            image["blank"] = f"{shown(str(error))}. Pass the pictures' folder with --images"
+            continue
+        image |= {"picture": found.url, "size": found.size_wh}
+        for box in image["boxes"] if stand_in else ():
+            box[-1] = (np.array(box[-1]) * np.tile(found.size_wh, 2) / STAND_IN_SIDE).round(1).tolist()

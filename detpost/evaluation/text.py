@@ -1,0 +1,62 @@
+"""An evaluation for a terminal."""
+
+from detpost.core.text import aligned_table, counted, escape
+from detpost.evaluation.coco import KEYS
+from detpost.evaluation.evaluate import Evaluation, commonest_confusions
+
+_CONFUSIONS = 8
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
+    results, truth, joined = evaluation.results, evaluation.truth, evaluation.joined
+    objects = sum(one.objects for one in evaluation.classes)
+    scope = f"{counted(len(joined.records), 'image')}, {counted(objects, 'object')}"
+    blocks = [
+        [f"run: {results.path} ({results.format})", f"truth: {truth.path} ({truth.format}); {scope}"],
+        aligned_table([list(KEYS), [figure(evaluation.coco.figures[key]) for key in KEYS]]),
+        _operating_points(evaluation),
+        _class_table(evaluation),
+        _confusions(evaluation),
+        extra,
+        [f"note: {note}" for note in evaluation.notes],
+    ]
+    return [escape(line) for block in blocks if block for line in ("", *block)][1:]
+
+
+def _operating_points(evaluation: Evaluation) -> list[str]:
+    counts, best, top_k = evaluation.counts, evaluation.best_f1, evaluation.top_k
+    at = "all boxes" if evaluation.conf is None else f"above {evaluation.conf:g}"
+    lines = [
+        f"{at}, at IoU 0.5: precision {figure(counts.precision)}, recall {figure(counts.recall)} "
+        f"({counts.tp:,} right, {counts.fp:,} false, {counts.fn:,} missed)"
+    ]
+    if best is not None:
+        lines.append(
+            f"best F1 {best.f1:.3f} with --conf {best.conf:g}: precision {best.precision:.3f}, recall {best.recall:.3f}"
+        )
+    return [*lines, f"class accuracy of the boxes on an object: top-1 {figure(top_k['1'])}, top-5 {figure(top_k['5'])}"]
+
+
+def _class_table(evaluation: Evaluation) -> list[str]:
+    rows = [["class", "objects", "AP", "AP50", "precision", "recall", "best F1", "at conf"]]
+    for one in sorted(evaluation.classes, key=lambda one: (-one.objects, one.label)):
+        if one.objects or one.counts.fp:
+            best = one.best_f1
+            values = one.AP, one.AP50, one.counts.precision, one.counts.recall, best.f1 if best else None
+            rows.append(
+                [escape(one.label), f"{one.objects:,}", *map(figure, values), f"{best.conf:g}" if best else "-"]
+            )
+    return aligned_table(rows)
+
+
+def _confusions(evaluation: Evaluation) -> list[str]:
+    at = "" if evaluation.working_conf is None else f" above {evaluation.working_conf:g}"
+    lines = [
+        "  {truth} taken for {predicted}: {count:,}".format(**one)
+        for one in commonest_confusions(evaluation, _CONFUSIONS)
+    ]
+    return [f"commonest confusions{at}:", *lines] if lines else []

@@ -1,0 +1,72 @@
+"""Reading ground truth from LabelMe's JSON, one file a picture."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from detpost.core.text import read_text
+from detpost.errors import FormatError
+from detpost.formats.truth import Truth
+from detpost.formats.truth_shapes import Box, Notes, Picture, Shape, bounds, decoded, key_for, named_truth
+from detpost.runs.rows import Finite
+
+MAX_BYTES = 256 * 2**20
+_FEWEST_POINTS = {"rectangle": 2, "mask": 2, "circle": 2, "polygon": 3}
+_FLAT = ("point", "points", "line", "linestrip")
+
+
+class _Shape(msgspec.Struct):
+    label: str | int
+    points: list[tuple[Finite, Finite]]
+    shape_type: str | None = None
+    group_id: int | str | None = None
+    difficult: bool | None = None
+
+
+class _File(msgspec.Struct, rename="camel"):
+    shapes: list[_Shape]
+    image_path: str | None = None
+    image_width: Finite | None = None
+    image_height: Finite | None = None
+
+
+def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
+    notes, pictures = Notes(), []
+    for file in files:
+        found = decoded(file, read_text(file, MAX_BYTES), _File, "a LabelMe file")
+        key = key_for(Path(file.name) if file == path else file.relative_to(path), found.image_path or "", notes)
+        shapes: dict[object, Shape] = {}
+        for index, one in enumerate(found.shapes, 1):
+            place, kind, label = (
+                f"{file}, shape {index}",
+                (one.shape_type or "polygon").strip().lower(),
+                str(one.label).strip(),
+            )
+            if not label:
+                raise FormatError(f"{place}: this object has no class name")
+            if box := _box(one, kind, place, notes):
+                # Polygons of one label and group are the visible parts of one object.
+                group = (label, one.group_id) if kind == "polygon" and one.group_id is not None else index
+                if group in shapes:
+                    both = (*box, *shapes[group].box)
+                    box = bounds(both[::2], both[1::2])
+                    notes.add("polygon", "merged with another of the same label and group", place)
+                shapes[group] = Shape(label, box, bool(one.difficult))
+        pictures.append(Picture(key, int(found.image_width or 0), int(found.image_height or 0), [*shapes.values()]))
+    return named_truth(path, "LabelMe", pictures, notes)
+
+
+def _box(shape: _Shape, kind: str, place: str, notes: Notes) -> Box | None:
+    if kind in ("rotation", "oriented_rectangle"):
+        raise FormatError(f"{place}: this box is rotated; only upright boxes can be scored")
+    if kind not in (*_FEWEST_POINTS, *_FLAT):
+        raise FormatError(f"{place}: unknown shape_type {kind[:40]!r}; expected {', '.join(_FEWEST_POINTS)}")
+    if len(shape.points) < _FEWEST_POINTS.get(kind, math.inf):
+        notes.add(f"{kind[:40]} shape", "left out, having no area", place)
+        return None
+    if kind == "circle":
+        (x, y), radius = shape.points[0], math.dist(*shape.points[:2])
+        return x - radius, y - radius, x + radius, y + radius
+    return bounds(*zip(*shape.points, strict=True))

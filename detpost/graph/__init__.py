@@ -1,0 +1,1 @@
+"""ONNX files as such: scanning, sizing and converting them."""

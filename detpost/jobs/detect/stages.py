@@ -1,0 +1,81 @@
+"""The work on one batch of files: read, detect, draw and encode. Any thread or process may do it."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from detpost.core.bands import Bands
+from detpost.core.record import Record
+from detpost.detector.api import Detector
+from detpost.drawing.draw import Style
+from detpost.errors import ImageError
+from detpost.media.images import read_image
+from detpost.runs.journal import Entry, stamp_of
+from detpost.runs.outcome import record_of
+from detpost.runs.write import rendered
+from detpost.settings import MAX_PIXELS
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    path: Path
+    picture: str | None  # the annotated picture's name, if one is wanted
+
+
+@dataclass(frozen=True)
+class Done:
+    record: Record
+    entry: Entry
+    picture: bytes | None
+
+
+Batch: TypeAlias = tuple[list[Done], Counter[str]]  # each task's result, and the seconds by stage
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
+
+
+def process(
+    tasks: Sequence[Task],
+    detector: Detector,
+    style: Style | None,
+    max_pixels: int = MAX_PIXELS,
+    bands: Bands | None = None,
+) -> Batch:
+    timed = Stopwatch()
+    # Taken first: a file that changes while it is read must look changed next time.
+    stamps = {task.key: stamp_of(task.path) for task in tasks}
+    records, pixels = {}, {}
+    with timed("read"):
+        for task in tasks:
+            try:
+                pixels[task.key] = read_image(task.path, max_pixels)
+            except ImageError as error:
+                records[task.key] = Record(task.key, error=str(error))
+    with timed("detect"):
+        answers = detector.find(list(pixels.values()))
+        for (key, image), found in zip(pixels.items(), answers, strict=True):
+            records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection, bands)
+    results = []
+    for task in tasks:
+        record, picture = records[task.key], None
+        if style is not None and task.picture is not None and record.error is None:
+            with timed("draw"):
+                record, picture = rendered(record, pixels.pop(task.key), task.picture, style)
+        results.append(Done(record, Entry(task.key, stamps[task.key], task.picture if picture else None), picture))
+    return results, timed.seconds

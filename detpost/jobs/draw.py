@@ -1,0 +1,161 @@
+"""Draw a run again from its records."""
+
+import json
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from math import ceil
+from pathlib import Path, PurePosixPath
+from typing import TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.detections import Detections
+from detpost.core.files import atomic_writer, lands_inside, write_atomically
+from detpost.core.pipeline import in_order
+from detpost.core.record import Record
+from detpost.drawing.draw import Style, draw
+from detpost.errors import ImageError, UsageError
+from detpost.media.images import encode_image, picture_name, read_image
+from detpost.media.mp4 import Mp4
+from detpost.media.video import Video
+from detpost.runs.claim import refuse_sources_inside
+from detpost.runs.image_names import annotated_name, free_name
+from detpost.runs.run import PICTURES, Run
+from detpost.runs.sources import CROPS, DRAWN, Sources
+from detpost.settings import MAX_PIXELS, usable_cores
+
+log = logging.getLogger("detpost")
+
+
+@dataclass(frozen=True)
+class Redraw:
+    run: Run
+    sources: Sources
+    out: Path
+    style: Style
+    conf: float | None = None
+    classes: tuple[int, ...] | None = None
+    crops: bool = False
+    overwrite: bool = False
+    max_pixels: int = MAX_PIXELS
+
+
+def redraw(job: Redraw) -> Iterator[Record]:
+    """Yield each record with the boxes that were drawn, or with the reason why it was not drawn."""
+    for name in (PICTURES, CROPS):
+        refuse_sources_inside(job.out / name, job.sources)
+    try:
+        job.out.mkdir(parents=True, exist_ok=True)
+        _remove_earlier(job.out)
+        with (job.out / DRAWN).open("w", encoding="ascii", buffering=1) as manifest:
+            for clip, records in groupby(job.run, lambda record: None if record.frame is None else record.image):
+                if clip is not None:
+                    yield from _redraw_clip(clip, records, job, manifest)
+                    continue
+                with closing(in_order(lambda record: _files_of(record, job), records, usable_cores())) as results:
+                    for record, files in results:
+                        for name, content in files.items():
+                            write_atomically(_claimed(name, job, manifest), content)
+                        yield record
+    except OSError as error:
+        raise UsageError(f"cannot write to {job.out}: {error.strerror}; choose another --out") from error
+
+
+def _claimed(name: str, job: Redraw, manifest: TextIO) -> Path:
+    path = job.out / name
+    if not lands_inside(path, job.out):
+        raise UsageError(f"{path.parent} leads out of {job.out}; choose another --out")
+    if os.path.lexists(path) and not job.overwrite:
+        raise UsageError(f"{path} is in the way; pass --overwrite, or another --out")
+    manifest.write(json.dumps(name) + "\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: TextIO) -> Iterator[Record]:
+    film = None
+    try:
+        with ExitStack() as stack:
+            video = stack.enter_context(Video(_source(key, job), job.max_pixels))
+            name, frames = annotated_name(key, job.sources), video.frames()
+            for record in records:
+                frame = next((one for one in frames if one.number == record.frame), None)
+                if frame is None:
+                    raise ImageError(video.damage or f"the video has no frame {record.frame}")
+                pixels, found = frame.pixels(), record.selected(job.conf, job.classes)
+                _check_size(pixels, record)
+                if film is None:
+                    partial = stack.enter_context(atomic_writer(_claimed(f"{PICTURES}/{name}", job, manifest)))
+                    film = stack.enter_context(Mp4(Path(partial.name), video, key))
+                film.add(frame, draw(pixels, found, job.style))
+                if job.crops:
+                    for crop, content in crops_of(pixels, found, f"{name}-{frame.number:06}.jpg").items():
+                        write_atomically(_claimed(crop, job, manifest), content)
+                yield replace(record, detections=found)
+            # The last sampled frame stands for those that follow it.
+            deque(islice(frames, job.run.section("settings").get("every", 1)), 0)
+            if film is not None:
+                film.finish()
+    except ImageError as error:
+        yield Record(key, error=str(error))
+
+
+def _source(key: str, job: Redraw) -> Path:
+    if PurePosixPath(key).is_absolute() or ".." in PurePosixPath(key).parts:
+        raise ImageError("the key is no path below the pictures' folder")
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(key):
+            return job.sources.root / key
+    raise ImageError("no file can have this name")
+
+
+def _check_size(pixels: NDArray[np.uint8], record: Record) -> None:
+    height, width = pixels.shape[:2]
+    if record.width and (width, height) != (record.width, record.height):
+        raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
+
+
+def _remove_earlier(out: Path) -> None:
+    """Crops of an earlier drawing would pass for this one's."""
+    with suppress(FileNotFoundError), (out / DRAWN).open(encoding="ascii") as manifest:
+        for line in manifest:
+            with suppress(ValueError, TypeError, OSError):
+                name = PurePosixPath(json.loads(line))
+                if lands_inside(out / name, out):
+                    (out / name).unlink()
+                    for parent in name.parents[:-1]:
+                        (out / parent).rmdir()
+
+
+def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
+    if record.error is not None:
+        return record, {}
+    found = record.selected(job.conf, job.classes)
+    try:
+        pixels = read_image(_source(record.image, job), job.max_pixels)
+        _check_size(pixels, record)
+        name = free_name(picture_name(record.image), record.image, job.sources)
+        files = {f"{PICTURES}/{name}": encode_image(draw(pixels, found, job.style), name)}
+        files |= crops_of(pixels, found, name) if job.crops else {}
+    except ImageError as error:
+        return Record(record.image, error=str(error)), {}
+    return replace(record, detections=found), files
+
+
+def crops_of(pixels: NDArray[np.uint8], found: Detections, name: str) -> dict[str, bytes]:
+    """Return crops/LABEL/NAME-N.EXT for each box, numbered in the report's order."""
+    files = {}
+    for number, (box, label) in enumerate(zip(found.boxes.clip(0).tolist(), found.labels, strict=True), 1):
+        crop = pixels[int(box[1]) : ceil(box[3]), int(box[0]) : ceil(box[2])]
+        if crop.size:
+            folder = re.sub(r'[\x00-\x1f\ud800-\udfff/\\:*?"<>|]|^[. ]|[. ]$', "_", label[:60])
+            own = free_name(f"{name}-{number}{PurePosixPath(name).suffix}", name, None)
+            files[f"{CROPS}/{folder}/{own}"] = encode_image(np.ascontiguousarray(crop), own)
+    return files

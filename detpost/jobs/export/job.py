@@ -1,0 +1,193 @@
+"""A run in another tool's format. The records are streamed: once to learn the names, and again to write."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from detpost.core.detections import Detections
+from detpost.core.labels import class_ids_for
+from detpost.core.record import Record
+from detpost.core.text import counted
+from detpost.errors import FormatError, UsageError
+from detpost.formats import coco, csv, darknet, voc, yolo
+from detpost.jobs.export.files import write_file, write_folder
+from detpost.jobs.export.ids import own_ids, truth_ids
+from detpost.jobs.export.names import label_paths, some
+from detpost.runs.run import HEADER, PICTURES, RECORDS, REPORT, Run
+from detpost.settings import check_fraction
+
+_log = logging.getLogger("detpost")
+_Key: TypeAlias = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class Export:
+    to: str  # coco, yolo, voc, csv or darknet
+    out: Path
+    conf: float | None = None
+    classes: str | None = None
+    truth: Path | None = None
+    dataset: bool = False
+    scores: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        check_fraction("conf", self.conf)
+        for name, formats in (("truth", ["coco"]), ("dataset", ["coco"]), ("scores", ["yolo", "voc"])):
+            if getattr(self, name) and self.to not in formats:
+                raise UsageError(f"--{name} goes with --to {' or '.join(formats)}, and not with {self.to}")
+
+
+@dataclass(frozen=True)
+class Exported:
+    images: int
+    boxes: int
+    failed: int
+
+
+@dataclass
+class _Survey:
+    names: dict[int, str]
+    positions: dict[_Key, int] = field(default_factory=dict)  # of each picture's last record
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # by title, of those that did not fail
+    errors: dict[str, str] = field(default_factory=dict)
+    boxes: Counter[int] = field(default_factory=Counter)
+
+
+def export(run: Run, job: Export) -> Exported:
+    survey = _survey(run, job)
+    _protect_inputs(run, job, survey)
+    _explain_limits(run, job)
+    classes = None if job.classes is None else class_ids_for(job.classes, survey.names, _class_count(run))
+    keys = sorted(survey.positions, key=lambda key: (key[0], key[1] or 0))
+    ids = None
+    if job.to == "coco":
+        titles = [Record(image, frame=frame).title for image, frame in keys]
+        boxes = {class_id: n for class_id, n in survey.boxes.items() if classes is None or class_id in classes}
+        ids = truth_ids(job.truth, titles, survey.names, boxes) if job.truth else own_ids(keys, titles, survey.names)
+        classes = tuple(class_id for class_id in ids.classes if classes is None or class_id in classes)
+    written: Counter[str] = Counter()
+
+    def records() -> Iterator[Record]:
+        for position, record in enumerate(run):
+            if survey.positions.get((record.image, record.frame)) != position:
+                continue
+            if record.error is None and (ids is None or record.title in ids.images):
+                found = _passing(record, run, job.conf)
+                found = found if classes is None else found[np.isin(found.class_ids, classes)]
+                written.update(images=1, boxes=len(found))
+                yield replace(record, detections=found)
+            elif job.to == "csv":
+                yield record
+
+    if job.to in ("yolo", "voc"):
+        write_folder(job.out, _label_files(records(), keys, survey.names, job), job.overwrite)
+    elif ids is not None:
+        text = coco.dataset_text(records(), survey.sizes, ids) if job.dataset else coco.results_text(records(), ids)
+        write_file(job.out, text, job.overwrite)
+    else:
+        write_file(job.out, {"csv": csv.table_text, "darknet": darknet.output_text}[job.to](records()), job.overwrite)
+    if failed := [f"{title} ({error})" for title, error in survey.errors.items()]:
+        fate = "marked as failed" if job.to == "csv" else "left out"
+        _log.warning("%s failed in the run, %s: %s", counted(len(failed), "image"), fate, some(failed, 20))
+    return Exported(written["images"], written["boxes"], len(failed))
+
+
+def _label_files(
+    records: Iterator[Record], keys: list[_Key], names: dict[int, str], job: Export
+) -> Iterator[tuple[str, str]]:
+    folder, suffix, text = (
+        (yolo.LABELS, ".txt", yolo.label_text) if job.to == "yolo" else (voc.ANNOTATIONS, ".xml", voc.annotation_text)
+    )
+    if job.to == "yolo":
+        yield from ((yolo.NAMES, yolo.names_text(names)), (yolo.DATA, yolo.data_text(names)))
+    paths = dict(zip(keys, label_paths(keys, suffix), strict=True))
+    for record in records:
+        yield f"{folder}/{paths[record.image, record.frame]}", text(record, job.scores)
+
+
+def _survey(run: Run, job: Export) -> _Survey:
+    survey, capped, repeated = _Survey(run.names), 0, []
+    for position, record in enumerate(run):
+        if record.title in survey.sizes or record.title in survey.errors:
+            repeated.append(record.title)
+            survey.sizes.pop(record.title, None)
+            survey.errors.pop(record.title, None)
+        survey.positions[record.image, record.frame] = position
+        if record.error is not None:
+            survey.errors[record.title] = record.error
+            continue
+        survey.sizes[record.title] = record.width, record.height
+        capped += record.detections.capped
+        class_ids = _passing(record, run, job.conf).class_ids.tolist()
+        survey.boxes.update(class_ids)
+        for names in (record.detections.names, record.below.names, {c: str(c) for c in class_ids}):
+            survey.names.update({c: name for c, name in names.items() if name and c not in survey.names})
+    if not survey.positions:
+        raise FormatError(f"{run.path} holds no records, so there is nothing to export")
+    if repeated:
+        _log.warning("recorded more than once, and the last record counts: %s", some(repeated))
+    if capped:
+        _log.warning("--max-det cut boxes off in %s of the run", counted(capped, "image"))
+    return survey
+
+
+def _passing(record: Record, run: Run, conf: float | None) -> Detections:
+    """Return the boxes above `conf`, with one label each."""
+    parts = [(record.detections, run.threshold("conf"))]
+    if conf is not None and len(record.below) and conf < (run.threshold("conf") or 1):
+        parts.append((record.below, run.threshold("floor")))
+    kept = []
+    for found, passed in parts:
+        found = found.flattened() if run.labels_are_detections else found
+        # A stored score may have been rounded down onto the threshold that it passed.
+        kept.append(found if conf is None or (passed is not None and conf <= passed) else found[found.scores > conf])
+    return Detections.of(
+        np.concatenate([found.boxes for found in kept]),
+        np.concatenate([found.scores for found in kept]),
+        np.concatenate([found.class_ids for found in kept]),
+        {**record.below.names, **record.detections.names},
+    ).in_report_order()
+
+
+def _class_count(run: Run) -> int | None:
+    names = run.section("card").get("names")
+    return len(names) if isinstance(names, list) and names else None
+
+
+def _explain_limits(run: Run, job: Export) -> None:
+    if job.conf is None:
+        return
+    conf, floor = run.threshold("conf"), run.threshold("floor")
+    if floor is not None and job.conf < floor:
+        _log.warning(
+            "--conf %g is under the run's floor: no box below %g was recorded; detect with a lower --floor for those",
+            job.conf,
+            floor,
+        )
+    if conf is not None and job.conf < conf and run.labels_are_detections:
+        _log.warning("a box's further labels were recorded only above %g; detect with a lower --conf for more", conf)
+    if floor is None:
+        _log.info("these records do not tell their floor, so boxes just above --conf may not have been recorded")
+
+
+def _protect_inputs(run: Run, job: Export, survey: _Survey) -> None:
+    """No option allows these to be replaced."""
+    folder, out = run.path.parent, job.out.resolve()
+    inputs = [run.path, *([job.truth] if job.truth else [])]
+    if run.header:
+        inputs += [folder / name for name in (HEADER, RECORDS, REPORT)]
+    is_own = any(out == path.resolve() for path in inputs)
+    is_own |= bool(run.header) and out.is_relative_to((folder / PICTURES).resolve())
+    if not is_own and out.is_file():
+        root = run.source_root or folder
+        inputs += [root / image for image, _ in survey.positions]
+        is_own = any(os.path.exists(path) and out.samefile(path) for path in inputs)  # noqa: PTH110 (never raises)
+    if is_own:
+        raise UsageError(f"{job.out} belongs to the run, its pictures or --truth; choose another --out")

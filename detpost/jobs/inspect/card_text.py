@@ -1,0 +1,99 @@
+"""A card as commented TOML, to edit and to load again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tomli_w
+
+from detpost.core.text import escape
+from detpost.model import catalog
+from detpost.model.card import Table, as_table, parse_card
+from detpost.model.hub import HUB_PREFIX
+from detpost.model.identify.identify import Fact, Identity
+from detpost.model.sources import ModelSource
+from detpost.settings import DEFAULT_MODEL
+
+_MEANINGS = {
+    "layout": "the family that fills what this card leaves out",
+    "model": "relative to this card, or absolute",
+    "conf": "the default of --conf",
+    "names": "by class id; or the name of a file",
+    "input.size": 'N or "WxH"',
+    "input.resize": "letterbox, stretch or shortest-edge",
+    "input.longest": "a limit on the longer side",
+    "input.multiple": "shortest-edge pads each side to a multiple of this",
+    "input.interpolation": "linear, antialias, area, cubic or nearest",
+    "input.place": "in the letterbox: center or top-left",
+    "input.rounding": "of the resized sides: round or floor",
+    "input.pad": "grey level of the padding",
+    "input.color": "rgb or bgr",
+    "input.divide": "value = (pixel / divide - mean) / std",
+    "input.extra": "what the other inputs take",
+    "output.tensors": "axes: Batch, N rows (or H and W cells), Columns",
+    "output.levels": "one output per stride",
+    "output.coding": "how a box is written",
+    "output.units": "input, fraction or image",
+    "output.activation": "applied to the scores",
+    "output.background": "a no-object column: none, first or last",
+    "output.nms": "whether detpost suppresses overlaps",
+    "output.skip": "trailing columns of masks or key points",
+    "output.bins": "per edge of a distribution box",
+    "output.cell_offset": "a prior's centre is (cell + cell_offset) * stride + pixel_offset",
+}
+
+
+def model_card(source: ModelSource, identity: Identity, conf: float | None = None) -> str:
+    table = as_table(identity.card) | ({} if conf is None else {"conf": conf})
+    named = source.name == DEFAULT_MODEL or source.name.startswith(HUB_PREFIX)
+    model = source.name if named else str(source.path.absolute())
+    head = [
+        f"# A card for {escape(source.name)}. Use it with -m CARD.toml, or save it beside the model as MODEL.toml.",
+        "# What a card states counts as known, so check the lines marked ASSUMED.",
+    ]
+    if any("\ud800" <= letter <= "\udfff" for letter in model):
+        head.append("# TOML cannot spell the model's path, so pass the model with -m and this card with --card.")
+        return _text(head, table, identity.facts)
+    return _text(head, {"model": model} | table, identity.facts)
+
+
+def family_card(layout: str) -> str:
+    family = catalog.family(layout)
+    table = as_table(parse_card(family.table | {"layout": family.name}, family.name))
+    # What is stated is no longer worked out, so the model's own shapes are left to settle the rest.
+    stated = family.table.get("output", {})
+    open_keys = {key for key in table["output"] if key not in stated} | {"tensors", *family.alternatives}
+    optional = {f"output.{key}" for key in open_keys} | {"input.size", "input.longest", "model", "names"}
+    head = [
+        f"# A starting card for {family.name}: {family.match.about}.",
+        "# Lines that are commented out are worked out from the model; state them to overrule it.",
+    ]
+    return _text(head, {"model": "model.onnx", "names": "names.txt"} | table, {}, optional)
+
+
+def _text(head: list[str], table: Table, facts: Mapping[str, Fact], optional: set[str] | None = None) -> str:
+    lines = list(head)
+    top = {key: value for key, value in table.items() if key not in ("input", "output")}
+    for section, values in {"": top, "input": table["input"], "output": table["output"]}.items():
+        lines += ["", f"[{section}]"] if section else [""]
+        for key, value in values.items():
+            dotted = f"{section}.{key}".lstrip(".")
+            fact = facts.get(dotted)
+            notes = [f"ASSUMED: {escape(fact.evidence)}"] if fact and not fact.known else []
+            comment = "; ".join([*notes, _MEANINGS[dotted]] if dotted in _MEANINGS else notes)
+            first, *rest = f"{key} = {_value(value, top_level=True)}".split("\n")
+            entry = [f"{first:<28}  # {comment}" if comment else first, *rest]
+            lines += [f"# {line}" for line in entry] if dotted in (optional or ()) else entry
+    return "\n".join(lines) + "\n"
+
+
+def _value(value: Any, top_level: bool = False) -> str:
+    """tomli_w spells the scalars; it would spread every list over lines and leave no room for comments."""
+    if isinstance(value, dict):
+        pairs = (f"{tomli_w.dumps({key: 0}).removesuffix('0' + chr(10))}{_value(item)}" for key, item in value.items())
+        return "{ " + ", ".join(pairs) + " }" if value else "{}"
+    if not isinstance(value, list):
+        return tomli_w.dumps({"v": value}).removeprefix("v = ").removesuffix("\n")
+    items = [_value(item) for item in value]
+    if top_level and sum(map(len, items)) > 60:
+        return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+    return f"[{', '.join(items)}]"

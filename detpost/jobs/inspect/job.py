@@ -1,0 +1,193 @@
+"""What `detpost inspect` tells: as plain data, and that data as text."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, TypeAlias
+
+from detpost.core.signature import Port, Signature
+from detpost.core.text import counted, escape
+from detpost.detector import budget
+from detpost.detector.api import Detector
+from detpost.detector.choices import first_plan
+from detpost.errors import ModelError
+from detpost.jobs.inspect.trials import Trial
+from detpost.model import catalog
+from detpost.model.card import as_table
+from detpost.model.sources import ModelSource
+from detpost.runtime.memory import in_words
+from detpost.runtime.session import Session
+from detpost.settings import DEFAULT_MODEL, Settings
+
+Data: TypeAlias = dict[str, Any]
+
+_NAMES_SHOWN = 8
+# Facts that do nothing under a way of resizing.
+_IDLE = {
+    "stretch": ("longest", "multiple", "place", "rounding", "pad"),
+    "letterbox": ("multiple",),
+    "shortest-edge": ("place",),
+}
+
+
+def describe(detector: Detector) -> Data:
+    deployment, identity = detector.deployment, detector.identity
+    signature, card = deployment.engine.session.signature, as_table(identity.card)
+    values = {"layout": card["layout"], "names": card.get("names")}
+    values |= {f"input.{key}": value for key, value in card["input"].items()}
+    values |= {f"output.{key}": value for key, value in card["output"].items()}
+    facts = {key: {"value": value} | _fact(detector, key) for key, value in values.items()}
+    # Planned as for a card, since only that estimate counts the weights.
+    plan = replace(deployment.plan, card=0, post_card=None, batch=1)
+    need = budget.estimate(deployment.path, deployment.file.sha256, signature, identity, plan, detector.selection)
+    return _head(detector.source, signature) | {
+        "sha256": deployment.original.sha256,
+        "family": {"name": card["layout"], "about": catalog.family(card["layout"]).match.about},
+        "facts": facts,
+        "classes": {"columns": identity.classes, "names": identity.names},
+        "conf": detector.selection.conf,
+        "memory": {
+            "weights": need.weights,
+            "activations": need.activations + need.own,
+            "total": need.total,
+            "complete": need.complete,
+        },
+        "notices": list(detector.notices),
+        "card": card,
+    }
+
+
+def _fact(detector: Detector, key: str) -> Data:
+    facts = detector.identity.facts
+    if key in facts:
+        return {"known": facts[key].known, "evidence": facts[key].evidence}
+    return {"known": facts["layout"].known, "evidence": "follows from the layout and the outputs"}
+
+
+def describe_refused(source: ModelSource) -> Data:
+    """Return the signature alone; nothing if the file cannot even be loaded."""
+    try:
+        return _head(source, Session(source.path, first_plan(Settings(device="cpu"))).signature)
+    except ModelError:
+        return {}
+
+
+def _head(source: ModelSource, signature: Signature) -> Data:
+    ports = {"inputs": list(map(asdict, signature.inputs)), "outputs": list(map(asdict, signature.outputs))}
+    return {"model": source.name, "path": str(source.path)} | ports
+
+
+def signature_text(data: Data) -> str:
+    rows = [("model", data["model"])]
+    rows += [(kind, str(Port(**port))) for kind in ("input", "output") for port in data[f"{kind}s"]]
+    return _labelled(rows)
+
+
+def description_text(data: Data) -> str:
+    memory, names = data["memory"], list(data["classes"]["names"].values())
+    columns = data["classes"]["columns"]
+    classes = "given as ids" if columns is None else counted(columns, "score column")
+    shown = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+    need = (
+        f"{'about' if memory['complete'] else 'at least'} {in_words(memory['total'])} at the smallest batch: "
+        f"{in_words(memory['weights'])} of weights, {in_words(memory['activations'])} of activations"
+    )
+    rows = [
+        ("family", "{name}: {about}".format(**data["family"])),
+        ("classes", f"{classes}; {shown}" if names else classes),
+        ("conf", f"{data['conf']:g}"),
+        ("memory", need),
+        *(("notice", notice) for notice in data["notices"]),
+    ]
+    facts = [
+        (key, _brief(key, fact["value"]), "known" if fact["known"] else "ASSUMED", fact["evidence"])
+        for key, fact in data["facts"].items()
+        if _matters(key, fact["value"], data["card"])
+    ]
+    reading = [
+        ("reads", f"{_brief('', tensor.get('name'))} as {tensor['axes']}: {', '.join(tensor['columns'])}")
+        for tensor in data["card"]["output"]["tensors"]
+    ]
+    return signature_text(data) + _labelled(reading + rows) + "\n" + _table(facts)
+
+
+def _matters(key: str, value: Any, card: Data) -> bool:
+    section, _, name = key.partition(".")
+    if section == "input":
+        return value != {} and name not in _IDLE[card["input"]["resize"]]
+    always = section != "output" or name in ("coding", "units", "activation", "background", "nms")
+    return always or (name != "tensors" and value not in (0, [], [1, 1]) and (name, value) != ("bins", 1))
+
+
+def _brief(key: str, value: Any) -> str:
+    if key == "names":
+        return counted(len(value), "name") if value else "none"
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {fill}" for name, fill in value.items())
+    if isinstance(value, list):
+        return ", ".join(f"[{_brief('', item)}]" if isinstance(item, list) else _brief("", item) for item in value)
+    return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def ranking(trials: Sequence[Trial], pictures: int, by_agreement: bool) -> Data:
+    best, rivals = trials[0], [trial for trial in trials[1:] if trial.close]
+    more = "more pictures" if by_agreement else "more pictures, or --like RUN with results that you trust"
+    if best.merit == 0:
+        verdict = "No variant found a box that counts. Try pictures of this model's classes, or a lower --conf."
+    elif rivals:
+        verdict = f"Too close to call: these pictures cannot tell the {len(rivals) + 1} marked ~ apart. Try {more}."
+        if any(trial.current for trial in (best, *rivals)):
+            verdict += " The current way is among them, so nothing here speaks for a change."
+    else:
+        verdict = "The current way ranks first." if best.current else f"Best: {best.flags}"
+    return {
+        "ranked_by": "agreement" if by_agreement else "confidence",
+        "pictures": pictures,
+        "decided": best.merit > 0 and not rivals,
+        "verdict": verdict,
+        "variants": list(map(asdict, trials)),
+    }
+
+
+def ranking_text(data: Data) -> str:
+    rows = [("", data["ranked_by"], "boxes", "flags", "")]
+    for one in data["variants"]:
+        mark = "~" if one["close"] and one["merit"] and not data["decided"] else ""
+        notes = ["(current)"] * one["current"] + [f"(failed: {one['error']})"] * (one["error"] is not None)
+        rows.append((mark, f"{one['merit']:.3f}", str(one["boxes"]), " ".join([one["flags"], *notes]), ""))
+    title = f"{counted(len(rows) - 1, 'variant')} on {counted(data['pictures'], 'picture')}"
+    return f"{title}\n{_table(rows)}\n{textwrap.fill(data['verdict'], 118, break_on_hyphens=False)}\n"
+
+
+def catalogue() -> Data:
+    models = [
+        {"name": name, "layout": (catalog.known_model(name) or {}).get("layout"), "default": name == DEFAULT_MODEL}
+        for name in catalog.known_model_names()
+    ]
+    layouts = [
+        {"name": one.name, "about": one.match.about, "aliases": one.match.aliases, "trained": one.match.trained}
+        for one in catalog.families()
+    ]
+    return {"models": models, "layouts": layouts}
+
+
+def catalogue_text(data: Data) -> str:
+    models = [("", one["name"], one["layout"] + " (the default)" * one["default"]) for one in data["models"]]
+    layouts = [
+        ("*" * one["trained"], one["name"], one["about"] + f" (also {', '.join(one['aliases'])})" * any(one["aliases"]))
+        for one in data["layouts"]
+    ]
+    return (
+        f"Models, for -m (or an .onnx file, a card, a folder, hf:OWNER/REPO[/FILE]):\n{_table(models)}\n"
+        f"Layouts, for --layout (* checked with trained weights, the others by signature):\n{_table(layouts)}"
+    )
+
+
+def _labelled(rows: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"{label:<9}{escape(text)}\n" for label, text in rows)
+
+
+def _table(rows: Iterable[Sequence[str]]) -> str:
+    cells = [list(map(escape, row)) for row in rows]
+    widths = [max(1, *map(len, column)) for column in zip(*cells, strict=True)]
+    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)

@@ -1,0 +1,120 @@
+"""From saved tensors to a run folder."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from detpost.core.record import Record
+from detpost.core.text import counted
+from detpost.drawing.draw import Style
+from detpost.errors import FormatError, ImageError, ModelError
+from detpost.jobs.post.replay import Replay
+from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_pictures
+from detpost.media.decoders import Pixels
+from detpost.media.images import image_size, read_image
+from detpost.runs.outcome import record_of
+from detpost.runs.sources import Sources, collect
+from detpost.runs.write import write_run
+
+log = logging.getLogger("detpost")
+
+_TRIES = 8  # files to tell the layout from, so that one bad file does not stop the run
+
+
+@dataclass(frozen=True)
+class Work:
+    groups: list[Group]
+    pictures: Mapping[str, Path]
+    size_wh: tuple[int, int] | None  # of every picture, where none is given
+    unjoined: list[str]
+    sources: Sources | None = None
+
+    @property
+    def expected(self) -> int:
+        """How many records there will be, unless a file without pictures holds a batch."""
+        return sum(len(group.keys) for group in self.groups)
+
+    def batch_of(self, group: Group) -> int | None:
+        return None if self.size_wh else len(group.keys)
+
+
+def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int, int] | None) -> Work:
+    files = find_tensors(tensors)
+    if size_wh is not None:
+        return Work(without_pictures(files), {}, size_wh, [])
+    typed = {os.path.realpath(image): index for index, image in enumerate(images)}
+    sources = collect(images)
+    pictures = dict(sorted(sources.items(), key=lambda item: typed.get(os.path.realpath(item[1]), len(typed))))
+    groups, unjoined = join(files, pictures)
+    if len(groups[0].keys) > 1:
+        log.warning("the batch is joined to the pictures in this order: %s", _some(groups[0].keys))
+    if unjoined:
+        log.warning("no picture for %s: %s", counted(len(unjoined), "tensor file"), _some(unjoined))
+    if bare := sorted(pictures.keys() - {key for group in groups for key in group.keys}):
+        log.warning("no tensors for %s: %s", counted(len(bare), "picture"), _some(bare))
+    return Work(groups, pictures, None, unjoined, sources)
+
+
+def decode(work: Work, replay: Replay) -> Iterator[Record]:
+    _settle(work, replay)
+    return (record for group in work.groups for record in _records(group, work, replay))
+
+
+def write(
+    records: Sequence[Record], work: Work, replay: Replay, out: Path | None, style: Style | None, overwrite: bool
+) -> Iterator[Record]:
+    """Save records, which come in their keys' order, and pass them on."""
+    style = style if work.pictures else None
+    results = (_with_pixels(record, work.pictures.get(record.image), style is not None) for record in records)
+    return write_run(out, replay.describe(), results, style, overwrite, work.sources)
+
+
+def _settle(work: Work, replay: Replay) -> None:
+    refusals = []
+    for group in work.groups:
+        try:
+            replay.settle(group.read())
+            return
+        except FormatError:
+            continue  # it gets its failed record later
+        except ModelError as error:
+            refusals.append(f"{next(iter(group.files.values())).name}: {error}")
+            if len(refusals) == _TRIES:
+                break
+    if refusals:
+        raise ModelError(refusals[0])
+
+
+def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
+    try:
+        arrays = group.read()
+        try:
+            rows = replay.select(arrays, work.batch_of(group))
+        except FormatError as error:
+            raise FormatError(f"{_some([path.name for path in group.files.values()])}: {error}") from error
+    except FormatError as error:
+        return [Record(key, error=str(error)) for key in group.keys]
+    keys = group.keys
+    if len(rows) > len(keys):
+        keys = tuple(f"{keys[0]}#{index:0{len(str(len(rows) - 1))}}" for index in range(len(rows)))
+    records = []
+    for key, kept in zip(keys, rows, strict=True):
+        try:
+            size_wh = work.size_wh or image_size(work.pictures[key])
+            records.append(record_of(key, size_wh, replay.finish(kept, size_wh), replay.selection))
+        except ImageError as error:
+            records.append(Record(key, error=str(error)))
+    return records
+
+
+def _with_pixels(record: Record, path: Path | None, drawn: bool) -> tuple[Record, Pixels | None]:
+    try:
+        return record, read_image(path) if drawn and path and record.error is None else None
+    except ImageError as error:
+        return Record(record.image, error=str(error)), None
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

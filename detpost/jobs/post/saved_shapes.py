@@ -1,0 +1,95 @@
+"""Lay saved arrays, whose names and axes are another runtime's, on the outputs of a card."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import isqrt
+from typing import Any
+
+from numpy.typing import NDArray
+
+from detpost.errors import ModelError
+from detpost.jobs.post.npy import Arrays
+from detpost.model.card import Output
+
+# Rows of the usual grids for each cell of the coarsest level, and that level's stride.
+_GRIDS = ((21, 32), (63, 32), (85, 64), (255, 64), (15, 32))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    name: str
+    axes: str
+    shape: tuple[int, ...]
+    ragged: bool  # the number of rows depends on the picture
+    position: int  # among all the model's outputs
+
+
+def wanted_outputs(output: Output, example: Mapping[str, NDArray[Any]]) -> list[Wanted]:
+    return [
+        Wanted(name, tensor.axes, example[name].shape, "class_ids" in output.roles, list(example).index(name))
+        for tensor in output.tensors
+        for name in tensor.names
+    ]
+
+
+def matched(arrays: Arrays, wanted: list[Wanted]) -> Arrays:
+    """Match by name, else by shape; among equal shapes, by the number that ends the name."""
+    result, left = {}, dict(arrays)
+    named = {_plain(label): label for label in arrays}
+    for one in sorted(wanted, key=lambda one: _plain(one.name) not in named):
+        fits = {label: fit for label, array in left.items() if (fit := _fitted(array, one)) is not None}
+        labels = [label for label in fits if label == named.get(_plain(one.name))] or list(fits)
+        if len(labels) > 1 and all(label[-1:].isdigit() for label in arrays):
+            labels = [label for label in list(arrays)[one.position : one.position + 1] if label in fits] or labels
+        if not labels:
+            raise ModelError(f"no array fits the output {one.name} {one.shape}; found {described(arrays)}")
+        if len(labels) > 1:
+            raise ModelError(
+                f"{' and '.join(labels)} both fit the output {one.name}; save each under its output's name"
+            )
+        result[one.name] = fits[labels[0]]
+        del left[labels[0]]
+    return result
+
+
+def described(arrays: Arrays) -> str:
+    return ", ".join(f"{label} {array.shape}" for label, array in arrays.items())
+
+
+def _plain(name: str) -> str:
+    """A file's name cannot hold the slashes and colons of an output's."""
+    return re.sub(r"[\W_]+", "_", name).strip("_")
+
+
+def _fitted(array: NDArray[Any], wanted: Wanted) -> NDArray[Any] | None:
+    """Add or drop axes of size one, or fold a flat buffer. Values are never reordered."""
+    free = "BN" if wanted.ragged else "B"
+    sides = list(zip(wanted.axes, wanted.shape, strict=True))
+    if array.ndim == len(sides) and all(a in free or n == m for (a, n), m in zip(sides, array.shape, strict=True)):
+        return array
+    open_axis = "N" if wanted.ragged and "N" in wanted.axes else "B"
+    try:
+        folded = array.reshape([-1 if axis == open_axis else 1 if axis == "B" else side for axis, side in sides])
+    except ValueError:
+        return None
+    kept = array.squeeze().shape
+    flat_rows = wanted.axes[:1] == "B" and len(kept) == 2 and kept[0] == len(folded)
+    return folded if len(kept) < 2 or flat_rows or kept == folded.squeeze().shape else None
+
+
+def size_from_grid(shapes: Iterable[tuple[int, ...]]) -> tuple[int, int] | None:
+    """Return the input size that the usual strides imply. A count of rows can only tell a square one."""
+    shapes = [shape for shape in shapes if shape]
+    for pairs in ({shape[-2:] for shape in shapes}, {shape[-3:-1] for shape in shapes}):
+        for down, across in sorted((pair for pair in pairs if len(pair) == 2 and min(pair) > 3), reverse=True):
+            if {(down // 2, across // 2), (down // 4, across // 4)} <= pairs:
+                return 8 * across, 8 * down
+    sides = {side for shape in shapes for side in shape}
+    rows = max(sides, default=0)
+    if rows >= 64 and {rows // 4, rows // 16} <= sides and isqrt(rows) ** 2 == rows:
+        return (8 * isqrt(rows),) * 2
+    for per_cell, stride in _GRIDS:
+        if rows and per_cell * (cells := isqrt(rows // per_cell)) ** 2 == rows:
+            return (cells * stride,) * 2
+    return None

@@ -1,0 +1,123 @@
+"""The default model: downloaded once, built into an ONNX graph and kept in the cache folder."""
+
+import errno
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from detpost.core.files import cache_folder, sha256_of
+from detpost.errors import ModelError
+
+REPOSITORY = "facebook/detr-resnet-50"
+REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_BYTES = 166_587_896
+WEIGHTS_SHA256 = "830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81"
+GRAPH_VERSION = 1
+
+_OWN_MODEL = "pass a model of your own with -m MODEL.onnx"
+_DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
+
+log = logging.getLogger("detpost")
+
+
+def default_model_path() -> Path:
+    """Return the cached graph. Only the first call on a machine downloads and builds it."""
+    path = cache_folder() / f"detr-resnet-50-v{GRAPH_VERSION}.onnx"
+    try:
+        if not path.is_file():
+            _build_once(path)
+    except OSError as error:
+        raise ModelError(
+            f"cannot keep the default model in {path.parent}: {error.strerror or error}. Set DETPOST_CACHE to a "
+            f"writable folder with {_megabytes(2 * WEIGHTS_BYTES)} free, or {_OWN_MODEL}"
+        ) from error
+    return path
+
+
+def _build_once(path: Path) -> None:
+    from filelock import FileLock, Timeout
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.warning("waiting for another run that is fetching the default model")
+        lock.acquire()
+    try:
+        if not path.is_file():
+            _build(path)
+    finally:
+        lock.release()
+
+
+def _build(path: Path) -> None:
+    from safetensors.numpy import load_file
+
+    from detpost.model.detr.build import build_detr
+
+    # The name is fixed, and safe under the lock, so that the next run clears what a killed one left.
+    workspace = path.with_suffix(".building")
+    shutil.rmtree(workspace, ignore_errors=True)
+    workspace.mkdir(exist_ok=True)
+    try:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it when imported.
+        weights = _weights_in_hub_cache() or _download_weights(workspace)
+        built = workspace / path.name
+        with built.open("wb") as file:
+            file.write(build_detr(load_file(weights)).SerializeToString(deterministic=True))
+            file.flush()
+            os.fsync(file.fileno())  # Later runs trust the file unread, so it must outlast a power cut whole.
+        built.replace(path)
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _weights_in_hub_cache() -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(REPOSITORY, WEIGHTS_FILE, revision=REVISION)
+    if not isinstance(found, str):
+        return None
+    if sha256_of(Path(found)) != WEIGHTS_SHA256:
+        log.warning("ignoring %s: its SHA-256 is not that of the published weights", found)
+        return None
+    log.warning("first use: building the default model, %s, from the weights in your Hugging Face cache", REPOSITORY)
+    return Path(found)
+
+
+def _download_weights(workspace: Path) -> Path:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    free = shutil.disk_usage(workspace).free
+    if free < 2 * WEIGHTS_BYTES:  # The weights and the graph lie side by side for a moment.
+        raise OSError(errno.ENOSPC, f"only {_megabytes(free)} are free")
+    source = constants.ENDPOINT
+    try:
+        # One request without retries: offline, the download itself would back off for a long time.
+        url = hf_hub_url(REPOSITORY, WEIGHTS_FILE, revision=REVISION)
+        get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        notice = "first use: downloading the default model, %s (%s, Apache-2.0), from %s into %s"
+        log.warning(notice, REPOSITORY, _megabytes(WEIGHTS_BYTES), source, workspace.parent)
+        # Unless forced, the client would copy a damaged file from its own cache.
+        weights = hf_hub_download(REPOSITORY, WEIGHTS_FILE, revision=REVISION, local_dir=workspace, force_download=True)
+    except Exception as error:  # The client's HTTP library, and so its errors, change from version to version.
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise ModelError(
+            f"the default model is not cached yet and cannot be downloaded from {source} ({reason}). If you are "
+            f"offline, connect once to fetch its {_megabytes(WEIGHTS_BYTES)}, or {_OWN_MODEL}"
+        ) from error
+    if (digest := sha256_of(Path(weights))) != WEIGHTS_SHA256:
+        raise ModelError(
+            f"the default model's weights from {source} have SHA-256 {digest}, not {WEIGHTS_SHA256}, and were "
+            f"discarded. Try again, or {_OWN_MODEL}"
+        )
+    return Path(weights)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.0f} MB"

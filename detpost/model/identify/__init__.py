@@ -1,0 +1,1 @@
+"""Working out how to read a model."""

@@ -1,0 +1,129 @@
+"""The gate and the score rules in NumPy: one cheap pass over every row, then exact scores for the few that remain."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.candidates import Array, Candidates
+from detpost.core.detections import Floats, Ints
+from detpost.post.cpu.decode import take_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    rows: Ints  # ascending; every row that may hold a score above the floor
+    table: Floats  # (rows, C) float32; skipped classes and the background score 0 or less
+    class_ids: Ints | None  # of each row, where the model gives them
+    invalid: Ints  # rows with NaN or infinity; may repeat
+
+
+def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
+    values, activation = candidates.scores[image], candidates.activation
+    gate = values if candidates.objectness is None else candidates.objectness[image][:, None]
+    if activation == "none" or (activation == "softmax" and candidates.objectness is not None):
+        rows = _gate_probabilities(gate, floor, candidates.background if gate is values else None)
+    else:
+        rows = _gate_logits(gate, floor, candidates.background if activation == "softmax" else None, activation)
+    if candidates.class_ids is not None:
+        rows = np.union1d(rows, np.flatnonzero(~np.isfinite(candidates.class_ids[image])))
+    rows = _without_padding(candidates, image, rows)
+
+    invalid = []
+    objectness = None
+    if candidates.objectness is not None:
+        objectness = candidates.objectness[image][rows].astype(np.float32)
+        finite = np.isfinite(objectness)
+        invalid.append(rows[~finite])
+        objectness = _sigmoid(objectness) if activation == "sigmoid" else objectness
+        likely = finite & (objectness > floor)
+        rows, objectness = rows[likely], objectness[likely]
+
+    table = take_rows(values, rows).astype(np.float32, copy=False)
+    finite = np.isfinite(table)
+    if np.count_nonzero(finite) < finite.size:
+        broken = ~finite if activation == "none" else ~finite & (table != -np.inf)
+        invalid.append(rows[broken.any(axis=1)])
+        table[~finite] = 0 if activation == "none" else -np.inf
+    if activation != "none":
+        table = _sigmoid(table) if activation == "sigmoid" else _softmax(table)
+    if objectness is not None:
+        table *= objectness[:, None]
+
+    class_ids = None
+    if candidates.class_ids is not None:
+        given = candidates.class_ids[image][rows]
+        broken = ~np.isfinite(given)
+        invalid.append(rows[broken])
+        class_ids = np.where(broken, 0, given).astype(np.intp)
+        table[broken | (class_ids == candidates.background)] = 0
+    elif candidates.background is not None:
+        table[:, candidates.background] = 0
+    return Scored(rows, table, class_ids, np.concatenate(invalid) if invalid else rows[:0])
+
+
+def _gate_probabilities(values: Array, floor: np.float32, background: int | None) -> Ints:
+    # Read as unsigned integers, floats from 0 up keep their order, and NaN, infinities and negatives come out on top.
+    # So one integer maximum, which is quick for float16 too, finds both the passing rows and the broken ones.
+    limit = _highest_failing_bits(floor, values.dtype)
+    bits = values.view(limit.dtype)
+    if background is None or values.shape[1] == 1:
+        return (_row_maxima(bits) > limit).nonzero()[0]  # type: ignore[no-any-return]
+    # The background is high almost everywhere and would let every row through.
+    passing = ~np.isfinite(values[:, background])
+    for part in (bits[:, :background], bits[:, background + 1 :]):
+        if part.shape[1]:
+            passing |= _row_maxima(part) > limit
+    return passing.nonzero()[0]  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=16)
+def _highest_failing_bits(floor: np.float32, dtype: np.dtype[Any]) -> Any:
+    nearest = dtype.type(floor)
+    bits = nearest.view(np.uint32 if dtype.itemsize == 4 else np.uint16)
+    return bits - 1 if nearest > floor else bits
+
+
+def _row_maxima(table: Array) -> Array:
+    return table[:, 0] if table.shape[1] == 1 else np.maximum.reduce(table, 1)
+
+
+def _gate_logits(values: Array, floor: np.float32, background: int | None, activation: str) -> Ints:
+    values = values.astype(np.float32, copy=False)
+    if activation == "softmax" and background is None:
+        return np.arange(len(values))
+    # The margin keeps every row whose rounded score could pass.
+    threshold = min(float(floor), 0.999)
+    limit = math.log(threshold / (1 - threshold)) - 0.01
+    if background is None:
+        lead = _row_maxima(values)
+        # Objectness of minus infinity is counted as broken, so it has to get through.
+        return np.flatnonzero(~(lead <= limit) | (lead == -np.inf))
+    # A class's softmax is at most the sigmoid of its lead over the background.
+    before = values[:, :background].max(axis=1, initial=-np.inf)
+    after = values[:, background + 1 :].max(axis=1, initial=-np.inf)
+    lead = np.maximum(before, after) - values[:, background]
+    return np.flatnonzero(~(lead <= limit) | ~np.isfinite(values[:, background]))
+
+
+def _without_padding(candidates: Candidates, image: int, rows: Ints) -> Ints:
+    if candidates.counts is not None:
+        rows = rows[~(rows >= candidates.counts[image])]
+    if candidates.owners is not None:
+        rows = rows[candidates.owners[image][rows] == image]
+    if candidates.class_ids is not None:
+        rows = rows[~(candidates.class_ids[image][rows] < 0)]
+    return rows
+
+
+def _sigmoid(logits: Floats) -> NDArray[np.float32]:
+    return (1 / (1 + np.exp(-logits, dtype=np.float64))).astype(np.float32)  # type: ignore[no-any-return]
+
+
+def _softmax(logits: Floats) -> NDArray[np.float32]:
+    weights = np.exp(np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float64))
+    # A row without any finite logit comes out as NaN, and has no score.
+    return np.nan_to_num(weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Post-processing in CUDA."""

@@ -1,0 +1,103 @@
+// What both kernels know about a batch. SCORE_TYPE is float or Half; INDEX_TYPE is unsigned short or int.
+#include "ops/overlap.cuh"
+#include "ops/reduce.cuh"
+
+// In the order of the literals in core/candidates.py.
+enum Activation { NO_ACTIVATION, SIGMOID, SOFTMAX };
+enum Coding { XYXY, YXYX, XYWH, CXCYWH, PRIOR, DISTRIBUTION };
+
+// Turns one row's raw values into scores.
+struct Scorer {
+    double total;  // the softmax sum
+    float top;  // the softmax's largest logit, else 0
+    float objectness;
+};
+
+// Written only for rows that have an entry.
+struct Row {
+    Box box;
+    Scorer scorer;
+    int class_id;  // where the model gives one
+    int has_more_labels;  // false only if no other class can be above conf
+    int slot;  // its place in the result, once it is kept
+};
+
+static_assert(sizeof(Row) == 48, "structs.py sizes the workspace");
+
+typedef INDEX_TYPE Index;  // holds any row, slot or class id
+struct __align__(2 * sizeof(Index)) Entry { Index row, class_id; };
+struct Tally { unsigned entries, invalid; };
+
+// Mirrored by JOB in structs.py. The pointers' arrays have one stretch per image, apart from priors and wanted.
+struct Job {
+    View boxes;
+    View scores;
+    View objectness;
+    View class_ids;
+    View counts;
+    View owners;
+    const float* priors;
+    const int* wanted;  // rising
+    Tally* tallies;  // zero between batches
+    unsigned long long* keys;  // row_count * entries_per_row
+    Row* rows;  // row_count
+    Entry* kept;  // slots * entries_per_row
+    Index* pending;  // slots
+    int* results;  // HEADER + slots * (4 + 2 * labels)
+    int row_count;
+    int class_count;
+    int entries_per_row;
+    int slots;
+    int labels;
+    int bins;
+    int lanes;
+    int wanted_count;  // -1: every class
+    int background_column;  // -1: none
+    int background_id;
+    int coding;
+    int activation;
+    int nms;
+    int agnostic;
+    int multi_label;
+    float floor;
+    float conf;
+    float iou;
+    float variances[2];
+};
+
+__device__ inline float sigmoid(float logit) { return (float)(1 / (1 + exp(-(double)logit))); }
+
+__device__ inline float raw_score(const Job& job, const char* row_scores, int column) {
+    return load<SCORE_TYPE>(row_scores + column * job.scores.strides[2]);
+}
+
+// Never falls as the raw value rises.
+__device__ inline float score_of(const Job& job, const Scorer& scorer, float raw) {
+    if (job.activation == SIGMOID) raw = sigmoid(raw);
+    if (job.activation == SOFTMAX) raw = (float)(exp((double)raw - scorer.top) / scorer.total);
+    return raw * scorer.objectness;
+}
+
+// Spares most values the float64 work: either activation is at most exp(raw - top). Errs towards true.
+__device__ inline bool may_pass(const Job& job, const Scorer& scorer, float raw, float threshold) {
+    return job.activation == NO_ACTIVATION || raw - scorer.top > logf(threshold / scorer.objectness) - 0.01f;
+}
+
+// The score if it is above the threshold, else 0.
+__device__ inline float passing_score(const Job& job, const Scorer& scorer, float raw, float threshold) {
+    if (!is_finite(raw) || !may_pass(job, scorer, raw, threshold)) return 0;
+    float score = score_of(job, scorer, raw);
+    return score > threshold ? score : 0;
+}
+
+__device__ inline bool is_wanted(const Job& job, int class_id) {
+    if (class_id == job.background_id) return false;
+    if (job.wanted_count < 0) return true;
+    int low = 0, high = job.wanted_count;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (job.wanted[middle] < class_id) low = middle + 1;
+        else high = middle;
+    }
+    return low < job.wanted_count && job.wanted[low] == class_id;
+}

@@ -1,0 +1,160 @@
+"""The CUDA post-processor: two launches, one pinned copy and one wait for each batch."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.core.candidates import Array, Candidates, Kept, Selection
+from detpost.gpu.device import Gpu
+from detpost.gpu.kernels import Program
+from detpost.gpu.views import view_of
+from detpost.post.cpu.select import select_on_cpu
+from detpost.post.cuda import structs
+from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, NARROW_PROGRAMS, PROGRAMS, SUPPRESS_THREADS, VIEWS
+
+log = logging.getLogger("detpost")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All that stays the same while the model writes to the same buffers."""
+
+    key: tuple[Any, ...]
+    priors: NDArray[np.float32] | None  # held, so that its id stays its own
+    program: Program
+    job: NDArray[np.void]
+    gate_blocks: int
+    device_results: Array
+    host_results: NDArray[np.int32]  # a row for each image
+    labels: int
+
+
+class CudaSelector:
+    """Keeps the contract of `core.candidates` on a card. It owns its buffers, so it serves one call at a time."""
+
+    def __init__(self, gpu: Gpu, on_shortage: Callable[[int, int], None] | None = None) -> None:
+        """`on_shortage` gets the bytes needed and available, the first time that the CPU has to stand in."""
+        self._gpu, self._on_shortage = gpu, on_shortage
+        self._buffers: dict[str, Array] = {}
+        self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._plan: _Plan | None = None
+        self._refused_bytes = inf
+
+    def select(self, candidates: Candidates, selection: Selection) -> list[Kept]:
+        batch = candidates.scores.shape[0]
+        if 0 in candidates.scores.shape:
+            self._gpu.wait()  # callers count on their queued work being done
+            return [_unpack(np.zeros(HEADER, np.int32), 1, selection.top_k) for _ in range(batch)]
+        # A batch that is interrupted leaves no plan, so the next one starts from cleared tallies.
+        plan, self._plan = self._plan, None
+        key = _key(candidates, selection)
+        if plan is None or plan.key != key:
+            plan = self._prepare(key, candidates, selection)
+        if plan is None:
+            return self._select_on_host(candidates, selection)
+        gpu, program = self._gpu, plan.program
+        gpu.launch(program, "gate", (plan.gate_blocks, batch), GATE_THREADS, plan.job)
+        gpu.launch(program, "suppress", (batch,), SUPPRESS_THREADS, plan.job)
+        gpu.download(plan.host_results, plan.device_results)
+        gpu.wait()
+        self._plan = plan
+        return [_unpack(result, plan.labels, selection.top_k) for result in plan.host_results]
+
+    def _select_on_host(self, candidates: Candidates, selection: Selection) -> list[Kept]:
+        """Needs no workspace, and the contract makes its result the same."""
+        arrays = {name: self._gpu.fetch(array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
+        if "owners" in arrays:
+            arrays["owners"] = np.broadcast_to(arrays["owners"], arrays["scores"].shape[:2])
+        return select_on_cpu(replace(candidates, **arrays), selection)  # type: ignore[arg-type]
+
+    def _workspace(self, needs: dict[str, int]) -> dict[str, Array] | None:
+        total = sum(needs.values())
+        if total >= self._refused_bytes:
+            return None
+        try:
+            return {name: self._buffer(name, size) for name, size in needs.items()}
+        except MemoryError:
+            self._buffers.clear()
+        self._gpu.release()
+        if self._refused_bytes == inf:
+            available = self._gpu.memory()[0]
+            if self._on_shortage is not None:
+                self._on_shortage(total, available)
+            log.warning(
+                "low GPU memory: need %.1f MiB of kernel workspace, available %.1f MiB; "
+                "selecting boxes on the CPU, which is slower and gives the same result",
+                max(total / 2**20, 0.1),
+                available / 2**20,
+            )
+        self._refused_bytes = total
+        return None
+
+    def _prepare(self, key: tuple[Any, ...], candidates: Candidates, selection: Selection) -> _Plan | None:
+        batch, rows, classes = candidates.scores.shape
+        sizes = structs.sizes_and_switches(candidates, selection)
+        index_size = structs.index_bytes(rows, classes if candidates.class_ids is None else None)
+        needs = structs.workspace_bytes(batch, sizes, index_size)
+        wanted = sorted({class_id for class_id in selection.classes or () if 0 <= class_id < 2**31})
+        tables: dict[str, NDArray[Any]] = {"tallies": np.zeros(needs["tallies"], np.uint8)}
+        tables["wanted"] = np.array(wanted, np.int32)
+        if candidates.priors is not None:
+            tables["priors"] = np.ascontiguousarray(candidates.priors, np.float32)
+        buffers = self._workspace(needs | {name: table.nbytes for name, table in tables.items()})
+        if buffers is None:
+            return None
+        for name, table in tables.items():
+            self._gpu.upload(buffers[name], table)
+
+        fields = {
+            **sizes,
+            **{name: view_of(getattr(candidates, name)) for name in VIEWS},
+            **{name: self._gpu.pointer(buffer) for name, buffer in buffers.items()},
+            "wanted_count": -1 if selection.classes is None else len(wanted),
+            "floor": selection.floor32,
+            "conf": selection.conf32,
+            "iou": selection.iou,
+            "variances": candidates.variances,
+        }
+        job = np.zeros(1, JOB)
+        for name, value in fields.items():
+            job[name][0] = value
+
+        if self._pinned.size < needs["results"]:
+            self._pinned = self._gpu.pinned(self._buffers["results"].size, np.uint8)
+        host_results = self._pinned[: needs["results"]].view(np.int32).reshape(batch, -1)
+        gate_blocks = -(-rows * sizes["lanes"] // GATE_THREADS)
+        program = (NARROW_PROGRAMS if index_size == 2 else PROGRAMS)[candidates.scores.dtype]
+        return _Plan(
+            key, candidates.priors, program, job, gate_blocks, buffers["results"], host_results, sizes["labels"]
+        )
+
+    def _buffer(self, name: str, size: int) -> Array:
+        held = self._buffers[name].size if name in self._buffers else -1
+        if held < size:
+            self._buffers.pop(name, None)
+            # Room to spare, so that a row count that creeps up does not allocate each time.
+            self._buffers[name] = self._gpu.empty(max(size, held * 3 // 2, 1), np.uint8)
+        return self._buffers[name][:size]
+
+
+def _key(c: Candidates, selection: Selection) -> tuple[Any, ...]:
+    arrays = (c.boxes, c.scores, c.objectness, c.class_ids, c.counts, c.owners)
+    places = [None if a is None else (a.data.ptr, a.shape, a.strides, a.dtype) for a in arrays]
+    return places, id(c.priors), c.variances, c.coding, c.activation, c.background, c.nms, selection
+
+
+def _unpack(result: NDArray[np.int32], labels: int, top_k: int) -> Kept:
+    count, capped, invalid = result[:HEADER].tolist()
+    width = 4 + 2 * labels
+    slots = result[HEADER : HEADER + count * width].reshape(count, width)
+    floats = slots.view(np.float32)
+    class_ids, scores = slots[:, 4 : 4 + labels].copy(), floats[:, 4 + labels :].copy()
+    if labels < top_k:  # the model has fewer classes than that
+        class_ids = np.hstack([class_ids, np.full((count, top_k - labels), -1, np.int32)])
+        scores = np.hstack([scores, np.zeros((count, top_k - labels), np.float32)])
+    return Kept(floats[:, :4].copy(), class_ids, scores, bool(capped), invalid)

@@ -1,4 +1,0 @@
-// The CUDA post-processor: `gate` over all rows, then `suppress` with one block an image.
-// The contract is in core/candidates.py.
-#include "post/gate.cuh"
-#include "post/suppress.cuh"

@@ -1,0 +1,182 @@
+import itertools
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cv2
+import font_roboto
+import numpy as np
+import pytest
+
+from detpost.core.detections import Detections
+from detpost.drawing import captions, fonts
+from detpost.drawing.colors import text_color
+from detpost.drawing.draw import Style, check_style, class_color, draw
+from detpost.errors import UsageError
+
+NAMES = {0: "person", 1: "bicycle", 2: "car"}
+
+
+def blank(width=320, height=240):
+    return np.full((height, width, 3), 128, np.uint8)
+
+
+def painted(picture, class_id):
+    return (picture == class_color(class_id)[::-1]).all(axis=2)
+
+
+def one_box(name="person", box=(60, 80, 260, 200)):
+    return Detections.of([box], [0.9], [0], {0: name})
+
+
+def crowd(count=40):
+    random = np.random.default_rng(1)
+    corners = random.uniform(0, 200, (count, 2))
+    scores = random.integers(1, 5, count) / 5
+    return Detections.of(np.hstack([corners, corners + 50]), scores, random.integers(0, 30, count), NAMES)
+
+
+@pytest.fixture
+def system_fonts(monkeypatch):
+    """Replace the machine's fonts by a list that starts empty."""
+    caches = fonts._font_for, captions._small_text
+    found = []
+    monkeypatch.setattr(fonts, "_announced", set())
+    monkeypatch.setattr(fonts, "_system_fonts", lambda: found)
+    for cache in caches:
+        cache.cache_clear()
+    yield found
+    for cache in caches:
+        cache.cache_clear()
+
+
+def test_the_input_is_left_alone():
+    pixels = blank()
+    assert painted(draw(pixels, one_box()), 0).any()
+    assert not np.shares_memory(draw(pixels, Detections.empty()), pixels)
+    assert np.array_equal(pixels, blank())
+
+
+def test_the_line_lies_just_inside_the_box():
+    expected = np.zeros((240, 320), bool)
+    expected[80:200, 60:260] = True
+    expected[83:197, 63:257] = False
+    assert np.array_equal(painted(draw(blank(), one_box(), Style(line_width=3, captions=False)), 0), expected)
+
+
+def test_the_strongest_box_and_caption_lie_on_top():
+    boxes = [[60, 80, 260, 200]] * 12 + [[70, 10, 100, 230]]
+    detections = Detections.of(boxes, np.linspace(0.9, 0.3, 13), range(13), NAMES)
+    alone = draw(blank(), detections[0])
+    covered = (alone != blank()).any(axis=2)
+    assert np.array_equal(draw(blank(), detections)[covered], alone[covered])
+
+
+def test_row_order_and_threads_change_nothing():
+    detections = crowd()
+    orders = [np.random.default_rng(seed).permutation(len(detections)) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        pictures = list(pool.map(lambda order: draw(blank(), detections[order], Style(font_size=17)), orders))
+    assert all(np.array_equal(picture, draw(blank(), detections, Style(font_size=17))) for picture in pictures)
+
+
+def test_captions_move_to_a_free_corner():
+    placer, covered = captions.CaptionPlacer(320, 240, 12), np.zeros((240, 320), int)
+    for _ in range(8):
+        x, y = placer.place((60, 80, 260, 200), 70, 16)
+        covered[y : y + 16, x : x + 70] += 1
+    assert covered.max() == 1
+
+
+def test_further_labels_follow_the_best():
+    both = Detections(one_box().boxes, np.array([[0, 2, -1]]), np.array([[0.9, 0.4, 0]]), NAMES)
+    first, second = draw(blank(), one_box()), draw(blank(), both)
+    width = painted(first, 0)[79].sum() - 4
+    assert np.array_equal(first[:, : 60 + width], second[:, : 60 + width])
+    assert painted(second, 0)[79].sum() > width + 25
+
+
+def test_scores_can_be_left_out():
+    widths = [painted(draw(blank(), one_box(), Style(scores=scores)), 0)[79].sum() for scores in (False, True)]
+    assert 0 < widths[0] < widths[1]
+
+
+@pytest.mark.parametrize("box", [(0, 0, 320, 240), (315, 0, 320, 4), (315, 236, 320, 240), (-50, -50, 9, 9)])
+def test_captions_stay_whole_at_the_edges(box):
+    def text_pixels(picture):
+        return ((picture != 128).any(axis=2) & ~painted(picture, 0)).sum()
+
+    assert text_pixels(draw(blank(), one_box(box=box))) == text_pixels(draw(blank(), one_box())) > 50
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 200), (200, 3), (16, 16), (64, 64)])
+@pytest.mark.parametrize("name", ["cat", "long " * 5000, "line\nbreak\0\udce9"], ids=["short", "long", "control"])
+@pytest.mark.parametrize("style", [Style(), Style(line_width=50, font_size=100), Style(font_size=1)])
+def test_any_caption_fits_any_picture(size, name, style):
+    picture = draw(blank(*size), one_box(name, (0, 0, *size)), style)
+    assert picture.shape == blank(*size).shape and (picture != 128).any()
+
+
+def test_a_long_name_is_cut_and_keeps_its_score():
+    short, long = (captions.caption_mask([(name, " 90%")], 14, None, 200) for name in ("cat", "long name " * 7))
+    assert 170 < long.shape[1] <= 200
+    assert np.array_equal(long[:, -25:], short[:, -25:])
+
+
+def test_lines_and_text_grow_with_the_picture():
+    def measure(side):
+        drawn = (draw(blank(side, side), one_box(box=np.array([1, 1, 3, 3]) * side // 4)) != 128).any(axis=2)
+        return drawn[side // 2].sum() // 2, drawn[: side // 4].any(axis=1).sum()
+
+    (small_line, small_text), (large_line, large_text) = measure(640), measure(1920)
+    assert large_line == 3 * small_line and large_text >= 2 * small_text
+
+
+def test_neighbouring_classes_differ_clearly():
+    colors = np.array([[class_color(class_id) for class_id in range(100)]], np.float32)
+    lab = cv2.cvtColor(colors / 255, cv2.COLOR_RGB2LAB)[0]
+    assert np.linalg.norm(lab[1:] - lab[:-1], axis=1).min() > 25
+    assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(lab[:20], 2)) > 15
+    assert len(np.unique(colors[0], axis=0)) == 100
+
+
+def test_text_contrasts_with_its_background():
+    assert [text_color((grey,) * 3)[0] for grey in (0, 0x76, 0x77, 255)] == [255, 255, 0, 0]
+    assert text_color((0, 0, 255)) == (255, 255, 255) and text_color((0, 255, 0)) == (0, 0, 0)
+
+
+def test_european_names_need_no_system_font(system_fonts, caplog):
+    pictures = [draw(blank(), one_box(name)).tobytes() for name in "éüßłőşơжΩ"]
+    assert len(set(pictures)) == len(pictures) and not caplog.records
+
+
+def test_missing_glyphs_are_announced_once_and_leave_a_mark(system_fonts, caplog):
+    for name in "猫", "犬":
+        assert captions.caption_mask([(name, "")], 16, None, 200).any()
+    assert ["--font" in record.message and "猫" in record.message for record in caplog.records] == [True]
+
+
+def test_a_system_font_is_used_only_if_it_has_the_glyph(system_fonts, monkeypatch):
+    lacking, having = Path(font_roboto.font_files["RobotoThin"]), Path(font_roboto.font_files["RobotoBold"])
+    monkeypatch.setattr(fonts, "_has_glyph", lambda path, character: character.isascii() or path == having)
+    system_fonts += [lacking, having]
+    assert fonts._runs("cat", None) == [("cat", fonts._BUILT_IN)]
+    assert fonts._runs("猫 cat", None) == [("猫 cat", having)]
+
+
+def test_the_users_font_comes_first(tmp_path):
+    font = Path(shutil.copy(font_roboto.font_files["RobotoItalic"], tmp_path / "курсив.ttf"))
+    assert not np.array_equal(draw(blank(), one_box(), Style(font=font)), draw(blank(), one_box()))
+
+
+def test_bad_styles_are_usage_errors(tmp_path):
+    (tmp_path / "text.ttf").write_text("not a font")
+    for style, message in [
+        (Style(font=tmp_path / "text.ttf"), "text.ttf: not a"),
+        (Style(font=tmp_path / "gone.ttf"), "gone.ttf"),
+        (Style(font=tmp_path), "cannot use the font"),
+        (Style(line_width=0), "--line-width"),
+        (Style(font_size=10**6), "--font-size"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            check_style(style)

@@ -1,0 +1,133 @@
+import ctypes
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from detpost.errors import DeviceError
+from detpost.gpu import driver
+from detpost.gpu.driver import CardFacts, Driver, ask_driver
+from detpost.jobs.doctor.facts import Cache, Facts, Runtime, inference_error
+from detpost.jobs.doctor.faults import CUPYS, OLD_CUDNN, RUNTIMES, faults_of
+
+CARD = CardFacts("Some card", (8, 6), 8 << 30, 7 << 30)
+PACKAGES = {"onnxruntime-gpu": "1.32.0", "cupy-cuda13x": "14.2.0"}
+SOUND = Facts(
+    *("0.1.0", "3.11.7", "Linux x86_64", PACKAGES, Runtime("1.32.0", 13), Driver((13, 0), (CARD,))),
+    *({"cpu": None, "cuda:0": None}, {"cuda:0": None}, Cache("cache", True)),
+)
+NO_CARD = {"driver": None, "inference": {"cpu": None}, "kernels": {}}
+CUDA_12 = {"runtime": Runtime("1.26.0", 12), "packages": {"onnxruntime-gpu": "1.26.0", "cupy-cuda12x": "14.2.0"}}
+NO_KERNELS = "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution on the device"
+
+
+def failing(error):
+    return {"inference": {"cpu": None, "cuda:0": error}}
+
+
+def card(*capability):
+    return {"driver": Driver((13, 0), (replace(CARD, capability=capability),))}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        CUDA_12,
+        CUDA_12 | card(6, 1) | {"cudnn": (9, 10)},
+        CUDA_12 | card(7, 5) | {"cudnn": (9, 11)},
+        NO_CARD | {"packages": {"onnxruntime": "1.32.0"}, "runtime": Runtime("1.32.0")},
+        NO_CARD | {"driver": Driver((11, 4))},
+        {"cache": Cache("cache", True, "Read-only file system")},
+    ],
+)
+def test_sound_machines_have_no_fault(changes):
+    assert faults_of(replace(SOUND, **changes)) == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (failing("the CPU build") | {"runtime": Runtime("1.32.0")}, {"cpu-wheel": RUNTIMES[13]}),
+        ({"packages": PACKAGES | {"onnxruntime": "1.32.0"}}, {"both-wheels": RUNTIMES[13]}),
+        (NO_CARD | {"packages": PACKAGES | {"onnxruntime": "1.32.0"}}, {"both-wheels": "pip install onnxruntime"}),
+        ({"runtime": Runtime(error="ImportError"), "inference": {}}, {"runtime": RUNTIMES[13]}),
+        (
+            failing("CUDA failure 35") | {"driver": Driver((12, 8), (CARD,)), "kernels": {"cuda:0": "cannot start"}},
+            {"cuda-mismatch": RUNTIMES[12], "cupy-mismatch": CUPYS[12]},
+        ),
+        ({"packages": CUDA_12["packages"]}, {"cupy-mismatch": CUPYS[13]}),
+        ({"packages": PACKAGES | CUDA_12["packages"]}, {"both-cupys": CUPYS[13]}),
+        (failing("CUDA failed: cuDNN is unavailable or disabled"), {"cudnn": RUNTIMES[13]}),
+        (failing("did not load (libcudnn.so.9 is missing)") | CUDA_12, {"cudnn": RUNTIMES[12]}),
+        (failing("did not load (libcublasLt.so.13 is missing)"), {"cuda-libraries": RUNTIMES[13]}),
+        ({"packages": {}, "kernels": {"cuda:0": "CuPy is not installed"}}, {"cupy": CUPYS[13]}),
+        (failing("CUBLAS failure 8") | card(7, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
+        (failing(NO_KERNELS) | card(10, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
+        (failing(NO_KERNELS) | card(5, 0) | CUDA_12, {"card-unsupported": "--device cpu"}),
+        (CUDA_12 | card(7, 0) | {"cudnn": (9, 11)}, {"card-unsupported": OLD_CUDNN}),
+        (card(6, 1), {"card-unsupported": OLD_CUDNN, "cupy-mismatch": CUPYS[12]}),
+        ({"packages": PACKAGES | {"cupy-cuda13x": "13.6.0"}}, {"cupy-old": CUPYS[13]}),
+        (failing("CUDA failure 2: out of memory"), {"memory": "nvidia-smi"}),
+        (failing("something new"), {"inference": RUNTIMES[13]}),
+        ({"kernels": {"cuda:0": "the kernels failed their self-test"}}, {"kernels": "--post-device cpu"}),
+        ({"kernels": {"cuda:0": "select.cu cannot be compiled"}}, {"cupy-broken": CUPYS[13]}),
+        (NO_CARD | {"driver": Driver((13, 0), error="cuInit gave 803")}, {"driver": "nvidia-smi"}),
+        ({"driver": Driver((11, 8), (CARD,))}, {"old-driver": "--device cpu"}),
+        ({"cache": Cache("cache", False, "Permission denied")}, {"cache": "DETPOST_CACHE"}),
+    ],
+)
+def test_each_fault_has_its_command(changes, expected):
+    faults = faults_of(replace(SOUND, **changes))
+    assert [fault.kind for fault in faults] == list(expected)
+    for fault in faults:
+        assert expected[fault.kind] in fault.commands[-1]
+
+
+def test_the_commands_install_what_the_extras_do():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    assert extras["cuda"] == [CUPYS[13], RUNTIMES[13]] and extras["cuda12"] == [CUPYS[12], RUNTIMES[12], OLD_CUDNN]
+
+
+def put(pointer, value):
+    (pointer if isinstance(pointer, ctypes.Array) else pointer.contents).value = value
+
+
+@pytest.mark.parametrize(
+    ("started", "context", "expected"),
+    [
+        (0, 0, Driver((12, 8), (CARD,))),
+        (0, 2, Driver((12, 8), (replace(CARD, free_bytes=None),))),
+        (100, 0, Driver((12, 8))),
+        (34, 0, None),
+        (803, 0, Driver((12, 8), error="cuInit gave SOME_NAME (803)")),
+    ],
+)
+def test_the_driver_is_read_without_cupy(monkeypatch, started, context, expected):
+    library = SimpleNamespace(
+        cuInit=lambda flags: started,
+        cuGetErrorName=lambda status, name: put(name, b"SOME_NAME"),
+        cuDriverGetVersion=lambda version: put(version, 12080),
+        cuDeviceGetCount=lambda count: put(count, 1),
+        cuDeviceGet=put,
+        cuDeviceGetName=lambda name, size, device: put(name, b"Some card"),
+        cuDeviceTotalMem_v2=lambda total, device: put(total, 8 << 30),
+        cuDeviceGetAttribute=lambda value, which, device: put(value, {75: 8, 76: 6}[which]),
+        cuDevicePrimaryCtxRetain=lambda handle, device: context,
+        cuMemGetInfo_v2=lambda free, total: put(free, 7 << 30),
+        **dict.fromkeys(["cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuDevicePrimaryCtxRelease_v2"], lambda _: 0),
+    )
+    monkeypatch.setattr(driver, "_library", lambda: library)
+    assert ask_driver() == expected
+
+
+@pytest.mark.parametrize("advice", ["run: pip install it", "see `detpost doctor`"])
+def test_a_fact_holds_the_cause_without_the_advice(monkeypatch, advice):
+    def refuse(path, plan):
+        raise DeviceError(f"a library is missing; {advice}")
+
+    monkeypatch.setattr("detpost.jobs.doctor.facts.Session", refuse)
+    assert inference_error(0) == "a library is missing"

@@ -1,0 +1,286 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import detpost
+from detpost.jobs.detect import stages
+from detpost.runs.journal import Journal
+from detpost.runs.records import record_line
+from detpost.runs.report import report_block
+from tests import graphs
+
+COMMAND = ("photos", "-m", "model.onnx", "-o")
+
+
+@pytest.fixture
+def detect(cli, picture):
+    graphs.brightness_model("model.onnx")
+    picture("photos/a.png", level=150)
+    picture("photos/sub/c.png", level=250)
+
+    def call(*options, out="out", status=0):
+        result = cli(*COMMAND, out, *options)
+        assert status in (result.status, None), result.err
+        return result
+
+    return call
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The names of the pictures that were read."""
+    names, real = [], stages.read_image
+    monkeypatch.setattr(stages, "read_image", lambda path, *rest: names.append(path.name) or real(path, *rest))
+    return names
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")
+    }
+
+
+class Killed(BaseException):
+    pass
+
+
+class Fault:
+    """Fails the nth change to the disk, a write half way. After a kill, nothing is changed any more."""
+
+    def __init__(self, patch, step, kill):
+        self.left, self.kill, real_open = step, kill, Path.open
+        for name in ("replace", "unlink", "mkdir", "rmdir"):
+            patch.setattr(Path, name, self.guarded(getattr(Path, name)))
+
+        def opened(path, mode="r", *rest, **how):
+            return real_open(path, mode, *rest, **how) if "r" in mode else Torn(self, real_open(path, mode, 0))
+
+        patch.setattr(Path, "open", opened)
+
+    def guarded(self, real):
+        def call(*args, **how):
+            self.step()
+            return real(*args, **how)
+
+        return call
+
+    def step(self):
+        self.left -= 1
+        if self.left < 0 and self.kill:
+            raise Killed
+        if self.left == -1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+
+class Torn:
+    def __init__(self, fault, file):
+        self.fault, self.file = fault, file
+
+    def __getattr__(self, name):
+        return getattr(self.file, name)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.file.close()
+
+    def write(self, data):
+        if self.fault.left == 0:
+            self.file.write(data[: len(data) // 2])
+        self.fault.step()
+        return self.file.write(data)
+
+    def writelines(self, lines):
+        self.write(b"".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("scene", "kill"), [("first", True), ("first", False), ("resume", True), ("resume", False), ("overwrite", True)]
+)
+def test_a_fault_at_any_step_ends_in_the_same_bytes(detect, picture, monkeypatch, scene, kill):
+    options = ["--workers", "1", *(["--conf", "0.4", "--overwrite"] if scene == "overwrite" else [])]
+    Path("before").mkdir()
+    if scene != "first":
+        gone = picture("photos/old/deep/b.png")
+        detect(out="before")
+        gone.unlink()
+        picture("photos/a.png", level=180)
+    if scene == "overwrite":
+        shutil.rmtree("before/.detpost")
+    detect(*options, out="whole")
+    whole = contents("whole")
+    for step in count():
+        shutil.copytree("before", "out")
+        with monkeypatch.context() as patch, suppress(Killed):
+            fault = Fault(patch, step, kill)
+            result = detect(*options, status=None)
+            assert result.status == 0 or "No space left on device; what was finished is kept" in result.err
+        if Path("out/detections.jsonl").exists() and (run := detpost.read_run("out")).finished:
+            assert "".join(map(report_block, run)) == Path("out/report.txt").read_text(), step
+        detect(*options)
+        assert contents("out") == whole, step
+        shutil.rmtree("out")
+        if fault.left >= 0:
+            break
+    assert step > 20
+
+
+def start(*options):
+    command = [sys.executable, "-m", "detpost", *COMMAND, "out", *options]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pipesize=4096)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs signals and a small pipe")
+@pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130), ("head", 0)])
+def test_a_real_process_is_stopped(detect, picture, name, status):
+    for number in range(60):  # more lines than the pipe holds, so the process cannot end before it is stopped
+        picture(f"photos/{number:0200}.png", level=150 + number)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
+    with start() as process:
+        signal.signal(signal.SIGINT, handler)
+        os.read(process.stdout.fileno(), 1)
+        assert "another detpost is writing" in detect(status=2).err
+        if name == "head":
+            process.stdout.close()
+        else:
+            process.send_signal(getattr(signal, name))
+        said = process.communicate()[1].decode()
+    assert process.returncode == status
+    assert not any(word in said for word in ("Traceback", "rror", "Broken"))
+    assert detpost.read_run("out").finished == (name == "head")
+    assert "kept from before" in detect().err
+    detect(out="whole")
+    assert contents("out") == contents("whole")
+
+
+def test_only_changed_new_and_failed_files_are_read_again(detect, picture, read):
+    gone = picture("photos/old/gone.png")
+    Path("photos/bad.png").touch()
+    detect(status=1)
+    gone.unlink()
+    picture("photos/a.png", level=190)
+    picture("photos/new.png")
+    read.clear()
+    again = detect(status=1)
+    assert sorted(read) == ["a.png", "bad.png", "new.png"]
+    assert "dropped 1 file" in again.err
+    assert again.out == detect(out="whole", status=1).out == Path("out/report.txt").read_text()
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.parametrize("options", [[], ["--overwrite"]])
+@pytest.mark.parametrize("lost", [".detpost", "images", "images/a.png", "detections.jsonl", "report.txt"])
+def test_what_is_lost_is_made_again(detect, lost, options):
+    shutil.copy("photos/a.png", "photos/a.gif")
+    shutil.copy("photos/a.png", "photos/a.gif.jpg")
+    detect(out="photos/out")
+    whole, path = contents("photos/out"), Path("photos/out", lost)
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    detect(*options, out="photos/out")
+    assert contents("photos/out") == whole
+
+
+def test_a_run_without_its_header_can_only_be_overwritten(detect):
+    detect()
+    whole = contents("out")
+    Path("out/run.json").unlink()
+    assert "lost its run.json; pass --overwrite" in detect(status=2).err
+    detect("--overwrite")
+    assert contents("out") == whole
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--conf", "0.4"], "conf was 0.25 and is now 0.4"),
+        (["--classes", "dog"], "classes was null"),
+        (["--no-images"], "drawing.images was true and is now false"),
+        (["-m", "other.onnx"], "model.sha256 was"),
+    ],
+)
+def test_other_settings_are_refused_unless_overwritten(detect, options, said):
+    graphs.yolov8_model("other.onnx")
+    detect()
+    mine = {"notes.txt": b"1", "images/sub/mine.png": b"2"}
+    for name, content in mine.items():
+        Path("out", name).write_bytes(content)
+    before = contents("out")
+    assert said in detect(*options, status=2).err
+    assert contents("out") == before
+    detect(*options, "--overwrite")
+    detect(*options, out="whole")
+    assert contents("out") == contents("whole") | mine | {"images": False, "images/sub": False}
+
+
+@pytest.mark.parametrize("name", ["run.json", "report.txt", "detections.jsonl", "images/a.png"])
+def test_other_peoples_files_are_not_replaced(detect, name):
+    Path("out/images").mkdir(parents=True)
+    Path("out", name).write_text("mine")
+    before = contents("out")
+    assert "choose another --out" in detect("--overwrite", status=2).err
+    assert contents("out") == before
+
+
+def test_a_file_where_a_new_picture_would_go_is_kept(detect, picture):
+    detect()
+    picture("photos/b.png")
+    Path("out/images/b.png").write_text("mine")
+    assert "is in the way" in detect("--overwrite", status=2).err
+    assert Path("out/images/b.png").read_text() == "mine"
+
+
+def test_a_second_writer_is_refused(detect):
+    with Journal(Path("out"), {}, False):
+        assert "another detpost is writing to out" in detect("--overwrite", status=2).err
+    detect()
+
+
+def test_workers_and_batch_change_nothing_and_records_round_trip(detect, picture):
+    for number in range(9):
+        picture(f"photos/{number}.png", (100 + number, 90), level=30 * number)
+    Path("photos/4-bad.png").touch()
+    detect("--workers", "1", "--batch", "1", out="one", status=1)
+    detect("--workers", "3", "--batch", "4", status=1)
+    assert contents("out") | {"run.json": None} == contents("one") | {"run.json": None}
+    run = detpost.read_run("out")
+    assert "".join(record_line(record) + "\n" for record in run).encode() == contents("out")["detections.jsonl"]
+    assert len({float(record.detections.scores.max(initial=0)) for record in run}) > 5
+
+
+def test_the_device_of_kept_records_outlives_an_interrupted_resume(detect, monkeypatch):
+    detect()
+    header = json.loads(Path("out/run.json").read_text())
+    header["devices"]["device"] = "cuda:0"
+    Path("out/run.json").write_text(json.dumps(header))
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Journal, "finish", lambda *_: Fault(patch, 0, True).step())
+        detect()
+    detect()
+    assert detpost.read_run("out").header["earlier_devices"] == [header["devices"]]
+
+
+def test_post_has_the_same_guards(detect, cli, picture):
+    def post(tensors, images, out, *options):
+        return cli("post", tensors, "-m", "model.onnx", "--images", images, "-o", out, *options)
+
+    np.save("a.npy", graphs.yolov8_output())
+    detect()
+    before = contents("out")
+    assert "sources lie in" in post("a.npy", "out/images", "out", "--overwrite").err
+    assert post("a.npy", "photos", "out").status == 2
+    assert contents("out") == before
+    assert post("a.npy", "photos", "port").status == post("a.npy", "photos", "port").status == 0
+    assert detpost.read_run("port").source_root.samefile("photos")
+    assert "other pictures" in post("a.npy", picture("more/z.png"), "port").err
+    assert "other pictures" in cli("more", "-m", "model.onnx", "-o", "out").err
