@@ -15,17 +15,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import numpy as np  # noqa: E402
-from gpu_counts import precision_recall  # noqa: E402
-from timing import interleaved, ratio  # noqa: E402
+import numpy as np
+from gpu_counts import precision_recall
+from timing import interleaved, ratio
 
 import detpost  # noqa: E402
 from detpost.core.candidates import Candidates, Selection  # noqa: E402
-from detpost.detector.cuda.selftest import difference
+from detpost.detector.cuda.selftest import difference  # noqa: E402
 from detpost.errors import DetpostError  # noqa: E402
 from detpost.gpu import device, driver  # noqa: E402
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.cuda.select import CudaSelector
+from detpost.post.cpu.select import select_on_cpu  # noqa: E402
+from detpost.post.cuda.select import CudaSelector  # noqa: E402
 
 BATCHES, CONFS = (1, 8, 32), (0.25, 0.001)
 TARGET_RATIOS = {1: 3, 32: 10}  # times as fast as torchvision, on an H100

@@ -1,20 +1,28 @@
-"""COCO's JSON: a list of results, or a data set."""
+"""COCO's JSON, written and read: results, data sets and ground truth."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import msgspec
+import numpy as np
 
 from detpost.core.detections import BOX_DECIMALS
 from detpost.core.record import Record
 from detpost.core.text import read_text
 from detpost.errors import FormatError
+from detpost.formats.truth import Annotated, Notes, Truth, bounds, decoded
+from detpost.runs.results import Results
+from detpost.runs.rows import ClassId, Finite, filled, numbered, reason_of, step_of, titled
 
 MAX_BYTES = 2 * 2**30
 Id: TypeAlias = int | str
+_WHAT = "a COCO annotation file"
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -110,3 +118,219 @@ def _array(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
     for number, entry in enumerate(entries):
         yield (",\n" if number else "\n") + json.dumps(entry)
     yield "\n]"
+
+
+class _Entry(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: ClassId | str
+    bbox: tuple[Finite, Finite, Finite, Finite]
+    score: Finite | None = None
+    file_name: str | None = None
+
+
+class _DataSet(msgspec.Struct):
+    annotations: list[_Entry]
+    images: list[Image] = []
+    categories: list[Category] = []
+
+
+def read_coco(path: Path, index: Index | None = None) -> Results:
+    """`index` supplies the file names, sizes and category names that the file lacks."""
+    document = _decoded(path)
+    own = document if isinstance(document, _DataSet) else _DataSet(document)
+    entries = own.annotations
+    images = own.images or (index.images if index else [])
+    categories = own.categories or (index.categories if index else [])
+
+    known = {plain_id(image.id): image for image in images}
+    if len(known) < len(images):
+        twice = next(image for image in images if known[plain_id(image.id)] is not image)
+        raise FormatError(f'{path}: two "images" have the id {twice.id}, so there is no telling whose boxes are whose')
+    places: dict[tuple[Id, str | None], int] = {}
+    owners = np.array([places.setdefault((one.image_id, one.file_name), len(places)) for one in entries], int)
+    file_names = {plain_id(image_id): name for image_id, name in places if name}
+    # The same id may stand for another picture in another file, so a file name of the entry's own comes first.
+    pictures = [(plain_id(image_id), name or file_names.get(plain_id(image_id))) for image_id, name in places]
+    listed = [(image_id, file_names.get(image_id)) for image_id in known] if own.images else []
+    positions = {picture: position for position, picture in enumerate(dict.fromkeys([*listed, *pictures]))}
+    blanks = []
+    for image_id, name in positions:
+        image = known.get(image_id)
+        if image is None and images and not name:
+            number = next(n for n, one in enumerate(entries, 1) if plain_id(one.image_id) == image_id)
+            source = 'its "images"' if own.images else "the file given as --images"
+            raise FormatError(f"{path}, entry {number}: image_id {image_id} is not in {source}")
+        if image is None or (name and not own.images):
+            blanks.append(titled(name or str(image_id)))
+        else:
+            title = name or image.file_name or image.coco_url or str(image_id)
+            blanks.append(titled(title.replace("\\", "/"), *image.size))
+    owners = np.array([positions[picture] for picture in pictures], int)[owners]
+
+    boxes = np.fromiter(chain.from_iterable([one.bbox for one in entries]), float, 4 * len(entries)).reshape(-1, 4)
+    scores = np.array([one.score for one in entries], float)  # None becomes NaN
+    unscored = np.isnan(scores)
+    for faulty, reason in (
+        (unscored & ~unscored.all(), 'it has no "score", as other entries do'),
+        ((boxes[:, 2:] < 0).any(1), 'its width or height is negative; "bbox" is [left, top, width, height]'),
+    ):
+        if faulty.any():
+            raise FormatError(f"{path}, entry {faulty.argmax() + 1}: {reason}")
+    # A right edge is the sum of two rounded numbers.
+    box_step = 2 * step_of(boxes, (1, 0.1), 0.01)
+    boxes[:, 2:] += boxes[:, :2]
+    sizes = np.array([(one.width or np.inf, one.height or np.inf) for one in blanks]).reshape(-1, 2)
+    class_ids, names, has_ids = classes_of([one.category_id for one in entries], categories)
+    return Results(
+        path,
+        "COCO data set" if own is document else "COCO results",
+        filled(blanks, owners, boxes, np.where(unscored, 1.0, scores), class_ids, names),
+        names,
+        has_ids=has_ids,
+        has_scores=not unscored.any(),
+        box_step=box_step,
+        score_step=step_of(scores, (0.01, 0.001), 0.0001),
+        clipped=bool((boxes >= -box_step).all() and (boxes[:, 2:] <= sizes[owners] + box_step).all()),
+        lists_empty=bool(own.images),
+        flat_labels=True,
+        further_are_detections=True,
+    )
+
+
+def _decoded(path: Path) -> list[_Entry] | _DataSet:
+    text = read_text(path, MAX_BYTES)
+    kind: Any = list[_Entry] | _DataSet
+    document: list[_Entry] | _DataSet
+    try:
+        try:
+            document = msgspec.json.decode(text, type=kind)
+        except msgspec.DecodeError:  # Python's own parser tells the line, and takes lone surrogates
+            document = msgspec.convert(json.loads(text), kind, strict=False)
+    except json.JSONDecodeError as error:
+        raise FormatError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})") from error
+    except msgspec.ValidationError as error:
+        reason = reason_of(error)
+        entry = re.search(r"\$(?:\.annotations)?\[(\d+)\]", reason)
+        place = f"{path}, entry {int(entry[1]) + 1}" if entry else path
+        raise FormatError(f"{place}: not COCO results or a COCO data set: {reason}") from error
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: the JSON is nested too deeply, or holds too long a number") from error
+    return document
+
+
+def classes_of(used: Sequence[Id], categories: Sequence[Category]) -> tuple[Any, dict[int, str], bool]:
+    labels = {one: str(plain_id(one)) for one in {*used, *(category.id for category in categories)}}
+    ids, made_up = numbered(list(labels.values()))
+    of_label = {one: ids[label] for one, label in labels.items()}
+    # A class without a name is exported with its id for one.
+    names = {of_label[one.id]: one.name for one in categories}
+    if not made_up and all(name == str(class_id) for class_id, name in names.items()):
+        names = {}
+    return np.array([of_label[one] for one in used], int), made_up | names, not made_up
+
+
+def plain_id(value: Id) -> Id:
+    """Tools write the same id as 7 and as "7"."""
+    return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]{0,17}", value) else value
+
+
+class _Object(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: ClassId | str
+    id: Any = None
+    bbox: tuple[Finite, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | int | None = None
+
+
+class _TruthFile(msgspec.Struct):
+    annotations: list[_Object]
+    images: list[Image] | None = None
+    categories: list[Category] | None = None
+
+
+class _Outline(msgspec.Struct):
+    segmentation: Any = None
+
+
+class _Outlines(msgspec.Struct):
+    annotations: list[_Outline]
+
+
+def read_coco_truth(path: Path) -> Truth:
+    text, notes = read_text(path, MAX_BYTES), Notes()
+    document = decoded(path, text, _TruthFile, _WHAT)
+    if any(not any(one.bbox or ()) for one in document.annotations):
+        _box_outlines(path, document.annotations, decoded(path, text, _Outlines, _WHAT).annotations, notes)
+    listed = document.images or [Image(one) for one in {plain_id(one.image_id) for one in document.annotations}]
+    images: dict[Id, Image] = {}
+    for image in listed:
+        if images.setdefault(plain_id(image.id), image) != image:
+            raise FormatError(f'{path}: two "images" have the id {image.id}, so whose boxes are whose is unknown')
+    rising = sorted(images, key=lambda one: (isinstance(one, str), one))
+    places = {image_id: place for place, image_id in enumerate(rising)}
+
+    objects, owners, seen = [], [], set()
+    for index, one in enumerate(document.annotations):
+        if one.bbox is None:
+            notes.add("annotation", "without a box or a polygon, left out", _at(path, index))
+        elif len(one.bbox) != 4 or one.bbox[2] < 0 or one.bbox[3] < 0:
+            found = list(one.bbox[:8])
+            raise FormatError(f'{_at(path, index)}: "bbox" is [left, top, width, height], no size negative: {found}')
+        elif (owner := places.get(plain_id(one.image_id))) is None:
+            notes.add("annotation", 'of a picture that is not in "images", left out', _at(path, index))
+        else:
+            if one.id is not None and str(one.id) in seen:
+                notes.add("annotation", "with an id used before, kept as a separate object", _at(path, index))
+            seen.add(str(one.id))
+            objects.append(one)
+            owners.append(owner)
+
+    boxes = np.array([one.bbox for one in objects], float).reshape(-1, 4)
+    areas = np.array([one.area for one in objects], float)
+    # Tools that draw only boxes write an area of 0.
+    unstated = ~(np.isfinite(areas) & (areas > 0))
+    areas[unstated] = np.nan
+    for index in np.flatnonzero(unstated).tolist():
+        notes.add("annotation", "without an area, sized by the box", f"{path}, image {objects[index].image_id}")
+    boxes[:, 2:] += boxes[:, :2]
+    crowd = np.array([bool(one.iscrowd) for one in objects], bool)
+    class_ids, names, has_ids = classes_of([one.category_id for one in objects], document.categories or [])
+    used, repeats = set(class_ids.tolist()), Counter(names.values())
+    # Roboflow adds an unused parent category, often named as its only child.
+    names = {class_id: name for class_id, name in names.items() if class_id in used or repeats[name] == 1}
+    for class_id in sorted(used - names.keys()) if names else ():
+        notes.add("class id", 'not in "categories", and so without a name', f"{path}, id {class_id}")
+
+    order = np.argsort(owners, kind="stable")
+    ends = np.searchsorted(np.array(owners, int)[order], np.arange(len(rising) + 1)).tolist()
+    annotated, keys = [], set()
+    for image_id, start, end in zip(rising, ends, ends[1:], strict=False):
+        image, rows = images[image_id], order[start:end]
+        key = (image.file_name or image.coco_url or str(image_id)).replace("\\", "/")
+        if key in keys:
+            notes.add("image", "with another's file name, which only ids can tell apart", f"{path}, {key}")
+        keys.add(key)
+        columns = boxes[rows], class_ids[rows], crowd[rows], np.zeros(len(rows), bool), areas[rows]
+        annotated.append(Annotated(key, *image.size, *columns, str(image_id)))
+    return Truth(path, "COCO JSON", annotated, names, has_ids, lists_empty=bool(document.images), notes=notes.told())
+
+
+def _at(path: Path, index: int) -> str:
+    return f"{path}, annotation {index + 1}"
+
+
+def _box_outlines(path: Path, objects: list[_Object], outlines: list[_Outline], notes: Notes) -> None:
+    for index, (one, outline) in enumerate(zip(objects, outlines, strict=True)):
+        if any(one.bbox or ()):
+            continue
+        one.bbox = one.bbox or None
+        if isinstance(parts := outline.segmentation, list) and any(parts):
+            try:
+                polygons = msgspec.convert(parts if isinstance(parts[0], list) else [parts], list[list[Finite]])
+                points = np.concatenate([np.reshape(polygon, (-1, 2)) for polygon in polygons])
+            except (ValueError, msgspec.ValidationError) as error:
+                raise FormatError(f"{_at(path, index)}: it has no box, and its polygon is not x, y pairs") from error
+            left, top, right, bottom = bounds(*points.T.tolist())
+            one.bbox = left, top, right - left, bottom - top
+            notes.add("annotation", "without a box, given the polygon's bounds", _at(path, index))

@@ -8,8 +8,7 @@ import msgspec
 
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.truth import Truth
-from detpost.formats.truth_shapes import Box, Notes, Picture, Shape, bounds, decoded, key_for, named_truth
+from detpost.formats.truth import Box, Notes, Picture, Shape, Truth, bounds, decoded, key_for, named_truth
 from detpost.runs.rows import Finite
 
 MAX_BYTES = 256 * 2**20

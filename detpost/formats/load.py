@@ -12,10 +12,8 @@ from detpost.core.boxes import pixels_from_fractions
 from detpost.core.joining import join_images, join_labels
 from detpost.errors import FormatError, ImageError, UsageError
 from detpost.formats.coco import read_index
-from detpost.formats.recognise import lacks_sizes, read_results, with_sizes
-from detpost.formats.truth import Annotated, Truth
-from detpost.formats.truth_recognise import read_truth
-from detpost.formats.truth_shapes import Notes, files_under
+from detpost.formats.recognise import lacks_sizes, read_results, read_truth, with_sizes
+from detpost.formats.truth import Annotated, Notes, Truth, files_under
 from detpost.media.images import IMAGE_SUFFIXES, image_size
 from detpost.runs.results import Results
 

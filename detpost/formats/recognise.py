@@ -1,8 +1,8 @@
-"""Tell a file's format by its content, and read it."""
+"""Tell the format of results or ground truth by its content, and read it."""
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,17 +13,22 @@ from detpost.core.joining import join_images, join_labels
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.errors import FormatError, UsageError
-from detpost.formats.coco import read_index
-from detpost.formats.read_coco import read_coco
-from detpost.formats.read_darknet import read_darknet_json, read_darknet_text
-from detpost.formats.read_yolo import read_yolo
-from detpost.runs.read_report import read_report
+from detpost.formats.coco import read_coco, read_coco_truth, read_index
+from detpost.formats.cvat import read_cvat
+from detpost.formats.darknet import read_darknet_json, read_darknet_text
+from detpost.formats.labelme import read_labelme
+from detpost.formats.truth import Notes, Truth, files_under
+from detpost.formats.voc import read_voc
+from detpost.formats.yolo import read_yolo, read_yolo_truth
+from detpost.formats.yolo_dataset import YAML_SUFFIXES, lists_pictures, settings_in
+from detpost.runs.report import read_report
 from detpost.runs.results import Results, from_run
 from detpost.runs.rows import titled
 from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
 _KNOWN = "a run folder, detections.jsonl, report.txt, COCO results, a folder of YOLO files, or darknet's text or JSON"
+_COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
 
 
 def read_results(path: Path, *, images: Path | None = None, names: Sequence[str] | None = None) -> Results:
@@ -127,3 +132,58 @@ def _with_names(results: Results, given: Mapping[int, str]) -> Results:
             "%s has class id %d, but --names ends at %d; is it the right list?", results.path, highest, len(given) - 1
         )
     return replace(results, records=records, names=names, has_ids=True)
+
+
+def read_truth(path: Path, picture_suffixes: Collection[str]) -> Truth:
+    """YOLO's boxes stay fractions here; `jobs.results.load_truth` measures the pictures."""
+    if path.is_dir():
+        return _from_folder(path, picture_suffixes)
+    head = head_of(path)
+    if kind := _kind(head) or (_COCO if head.startswith("{") and path.suffix.lower() not in YAML_SUFFIXES else None):
+        return _read_truth_files(kind, path, [path])
+    if path.suffix.lower() in (*YAML_SUFFIXES, ".data") or lists_pictures(path):
+        return read_yolo_truth(path, picture_suffixes)
+    if head.startswith("["):
+        raise FormatError(f'{path} is a JSON list, as detections are; COCO truth has "images" and "annotations"')
+    if re.match(r"\d+(\s+[-.\de]+){4}", head):
+        raise FormatError(f"{path} looks like one picture's YOLO labels; name the folder that holds them")
+    found = "in no known format" if head else "empty"
+    raise FormatError(f"{path} is {found}; expected {_COCO}, YOLO's data.yaml, {_VOC}, {_CVAT} or {_LABELME}")
+
+
+def _kind(head: str) -> str | None:
+    if head.startswith("<"):
+        if root := re.search(r"<(?:!DOCTYPE\s+)?annotation(s?)[\s>/\[]", head):
+            return _CVAT if root[1] else _VOC
+    elif head.startswith("{"):
+        if re.search(r'"(images|annotations|categories)"\s*:\s*\[', head):
+            return _COCO
+        if re.search(r'"shapes"\s*:\s*\[|"image(Data|Path)"\s*:', head):
+            return _LABELME
+    return None
+
+
+def _from_folder(path: Path, picture_suffixes: Collection[str]) -> Truth:
+    if settings_in(path):
+        return read_yolo_truth(path, picture_suffixes)
+    kinds: dict[str, list[Path]] = {}
+    notes = Notes()
+    for file in files_under(path, (".xml", ".json")):
+        if kind := _kind(head_of(file)):
+            kinds.setdefault(kind, []).append(file)
+        else:
+            notes.add("file", "in no known format, left out", file)
+    if not kinds:
+        return read_yolo_truth(path, picture_suffixes)
+    (kind, files), *others = kinds.items()
+    if others or (kind in (_COCO, _CVAT) and len(files) > 1):
+        shown = [f"{one} ({form})" for form, some in kinds.items() for one in some[: 1 if others else 5]]
+        raise FormatError(f"{path} holds several sets of labels, such as {', '.join(shown)}; name the one to use")
+    truth = _read_truth_files(kind, path, files)
+    return replace(truth, notes=(*truth.notes, *notes.told()))
+
+
+def _read_truth_files(kind: str, path: Path, files: list[Path]) -> Truth:
+    if kind in (_COCO, _CVAT):
+        return (read_coco_truth if kind == _COCO else read_cvat)(files[0])
+    return (read_voc if kind == _VOC else read_labelme)(path, files)

@@ -1,16 +1,33 @@
-"""YOLO's text labels: a class id and a box's centre and size as fractions of the picture."""
+"""YOLO's text labels, written and read: a class id, and a box's centre and size as fractions of the picture."""
 
-from collections.abc import Mapping
+import logging
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import yaml
 
+from detpost.core.detections import Floats, Ints
 from detpost.core.labels import MAX_CLASSES
 from detpost.core.record import Record
-from detpost.core.text import escape
+from detpost.core.text import escape, read_text
 from detpost.errors import FormatError
+from detpost.formats.truth import Annotated, Notes, Truth
+from detpost.formats.yolo_dataset import (
+    LABELS,
+    MAX_FILE_BYTES,
+    find_layout,
+    label_files,
+    names_beside,
+)
+from detpost.runs.results import Results
+from detpost.runs.rows import MAX_ID, filled, from_centres, step_of
 
-LABELS, NAMES, DATA = "labels", "classes.txt", "data.yaml"
+_REACH = 2  # a fraction further from 0 is a pixel count
+_MOST_TO_JUDGE = 1000
+_KEEP = 'write "class x y width height [score]", with the centre and size as fractions'
+_log = logging.getLogger("detpost")
 
 
 def label_text(record: Record, scores: bool = False) -> str:
@@ -44,3 +61,167 @@ def _by_position(names: Mapping[int, str]) -> list[str]:
     if count > MAX_CLASSES:
         raise FormatError(f"class id {count - 1:,} is too high for a names file, which holds {MAX_CLASSES:,} at most")
     return [escape(names.get(class_id, "")).strip() or str(class_id) for class_id in range(count)]
+
+
+def read_yolo(path: Path) -> Results:
+    files = label_files(path)
+    if not files:
+        raise FormatError(f"{path} is no run folder and holds no YOLO .txt files; name the results file itself")
+    table, owners = read_table(path, files)
+    has_scores = table.shape[1] == 6
+    if has_scores and len(table) and (table[:, 5] == 1).all():
+        _log.warning("%s: the last column is always 1, which may be a track id; read without scores", path)
+        has_scores = False
+    scores = table[:, 5] if has_scores else np.ones(len(table))
+    boxes, names = from_centres(table[:, 1:5]), names_beside(path)
+    # An edge is a rounded centre plus half a rounded size.
+    box_step = 1.5 * step_of(table[:, 1:5], (1e-3, 1e-4, 1e-5), 1e-6)
+    blanks = [Record(_key(file.relative_to(path))) for file in files]
+    return Results(
+        path,
+        "YOLO text files",
+        filled(blanks, owners, boxes, scores, table[:, 0].astype(int), names),
+        names,
+        has_scores=has_scores,
+        box_step=box_step,
+        score_step=step_of(scores, (0.01, 0.001), 0.0001),
+        fractions=True,
+        clipped=not _outside(table[:, 1:5], box_step).any(),
+        lists_empty=False,
+        flat_labels=True,
+        further_are_detections=True,
+    )
+
+
+def read_table(path: Path, files: Sequence[Path | None], keypoints: bool = False) -> tuple[Floats, Ints]:
+    """Return rows of class, centre, size and perhaps score, and the index of each row's file."""
+    rows: list[list[float]] = []
+    owners: list[int] = []
+    long: list[tuple[str, list[str]]] = []
+    for owner, file in enumerate(files):
+        for number, line in enumerate(read_text(file, MAX_FILE_BYTES).split("\n") if file else (), 1):
+            if not (words := line.partition("#")[0].split()):
+                continue
+            words = words[:5] if keypoints else words
+            try:
+                rows.append(_row(words))
+                if len(rows[-1]) != len(rows[0]):
+                    raise ValueError(f"either all lines have a score or none, and {files[owners[0]]} starts otherwise")
+            except ValueError as error:
+                raise FormatError(f"{file}, line {number}: {error}") from error
+            owners.append(owner)
+            if len(words) > 6 and len(long) < _MOST_TO_JUDGE:
+                long.append((f"{file}, line {number}", words))
+    if long:
+        _refuse_further_columns(long[0][0], [[*map(float, words[1:])] for _, words in long])
+    table = np.array(rows, float) if rows else np.empty((0, 6))
+    if table.shape[1] == 6 and not long and _score_is_second(path, table):
+        table = table[:, [0, 2, 3, 4, 5, 1]]
+    return table, np.array(owners, int)
+
+
+def _refuse_further_columns(place: str, lines: list[list[float]]) -> None:
+    """Track ids and keypoints may all be fractions, and would then pass as a polygon's points."""
+    if all(line[-1] == 1 and len(line) % 2 == 0 for line in lines):
+        raise FormatError(f"{place}: the last column looks like a track id; {_KEEP}")
+    # Every pose has the same number of points, give or take a track id.
+    if max(map(len, lines)) - min(map(len, lines)) <= 1 and 2 * sum(map(_is_pose, lines)) > len(lines):
+        raise FormatError(f"{place}: this looks like a box and its keypoints, not a polygon; {_KEEP}")
+
+
+def _is_pose(values: list[float]) -> bool:
+    """Tell whether the first four values are a box in the picture that holds most of the further points."""
+    x, y, width, height, *rest = values
+    if len(rest) in (4, 5, 6, 7) and abs(x + rest[0] - width - rest[2]) + abs(y + rest[1] - height - rest[3]) < 1e-3:
+        return False  # the corners of a rectangle, upright or not
+    if max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) > 0.52:
+        return False
+    for stride in (2, 3):
+        points = [(rest[at], rest[at + 1]) for at in range(0, len(rest) - stride + 1, stride)]
+        inside = [abs(u - x) <= 0.6 * width and abs(v - y) <= 0.6 * height for u, v in points if u or v]
+        if points and sum(inside) >= 0.7 * len(inside):
+            return True
+    return False
+
+
+def _row(words: list[str]) -> list[float]:
+    """Return the class, the box's centre and size, and the score if there is one."""
+    try:
+        class_id, *values = map(float, words)
+    except ValueError:
+        values = []
+    if len(values) < 4:
+        raise ValueError(f'expected "class x y width height [score]" in numbers, found {" ".join(words)[:80]!r}')
+    if not (0 <= class_id <= MAX_ID and class_id.is_integer()):
+        raise ValueError(f"{words[0][:40]} is no class id")
+    for value in values:
+        if not -_REACH < value < _REACH:
+            raise ValueError(
+                f"{value:g} is neither a fraction of the picture nor a score from 0 to 1, "
+                f"and pixels, keypoints and track ids are not read; {_KEEP}"
+            )
+    if len(values) > 5:
+        end = len(values) // 2 * 2
+        xs, ys = values[0:end:2], values[1:end:2]
+        left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+        values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, *values[end:]]
+    if min(values[3:] if len(values) == 5 else values[2:]) < 0:
+        raise ValueError("a size or score is negative")
+    return [class_id, *values]
+
+
+def _outside(cxcywh: Floats, slack: float) -> np.ndarray:
+    return np.asarray((np.abs(from_centres(cxcywh) - 0.5) > 0.5 + slack).any(1))
+
+
+def _score_is_second(path: Path, table: Floats) -> bool:
+    """Read in the wrong order, many boxes leave the picture."""
+    usual, other = (int(_outside(table[:, first : first + 4], 0.02).sum()) for first in (1, 2))
+    if usual and (4 * usual >= len(table) or 20 * other <= usual):
+        if usual >= 3 and 20 * other <= usual and 4 * usual >= len(table):
+            _log.warning('%s: read as "class score x y width height", since only then do the boxes fit', path)
+            return True
+        _log.warning('%s: boxes leave the picture; are the columns "class x y width height score"?', path)
+    return False
+
+
+def _key(file: Path) -> str:
+    return "/".join(part for part in (*file.parts[:-1], file.stem) if part != LABELS) or file.stem
+
+
+def read_yolo_truth(path: Path, suffixes: Collection[str]) -> Truth:
+    notes = Notes()
+    layout = find_layout(path, suffixes, notes)
+    if not any(layout.labels.values()):
+        raise FormatError(f"{path} leads to no labels in COCO JSON, YOLO, Pascal VOC, CVAT XML or LabelMe")
+    pictures = sorted(layout.labels)
+    files = [layout.labels[picture] for picture in pictures]
+    table, owners = read_table(path, files, layout.keypoints)
+    if table.shape[1] == 6 and len(table):
+        notes.add("label folder", "with scores, which ground truth does not have; every line counts", path)
+    names = {class_id: name for class_id, name in layout.names.items() if name not in ("", str(class_id))}
+    class_ids, boxes = table[:, 0].astype(int), from_centres(table[:, 1:5])
+    for class_id in np.setdiff1d(class_ids, list(names)).tolist() if names else ():
+        notes.add("class id", "without a name", f"{path}, id {class_id}")
+    root = Path(os.path.commonpath([picture.parent for picture in pictures]))
+    ends = np.searchsorted(owners, np.arange(len(pictures) + 1)).tolist()
+    images = []
+    for picture, file, start, end in zip(pictures, files, ends, ends[1:], strict=False):
+        key = picture.relative_to(root).as_posix()
+        key = key[:-4] if picture.suffix.lower() == ".txt" else key
+        if file is None:
+            notes.add("picture", "without a label file, taken to hold no objects", key)
+        no, areas = np.zeros(end - start, bool), np.full(end - start, np.nan)
+        images.append(Annotated(key, 0, 0, boxes[start:end], class_ids[start:end], no, no, areas))
+    # A listed name may be too long for a file, for which Path.is_file raises.
+    has_pictures = any(one.suffix.lower() in suffixes and os.path.isfile(one) for one in pictures)  # noqa: PTH113
+    return Truth(
+        path,
+        "YOLO text files",
+        images,
+        names,
+        fractions=True,
+        lists_empty=layout.complete,
+        image_root=root if has_pictures else None,
+        notes=notes.told(),
+    )

@@ -1,5 +1,6 @@
 """Finding the label files and pictures of a YOLO data set."""
 
+
 # os.path answers False for a name too long to exist, where Path raises.
 # ruff: noqa: PTH110, PTH112, PTH113
 
@@ -17,12 +18,16 @@ from detpost.core.labels import read_names
 from detpost.core.names_files import check_yaml
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.read_yolo import MAX_FILE_BYTES, label_files, names_beside
-from detpost.formats.truth_shapes import Notes, files_under
+from detpost.formats.truth import Notes, files_under
 
 MAX_SETTINGS_BYTES = 2**20
 _LONGEST_PATH = 4096
 YAML_SUFFIXES = (".yaml", ".yml")
+LABELS, NAMES, DATA = "labels", "classes.txt", "data.yaml"
+MAX_FILE_BYTES = 64 * 2**20
+_NAMES_FILES = (DATA, "data.yml", "dataset.yaml", NAMES, "*.names", "names.txt", "names", "_darknet.labels")
+_NO_LABELS = re.compile(r"(classes|names|readme.*|licen[cs]e)\.txt", re.I)
+_LISTS = re.compile(r"(train|val|valid|test)[0-9]*\.txt", re.I)
 
 
 @dataclass(frozen=True)
@@ -186,3 +191,38 @@ def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
 
 def lists_pictures(path: Path) -> bool:
     return path.suffix.lower() == ".txt" and bool(re.search(r"\.[A-Za-z]{3,4}\s*$", read_text(path, MAX_FILE_BYTES)))
+
+
+def label_files(path: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise FormatError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    files = []
+    start = path / LABELS if (path / LABELS).is_dir() else path
+    for folder, folders, names in os.walk(start, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        texts = (name for name in names if name.lower().endswith(".txt") and not name.startswith("._"))
+        files += [Path(folder, name) for name in texts if not _is_about_the_set(folder, name)]
+    return sorted([file for file in files if LABELS in file.relative_to(path).parts] or files)
+
+
+def _is_about_the_set(folder: str, name: str) -> bool:
+    if _LISTS.fullmatch(name):  # a list of pictures, unless a picture is called test.jpg
+        return re.search("[A-Za-z]{3}", read_text(Path(folder, name), MAX_FILE_BYTES)[:4096]) is not None
+    return _NO_LABELS.fullmatch(name) is not None
+
+
+def names_beside(path: Path) -> dict[int, str]:
+    whole = path.resolve()
+    folders = [whole, whole / LABELS]
+    if {LABELS, "images"} & {*whole.parts[-2:]}:  # labels, train/labels or labels/train
+        folders += whole.parents[:2]
+    for folder in folders:
+        for pattern in _NAMES_FILES:
+            if file := next((file for file in sorted(folder.glob(pattern)) if file.is_file()), None):
+                # An export without any class has an empty list, and one without names has ids for names.
+                if re.search(r"\A\s*\Z|^names: \{\}$", read_text(file, MAX_FILE_BYTES), re.M):
+                    continue
+                names = dict(enumerate(read_names(file)))
+                return {class_id: name for class_id, name in names.items() if name not in ("", str(class_id))}
+    return {}

@@ -1,4 +1,4 @@
-"""Writing a run from results that are already there."""
+"""From a detector's answers to records, annotated images and a run folder."""
 
 import logging
 import os
@@ -11,13 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.bands import Bands
+from detpost.core.candidates import Selection
+from detpost.core.detections import Detections
 from detpost.core.record import Record
+from detpost.core.text import counted
 from detpost.drawing.draw import Style, draw
 from detpost.errors import ImageError
 from detpost.media.images import encode_image, picture_name
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.image_names import free_name
 from detpost.runs.journal import Entry, Journal
+from detpost.runs.records import as_stored
 from detpost.runs.run import PICTURES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
@@ -81,3 +86,17 @@ def write_run(
     tally.folder = journal.folder
     for line in tally.summary():
         log.info("%s", line)
+
+
+def record_of(
+    key: str, size_wh: tuple[int, int], found: Detections | ImageError, selection: Selection, bands: Bands | None = None
+) -> Record:
+    if isinstance(found, ImageError):
+        return Record(key, error=str(found))
+    above = found.scores > selection.conf32
+    if found.invalid and not above.any():
+        # With broken outputs, "nothing there" would be a guess.
+        return Record(key, error=f"{counted(found.invalid, 'row')} of the model's output held NaN or infinity")
+    if bands is not None:
+        found = bands.predict(found, size_wh)
+    return Record(key, *size_wh, as_stored(found[above]), as_stored(found[~above]))

@@ -13,8 +13,7 @@ from detpost.cli.main import cli
 from detpost.core.bands import read_bands
 from detpost.core.labels import read_names
 from detpost.errors import DetpostError
-from detpost.formats.recognise import read_results
-from detpost.formats.truth_recognise import read_truth
+from detpost.formats.recognise import read_results, read_truth
 from detpost.model.card import parse_card, read_table
 from detpost.model.configs import read_configs
 from tests.fuzz.mutate import mutated

@@ -15,8 +15,7 @@ from detpost.drawing.draw import Style
 from detpost.errors import ImageError
 from detpost.media.images import read_image
 from detpost.runs.journal import Entry, stamp_of
-from detpost.runs.outcome import record_of
-from detpost.runs.write import rendered
+from detpost.runs.write import record_of, rendered
 from detpost.settings import MAX_PIXELS
 
 

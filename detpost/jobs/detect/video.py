@@ -21,9 +21,9 @@ from detpost.jobs.detect.stages import Stopwatch, Task
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Frame, Video, is_video
 from detpost.runs.journal import Entry, Journal, stamp_of
-from detpost.runs.outcome import record_of
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
+from detpost.runs.write import record_of
 
 _MOST_COUNTED = 200  # each video must be opened to be counted
 

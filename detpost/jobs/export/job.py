@@ -16,6 +16,7 @@ from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.errors import FormatError, UsageError
 from detpost.formats import coco, csv, darknet, voc, yolo
+from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
 from detpost.jobs.export.ids import own_ids, truth_ids
 from detpost.jobs.export.names import label_paths, some
@@ -103,10 +104,10 @@ def _label_files(
     records: Iterator[Record], keys: list[_Key], names: dict[int, str], job: Export
 ) -> Iterator[tuple[str, str]]:
     folder, suffix, text = (
-        (yolo.LABELS, ".txt", yolo.label_text) if job.to == "yolo" else (voc.ANNOTATIONS, ".xml", voc.annotation_text)
+        (LABELS, ".txt", yolo.label_text) if job.to == "yolo" else (voc.ANNOTATIONS, ".xml", voc.annotation_text)
     )
     if job.to == "yolo":
-        yield from ((yolo.NAMES, yolo.names_text(names)), (yolo.DATA, yolo.data_text(names)))
+        yield from ((NAMES, yolo.names_text(names)), (DATA, yolo.data_text(names)))
     paths = dict(zip(keys, label_paths(keys, suffix), strict=True))
     for record in records:
         yield f"{folder}/{paths[record.image, record.frame]}", text(record, job.scores)

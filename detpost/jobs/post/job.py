@@ -14,9 +14,8 @@ from detpost.jobs.post.replay import Replay
 from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_pictures
 from detpost.media.decoders import Pixels
 from detpost.media.images import image_size, read_image
-from detpost.runs.outcome import record_of
 from detpost.runs.sources import Sources, collect
-from detpost.runs.write import write_run
+from detpost.runs.write import record_of, write_run
 
 log = logging.getLogger("detpost")
 
