@@ -1,4 +1,4 @@
-"""Post-processing on a card beside torchvision and NumPy, precision and recall, then images a second end to end.
+"""Post-processing on a GPU beside torchvision and NumPy, precision and recall, then images a second end to end.
 
 Run it from a checkout: python benchmarks/gpu.py [MODEL.onnx [PHOTO_FOLDER]]
 It needs NumPy and CuPy. Parts that need more (torch, torchvision, ONNX Runtime for CUDA) are skipped with a reason.
@@ -15,9 +15,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import numpy as np
-from gpu_counts import precision_recall
-from timing import interleaved, ratio
+import numpy as np  # noqa: E402
+from gpu_counts import precision_recall  # noqa: E402
+from timing import interleaved, ratio  # noqa: E402
 
 import detpost  # noqa: E402
 from detpost.core.candidates import Candidates, Selection  # noqa: E402
@@ -31,7 +31,7 @@ BATCHES, CONFS = (1, 8, 32), (0.25, 0.001)
 TARGET_RATIOS = {1: 3, 32: 10}  # times as fast as torchvision, on an H100
 TARGET_MICROSECONDS = 100  # an image
 WARM_UP_ROUNDS = 3
-END_TO_END_PICTURES, END_TO_END_ROUNDS = 128, 5
+END_TO_END_IMAGES, END_TO_END_ROUNDS = 128, 5
 # batched_nms shifts each class's boxes apart, and the rounding can tip an overlap that lies at the threshold.
 LEAST_AGREEMENT = 0.99
 
@@ -61,7 +61,7 @@ def photos(folder):
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if not paths:
         raise DetpostError(f"there are no JPEG or PNG pictures in {folder}")
-    return [read_image(path) for path in paths[:END_TO_END_PICTURES]]
+    return [read_image(path) for path in paths[:END_TO_END_IMAGES]]
 
 
 def raw_outputs(model, folder):
@@ -69,19 +69,19 @@ def raw_outputs(model, folder):
     count, why = max(BATCHES), "no model was given"
     if model:
         with detpost.Detector(model, device="cpu") as detector:
-            why = f"{model.name} is read as {detector.card.layout}, not yolov8"
-            if detector.card.layout == "yolov8":
-                engine, pictures = detector.deployment.engine, photos(folder)[:count]
+            why = f"{model.name} is read as {detector.gpu.layout}, not yolov8"
+            if detector.gpu.layout == "yolov8":
+                engine, images = detector.deployment.engine, photos(folder)[:count]
                 copies = engine.session.signature.image.batch or 1
-                answers = [engine.run_on_host([detector.prepare(pixels)] * copies) for pixels in pictures]
+                answers = [engine.run_on_host([detector.prepare(pixels)] * copies) for pixels in images]
                 outputs = [answer[engine.names[0]][0] for answer in answers]
-                origin = f"outputs of {model.name} on {len(pictures)} pictures"
+                origin = f"outputs of {model.name} on {len(images)} pictures"
                 return np.stack(list(islice(cycle(outputs), count))).astype(np.float32), origin
     rng = np.random.default_rng(0)
     return np.stack([synthetic_output(rng) for _ in range(count)]), f"seeded synthetic YOLOv8 outputs ({why})"
 
 
-# Contenders. Each starts from the raw output on the card, and ends with the kept boxes on the host.
+# Contenders. Each starts from the raw output on the GPU, and ends with the kept boxes on the host.
 
 
 def candidates_in(raw):
@@ -89,8 +89,8 @@ def candidates_in(raw):
     return Candidates(rows[:, :, :4], rows[:, :, 4:])
 
 
-def through_numpy(gpu, on_card, pinned, selection):
-    gpu.download(pinned, on_card)
+def through_numpy(gpu, on_gpu, pinned, selection):
+    gpu.download(pinned, on_gpu)
     gpu.wait()
     return select_on_cpu(candidates_in(pinned), selection)
 
@@ -127,12 +127,12 @@ def torch_device():
 
 
 def contenders_for(gpu, raw, selection, torch_on):
-    on_card, selector = gpu.empty(raw.shape, raw.dtype), CudaSelector(gpu)
-    gpu.upload(on_card, raw)
+    on_gpu, selector = gpu.empty(raw.shape, raw.dtype), CudaSelector(gpu)
+    gpu.upload(on_gpu, raw)
     gpu.wait()
     contenders = {
-        "detpost": lambda: selector.select(candidates_in(on_card), selection),
-        "copy + NumPy": partial(through_numpy, gpu, on_card, gpu.pinned(raw.shape, raw.dtype), selection),
+        "detpost": lambda: selector.select(candidates_in(on_gpu), selection),
+        "copy + NumPy": partial(through_numpy, gpu, on_gpu, gpu.pinned(raw.shape, raw.dtype), selection),
     }
     if torch_on:
         import torch
@@ -167,7 +167,7 @@ def timed_by_events(gpu, contenders, rounds):
     seconds = {name: [] for name in contenders}
     for number in range(WARM_UP_ROUNDS + rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
-            contenders[name]()  # wakes a card that idled through the last contender's work on the host
+            contenders[name]()  # wakes a GPU that idled through the last contender's work on the host
             runtime.eventRecord(start, gpu.stream_ptr)
             runtime.eventSynchronize(start)
             contenders[name]()
@@ -217,12 +217,12 @@ def end_to_end(gpu, arguments):
     if reason := inference_error(gpu.gpu_index):
         print(f"skipped, since ONNX Runtime has no working CUDA provider: {reason}")
         return
-    pictures = list(islice(cycle(photos(arguments.folder)), END_TO_END_PICTURES))
-    print(f"{arguments.model or 'the default model'}, {len(pictures)} decoded pictures a round, by the wall clock")
+    images = list(islice(cycle(photos(arguments.folder)), END_TO_END_IMAGES))
+    print(f"{arguments.model or 'the default model'}, {len(images)} decoded pictures a round, by the wall clock")
     for batch in BATCHES:
         with detpost.Detector(arguments.model, device="cuda", batch=batch) as detector:
-            seconds = interleaved({"detect": partial(detector.detect, pictures)}, END_TO_END_ROUNDS)["detect"]
-            plan, rates = detector.deployment.plan, [len(pictures) / time for time in seconds]
+            seconds = interleaved({"detect": partial(detector.detect, images)}, END_TO_END_ROUNDS)["detect"]
+            plan, rates = detector.deployment.plan, [len(images) / time for time in seconds]
         print(
             f"batch {batch}: {statistics.median(rates):.0f} images a second ({min(rates):.0f} to {max(rates):.0f}); "
             f"ran batch {plan.batch} on {plan.device}, post-processing on {plan.post_device}"
@@ -244,7 +244,7 @@ def main(argv=None):
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
     if not driver.present():
-        sys.exit("this benchmark needs an NVIDIA card, and none was found; check with nvidia-smi")
+        sys.exit("this benchmark needs an NVIDIA GPU, and none was found; check with nvidia-smi")
     try:
         gpu = device.open_gpu()
         print(f"{gpu.name}, detpost {detpost.__version__}; the targets are set for an H100")

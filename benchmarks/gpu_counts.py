@@ -1,4 +1,4 @@
-"""The section of gpu.py that counts a dense output on the card, beside copying it to the host to count it there."""
+"""The section of gpu.py that counts a dense output on the GPU, beside copying it to the host to count it there."""
 
 import statistics
 
@@ -17,13 +17,13 @@ def contenders_for(gpu, batch, updates):
     rng, shape = np.random.default_rng(0), (batch, HEIGHT, WIDTH)
     labels, ignore = (rng.random(shape) < 0.1).astype(np.uint8), rng.random(shape) < 0.05
     logits = rng.normal(4.0 * labels - 2, 1.5).astype(np.float32)
-    on_card, pinned = [gpu.empty(shape, array.dtype) for array in (logits, labels, ignore)], gpu.pinned(shape, "f4")
-    for target, array in zip(on_card, (logits, labels, ignore), strict=True):
+    on_gpu, pinned = [gpu.empty(shape, array.dtype) for array in (logits, labels, ignore)], gpu.pinned(shape, "f4")
+    for target, array in zip(on_gpu, (logits, labels, ignore), strict=True):
         gpu.upload(target, array)
     gpu.wait()
 
     def copied():
-        gpu.download(pinned, on_card[0])
+        gpu.download(pinned, on_gpu[0])
         gpu.wait()
         return pinned, labels, ignore
 
@@ -34,7 +34,7 @@ def contenders_for(gpu, batch, updates):
         return counter.result()
 
     return {
-        "detpost": lambda: counted(lambda: on_card),
+        "detpost": lambda: counted(lambda: on_gpu),
         "copy + NumPy": lambda: counted(copied),
         "copy alone": lambda: [copied() for _ in range(updates)],
     }

@@ -19,7 +19,7 @@ IMAGE = np.zeros((480, 640, 3), np.uint8)
 def ladder(model):
     gpu, first_plan = open_gpu(), deployment.first_plan
     for tight, batch in ((False, 8), (True, 8), (True, 4), (True, 2), (True, 1)):
-        deployment.first_plan = lambda settings, tight=tight: replace(first_plan(settings), tight=tight)
+        deployment.first_plan = lambda *given, tight=tight: replace(first_plan(*given), tight=tight)
         before = gpu.memory()[0]
         with detpost.Detector(model, device="cuda", batch=batch) as detector:
             detector.detect([IMAGE] * 4 * batch)  # the arena settles after three runs

@@ -1,4 +1,4 @@
-"""What --ray costs per image, and what the single writer can take: python benchmarks/ray_overhead.py [PICTURES]"""
+"""What --ray costs per image, and what the single writer can take: python benchmarks/ray_overhead.py [IMAGES]"""
 
 import json
 import pickle
@@ -14,14 +14,16 @@ import cv2
 import numpy as np
 
 from detpost.detector.api import Detector
-from detpost.jobs.detect.stages import Task, process
-from detpost.runs.journal import Entry, Journal
+from detpost.jobs.detect.stages import Recipe, Task, process
+from detpost.runs.header import RunHeader
+from detpost.runs.journal import Journal
+from detpost.runs.ledger import Entry
 from detpost.runs.sources import collect
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.graphs import brightness_model
 
-PICTURE_BYTES = 100_000
+IMAGE_BYTES = 100_000
 
 
 def timed_run(photos, model, out, *options):
@@ -35,30 +37,30 @@ def timed_run(photos, model, out, *options):
     return times[0] - start, (times[-1] - times[0]) / (len(times) - 1)
 
 
-def writer_rate(out, record, count, picture):
+def writer_rate(out, record, count, annotated):
     """Images a second that are unpacked and written, with the report at the end."""
-    start, packed = time.perf_counter(), pickle.dumps([record, picture])
-    with Journal(out, {}, overwrite=False) as journal:
+    start, packed = time.perf_counter(), pickle.dumps([record, annotated])
+    with Journal(out, RunHeader(), overwrite=False) as journal:
         journal.start(lambda key: None)
         for number in range(count):
             key = f"{number // 500:04}/{number:08}.jpg"
             one, content = pickle.loads(packed)
             journal.add(replace(one, image=key), Entry(key, "0-0-0", key if content else None), content)
-        journal.finish({})
+        journal.finish(RunHeader())
     return count / (time.perf_counter() - start)
 
 
 def main(count):
-    picture = cv2.imencode(".jpg", np.full((96, 128, 3), 200, np.uint8))[1].tobytes()
+    annotated = cv2.imencode(".jpg", np.full((96, 128, 3), 200, np.uint8))[1].tobytes()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         model, photos = brightness_model(scratch / "tiny.onnx"), scratch / "photos"
         for number in range(count):
             path = photos / f"{number // 500:04}" / f"{number:08}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(picture)
+            path.write_bytes(annotated)
         with Detector(model, device="cpu") as detector:
-            record = process([Task("a.jpg", path, None)], detector, None)[0][0].record
+            record = process([Task("a.jpg", path, None)], detector, Recipe())[0][0].record
 
         plain, ray = timed_run(photos, model, scratch / "plain"), timed_run(photos, model, scratch / "ray", "--ray")
         if (scratch / "plain/report.txt").read_bytes() != (scratch / "ray/report.txt").read_bytes():
@@ -69,17 +71,17 @@ def main(count):
 
         rate = writer_rate(scratch / "records", record, 4 * count, None)
         print(f"writer, records of {len(record.detections)} boxes: {rate:,.0f} a second")
-        rate = writer_rate(scratch / "pictures", record, count, bytes(PICTURE_BYTES))
-        print(f"writer, with pictures of {PICTURE_BYTES // 1000} kB: {rate:,.0f} a second")
+        rate = writer_rate(scratch / "pictures", record, count, bytes(IMAGE_BYTES))
+        print(f"writer, with pictures of {IMAGE_BYTES // 1000} kB: {rate:,.0f} a second")
 
         tracemalloc.start()
         sources = collect([photos])
         held, peak = (size / len(sources) for size in tracemalloc.get_traced_memory())
         print(f"driver, keys of {len(sources.keys[0])} characters: {held:.0f} bytes each, {peak:.0f} while listing")
-        with Journal(scratch / "records", {}, overwrite=False) as journal:
+        with Journal(scratch / "records", RunHeader(), overwrite=False) as journal:
             tracemalloc.reset_peak()  # opening takes a fixed amount
             journal.start(lambda key: Entry(key, "0-0-0"))
-            journal.finish({})
+            journal.finish(RunHeader())
         print(f"driver, resuming: {tracemalloc.get_traced_memory()[1] / (4 * count):.0f} more bytes a key")
 
 

@@ -1,7 +1,7 @@
 """Tiled detection beside SAHI: python benchmarks/tiles.py MODEL.onnx FOLDER PEER_PYTHON
 
-Both are whole processes that cut 640 px tiles with an overlap of 0.2, add a pass over the whole picture and write no
-pictures. SAHI's time without its start-up is given too.
+Both are whole processes that cut 640 px tiles with an overlap of 0.2, add a pass over the whole image and write no
+images. SAHI's time without its start-up is given too.
 """
 
 import statistics

@@ -1,7 +1,10 @@
-"""Errors that a user can act on. Each message names the thing, what was found and the next step."""
+"""Errors and notices for the user. Each message names the thing, what was found and the next step."""
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+log = logging.getLogger("detpost")
 
 
 class DetpostError(Exception):
@@ -17,7 +20,7 @@ class ModelError(DetpostError):
 
 
 class ImageError(DetpostError):
-    """One picture cannot be used. The message holds no path, since it goes into reports."""
+    """One image cannot be used. The message holds no path, since it goes into reports."""
 
 
 class FormatError(DetpostError):
@@ -29,11 +32,11 @@ class DeviceError(DetpostError):
 
 
 class KernelError(DeviceError):
-    """detpost's own kernels do not work on a card, though the model may."""
+    """detpost's own kernels do not work on a GPU, though the model may."""
 
 
 class OutOfMemory(DetpostError):
-    """An allocation failed, on a card or under --memory-limit."""
+    """An allocation failed, on a GPU or under --memory-limit."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

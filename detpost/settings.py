@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from detpost.errors import UsageError, suggestion
 
@@ -21,6 +22,35 @@ MAX_BATCH = 1_024
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Size: TypeAlias = int | str | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["auto", "cpu", "cuda"]
+    number: int | None = None  # a bare "cuda" has none
+
+    @property
+    def gpu(self) -> int | None:
+        return (self.number or 0) if self.kind == "cuda" else None
+
+    def __str__(self) -> str:
+        return self.kind if self.number is None else f"cuda:{self.number}"
+
+
+AUTO, CPU = Device("auto"), Device("cpu")
+
+
+def device_of(gpu: int | None) -> Device:
+    return CPU if gpu is None else Device("cuda", gpu)
+
+
+def _parse_device(value: object, flag: str) -> Device:
+    text = str(value).strip().lower()
+    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", text):
+        return Device("cuda", int(match[1]))
+    if device := {"auto": AUTO, "cpu": CPU, "cuda": Device("cuda")}.get(text):
+        return device
+    raise UsageError(f"{flag} must be auto, cpu, cuda, cuda:N or N, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -84,15 +114,19 @@ class Settings:
             raise UsageError(f"--tile must be at least {MIN_TILE}, not {self.tile!r}")
         if not (isinstance(self.tile_overlap, Real) and 0 <= self.tile_overlap <= 0.9):
             raise UsageError(f"--tile-overlap must be a number from 0 to 0.9, not {self.tile_overlap!r}")
-        devices = [parse_device(one) for one in self.devices]
-        if len(devices) > 1 and (len(set(devices)) < len(devices) or any(one.kind != "cuda" for one in devices)):
-            raise UsageError(f"--device takes one device or several different cards, not {self.device!r}")
-        if self.post_device is not None:
-            parse_device(self.post_device, "--post-device")
+        gpus = {device.gpu for device in self.devices} - {None}
+        if len(self.devices) > max(len(gpus), 1):
+            raise UsageError(f"--device takes one device or several different GPUs, not {self.device!r}")
+        _ = self.post
 
-    @property
-    def devices(self) -> list[str]:
-        return str(self.device).split(",")
+    @cached_property
+    def devices(self) -> list[Device]:
+        return [_parse_device(word, "--device") for word in str(self.device).split(",")]
+
+    @cached_property
+    def post(self) -> Device:
+        """`post_device`, parsed. AUTO follows the model, and may fall back to the CPU."""
+        return AUTO if self.post_device is None else _parse_device(self.post_device, "--post-device")
 
     def thresholds(self, card_conf: float | None = None) -> tuple[float, float]:
         """Return conf and floor."""
@@ -100,24 +134,6 @@ class Settings:
         if self.floor is not None and self.floor > conf:
             raise UsageError(f"--floor {self.floor:g} is above --conf {conf:g}; the floor is the lower of the two")
         return float(conf), float(conf / 2 if self.floor is None else self.floor)
-
-
-@dataclass(frozen=True)
-class Device:
-    kind: str  # "auto", "cpu" or "cuda"
-    index: int = 0
-
-    def __str__(self) -> str:
-        return f"cuda:{self.index}" if self.kind == "cuda" else self.kind
-
-
-def parse_device(value: str | int, flag: str = "--device") -> Device:
-    text = str(value).strip().lower()
-    if text in ("auto", "cpu", "cuda"):
-        return Device(text)
-    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", text):
-        return Device("cuda", int(match[1]))
-    raise UsageError(f"{flag} must be auto, cpu, cuda, cuda:N or N, not {value!r}")
 
 
 def parse_size(value: Size, what: str = "--imgsz", most: int = MAX_SIDE) -> tuple[int, int]:

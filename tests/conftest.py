@@ -47,8 +47,8 @@ def cli(capfd, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def picture(tmp_path):
-    """Write a plain picture, and return its path."""
+def write_image(tmp_path):
+    """Write a plain image, and return its path."""
 
     def write(name="a.png", size=(128, 96), level=200):
         path = tmp_path / name

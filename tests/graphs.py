@@ -1,4 +1,4 @@
-"""Tiny ONNX graphs that answer every picture with planted boxes."""
+"""Tiny ONNX graphs that answer every image with planted boxes."""
 
 import numpy as np
 import onnx
@@ -73,7 +73,7 @@ def yolov8_model(path, planted=PLANTED, names=NAMES, **how):
 
 
 def brightness_model(path, batch="batch", names=NAMES):
-    """A YOLOv8 head whose scores are the planted ones times the input's mean, so that each picture has its own."""
+    """A YOLOv8 head whose scores are the planted ones times the input's mean, so that each image has its own."""
     output = yolov8_output(PLANTED, len(names))
     boxes, scores = output.copy(), output.copy()
     boxes[:, 4:], scores[:, :4] = 0, 0

@@ -30,20 +30,20 @@ def command_lines(page):
 
 
 @pytest.fixture
-def workplace(cli, picture, model, tmp_path):
+def workplace(cli, write_image, model, tmp_path):
     for name in ("model", "model-int8", "reference", "export"):
         shutil.copy(model, tmp_path / f"{name}.onnx")
     (tmp_path / "saved").mkdir()
     rng, images, annotations = np.random.default_rng(0), [], []
     for number, name in enumerate(["dog", *map(str, range(59))]):
-        picture(f"val/{name}.jpg")
+        write_image(f"val/{name}.jpg")
         images.append({"id": number, "file_name": f"{name}.jpg", "width": 128, "height": 96})
         for category, bbox in ((1, [16, 24, 32, 40]), (2, [72, 20, 48, 52])):
             annotations.append({"image_id": number, "category_id": category, "bbox": list(bbox + rng.normal(0, 1, 4))})
     categories = [{"id": number, "name": name} for number, name in enumerate(graphs.NAMES)]
     truth = {"images": images, "annotations": annotations, "categories": categories}
     (tmp_path / "instances.json").write_text(json.dumps(truth))
-    picture("photos/dog.jpg"), picture("photo.jpg"), picture("large/a.jpg", size=(200, 150))
+    write_image("photos/dog.jpg"), write_image("photo.jpg"), write_image("large/a.jpg", size=(200, 150))
     np.save(tmp_path / "saved/dog.npy", graphs.yolov8_output())
     cli("photos", "-m", "model.onnx")  # runs/1
 

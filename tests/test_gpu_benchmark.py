@@ -24,22 +24,22 @@ def bench(monkeypatch):
 
 
 @pytest.fixture
-def events(emulated_card, monkeypatch):
+def events(emulated_gpu, monkeypatch):
     """CUDA events between which 0.15 ms always pass."""
     runtime = SimpleNamespace(eventCreate=count().__next__, eventElapsedTime=lambda start, end: 0.15 * (end - start))
     runtime.eventRecord = runtime.eventSynchronize = runtime.eventDestroy = lambda *args: None
     monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(runtime=runtime))
 
 
-def test_without_a_card_it_says_so(bench, monkeypatch):
+def test_without_a_gpu_it_says_so(bench, monkeypatch):
     monkeypatch.setattr("detpost.gpu.driver.present", lambda: False)
-    with pytest.raises(SystemExit, match="needs an NVIDIA card"):
+    with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
         bench.main([])
 
 
 @pytest.mark.emulated
 def test_with_only_the_cpu_build_it_times_the_kernels_and_skips_the_rest(bench, events, monkeypatch, capsys):
-    monkeypatch.setattr("detpost.jobs.doctor.facts.inference_error", lambda card: "the CPU build")
+    monkeypatch.setattr("detpost.jobs.doctor.facts.inference_error", lambda gpu: "the CPU build")
     bench.main(["--rounds", "1"])
     out = capsys.readouterr().out
     assert out.startswith("Emulated GPU") and "synthetic" in out and "no working CUDA provider: the CPU build" in out

@@ -54,7 +54,7 @@ def test_diff_finds_its_report_equal_and_a_lost_box_lost(cli, tmp_path):
 
 
 def test_it_exports(cli, tmp_path):
-    assert cli("export", "run", "--to", "csv", "-o", "all.csv", "--conf", 0.15).status == 1  # for the failed picture
+    assert cli("export", "run", "--to", "csv", "-o", "all.csv", "--conf", 0.15).status == 1  # for the failed image
     rows = list(csv.DictReader((tmp_path / "all.csv").read_text("utf-8-sig").splitlines()))
     assert {row["status"] for row in rows} == {"found", "failed", "nothing found"}
     assert {"cat", "dog", "fox"} == {row["label"] for row in rows if row["image"] == "bright.png"}

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 NEEDED_BY_TESTS = ("benchmarks", "docs", "samples", "tests")
 
 
-def test_the_wheel_from_the_sdist_holds_every_file_and_runs_elsewhere(tmp_path, model, picture):
+def test_the_wheel_from_the_sdist_holds_every_file_and_runs_elsewhere(tmp_path, model, write_image):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("detpost", "models", *NEEDED_BY_TESTS):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -30,7 +30,7 @@ def test_the_wheel_from_the_sdist_holds_every_file_and_runs_elsewhere(tmp_path, 
     shutil.rmtree(source)
 
     code = "from detpost.model.catalog import FOLDER; print(FOLDER); from detpost.cli.main import main; main()"
-    call = [sys.executable, "-c", code, picture(), "-m", model]
+    call = [sys.executable, "-c", code, write_image(), "-m", model]
     done = subprocess.run(
         call, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from detpost.errors import UsageError
+from detpost.errors import UsageError, log
 
 
 class _Notices(logging.Handler):
@@ -30,15 +30,14 @@ def attached() -> Iterator[None]:
     """Send the library's notices to stderr, each once, and make stdout the same bytes as the files."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
-    logger, handler = logging.getLogger("detpost"), _Notices()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    handler, level = _Notices(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def note(message: str) -> None:
@@ -76,7 +75,7 @@ def save(path: Path, text: str, inputs: Iterable[Path]) -> None:
     from detpost.core.files import write_atomically
     from detpost.runs.run import HEADER, RECORDS, REPORT
 
-    read = (file for one in inputs for file in (one, one / HEADER, one / RECORDS, one / REPORT))
+    read = (file for source in inputs for file in (source, source / HEADER, source / RECORDS, source / REPORT))
     if path.exists() and any(file.exists() and path.samefile(file) for file in read):
         raise UsageError(f"{path} is one of the inputs; choose another name")
     try:
@@ -93,5 +92,5 @@ def save(path: Path, text: str, inputs: Iterable[Path]) -> None:
 
 
 def silence_stdout() -> None:
-    """After `| head` has gone, keep Python's last flush from complaining."""
+    """Point stdout at nothing, so that the last flush does not fail after `| head` has gone."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -9,11 +9,12 @@ from typing import Any
 import click
 
 from detpost.cli import console, options, progress
+from detpost.core.suffixes import is_image, is_video
 from detpost.errors import UsageError
 from detpost.settings import Settings
 
 
-@click.command(cls=options.GroupedCommand, short_help="Find objects in pictures.")
+@click.command(cls=options.GroupedCommand, short_help="Find objects in images.")
 @click.argument("sources", nargs=-1, required=True, metavar="SOURCE...", type=click.Path(readable=False))
 @options.model
 @options.card
@@ -43,9 +44,9 @@ def detect(
     every: int,
     **settings: Any,
 ) -> int:
-    """Find objects, print the report, and save it with the annotated pictures in a run folder.
+    """Find objects, print the report, and save it with the annotated images in a run folder.
 
-    A SOURCE is a picture, a video, a folder (with its sub-folders), a pattern, @list.txt, or - for paths on
+    A SOURCE is an image, a video, a folder (with its sub-folders), a pattern, @list.txt, or - for paths on
     standard input. The same command on the same --out continues where it stopped.
 
     \b
@@ -56,8 +57,7 @@ def detect(
     from detpost.core.bands import read_bands
     from detpost.detector.api import Detector
     from detpost.jobs.detect.workers import inferences_at_once, threads_for
-    from detpost.media.video import is_video
-    from detpost.runs.sources import MEDIA_SUFFIXES, collect
+    from detpost.runs.sources import collect
     from detpost.runs.tally import Tally
 
     _refuse_slips(sources, out)
@@ -65,9 +65,9 @@ def detect(
     settings["tile"] = settings["tile"] == options.BARE or settings["tile"]
     Settings.from_options(settings)  # a bad value is told before a large folder is listed
     fit = None if bands is None else read_bands(bands)
-    found, asked, tally = collect(sources, MEDIA_SUFFIXES), settings["workers"], Tally()
-    pictures = None if settings["tile"] or any(map(is_video, found.keys)) else len(found)
-    settings["workers"] = asked or inferences_at_once(pictures, settings["memory_limit"] is not None)
+    found, asked, tally = collect(sources, videos=True), settings["workers"], Tally()
+    images = None if settings["tile"] or any(map(is_video, found.keys)) else len(found)
+    settings["workers"] = asked or inferences_at_once(images, settings["memory_limit"] is not None)
     if ray is not None:
         from detpost.jobs.ray.detector import RayDetector
     # ONNX Runtime loads a model without Python's lock, so the rest of the job can be imported meanwhile.
@@ -75,9 +75,10 @@ def detect(
     address = None if ray == options.BARE else ray
     with Detector(model, **settings) if ray is None else RayDetector(address, model, asked, **settings) as detector:
         from detpost.jobs.detect.job import Job, annotate
+        from detpost.jobs.detect.stages import Recipe
 
         threads = threads_for(detector, asked)
-        job = Job(found, out, None if no_images else style, overwrite, threads, max_pixels, fit, every=every)
+        job = Job(found, out, Recipe(None if no_images else style, fit, max_pixels, every), overwrite, threads)
         if ray is not None and isinstance(detector, RayDetector):
             job = detector.enlist(job)
         try:
@@ -95,13 +96,11 @@ def detect(
 
 def _refuse_slips(sources: tuple[str, ...], out: Path | None) -> None:
     """Stop command lines that would otherwise do something, but not what was meant."""
-    from detpost.runs.sources import MEDIA_SUFFIXES
-
     commands = getattr(click.get_current_context().find_root().command, "commands", ())
     for word in sources:
         if word in commands and not Path(word).exists():
             raise UsageError(f"there is no file or folder {word}; a command comes first: detpost {word} ...")
         if word.lower().endswith(".onnx") and not word.startswith("@") and not Path(word).is_dir():
             raise UsageError(f"{word} is a model, not a picture; pass it with -m {word}")
-    if out is not None and out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
+    if out is not None and (is_image(out.name) or is_video(out.name)) and not out.is_dir():
         raise UsageError(f"--out takes a folder, not a file such as {out}; annotated files go to its images/")

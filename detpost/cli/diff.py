@@ -55,20 +55,21 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, html: Pa
     from detpost.diff.classify import Rules
     from detpost.diff.compare import compare
     from detpost.diff.gates import check_gates, parse_gates, passes
+    from detpost.formats.load import load_results, load_truth
 
     for name in ("match_iou", "score_tol", "conf"):
         check_fraction(name, more[name])
     rules = Rules(more["match_iou"], *_box_tolerance(more["box_tol"]), more["score_tol"], more["conf"])
     gates = parse_gates({kind: more[f"max_{kind}"] for kind in _GATED})
     paths = _two_paths(sides)
-    a, b = (options.read_foreign(path, more["images"], more["names"]) for path in paths)
+    a, b = (load_results(path, images=more["images"], names=more["names"]) for path in paths)
     comparison = compare(a, b, rules, more["strict"])
     checks, most = check_gates(comparison, gates), None if more["list_all"] else _LISTED_IMAGES
     warnings, judged, against_truth = comparison.warnings, {}, []
     if more["truth"] is not None:
         from detpost.diff import fixes
 
-        truth = options.read_ground_truth(more["truth"], more["images"], more["truth_names"])
+        truth = load_truth(more["truth"], images=more["images"], names=more["truth_names"])
         changes, joining = fixes.judge_changes(comparison, truth)
         warnings, judged, against_truth = [*warnings, *joining], fixes.as_json(changes), fixes.lines(changes, most)
     for warning in warnings:

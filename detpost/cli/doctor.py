@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 @options.as_json
 @options.debug
 def doctor(as_json: bool) -> int:
-    """Try ONNX Runtime, the cards and the kernels, and give the command that mends each fault.
+    """Try ONNX Runtime, the GPUs and the kernels, and give the command that mends each fault.
 
-    Exits with 1 if there is a fault. Having no card is not one.
+    Exits with 1 if there is a fault. Having no GPU is not one.
 
     \b
     Examples:
@@ -34,7 +34,11 @@ def doctor(as_json: bool) -> int:
     facts = gather()
     faults = faults_of(facts)
     if as_json:
-        console.result(json.dumps({**asdict(facts), "faults": [asdict(fault) for fault in faults]}, indent=2) + "\n")
+        # The JSON's key for the GPUs is "cards".
+        data = asdict(
+            facts, dict_factory=lambda pairs: {"cards" if key == "gpus" else key: value for key, value in pairs}
+        )
+        console.result(json.dumps({**data, "faults": list(map(asdict, faults))}, indent=2) + "\n")
     else:
         lines = [f"{label:<14}{text}" for label, text in _rows(facts)]
         for fault in faults:
@@ -54,13 +58,13 @@ def _rows(facts: "Facts") -> Iterator[tuple[str, str]]:
     if facts.cudnn:
         yield "cuDNN", "{}.{}".format(*facts.cudnn)
     yield "driver", "runs CUDA up to {}.{}".format(*driver.cuda) if driver else "no NVIDIA driver"
-    cards = driver.cards if driver else ()
-    if not cards:
-        yield "cards", "none; detpost runs on the CPU"
-    for index, card in enumerate(cards):
-        free = "an unknown part" if card.free_bytes is None else f"{card.free_bytes / 2**30:.1f}"
-        memory = f"{free} of {card.total_bytes / 2**30:.1f} GiB free"
-        yield f"cuda:{index}", "{}, compute capability {}.{}, {}".format(card.name, *card.capability, memory)
+    gpus = driver.gpus if driver else ()
+    if not gpus:
+        yield "GPUs", "none; detpost runs on the CPU"
+    for index, gpu in enumerate(gpus):
+        free = "an unknown part" if gpu.free_bytes is None else f"{gpu.free_bytes / 2**30:.1f}"
+        memory = f"{free} of {gpu.total_bytes / 2**30:.1f} GiB free"
+        yield f"cuda:{index}", "{}, compute capability {}.{}, {}".format(gpu.name, *gpu.capability, memory)
     for device, error in facts.inference.items():
         yield "inference", f"{device}: {error or 'ran a convolution'}"
     for device, error in facts.kernels.items():

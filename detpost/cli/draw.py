@@ -16,16 +16,16 @@ from detpost.settings import check_fraction
 @option("Boxes", "--conf", "X", "Draw scores above this, down to the run's floor.  [default: the run's]", type=float)
 @option("Boxes", "--classes", "A,B", "Draw only these names or ids.")
 @option("Output", "-o --out", "FOLDER", "Takes images/ and crops/.  [default: RUN/drawn]", type=PATH)
-@option("Output", "--crops", None, "Also save each box as a picture, in a folder for its class.")
+@option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")
 @option("Output", "--overwrite", None, "Replace files that are in the way.")
-@option("Options", "--images", "FOLDER", "Where the pictures are.  [default: where they were]", type=PATH)
+@option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH)
 @options.max_pixels
 @options.style
 @options.debug
 def draw(
     run_path: Path, conf: float | None, classes: str | None, out: Path | None, images: Path | None, **more: Any
 ) -> int:
-    """Draw a run's pictures again from its records, with another threshold, other classes or another style.
+    """Draw a run's images again from its records, with another threshold, other classes or another style.
 
     \b
     Examples:
@@ -56,9 +56,8 @@ def draw(
             if not has_pyav():
                 raise UsageError(f"{record.image}: {INSTALL}")
             videos.add(record.image)
-    if conf is not None and conf < (floor := run.threshold("floor") or 0):
+    if conf is not None and conf < (floor := run.info.settings.floor or 0):
         console.note(f"--conf {conf:g} is below the run's floor; no boxes under {floor:g} were recorded")
-    conf = None if conf == run.threshold("conf") else conf  # stored scores are rounded, the run's own split is not
     wanted = None if classes is None else class_ids_for(classes, names)
     out = out or run.path.parent / "drawn"
     tally = Tally(folder=out)

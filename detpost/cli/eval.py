@@ -36,12 +36,13 @@ def evaluate(run: Path, truth: Path, as_json: bool, html: Path | None, save_band
     """
     from detpost.evaluation import bands, text
     from detpost.evaluation import evaluate as evaluation
+    from detpost.formats.load import load_results, load_truth
 
     for name in ("conf", "min_ap"):
         check_fraction(name, more[name])
     images = more["images"]
-    labels = options.read_ground_truth(truth, images, more["truth_names"])
-    results = options.read_foreign(run, images, more["names"])
+    labels = load_truth(truth, images=images, names=more["truth_names"])
+    results = load_results(run, images=images, names=more["names"])
     scored = evaluation.evaluate(results, labels, more["conf"], more["ignore_difficult"])
     study = bands.study(scored)
     for warning in scored.joined.warnings:

@@ -9,27 +9,11 @@ from detpost.cli import console, options
 from detpost.errors import ModelError
 
 
-class _TryTakesMany(options.GroupedCommand):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Repeat --try before each picture that follows it, as click's options take a fixed number of values."""
-        spelled: list[str] = []
-        taking = False
-        for word in args:
-            if word.startswith("-") and word != "-":
-                taking = word.partition("=")[0] == "--try"
-            elif word.lower().endswith((".onnx", ".toml")) or word.startswith("hf:"):
-                taking = False
-            elif taking and spelled[-1] != "--try":
-                spelled.append("--try")
-            spelled.append(word)
-        return super().parse_args(ctx, spelled)
-
-
-@click.command(cls=_TryTakesMany, short_help="Show how a model is read, and why.")
+@click.command(cls=options.GroupedCommand, short_help="Show how a model is read, and why.")
 @click.argument("named", required=False, metavar="[MODEL]", type=click.Path(readable=False))
 @options.option("Model", "-m --model", "MODEL", "Another way to give MODEL.")
 @options.card_facts
-@options.option("Trying", "--try pictures", "IMAGE...", "Rank ways of preprocessing on these.", multiple=True)
+@options.option("Trying", "--try images", "IMAGE...", "Rank ways of preprocessing on these.", multiple=True)
 @options.option("Trying", "--like", "RUN", "Rank by agreement with this run's boxes.", type=options.PATH)
 @options.option("Trying", "--conf", "X", "Count boxes above this.  [default: the run's or the card's]", type=float)
 @options.option("Trying", "--device", "DEVICE", "auto, cpu, cuda, cuda:N or N.  [default: cpu]", default="cpu")
@@ -39,7 +23,7 @@ class _TryTakesMany(options.GroupedCommand):
 def inspect(
     named: str | None,
     model: str | None,
-    pictures: tuple[str, ...],
+    images: tuple[str, ...],
     like: Path | None,
     as_card: bool,
     as_json: bool,
@@ -58,17 +42,17 @@ def inspect(
     """
     if named is not None and model is not None:
         raise click.UsageError("give the model once: as MODEL or with -m")
-    if like is not None and not pictures:
+    if like is not None and not images:
         raise click.UsageError("--like needs the run's pictures: add --try IMAGE...")
-    if as_card and (as_json or pictures):
+    if as_card and (as_json or images):
         raise click.UsageError("--card prints only the card, so it goes with neither --json nor --try")
     model = model if named is None else named
     if model is None:
-        if pictures:
+        if images:
             raise click.UsageError("--try needs a model, given first: detpost inspect MODEL --try IMAGE...")
         _without_model(as_card, as_json, settings)
-    elif pictures:
-        _try(model, pictures, like, as_json, settings)
+    elif images:
+        _try(model, images, like, as_json, settings)
     else:
         _describe(model, as_card, as_json, settings)
     return 0
@@ -109,7 +93,7 @@ def _describe(model: str, as_card: bool, as_json: bool, settings: dict[str, Any]
             console.result(_json(data) if as_json else inspection.description_text(data))
 
 
-def _try(model: str, pictures: tuple[str, ...], like: Path | None, as_json: bool, settings: dict[str, Any]) -> None:
+def _try(model: str, images: tuple[str, ...], like: Path | None, as_json: bool, settings: dict[str, Any]) -> None:
     from tqdm import tqdm
 
     from detpost.detector.api import Detector
@@ -118,14 +102,14 @@ def _try(model: str, pictures: tuple[str, ...], like: Path | None, as_json: bool
     from detpost.runs.run import read_run
     from detpost.runs.sources import collect
 
-    paths, references = [path for _, path in collect(pictures).items()], None
+    paths, references = [path for _, path in collect(images).items()], None
     if like is not None:
         run = read_run(like)
         references = trials.references_for(paths, run.records, like)
         if settings["conf"] is None:
-            settings["conf"] = run.threshold("conf")
+            settings["conf"] = run.info.settings.conf
     with Detector(model, post_device="cpu", **settings) as detector:
-        ranked = trials.rank(detector, tqdm(paths, unit="picture", leave=False, disable=None), references)
+        ranked = trials.rank(detector, tqdm(paths, unit="image", leave=False, disable=None), references)
     data = inspection.ranking(ranked, len(paths), references is not None)
     console.result(_json(data) if as_json else inspection.ranking_text(data))
 

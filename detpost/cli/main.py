@@ -127,7 +127,7 @@ def _explained(error: Exception) -> str:
 
 
 def main() -> NoReturn:
-    # These three shorten a run on one picture. Nothing here multiplies large matrices, so BLAS needs no
+    # These three shorten a run on one image. Nothing here multiplies large matrices, so BLAS needs no
     # threads; the collector finds nothing while modules load; and at the end, the system frees memory faster.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)

@@ -17,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator: TypeAlias = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
-_PATH_METAVARS = ("FILE", "IMAGE...", "MODEL", "PATH...")
+_MANY_PATHS = ("IMAGE...", "PATH...")
 
 BARE = "default"  # the value of an option that was given without one
 _OPTIONAL_VALUES = {"--tile": r"-?[0-9]+(\.[0-9]+)?([xX][0-9]+)?", "--ray": r"auto|ray://.+|[\w.\[\]:-]+:[0-9]+"}
@@ -32,6 +32,7 @@ class _Option(click.Option):
 class GroupedCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Keep an option whose value may be left out from taking the source that follows it."""
+        args = self._spread(args)
         words = list(args)
         for at, word in enumerate(args[: args.index("--") if "--" in args else None]):
             following = args[at + 1] if at + 1 < len(args) else "-"
@@ -41,10 +42,32 @@ class GroupedCommand(click.Command):
         try:
             return super().parse_args(ctx, words)
         except click.NoSuchOption as error:  # click would list three, in the alphabet's order
-            names = (name for one in self.get_params(ctx) for name in (*one.opts, *one.secondary_opts))
+            names = (
+                name for parameter in self.get_params(ctx) for name in (*parameter.opts, *parameter.secondary_opts)
+            )
             word = error.option_name
             hint = suggestion(word[2:], (name[2:] for name in names if name.startswith("--")))
             raise click.UsageError(f"there is no option {word!r}" + hint.replace("'", "'--", 1), ctx) from error
+
+    def _spread(self, args: list[str]) -> list[str]:
+        """Repeat an option before each path that follows it, as click's options take a fixed number of values."""
+        many = {
+            name
+            for parameter in self.params
+            if getattr(parameter, "metavar", None) in _MANY_PATHS
+            for name in parameter.opts
+        }
+        words: list[str] = []
+        taking = None
+        for word in args:
+            if word.startswith("-") and word != "-":
+                taking = next(iter(many & {word.partition("=")[0]}), None)
+            elif word.lower().endswith((".onnx", ".toml", ".npy", ".npz")) or word.startswith("hf:"):
+                taking = None
+            elif taking and words[-1] != taking:
+                words.append(taking)
+            words.append(word)
+        return words
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
@@ -68,7 +91,7 @@ def complete_path(_context: click.Context, _parameter: object, incomplete: str) 
 def option(heading: str, names: str, metavar: str | None, help: str, **more: Any) -> Decorator:
     """Declare an option; without a metavar it is a flag."""
     more |= {"metavar": metavar} if metavar else {"is_flag": True}
-    if metavar in _PATH_METAVARS:
+    if metavar in ("FILE", "MODEL", *_MANY_PATHS):
         more["shell_complete"] = complete_path
     return click.option(*names.split(), cls=_Option, heading=heading, help=help, **more)
 
@@ -137,28 +160,28 @@ post_device = option("Hardware", "--post-device", "DEVICE", "Where thresholds an
 hardware = together(
     option("Hardware", "--device", "DEVICE", "auto (the default), cpu, cuda, cuda:N, N or 0,1,..."),
     post_device,
-    option("Hardware", "--batch", "N", "Pictures per inference.", type=int),
-    option("Hardware", "--workers", "N", "Pictures in work at once.", type=int),
+    option("Hardware", "--batch", "N", "Images per inference.", type=int),
+    option("Hardware", "--workers", "N", "Images in work at once.", type=int),
     option("Hardware", "--memory-limit", "SIZE", "Cap the runtime's memory, such as 512MiB."),
     option("Hardware", "--half", None, "Run a float32 model in float16."),
-    option("Hardware", "--tf32/--no-tf32", None, "Let a card round float32 products.  [default: on]", default=True),
+    option("Hardware", "--tf32/--no-tf32", None, "Let a GPU round float32 products.  [default: on]", default=True),
 )
 
 tiles = together(
-    option("Large pictures", "--tile", "[N]", "Also look at tiles of N or WxH pixels.  [default N: the model's input]"),
-    option("Large pictures", "--tile-overlap", "X", "The share by which tiles overlap.  [default: 0.2]", type=float),
+    option("Large images", "--tile", "[N]", "Also look at tiles of N or WxH pixels.  [default N: the model's input]"),
+    option("Large images", "--tile-overlap", "X", "The share by which tiles overlap.  [default: 0.2]", type=float),
 )
 
 run_folder = together(
     option("Output", "-o --out", "FOLDER", "The run folder.  [default: runs/1, runs/2, ...]", type=PATH),
-    option("Output", "--no-images", None, "Write no pictures."),
+    option("Output", "--no-images", None, "Write no images."),
     option("Output", "--overwrite", None, "Replace a run that was made with other settings."),
     option("Output", "--json as_json", None, "Print the records, one a line, instead of the report."),
 )
 
 style = together(
-    option("Drawing", "--line-width", "PX", "Width of a box's lines.  [default: by picture size]", type=int),
-    option("Drawing", "--font-size", "PX", "Height of a caption.  [default: by picture size]", type=int),
+    option("Drawing", "--line-width", "PX", "Width of a box's lines.  [default: by image size]", type=int),
+    option("Drawing", "--font-size", "PX", "Height of a caption.  [default: by image size]", type=int),
     option("Drawing", "--font", "FILE", "A font for names in other scripts.", type=PATH),
     option("Drawing", "--no-captions", None, "Draw the boxes alone."),
     option("Drawing", "--no-scores", None, "Leave the scores out of the captions."),
@@ -166,28 +189,9 @@ style = together(
 
 
 foreign_formats = together(
-    option("Other formats", "--images", "PATH", "The pictures, where a format lacks their sizes or names.", type=PATH),
+    option("Other formats", "--images", "PATH", "The images, where a format lacks their sizes or names.", type=PATH),
     option("Other formats", "--names", "FILE", "Class names, for a side that has only ids; or coco80, coco91."),
 )
-
-
-def read_class_names(names: str | None) -> Any:
-    from detpost.core.labels import read_names
-    from detpost.model.catalog import label_list
-
-    return None if names is None else (None if Path(names).exists() else label_list(names)) or read_names(Path(names))
-
-
-def read_foreign(path: Path, images: Path | None, names: str | None) -> Any:
-    from detpost.formats.load import load_results
-
-    return load_results(path, images=images, names=read_class_names(names))
-
-
-def read_ground_truth(path: Path, images: Path | None, names: str | None) -> Any:
-    from detpost.formats.load import load_truth
-
-    return load_truth(path, images=images, names=read_class_names(names))
 
 
 def take_style(options: dict[str, Any]) -> Any:

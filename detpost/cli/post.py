@@ -14,22 +14,10 @@ if TYPE_CHECKING:
     from detpost.core.record import Record
 
 
-class _ManyImages(options.GroupedCommand):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Let --images take all the paths that a shell pattern gives; click's options take a fixed number."""
-        spread: list[str] = []
-        for word in args:
-            more = spread[-2:-1] == ["--images"] and not word.startswith("-")
-            if more and not word.lower().endswith((".npy", ".npz")):
-                spread.append("--images")
-            spread.append(word)
-        return super().parse_args(ctx, spread)
-
-
-@click.command(cls=_ManyImages, short_help="Post-process outputs that another runtime saved.")
+@click.command(cls=options.GroupedCommand, short_help="Post-process outputs that another runtime saved.")
 @click.argument("tensors", nargs=-1, required=True, metavar="TENSORS...", type=click.Path(readable=False))
-@options.option("Pictures", "--images", "PATH...", "The pictures, as files or folders.", multiple=True)
-@options.option("Pictures", "--size", "WxH", "Without the pictures: their size.")
+@options.option("Images", "--images", "PATH...", "The images, as files or folders.", multiple=True)
+@options.option("Images", "--size", "WxH", "Without the images: their size.")
 @options.option("Model", "-m --model", "MODEL", "The .onnx file that was ported, or a card.")
 @options.card
 @options.card_facts

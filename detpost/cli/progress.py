@@ -14,14 +14,14 @@ _MOST_LISTED = 20
 
 
 def total_of(sources: "Sources", every: int) -> int | None:
-    """Count pictures and frames, if a bar can be shown at all."""
+    """Count images and frames, if a bar can be shown at all."""
     from detpost.jobs.detect.video import expected_records
 
     return expected_records(sources, every) if sys.stderr.isatty() else None
 
 
 def with_bar(records: Iterable["Record"], total: int | None) -> Iterator["Record"]:
-    """On a terminal, show rate and time left."""
+    """Pass records on, with a progress bar if stderr is a terminal."""
     if not sys.stderr.isatty():
         yield from records
         return

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from detpost.core.detections import Detections, Floats
+from detpost.core.documents import Finite
 from detpost.core.text import read_text
 from detpost.errors import FormatError
 
@@ -22,15 +23,14 @@ _MAX_BYTES = 2**20
 
 _Weight: TypeAlias = Annotated[float, Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
 _Weights: TypeAlias = tuple[_Weight, _Weight, _Weight]
-_Finite: TypeAlias = Annotated[float, Meta(ge=-1e15, le=1e15)]
 _Share: TypeAlias = Annotated[float, Meta(gt=0, le=1e15)]
 
 
 class Bands(Struct, frozen=True):
     """Each triple of weights feeds the median, and the logarithms of the band's inner and outer half."""
 
-    score_range: tuple[_Finite, _Finite]  # that the fit has seen; beyond it, the nearer end counts
-    size_range: tuple[_Share, _Share]  # likewise; a box's width or height over the picture's longer side
+    score_range: tuple[Finite, Finite]  # that the fit has seen; beyond it, the nearer end counts
+    size_range: tuple[_Share, _Share]  # likewise; a box's width or height over the image's longer side
     weights: tuple[_Weights, _Weights, _Weights, _Weights, _Weights, _Weights]  # the four edges, score, size
     model: str | None = None
     model_sha256: str | None = None
@@ -53,7 +53,7 @@ class Bands(Struct, frozen=True):
         return np.sort(outwards * OUTWARDS[:, None])
 
     def predict(self, found: Detections, size_wh: tuple[int, int]) -> Detections:
-        """Return the boxes with their `bands`, in pixels inside the picture."""
+        """Return the boxes with their `bands`, in pixels inside the image."""
         boxes = found.boxes.astype(np.float64)
         lengths = edge_scales(boxes)
         places = boxes[..., None] + self.errors(found.scores, lengths / max(size_wh)) * lengths[..., None]
@@ -74,7 +74,7 @@ def edge_scales(boxes: Floats) -> Floats:
 
 
 def quantiles_of(terms: Floats) -> Floats:
-    """The halves of the band are exponentials, so that quantiles cannot cross."""
+    """Return three quantiles. The halves of the band are exponentials, so they cannot cross."""
     median = terms[..., 0]
     return np.stack([median - np.exp(terms[..., 1]), median, median + np.exp(terms[..., 2])], -1)
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from detpost.core.files import cache_folder, write_atomically
+from detpost.errors import log
 
 
 def _entry(kind: str, key: Any) -> Path:
@@ -27,4 +27,4 @@ def remember(kind: str, key: Any, value: Any) -> None:
         entry.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(entry, json.dumps(value).encode())
     except OSError as error:
-        logging.getLogger("detpost").debug("cannot cache in %s: %s", entry.parent, error)
+        log.debug("cannot cache in %s: %s", entry.parent, error)

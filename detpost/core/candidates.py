@@ -27,6 +27,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.detections import Floats, Mask
+
 # A NumPy or a CuPy array, with any strides.
 Array: TypeAlias = Any
 
@@ -80,6 +82,10 @@ class Selection:
     @cached_property
     def conf32(self) -> np.float32:
         return _threshold(self.conf)
+
+    def above(self, scores: Floats) -> Mask:
+        """Mark the fresh scores that pass `conf`. For stored ones, see `record.Thresholds`."""
+        return scores > self.conf32
 
 
 @dataclass(frozen=True, eq=False)

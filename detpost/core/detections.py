@@ -1,4 +1,4 @@
-"""What was found in one picture."""
+"""What was found in one image."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
+Mask: TypeAlias = NDArray[np.bool_]
+Pixels: TypeAlias = NDArray[np.uint8]  # (height, width, 3) BGR
 
 BOX_DECIMALS = 2
 
@@ -58,11 +60,11 @@ class Detections:
     def __getitem__(self, index: Any) -> "Detections":
         if isinstance(index, int | np.integer):
             index = [index]
-        rows = self.boxes[index], self.top_classes[index], self.top_scores[index]
-        return Detections(*rows, self.names, self.capped, self.invalid, self._bands_at(index))
+        return self._with_labels(index, self.top_classes[index], self.top_scores[index])
 
-    def _bands_at(self, index: Any) -> Floats | None:
-        return None if self.bands is None else self.bands[index]
+    def _with_labels(self, rows: Any, classes: Ints, scores: Floats) -> "Detections":
+        bands = None if self.bands is None else self.bands[rows]
+        return Detections(self.boxes[rows], classes, scores, self.names, self.capped, self.invalid, bands)
 
     @property
     def scores(self) -> Floats:
@@ -88,11 +90,10 @@ class Detections:
     def flattened(self) -> "Detections":
         """Return a row for each label of each box."""
         rows, ranks = np.nonzero(self.top_classes >= 0)
-        labels = self.top_classes[rows, ranks, None], self.top_scores[rows, ranks, None]
-        return Detections(self.boxes[rows], *labels, self.names, self.capped, self.invalid, self._bands_at(rows))
+        return self._with_labels(rows, self.top_classes[rows, ranks, None], self.top_scores[rows, ranks, None])
 
     def with_boxes(self, boxes: Floats) -> "Detections":
-        """Bands are left behind, since they describe the old edges."""
+        """Return a copy with other boxes, and without the old edges' bands."""
         return replace(self, boxes=boxes, bands=None)
 
     def in_report_order(self) -> "Detections":
@@ -103,9 +104,7 @@ class Detections:
         # A few left edges that lie well apart cannot round to the same pixel, and that is the everyday case.
         if not lefts or any(lefts[after] - lefts[before] < 1.02 for before, after in pairwise(order)):
             order = report_order(self.boxes, self.scores, self.class_ids)
-        order = np.asarray(order)
-        rows = self.boxes.take(order, 0), self.top_classes.take(order, 0), self.top_scores.take(order, 0)
-        return Detections(*rows, self.names, self.capped, self.invalid, self._bands_at(order))
+        return self[np.asarray(order)]
 
 
 def printed_boxes(boxes: Floats) -> Floats:

@@ -33,7 +33,7 @@ def write_atomically(path: Path, content: bytes, scratch: Path | None = None) ->
 
 
 def lands_inside(path: Path, folder: Path) -> bool:
-    """Whether a file written at `path` lies below `folder`, wherever the links on its way lead."""
+    """Tell whether a file written at `path` lies below `folder`, once links are followed."""
     return path.parent.resolve().is_relative_to(folder.resolve())
 
 

@@ -1,4 +1,4 @@
-"""Finding the same picture, and the same class, in two sets that name them differently."""
+"""Finding the same image, and the same class, in two sets that name them differently."""
 
 import re
 import unicodedata
@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+from detpost.core.suffixes import IMAGE_SUFFIXES
+
 _Parts: TypeAlias = tuple[str, ...]
 
 _DEEPEST_TAIL = 32
 # Only these end a stem: in "shot.001" the number belongs to the name.
-_EXTENSION = re.compile(
-    r"(?<=.)\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|mpo|hei[cf]|jp2|p[bgpn]m|txt|xml|json|np[yz])$", re.I
-)
+_STEM_ENDS = (*IMAGE_SUFFIXES, ".txt", ".xml", ".json", ".npy", ".npz")
+_EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, _STEM_ENDS))})$", re.I)
 _SPELLINGS = {
     "aeroplane": "airplane",
     "motorbike": "motorcycle",

@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 
 def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], workers: int) -> Generator[_Result, None, None]:
-    """Like `map`, with at most two items a worker taken ahead. Closing it waits only for those already started."""
+    """Map on threads, with at most two items a worker taken ahead. Closing waits for those started."""
     waiting = iter(items)
     first = list(islice(waiting, 2 if workers > 1 else 0))
     if len(first) < 2:

@@ -1,4 +1,4 @@
-"""Where a picture lies in the model's input, and the way back."""
+"""Where an image lies in the model's input, and the way back."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -7,7 +7,7 @@ import numpy as np
 
 from detpost.core.detections import Floats
 
-# What a model's box values count: pixels of its input, fractions of its input, or pixels of the original picture.
+# What a model's box values count: pixels of its input, fractions of its input, or pixels of the original image.
 Units: TypeAlias = Literal["input", "fraction", "image"]
 
 
@@ -24,12 +24,12 @@ class Placement:
 
     @property
     def canvas_wh(self) -> tuple[int, int]:
-        """The whole input, padding included, in pixels of the picture."""
+        """The whole input, padding included, in pixels of the image."""
         scale_x, scale_y = self.scale_xy
         return round(self.input_wh[0] / scale_x), round(self.input_wh[1] / scale_y)
 
     def to_image(self, boxes: Floats, units: Units) -> Floats:
-        """Undo scale and padding, and clip to the picture."""
+        """Undo scale and padding, and clip to the image."""
         extent = {"input": self.input_wh, "fraction": (1, 1), "image": self.canvas_wh}[units]
         in_input = boxes.reshape(-1, 2, 2) * np.divide(self.input_wh, extent)
         in_image = np.clip((in_input - self.offset_xy) / self.scale_xy, 0, self.image_wh)

@@ -1,4 +1,4 @@
-"""One picture's result, as it is stored."""
+"""One image's result, as it is stored."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,27 @@ from math import inf
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from detpost.core.detections import Detections, Floats, Ints
+from detpost.core.detections import Detections, Floats, Ints, Mask
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """What stored boxes are known to have passed. Rounding may have put a score onto such a threshold."""
+
+    conf: float | None = None
+    floor: float | None = None
+    score_step: float = 0.0  # the rounding, which stands in where `conf` is not known
+
+    def above(self, scores: Floats, listed: Mask, conf: float | None) -> Mask:
+        """Mark the stored scores above `conf`, by default the run's own. `listed` marks the boxes not in `below`."""
+        if conf is None or conf == self.conf:
+            return np.broadcast_to(listed, scores.shape)
+        if self.floor is not None and conf <= self.floor:
+            return np.ones(scores.shape, bool)
+        if self.conf is not None and conf < self.conf:
+            return listed | (scores > conf)
+        return scores + listed * (self.score_step / 2) > conf
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +34,7 @@ class Record:
     """Either a size with detections, or an error. "Nothing found" is an empty `detections` without an error."""
 
     image: str  # the key: a relative path with forward slashes
-    width: int = 0  # of the upright picture; 0 where a format does not tell
+    width: int = 0  # of the upright image; 0 where a format does not tell
     height: int = 0
     detections: Detections = field(default_factory=Detections.empty)
     below: Detections = field(default_factory=Detections.empty)  # between the floor and conf
@@ -33,21 +51,18 @@ class Record:
     def title(self) -> str:
         return self.image if self.frame is None else f"{self.image}#{self.frame}"
 
-    def selected(self, conf: float | None = None, classes: Collection[int] | None = None) -> Detections:
+    def selected(
+        self, conf: float | None = None, classes: Collection[int] | None = None, recorded: Thresholds = Thresholds()
+    ) -> Detections:
         """Return the boxes above `conf` (by default, the run's own), reaching into `below`, in the report's order."""
-        found = self.detections
-        if conf is not None:
-            found = joined([found, self.below]) if len(self.below) else found
-            found = found[found.scores > conf]
+        found = concatenate([self.detections, self.below]) if conf is not None and len(self.below) else self.detections
+        shown = recorded.above(found.top_scores, np.arange(len(found))[:, None] < len(self.detections), conf)
         if classes is not None:
-            found = found[np.isin(found.class_ids, list(classes))]
-        shown = found.top_scores > (-1 if conf is None else conf)
-        if classes is not None:
-            shown &= np.isin(found.top_classes, list(classes))
-        return replace(found, top_classes=np.where(shown, found.top_classes, -1)).in_report_order()
+            shown = shown & np.isin(found.top_classes, list(classes))
+        return replace(found, top_classes=np.where(shown, found.top_classes, -1))[shown[:, 0]].in_report_order()
 
 
-def joined(parts: Sequence[Detections]) -> Detections:
+def concatenate(parts: Sequence[Detections]) -> Detections:
     """Put the boxes of one or more results one after another."""
     depth = max(part.top_classes.shape[1] for part in parts)
     classes = np.full((sum(map(len, parts)), depth), -1, parts[0].top_classes.dtype)
@@ -73,7 +88,7 @@ class Labels(NamedTuple):
     scores: Floats
     class_ids: Ints
     rank: Ints  # 0 for a box's best label
-    listed: NDArray[np.bool_]  # the box is among `detections`, not `below`
+    listed: Mask  # the box is among `detections`, not `below`
 
 
 def all_labels(records: Sequence[Record]) -> Labels:

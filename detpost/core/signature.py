@@ -32,8 +32,8 @@ class ImagePort:
 
     def shape(self, batch: int, size_wh: tuple[int, int]) -> tuple[int, ...]:
         width, height = size_wh
-        one = (height, width, self.channels) if self.channels_last else (self.channels, height, width)
-        return (batch, *one) if self.batched else one
+        sides = (height, width, self.channels) if self.channels_last else (self.channels, height, width)
+        return (batch, *sides) if self.batched else sides
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,13 @@
 """Users' text in files and in line-based output."""
 
-import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
+
+import webencodings
 
 from detpost.errors import FormatError
 
@@ -28,30 +32,50 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def aligned_table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lay out rows with the first column to the left and the others to the right."""
+def first_few(names: Collection[str], most: int = 5) -> str:
+    return ", ".join(islice(names, most)) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def aligned_table(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.rjust) -> list[str]:
+    """Lay out rows with the first column to the left and the others, by default, to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return ["  ".join([row[0].ljust(widths[0]), *map(justify, row[1:], widths[1:])]) for row in rows]
+
+
+def decode_text(file: BinaryIO, errors: str = "strict", piece_bytes: int = 2**18) -> Iterator[str]:
+    """Yield a file's text in pieces: UTF-8, or what its byte-order mark says, as PowerShell writes UTF-16."""
+    pieces: Iterator[str] = webencodings.iter_decode(iter(lambda: file.read(piece_bytes), b""), "utf-8", errors)[0]
+    yield from pieces
+
+
+def read_stream(file: BinaryIO, name: object, most_bytes: int, errors: str = "strict", size: int = 0) -> str:
+    """Return all of a file's text. A pipe has no `size`, so its characters count against the limit."""
+    pieces, count = [], 0
+    try:
+        for piece in decode_text(file, errors) if size <= most_bytes else ():
+            pieces.append(piece)
+            if (count := count + len(piece)) > most_bytes:
+                break
+    except UnicodeDecodeError as error:
+        line = sum(piece.count("\n") for piece in pieces) + error.object.count(b"\n", 0, error.start) + 1
+        raise FormatError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8") from error
+    if max(size, count) > most_bytes:
+        raise FormatError(f"{name} is larger than {most_bytes // 2**20} MiB, the limit for this kind of file")
+    return "".join(pieces)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_text(path: Path, most_bytes: int, errors: str = "strict") -> str:
-    """Read UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it, with any line ends."""
-    content = bytearray()
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size  # 0 for a pipe
-            # In pieces, since read(n) claims n bytes of memory however short the file is.
-            while max(size, len(content)) <= most_bytes and (piece := file.read(2**18)):
-                content += piece
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from error
-    if max(size, len(content)) > most_bytes:
-        raise FormatError(f"{path} is larger than {most_bytes // 2**20} MiB, the limit for this kind of file")
-    try:
-        text = content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors
+    """Return a file's text, with every line end as a line feed."""
+    with opened(path) as file:
+        return (
+            read_stream(file, path, most_bytes, errors, path.stat().st_size).replace("\r\n", "\n").replace("\r", "\n")
         )
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise FormatError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")

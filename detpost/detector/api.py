@@ -1,41 +1,41 @@
-"""The detector: pictures in, Detections out."""
+"""The detector: images in, Detections out."""
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
+import cv2
 import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from detpost.core.candidates import Kept
-from detpost.core.detections import Detections
+from detpost.core.detections import Detections, Pixels
+from detpost.core.ort import onnxruntime
 from detpost.core.pipeline import in_batches, in_order
 from detpost.detector import tiling
 from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
-from detpost.detector.header import describe_settings, describe_versions
+from detpost.detector.header import header_for
 from detpost.detector.postprocess import warn_of_losses
 from detpost.detector.probe import assumptions
-from detpost.errors import ImageError, UsageError
+from detpost.errors import ImageError, UsageError, log
 from detpost.graph.baked import baked_thresholds, idle_options
 from detpost.media.images import read_image
-from detpost.model.card import Card, as_table
+from detpost.model.card import Card
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
-from detpost.post.finish import finished
+from detpost.post.finish import finish_boxes
+from detpost.runs.header import BakedInfo, DevicesInfo, ModelInfo, RunHeader
 from detpost.settings import PathLike, Settings, parse_size
 
-log = logging.getLogger("detpost")
-
-Picture: TypeAlias = PathLike | NDArray[np.uint8]
+ImageLike: TypeAlias = PathLike | Pixels
 
 
 class Detector:
-    """Loads a model once and finds objects in pictures. Threads may share one.
+    """Loads a model once and finds objects in images. Threads may share one.
 
     `model` and the keywords are those of `detpost detect`, with underscores: conf, iou, max_det, device and so on.
     Notices go to the logger "detpost".
@@ -69,29 +69,29 @@ class Detector:
 
     @property
     def deployment(self) -> Deployment:
-        """The first, where there are several cards."""
+        """The first, where there are several GPUs."""
         return self._fleet.deployments[0]
 
     @property
     def batch(self) -> int:
-        """How many pictures `find` likes to get at once."""
+        """How many images `find` likes to get at once."""
         return 1 if self.tile_wh else self._fleet.batch
 
     @property
     def lanes(self) -> int:
-        """How many calls of `find` can usefully run at once. A tiled picture fills all lanes by itself."""
+        """How many calls of `find` can usefully run at once. A tiled image fills all lanes by itself."""
         return 1 if self.tile_wh else self._fleet.lanes
 
     @property
     def card(self) -> Card:
         return self.identity.card
 
-    def __call__(self, image: Picture) -> Detections:
-        """Return the boxes above `conf` in a picture's file or an (H, W, 3) uint8 BGR array, in the report's order."""
+    def __call__(self, image: ImageLike) -> Detections:
+        """Return the boxes above `conf` in an image's file or an (H, W, 3) uint8 BGR array, in the report's order."""
         return self.detect([image])[0]
 
-    def detect(self, images: Iterable[Picture]) -> list[Detections]:
-        """As a call, for many pictures, in batches."""
+    def detect(self, images: Iterable[ImageLike]) -> list[Detections]:
+        """Return the detections of many images, which are run in batches."""
         if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim != 4):
             raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
         results = []
@@ -100,16 +100,16 @@ class Detector:
                 if isinstance(found, ImageError):
                     raise found
                 warn_of_losses(found, self.selection)
-                results.append(found[found.scores > self.selection.conf32])
+                results.append(found[self.selection.above(found.scores)])
         return results
 
-    def find(self, images: Sequence[NDArray[np.uint8]]) -> list[Detections | ImageError]:
-        """Return each picture's boxes down to the floor, or what was wrong with the model's answer."""
+    def find(self, images: Sequence[Pixels]) -> list[Detections | ImageError]:
+        """Return each image's boxes down to the floor, or what was wrong with the model's answer."""
         if self.tile_wh is None:
             return self.infer([self.prepare(pixels) for pixels in images])
         return [self._find_in_tiles(pixels, self.tile_wh) for pixels in images]
 
-    def _find_in_tiles(self, pixels: NDArray[np.uint8], tile_wh: tuple[int, int]) -> Detections | ImageError:
+    def _find_in_tiles(self, pixels: Pixels, tile_wh: tuple[int, int]) -> Detections | ImageError:
         def look(batch: list[tiling.Window]) -> list[Detections | ImageError]:
             views = (pixels[top:bottom, left:right] for left, top, right, bottom in batch)
             return self.infer([self.prepare(view) for view in views])
@@ -124,44 +124,46 @@ class Detector:
                 parts.append(found)
         return tiling.merge(parts, places, self.selection, 1 / min(place(self.card.input, size_wh).scale_xy))
 
-    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+    def prepare(self, pixels: Pixels) -> Prepared:
         return self.deployment.prepare(pixels)
 
-    def infer(self, pictures: Sequence[Prepared]) -> list[Detections | ImageError]:
+    def infer(self, images: Sequence[Prepared]) -> list[Detections | ImageError]:
         by_size: dict[tuple[int, int], list[int]] = {}
-        for index, picture in enumerate(pictures):
-            # Padding to a common size would make a result depend on the picture's batch mates.
-            by_size.setdefault(picture.placement.input_wh, []).append(index)
+        for index, image in enumerate(images):
+            # Padding to a common size would make a result depend on the image's batch mates.
+            by_size.setdefault(image.placement.input_wh, []).append(index)
         results: dict[int, Detections | ImageError] = {}
         for waiting in by_size.values():
             while waiting:
-                kept = self._fleet.run([pictures[index] for index in waiting], self.selection)
+                kept = self._fleet.run([images[index] for index in waiting], self.selection)
                 results |= {
-                    index: self._finish(one, pictures[index]) for index, one in zip(waiting, kept, strict=False)
+                    index: self._finish(rows, images[index]) for index, rows in zip(waiting, kept, strict=False)
                 }
                 waiting = waiting[len(kept) :]
-        return [results[index] for index in range(len(pictures))]
+        return [results[index] for index in range(len(images))]
 
-    def _finish(self, kept: Kept, picture: Prepared) -> Detections | ImageError:
+    def _finish(self, kept: Kept, image: Prepared) -> Detections | ImageError:
         labelled = self.identity.classes is None
-        return finished(kept, labelled, self.names, picture.placement, self.card.output.units, self.selection)
+        return finish_boxes(kept, labelled, self.names, image.placement, self.card.output.units, self.selection)
+
+    def info(self) -> RunHeader:
+        """Return what a run's header says of this detector."""
+        file, settings = self.deployment.original, self.settings
+        tiles = {"tile": list(self.tile_wh), "tile_overlap": settings.tile_overlap} if self.tile_wh else {}
+        model, devices = ModelInfo(self.source.name, file.sha256, dict(file.external) or None), self._devices()
+        header = header_for(model, self.card, self.selection, devices, half=settings.half, tf32=settings.tf32, **tiles)
+        versions = {"detpost": "", "onnxruntime": onnxruntime().__version__} | header.versions
+        return replace(header, baked=BakedInfo(**asdict(self.baked)), versions=versions | {"opencv": cv2.__version__})
 
     def describe(self) -> dict[str, Any]:
-        """Return what a run's header says of this detector."""
-        deployment, settings = self.deployment, self.settings
-        tiles = {"tile": list(self.tile_wh), "tile_overlap": settings.tile_overlap} if self.tile_wh else {}
-        return {
-            "model": {"name": self.source.name, "sha256": deployment.original.sha256}
-            | ({"external": dict(deployment.original.external)} if deployment.original.external else {}),
-            "card": as_table(self.card),
-            "settings": describe_settings(self.selection) | {"half": settings.half, "tf32": settings.tf32} | tiles,
-            "baked": asdict(self.baked),
-            "devices": self._fleet.describe(),
-            "versions": describe_versions(),
-        }
+        """Return `info()` as plain data."""
+        return self.info().to_dict()
+
+    def _devices(self) -> DevicesInfo:
+        return self._fleet.describe()
 
 
-def _pixels(image: Picture) -> NDArray[np.uint8]:
+def _pixels(image: ImageLike) -> Pixels:
     if isinstance(image, str | os.PathLike):
         try:
             return read_image(Path(image))
@@ -170,4 +172,4 @@ def _pixels(image: Picture) -> NDArray[np.uint8]:
     if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
         found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise UsageError(f"expected a path or an (H, W, 3) uint8 BGR array, found {found}")
-    return image.copy()  # a generator may refill its array while this picture waits for its batch
+    return image.copy()  # a generator may refill its array while this image waits for its batch

@@ -1,4 +1,4 @@
-"""What a plan needs, and what there is."""
+"""The memory that a plan needs, and what is available."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from detpost.model.card import Input
 from detpost.model.identify.identify import Identity
 from detpost.runtime.memory import Shortage, Shortfall, free_host_memory, in_words
 from detpost.runtime.plan import Plan
+from detpost.settings import CPU
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def largest_input(spec: Input) -> tuple[int, int]:
 def estimate(
     path: Path, sha256: str, signature: Signature, identity: Identity | None, plan: Plan, selection: Selection
 ) -> Estimate:
-    """Before the model is identified, its input is taken to have the usual size."""
+    """Estimate a plan's memory. An unidentified model is given the usual input size."""
     image = signature.image
     usual = largest_input(identity.card.input if identity else Input())
     size_wh, batch = (image.width or usual[0], image.height or usual[1]), image.batch or plan.batch
@@ -46,11 +47,11 @@ def estimate(
         free = (batch, size_wh[1], size_wh[0]) if len(port.shape) == 3 else (batch, 2, 1, 1)
         shapes[port.name] = tuple(size or default for size, default in zip(port.shape, free, strict=False))
     graph = footprint(path, sha256, shapes)
-    if plan.card is None:
+    if plan.device == CPU:
         # The limit caps the arena, which holds neither the weights nor the input.
         return Estimate(0, graph.activations * plan.lanes, graph.outputs * plan.lanes, graph.complete)
     own = int(np.prod(shapes[image.name])) * np.dtype(image.dtype).itemsize
-    if identity is not None and plan.post_card == plan.card:
+    if identity is not None and plan.device == plan.post_device:
         from detpost.detector.cuda.engine import own_bytes
 
         own = own_bytes(image, size_wh, batch, identity.rows, identity.classes, selection)
@@ -65,15 +66,15 @@ def gpu_memory(index: int | None) -> tuple[int, int] | None:
     return None
 
 
-def foreseen(need: Estimate, plan: Plan, gpu: tuple[int, int] | None) -> Shortfall | None:
+def foresee_shortfall(need: Estimate, plan: Plan, gpu: tuple[int, int] | None) -> Shortfall | None:
     """Return the figures of an estimate that does not fit. `gpu` is its memory before the model was loaded."""
     bounds = [] if plan.limit is None else [(plan.limit, "estimated")]
-    if plan.card is not None and gpu is not None:
+    if plan.device != CPU and gpu is not None:
         bounds.append((gpu[0], "estimated"))
         if plan.limit is None:
             bounds.append((gpu[1] // 2, "estimated; without --memory-limit, half of the GPU counts as available"))
     available, basis = min(bounds)
-    memory = "CPU" if plan.card is None else "GPU"
+    memory = "CPU" if plan.device == CPU else "GPU"
     return Shortfall(memory, need.total, available, basis) if need.total > available else None
 
 
@@ -81,18 +82,18 @@ def after_failure(
     shortage: Shortage, need: Estimate, plan: Plan, free_then: int | None, free_now: int | None
 ) -> Shortfall:
     """Return the figures of a failed allocation, from the GPU's free bytes before and after the attempt was freed."""
-    memory = shortage.memory or ("CPU" if plan.card is None else "GPU")
+    memory = shortage.memory or ("CPU" if plan.device == CPU else "GPU")
     measured = None
     if shortage.requested is not None and shortage.arena_left is not None and plan.limit is not None:
         available: int | None = plan.limit
         measured, estimated = plan.limit - shortage.arena_left + shortage.requested, need.total
     elif memory == "GPU":
-        available, estimated = free_now, 0 if plan.card is None else need.total
+        available, estimated = free_now, 0 if plan.device == CPU else need.total
         if shortage.requested is not None:
             held = 0 if free_then is None or free_now is None else max(free_now - free_then, 0)
             measured = held + shortage.requested
     else:
-        available, measured, estimated = free_host_memory(), shortage.requested, need.total if plan.card is None else 0
+        available, measured, estimated = free_host_memory(), shortage.requested, need.total if plan.device == CPU else 0
     if measured is not None and measured >= estimated and measured > (available or 0):
         return Shortfall(memory, measured, available, "measured up to the allocation that failed")
     if estimated > (available or 0):

@@ -1,33 +1,30 @@
-"""A model loaded in the best way that works. Every step down is told, and the work goes on."""
+"""Load a model on a device. If memory or the device fails, fall back, log it and go on."""
 
 import gc
-import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost.core.candidates import Kept, Selection
+from detpost.core.detections import Pixels
 from detpost.core.signature import Signature
 from detpost.detector import budget
-from detpost.detector.choices import batch_for, first_plan, may_leave_card, may_leave_kernels
+from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.postprocess import selection_for
 from detpost.detector.probe import identity_of
-from detpost.errors import DeviceError, KernelError, OutOfMemory
-from detpost.gpu.device import Gpu, open_gpu
+from detpost.errors import DeviceError, KernelError, OutOfMemory, log
+from detpost.gpu.device import Gpu
 from detpost.graph.scan import RAGGED, describe_file
 from detpost.model.identify.identify import Identity
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in
-from detpost.runtime.plan import Plan, leaner
+from detpost.runtime.plan import Plan, leaner_plan
 from detpost.runtime.session import Session
-from detpost.settings import Settings
-
-log = logging.getLogger("detpost")
+from detpost.settings import AUTO, CPU, Device, Settings
 
 
 class Deployment:
@@ -36,15 +33,15 @@ class Deployment:
     identity: Identity
     selection: Selection
 
-    def __init__(self, source: ModelSource, layers: Sequence[Layer], settings: Settings) -> None:
-        self._source, self._layers, self._settings = source, layers, settings
-        self.plan = plan = first_plan(settings)
+    def __init__(self, source: ModelSource, layers: Sequence[Layer], settings: Settings, device: Device) -> None:
+        self._source, self._layers, self._settings, self._asked = source, layers, settings, device
+        self.plan = plan = first_plan(settings, device)
         self.original = self.file = describe_file(source.path)
         self.path = source.path
         if settings.half:
             from detpost.graph.half import half_path
 
-            self.path = half_path(source.path, self.original.sha256)
+            self.path = half_path(source.path, self.original)
             self.file = describe_file(self.path)
         self.steps: list[Step] = []
         self.gpu: Gpu | None = None
@@ -55,12 +52,12 @@ class Deployment:
         self._running, self._reloading = 0, False
         self._failure: Exception | None = None
         # Read before the weights take their share.
-        self._gpu_memory = budget.gpu_memory(plan.card)
+        self._gpu_memory = budget.gpu_memory(plan.device.gpu)
         self._load()
         if (assignment := self.engine.session.assignment) and (shortfall := assignment.shortfall()):
             advice = "; --device cpu is likely faster" if assignment.belongs_on_cpu else ""
             log.warning("%s; those run on the CPU, with copies to and from the GPU in every batch%s", shortfall, advice)
-        if settings.half and self.plan.card is None:
+        if settings.half and self.plan.device == CPU:
             log.warning("--half is no faster on the CPU; it only shows what float16 weights change")
 
     @property
@@ -71,20 +68,20 @@ class Deployment:
                 raise self._failure or OutOfMemory("the model is not loaded")
             return self._engine
 
-    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+    def prepare(self, pixels: Pixels) -> Prepared:
         engine = self._engine
         return prepare(pixels, self.identity.card.input) if engine is None else engine.prepare(pixels)
 
-    def run(self, pictures: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        """Run as many of the first pictures as a batch holds. They share one input size."""
+    def run(self, images: Sequence[Prepared], selection: Selection) -> list[Kept]:
+        """Run as many of the first images as a batch holds. They share one input size."""
         while True:
             with self._turns:
                 self._turns.wait_for(lambda: not self._reloading and self._running < self.plan.lanes)
                 engine, plan = self.engine, self.plan
                 self._running += 1
             try:
-                batch = list(pictures[: plan.batch])
-                return engine.run(_filled(engine, batch), selection)[: len(batch)]
+                batch = list(images[: plan.batch])
+                return engine.run(batch, selection)
             except Exception as error:
                 if (shortage := shortage_in(error)) is None:
                     raise
@@ -114,7 +111,7 @@ class Deployment:
         self._reloading = True
         try:
             self._turns.wait_for(lambda: not self._running)
-            # A short batch is filled up to a fixed size, so there fewer pictures would save nothing.
+            # A short batch is filled up to a fixed size, so there fewer images would save nothing.
             self.plan = replace(self.plan, batch=max(batch, self._smallest_batch()))
             free_then = self._free_on_gpu()
             self.close()
@@ -147,12 +144,12 @@ class Deployment:
         """Return None if the plan changed in a way that needs another session."""
         plan = self.plan
         self.gpu = self._checked_gpu()
-        bound = self.gpu is not None and plan.card == plan.post_card
+        bound = self.gpu is not None and plan.device == plan.post_device
         capped = bound and plan.limit is not None
         self.plan = plan = replace(plan, reserved=self.estimate().own if capped and self._known else 0)
         session = Session(self.path, plan, self.gpu.stream_ptr if self.gpu and bound else None)
         self._signature = session.signature
-        if session.assignment and session.assignment.belongs_on_cpu and may_leave_card(self._settings, plan):
+        if session.assignment and session.assignment.belongs_on_cpu and self._may_leave_gpu():
             self._move_to_cpu()
             self._tell(Step("running on the CPU", str(session.assignment.shortfall())))
             return None
@@ -170,37 +167,35 @@ class Deployment:
             ragged = bool(self.file.operators & RAGGED) and self.identity.classes is None
             noted = partial(note_no_workspace, self.steps)
             engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind, noted)
-        if self.gpu is not None or plan.card is not None or plan.limit is not None:
-            # Only a run proves that cuDNN is there, and that a picture fits.
+        if self.gpu is not None or plan.device != CPU or plan.limit is not None:
+            # Only a run proves that cuDNN is there, and that an image fits.
             blank = engine.prepare(np.zeros((*card.input.size_wh[::-1], 3), np.uint8))
-            engine.run(_filled(engine, [blank]), self.selection)
+            engine.run([blank], self.selection)
         return engine
 
     def _checked_gpu(self) -> Gpu | None:
-        if self.plan.post_card is None:
+        if (index := self.plan.post_device.gpu) is None:
             return None
-        from detpost.detector.cuda.selftest import ensure_checked
+        from detpost.detector.cuda.selftest import open_checked
 
-        try:
-            gpu = self.gpu or open_gpu(self.plan.post_card)
-        except DeviceError as error:
-            raise KernelError(str(error)) from error
-        ensure_checked(gpu)
-        return gpu
+        return self.gpu or open_checked(index)
 
     def _leave_device(self, error: Exception) -> None:
         plan, settings = self.plan, self._settings
-        if isinstance(error, KernelError) and plan.post_card is not None and may_leave_kernels(settings):
-            self.plan = replace(plan, post_card=None)
+        if isinstance(error, KernelError) and plan.post_device != CPU and settings.post == AUTO:
+            self.plan = replace(plan, post_device=CPU)
             self._tell(Step("post-processing on the CPU", str(error)))
-        elif isinstance(error, DeviceError) and not isinstance(error, KernelError) and may_leave_card(settings, plan):
+        elif isinstance(error, DeviceError) and not isinstance(error, KernelError) and self._may_leave_gpu():
             self._move_to_cpu()
             self._tell(Step("running on the CPU", str(error)))
         else:
             raise error
 
+    def _may_leave_gpu(self) -> bool:
+        return self._asked == AUTO and self.plan.device != CPU
+
     def _move_to_cpu(self) -> None:
-        on_cpu = first_plan(replace(self._settings, device="cpu"))
+        on_cpu = first_plan(self._settings, CPU)
         self.plan = replace(on_cpu, batch=min(self.plan.batch, self._smallest_batch()))
 
     def _smallest_batch(self) -> int:
@@ -209,10 +204,10 @@ class Deployment:
     def _fit_estimate(self) -> bool:
         """Step down while the estimate does not fit, but never off the device. Return whether anything changed."""
         before = self.plan
-        if before.limit is None and (before.card is None or self._gpu_memory is None):
+        if before.limit is None and (before.device == CPU or self._gpu_memory is None):
             return False
-        while shortfall := budget.foreseen(self.estimate(), self.plan, self._gpu_memory):
-            step = leaner(self.plan, self._smallest_batch())
+        while shortfall := budget.foresee_shortfall(self.estimate(), self.plan, self._gpu_memory):
+            step = leaner_plan(self.plan, self._smallest_batch())
             if step is None or step[0].low_workspace:
                 break
             self.plan = step[0]
@@ -220,26 +215,28 @@ class Deployment:
         return self.plan is not before
 
     def _free_on_gpu(self) -> int | None:
-        memory = budget.gpu_memory(self.plan.post_card if self.plan.card is None else self.plan.card)
+        memory = budget.gpu_memory(self.plan.post_device.gpu if self.plan.device == CPU else self.plan.device.gpu)
         return None if memory is None else memory[0]
 
     def _step_down(self, shortage: Shortage, free_then: int | None) -> None:
         plan, settings = self.plan, self._settings
-        unloaded = self._signature is None and plan.card is None
+        unloaded = self._signature is None and plan.device == CPU
         need = budget.Estimate(self.path.stat().st_size, 0, 0, False) if unloaded else self.estimate()
         shortfall = budget.after_failure(shortage, need, plan, free_then, self._free_on_gpu())
         on_gpu = shortfall.memory == "GPU"
         # With the model on the CPU, only a smaller batch saves GPU memory.
-        saving = replace(plan, tight=True, lanes=1) if on_gpu and plan.card is None else plan
-        if step := leaner(saving, self._smallest_batch()):
+        saving = replace(plan, tight=True, lanes=1) if on_gpu and plan.device == CPU else plan
+        if step := leaner_plan(saving, self._smallest_batch()):
             self.plan, action = step if saving is plan else (replace(plan, batch=step[0].batch), step[1])
-        elif may_leave_card(settings, plan):
+        elif self._may_leave_gpu():
             self._move_to_cpu()
             action = "running on the CPU"
         else:
             cures = ["a higher --memory-limit"] * (shortage.arena_left is not None)
             if on_gpu:
-                cures += ["--post-device cpu"] if plan.card is None else ["--device cpu", "--half"][: 2 - settings.half]
+                cures += (
+                    ["--post-device cpu"] if plan.device == CPU else ["--device cpu", "--half"][: 2 - settings.half]
+                )
             raise OutOfMemory(
                 f"not enough {shortfall.memory} memory for {self._source.name}: {shortfall.figures} "
                 f"({shortfall.basis}); try {', or '.join([*cures, 'a smaller --imgsz or model'])}"
@@ -249,8 +246,3 @@ class Deployment:
     def _tell(self, step: Step) -> None:
         self.steps.append(step)
         log.warning("%s", step)
-
-
-def _filled(engine: Engine, batch: list[Prepared]) -> list[Prepared]:
-    """Repeat the last picture up to a fixed batch size."""
-    return batch + batch[-1:] * ((engine.session.signature.image.batch or 0) - len(batch))

@@ -1,4 +1,4 @@
-"""One model on one pair of devices: pictures in, kept rows out."""
+"""One model on one pair of devices: images in, kept rows out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,41 +8,52 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.candidates import Candidates, Kept, Selection
+from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import Signature
 from detpost.errors import ModelError
 from detpost.model.card import Card, Input
 from detpost.model.identify.plausible import is_whole
 from detpost.model.layouts import read_candidates
-from detpost.model.preprocess import extra_input, place, resized, write_input
+from detpost.model.preprocess import extra_input, place, resize, write_input
 from detpost.post.cpu.select import select_on_cpu
 from detpost.runtime.session import Session
 
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A picture and its place in the model's input. The pixels may have their final size already."""
+    """An image and its place in the model's input. The pixels may have their final size already."""
 
-    pixels: NDArray[np.uint8]
+    pixels: Pixels
     placement: Placement
 
 
-def prepare(pixels: NDArray[np.uint8], spec: Input) -> Prepared:
+def prepare(pixels: Pixels, spec: Input) -> Prepared:
     placement = place(spec, (pixels.shape[1], pixels.shape[0]))
-    return Prepared(resized(pixels, placement.resized_wh, spec.interpolation), placement)
+    return Prepared(resize(pixels, placement.resized_wh, spec.interpolation), placement)
+
+
+def fill_batch(batch: Sequence[Prepared], size: int | None) -> list[Prepared]:
+    """Repeat the last image up to a batch size, if there is one."""
+    return [*batch, *[batch[-1]] * ((size or 0) - len(batch))]
 
 
 def extra_feeds(signature: Signature, spec: Input, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
-    placements = [one.placement for one in batch]
+    placements = [image.placement for image in batch]
     return {port.name: extra_input(port, spec.extra[port.name], placements) for port in signature.other_inputs}
 
 
 def host_feeds(signature: Signature, spec: Input, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
-    port = signature.image
+    port, batch = signature.image, fill_batch(batch, signature.image.batch)
     tensor = np.empty(port.shape(len(batch), batch[0].placement.input_wh), port.dtype)
-    for slot, one in zip(tensor if port.batched else [tensor], batch, strict=True):
-        write_input(slot, one.pixels, one.placement, spec, port)
+    for slot, image in zip(tensor if port.batched else [tensor], batch, strict=True):
+        write_input(slot, image.pixels, image.placement, spec, port)
     return {port.name: tensor} | extra_feeds(signature, spec, batch)
+
+
+def all_outputs(session: Session, spec: Input, pixels: Pixels) -> dict[str, NDArray[Any]]:
+    signature = session.signature
+    return session.run([port.name for port in signature.outputs], host_feeds(signature, spec, [prepare(pixels, spec)]))
 
 
 class Engine:
@@ -52,11 +63,14 @@ class Engine:
         self.session, self.card = session, card
         self.names = [name for tensor in card.output.tensors for name in tensor.names]
 
-    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+    def prepare(self, pixels: Pixels) -> Prepared:
         return prepare(pixels, self.card.input)
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        """Run pictures that share one input size."""
+        """Run images that share one input size."""
+        return self._run_full(fill_batch(batch, self.session.signature.image.batch), selection)[: len(batch)]
+
+    def _run_full(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         return select_on_cpu(self.host_candidates(self.run_on_host(batch), batch), selection)
 
     def run_on_host(self, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:

@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 from detpost.core.candidates import Kept, Selection
 from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.errors import UsageError
 from detpost.model.sources import Layer, ModelSource
+from detpost.runs.header import DevicesInfo
 from detpost.settings import Settings
 
 
@@ -19,7 +18,7 @@ class Fleet:
         self._lock = threading.Lock()
         try:
             for device in settings.devices:
-                self._deployments.append(Deployment(source, layers, replace(settings, device=device)))
+                self._deployments.append(Deployment(source, layers, settings, device))
         except BaseException:
             self.close()
             raise
@@ -33,19 +32,19 @@ class Fleet:
 
     @property
     def batch(self) -> int:
-        return max(one.plan.batch for one in self.deployments)
+        return max(deployment.plan.batch for deployment in self.deployments)
 
     @property
     def lanes(self) -> int:
-        return sum(one.plan.lanes for one in self.deployments)
+        return sum(deployment.plan.lanes for deployment in self.deployments)
 
-    def run(self, pictures: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        """Run a batch of the first pictures on the device with the least to do."""
+    def run(self, images: Sequence[Prepared], selection: Selection) -> list[Kept]:
+        """Run a batch of the first images on the device with the least to do."""
         with self._lock:
             index = self._busy.index(min(self._busy))
             self._busy[index] += 1
         try:
-            return self.deployments[index].run(pictures, selection)
+            return self.deployments[index].run(images, selection)
         finally:
             with self._lock:
                 self._busy[index] -= 1
@@ -54,14 +53,18 @@ class Fleet:
         while self._deployments:
             self._deployments.pop().close()
 
-    def describe(self) -> dict[str, Any]:
-        deployments = self.deployments
-        return {
-            "device": ",".join(one.plan.device for one in deployments),
-            "post_device": ",".join(one.plan.post_device for one in deployments),
-            "providers": deployments[0].engine.session.providers,
-            "gpu": ", ".join(one.gpu.name for one in deployments if one.gpu) or None,
-            "batch": self.batch,
-            "memory_limit": deployments[0].plan.limit,
-            "steps": [step.to_dict() | {"device": one.plan.device} for one in deployments for step in one.steps],
-        }
+    def describe(self) -> DevicesInfo:
+        loaded = self.deployments
+        return DevicesInfo(
+            ",".join(str(deployment.plan.device) for deployment in loaded),
+            ",".join(str(deployment.plan.post_device) for deployment in loaded),
+            loaded[0].engine.session.providers,
+            ", ".join(deployment.gpu.name for deployment in loaded if deployment.gpu) or None,
+            self.batch,
+            loaded[0].plan.limit,
+            [
+                step.to_dict() | {"device": str(deployment.plan.device)}
+                for deployment in loaded
+                for step in deployment.steps
+            ],
+        )

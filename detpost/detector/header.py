@@ -1,28 +1,26 @@
-"""Parts of a run's header."""
+"""What a run's header says of the detector, whether or not a model ran."""
 
 from typing import Any
 
-import cv2
+import msgspec
 import numpy as np
 
 from detpost import __version__
 from detpost.core.candidates import Selection
-from detpost.core.ort import onnxruntime
+from detpost.model.card import Card, as_table
+from detpost.runs.header import CardInfo, DevicesInfo, ModelInfo, RunHeader, SettingsInfo
 
 
-def describe_settings(selection: Selection) -> dict[str, Any]:
-    return {
-        "conf": selection.conf,
-        "floor": selection.floor,
-        "iou": selection.iou,
-        "max_det": selection.max_det,
-        "top_k": selection.top_k,
-        "classes": selection.classes and list(selection.classes),
-        "agnostic_nms": selection.agnostic,
-        "multi_label": selection.multi_label,
-    }
-
-
-def describe_versions() -> dict[str, str]:
-    libraries = {"onnxruntime": onnxruntime(), "numpy": np, "opencv": cv2}
-    return {"detpost": __version__} | {name: library.__version__ for name, library in libraries.items()}
+def header_for(
+    model: ModelInfo, card: Card | None, selection: Selection, devices: DevicesInfo, **more: Any
+) -> RunHeader:
+    """Build a header; `more` holds further settings."""
+    limits = selection.conf, selection.floor, selection.iou, selection.max_det, selection.top_k
+    classes = None if selection.classes is None else list(selection.classes)
+    return RunHeader(
+        model=model,
+        card=msgspec.convert({} if card is None else as_table(card), CardInfo),
+        settings=SettingsInfo(*limits, classes, selection.agnostic, selection.multi_label, **more),
+        devices=devices,
+        versions={"detpost": __version__, "numpy": np.__version__},
+    )

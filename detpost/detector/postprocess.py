@@ -1,6 +1,5 @@
 """Post-processing of raw outputs that the caller already has."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -13,7 +12,7 @@ from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Detections
 from detpost.core.labels import class_ids_for, names_from_value
 from detpost.core.text import counted
-from detpost.errors import DeviceError, UsageError
+from detpost.errors import DeviceError, UsageError, log
 from detpost.model import catalog
 from detpost.model.card import Output
 from detpost.model.identify.readings import Reading, readings
@@ -21,8 +20,6 @@ from detpost.model.layouts import read_candidates
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats
 from detpost.settings import DEFAULT_IOU, Settings, Size, parse_size
-
-log = logging.getLogger("detpost")
 
 
 def postprocess(
@@ -41,7 +38,7 @@ def postprocess(
 ) -> list[Detections]:
     """Turn a model's outputs into one Detections per image, in the report's order, unclipped.
 
-    `raw` is an array, a list of arrays or a dictionary by output name. CuPy arrays are read in place, on their card.
+    `raw` is an array, a list of arrays or a dictionary by output name. CuPy arrays are read in place, on their GPU.
     Boxes are in pixels of the model's input. Layouts that give fractions (DETR) or lie on a grid (YOLOX) need
     `imgsz` for that; without it, fractions stay fractions.
     """
@@ -63,7 +60,7 @@ def postprocess(
             read_candidates(reading.output, arrays, size_wh, _batch(reading.output, arrays)), selection
         )
     else:
-        rows = _on_card(first.device.id)(reading.output, arrays, size_wh, selection)
+        rows = _on_gpu(first.device.id)(reading.output, arrays, size_wh, selection)
     results = []
     for kept in rows:
         if len(kept.scores) and (best := kept.scores[0, 0]) > HIGHEST_SCORE:
@@ -121,17 +118,20 @@ def _by_name(raw: Any) -> dict[str, Array]:
 
 @lru_cache(maxsize=64)
 def _reading(layout: str, shapes: tuple[tuple[str, tuple[int, ...]], ...], size_wh: tuple[int, int] | None) -> Reading:
-    """Only shapes and names decide, so that the same model is never read in two ways."""
+    """Choose a reading by shapes and names alone, so that a model is never read in two ways."""
     family = catalog.family(layout)
     found = list(readings(family, {}, dict(shapes), size_wh))
     if not found:
         wanted = "; ".join(f"{t['axes']} with {', '.join(t['columns'])}" for t in family.table["output"]["tensors"])
         raise UsageError(f"the {family.name} layout expects {wanted}, but the shapes are {[s for _, s in shapes]}")
-    return max(found, key=lambda one: (len(one.claimed), one.named_as_usual, not one.sideways, -one.detours))
+    return max(
+        found,
+        key=lambda reading: (len(reading.claimed), reading.named_as_usual, not reading.sideways, -reading.detours),
+    )
 
 
 def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
-    """One list of rows for a whole batch tells its size only through the image numbers."""
+    """Return the batch size of a list of rows that carry their image's number."""
     if "owners" not in output.roles:
         return None
     candidates: Candidates = read_candidates(output, arrays, None)
@@ -140,7 +140,7 @@ def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
 
 
 @cache
-def _on_card(index: int) -> Callable[[Output, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
+def _on_gpu(index: int) -> Callable[[Output, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
     from detpost.gpu.device import open_gpu
     from detpost.post.cuda.select import CudaSelector
     from detpost.runtime.binding import Buffers

@@ -1,4 +1,4 @@
-"""Work out a model once, from a fixed probe picture, and remember the answer."""
+"""Work out a model once, from a fixed probe image, and remember the answer."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from detpost.core import cache
-from detpost.detector.engine import host_feeds, prepare
+from detpost.detector.engine import all_outputs
 from detpost.errors import ModelError
 from detpost.graph.scan import GraphFile
 from detpost.media.images import read_image
@@ -20,7 +20,7 @@ from detpost.model.identify.identify import Identity, identify
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.session import Session
 
-PROBE_PICTURE = Path(__file__).with_name("probe.jpg")
+PROBE_IMAGE = Path(__file__).with_name("probe.jpg")
 
 
 def identity_of(source: ModelSource, file: GraphFile, layers: Sequence[Layer], session: Session) -> Identity:
@@ -33,10 +33,9 @@ def identity_of(source: ModelSource, file: GraphFile, layers: Sequence[Layer], s
     signature = session.signature
 
     def probe(spec: Input) -> Sample:
-        batch = [prepare(read_image(PROBE_PICTURE), spec)] * (signature.image.batch or 1)
-        arrays = session.run([port.name for port in signature.outputs], host_feeds(signature, spec, batch))
+        arrays = all_outputs(session, spec, read_image(PROBE_IMAGE))
         numeric = {k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and v.dtype.kind in "fiu"}
-        return Sample(numeric, spec.size_wh, len(batch))
+        return Sample(numeric, spec.size_wh, signature.image.batch or 1)
 
     try:
         identity = identify(Clues(signature, {**signature.metadata, **source.metadata}, file.operators), layers, probe)
@@ -48,7 +47,7 @@ def identity_of(source: ModelSource, file: GraphFile, layers: Sequence[Layer], s
 
 @once
 def _rules_digest() -> str:
-    """Changes with the shipped cards and the code that applies them, so that no answer outlives its rules."""
+    """Hash the shipped cards and the code that applies them, so that no answer outlives its rules."""
     digest = hashlib.sha256()
     package = Path(__file__).parents[1]
     code = (path for folder in ("model", "graph") for path in (package / folder).rglob("*.py"))

@@ -1,4 +1,4 @@
-"""Cut a large picture into overlapping tiles, and merge what is found across their seams."""
+"""Cut a large image into overlapping tiles, and merge what is found across their seams."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,21 +6,20 @@ from math import ceil
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost.core.boxes import overlaps, touching_pairs
 from detpost.core.candidates import Selection
-from detpost.core.detections import Detections, Floats, Ints
-from detpost.core.record import joined
+from detpost.core.detections import Detections, Floats, Ints, Mask
+from detpost.core.record import concatenate
 
 Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
-_SAME_OBJECT = 0.5  # IoU within the part of the picture that both tiles show
+_SAME_OBJECT = 0.5  # IoU within the part of the image that both tiles show
 _CUT_MARGIN = 0.01  # of the tile's side: a box that ends this close to a seam was cut by it
 
 
 def windows(size_wh: tuple[int, int], tile_wh: tuple[int, int], overlap: float) -> list[Window]:
-    """Return the whole picture, then its tiles, evenly spread. A picture that fits one tile has none."""
+    """Return the whole image, then its tiles, evenly spread. An image that fits one tile has none."""
     spans = []
     for length, side in zip(size_wh, tile_wh, strict=True):
         steps = max(0, ceil((length - side) / max(1, int(side * (1 - overlap)))))
@@ -31,16 +30,16 @@ def windows(size_wh: tuple[int, int], tile_wh: tuple[int, int], overlap: float) 
 
 
 def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Selection, blur: float = 0) -> Detections:
-    """`parts` are in their windows' pixels, in the order of `windows`. `blur` is the size of the whole pass's pixel."""
+    """Merge the boxes of all windows, each given in its own pixels. `blur` is the whole pass's pixel size."""
     if len(parts) == 1:
         return parts[0]
-    found = joined(parts)
+    found = concatenate(parts)
     source = np.arange(len(parts)).repeat([len(part) for part in parts])
     seen = np.array(places, np.float32)[source]
     boxes = found.boxes + np.tile(seen[:, :2], 2)
     margins = _CUT_MARGIN * np.tile(seen[:, 2:] - seen[:, :2], 2)
     cut = (np.abs(boxes - seen) <= margins) & (seen != np.array(places[0]))
-    whole, above = ~cut.any(axis=1), found.scores > selection.conf32
+    whole, above = ~cut.any(axis=1), selection.above(found.scores)
 
     groups = _groups(*_links(found, boxes, seen, cut, source, selection, blur), source, whole, above)
     # Within a group: boxes above the threshold decide, and an uncut one gives the place; a tile's is the sharper.
@@ -54,7 +53,7 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
 
     result = found[labelled].with_boxes(merged)
     order = np.argsort(-result.scores, kind="stable")
-    capped = found.capped or bool((result.scores[order[selection.max_det :]] > selection.conf32).any())
+    capped = found.capped or bool(selection.above(result.scores[order[selection.max_det :]]).any())
     return replace(result[order[: selection.max_det]], capped=capped).in_report_order()
 
 
@@ -62,7 +61,7 @@ def _links(
     found: Detections,
     boxes: Floats,
     seen: Floats,
-    cut: NDArray[np.bool_],
+    cut: Mask,
     source: Ints,
     selection: Selection,
     blur: float,
@@ -94,27 +93,25 @@ def _links(
     return i[linked], j[linked], agreement[linked]
 
 
-def _groups(
-    i: Ints, j: Ints, agreement: Floats, source: Ints, whole: NDArray[np.bool_], above: NDArray[np.bool_]
-) -> Ints:
+def _groups(i: Ints, j: Ints, agreement: Floats, source: Ints, whole: Mask, above: Mask) -> Ints:
     """Join linked boxes, the surest links first. What one window tells apart stays apart."""
     group = list(range(len(source)))
     members = {row: [row] for row in group}
     sources, is_whole, is_above = source.tolist(), whole.tolist(), above.tolist()
     order = np.lexsort((-agreement, ~(whole[i] & whole[j]), ~(above[i] & above[j])))
-    for one, other in zip(i[order].tolist(), j[order].tolist(), strict=True):
-        ours, theirs = members[group[one]], members[group[other]]
+    for first, other in zip(i[order].tolist(), j[order].tolist(), strict=True):
+        ours, theirs = members[group[first]], members[group[other]]
         if ours is theirs or {sources[row] for row in ours} & {sources[row] for row in theirs}:
             continue
         # Neither a mere piece nor a box under the threshold may tie two objects together.
         if any(
-            not (flag[one] and flag[other]) and any(flag[row] for row in ours) and any(flag[row] for row in theirs)
+            not (flag[first] and flag[other]) and any(flag[row] for row in ours) and any(flag[row] for row in theirs)
             for flag in (is_whole, is_above)
         ):
             continue
         ours += members.pop(group[other])
         for row in theirs:
-            group[row] = group[one]
+            group[row] = group[first]
     return np.array(group, int)
 
 

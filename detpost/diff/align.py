@@ -13,7 +13,7 @@ from detpost.diff.table import Table
 from detpost.errors import UsageError
 from detpost.runs.results import Results
 
-NOMINAL_SIDE = 1000  # stands in where neither side knows a picture's size
+NOMINAL_SIDE = 1000  # stands in where neither side knows an image's size
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,13 @@ class Aligned:
 def align(a: Results, b: Results) -> Aligned:
     notes: list[str] = []
     pairs, problems = _paired_records(a, b, notes)
-    known = [next(((one.width, one.height) for one in pair if one.width), (np.nan, np.nan)) for pair in pairs]
+    known = [
+        next(((record.width, record.height) for record in pair if record.width), (np.nan, np.nan)) for pair in pairs
+    ]
     sizes = np.array(known, float).reshape(-1, 2)
     sides = [[pair[index] for pair in pairs] for index in (0, 1)]
     if a.fractions != b.fractions:
-        with_boxes = [len(one.detections) > 0 for one in sides[b.fractions]]
+        with_boxes = [len(record.detections) > 0 for record in sides[b.fractions]]
         if np.isnan(sizes[with_boxes]).any():
             raise UsageError(f"{(b if b.fractions else a).path} holds fractions of each picture; pass --images FOLDER")
     elif a.fractions and np.isnan(sizes).any():
@@ -67,10 +69,11 @@ def _by_key(side: Results) -> dict[tuple[str, float], Record]:
 def _paired_records(a: Results, b: Results, notes: list[str]) -> tuple[list[tuple[Record, Record]], list[Problem]]:
     ours, theirs = _by_key(a), _by_key(b)
     names = join_images(dict.fromkeys(key for key, _ in ours), dict.fromkeys(key for key, _ in theirs))
-    joined = [
-        (one, theirs.pop((names[key], frame), None) if key in names else None) for (key, frame), one in ours.items()
+    joined: list[tuple[Record | None, Record | None]] = [
+        (record, theirs.pop((names[key], frame), None) if key in names else None)
+        for (key, frame), record in ours.items()
     ]
-    # A format that leaves out empty pictures may rightly list none at all.
+    # A format that leaves out empty images may rightly list none at all.
     blank = any(not side.records and not side.lists_empty for side in (a, b)) and (a.records or b.records)
     if all(other is None for _, other in joined) and not blank:
         first = (
@@ -78,19 +81,21 @@ def _paired_records(a: Results, b: Results, notes: list[str]) -> tuple[list[tupl
         )
         raise UsageError(f"the two sides have no image in common: {'; '.join(first)}")
     pairs, problems, assumed = [], [], 0
-    for one, other in sorted([*joined, *((None, one) for one in theirs.values())], key=lambda p: (p[0] or p[1]).key):  # type: ignore[union-attr]
-        present = one or other
+    joined += [(None, record) for record in theirs.values()]
+    for record, other in sorted(joined, key=lambda pair: next(filter(None, pair)).key):
+        present = record or other
         assert present is not None
-        absent_from, side = ("A", a) if one is None else ("B", b)
-        if (one is None or other is None) and side.lists_empty:
-            unfinished = side.header.get("finished") is False
-            problems.append(Problem(present.title, f"{'not run' if unfinished else 'missing'} in {absent_from}"))
-        elif errors := [f"{name}: {r.error}" for name, r in (("A", one), ("B", other)) if r and r.error is not None]:
+        absent_from, side = ("A", a) if record is None else ("B", b)
+        if (record is None or other is None) and side.lists_empty:
+            problems.append(
+                Problem(present.title, f"{'missing' if side.info.finished else 'not run'} in {absent_from}")
+            )
+        elif errors := [f"{name}: {r.error}" for name, r in (("A", record), ("B", other)) if r and r.error is not None]:
             problems.append(Problem(present.title, "failed in " + "; and in ".join(errors), differs=len(errors) == 1))
         else:
-            assumed += one is None or other is None
+            assumed += record is None or other is None
             nothing = Record(present.image, frame=present.frame)
-            pairs.append((one or nothing, other or nothing))
+            pairs.append((record or nothing, other or nothing))
     if assumed:
         notes.append(f"{counted(assumed, 'image')} that one side's format leaves out count as having no boxes there")
     return pairs, problems
@@ -110,24 +115,28 @@ def _common_classes(
         by_name = False
         notes.append("the sides have no class name in common, so classes are compared by id")
     for side, other, records in ((a, b, sides[1]), (b, a, sides[0])):
-        if not side.has_ids and side.names and not other.names and any(len(one.detections) for one in records):
+        if not side.has_ids and side.names and not other.names and any(len(record.detections) for record in records):
             raise UsageError(f"{side.path} has only class names and {other.path} only ids; pass --names FILE")
     keys = [
-        {one: (0, canonical_label(side.names.get(one, str(one)))) if by_name else (one, "") for one in own}
+        {
+            class_id: (0, canonical_label(side.names.get(class_id, str(class_id)))) if by_name else (class_id, "")
+            for class_id in own
+        }
         for side, own in zip((a, b), ids, strict=True)
     ]
     common = {key: index for index, key in enumerate(sorted({*keys[0].values(), *keys[1].values()}))}
-    names = {common[key]: str(one) for own in keys for one, key in own.items()}
+    names = {common[key]: str(class_id) for own in keys for class_id, key in own.items()}
     for side, own in ((b, keys[1]), (a, keys[0])):
-        names |= {common[own[one]]: name for one, name in side.names.items()}
+        names |= {common[own[class_id]]: name for class_id, name in side.names.items()}
     numbering = []
     for side, own, others in ((a, keys[0], keys[1]), (b, keys[1], keys[0])):
         # A side without ids borrows the other's, so that a shift of ids can still be seen.
-        borrowed = {key: one for one, key in others.items()}
+        borrowed = {key: class_id for class_id, key in others.items()}
         real = {
-            one: one if side.has_ids else borrowed.get(key, -(10**6) * (1 + common[key])) for one, key in own.items()
+            class_id: class_id if side.has_ids else borrowed.get(key, -(10**6) * (1 + common[key]))
+            for class_id, key in own.items()
         }
-        numbering.append(({one: common[key] for one, key in own.items()}, real))
+        numbering.append(({class_id: common[key] for class_id, key in own.items()}, real))
     return [names[index] for index in range(len(common))], numbering
 
 

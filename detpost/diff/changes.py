@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from detpost.core.boxes import areas, shared_areas
-from detpost.core.detections import Ints
+from detpost.core.detections import Ints, Mask
 from detpost.core.record import Record
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
-from detpost.diff.table import Mask, overlapping
+from detpost.diff.table import overlapping
 
 _WEIGHTS = {Kind.LOST: 1, Kind.GAINED: 1, Kind.RELABELLED: 1, Kind.MOVED: 0.5, Kind.RESCORED: 0.4}
 
@@ -80,8 +80,8 @@ def image_changes(comparison: Comparison, images: Ints) -> Iterator[ImageChanges
         ]
         changes.sort(key=lambda change: [box.box for box in (change.a, change.b) if box])
         width, height = aligned.sizes[image]
-        one, other = aligned.pairs[image]
-        yield ImageChanges(one, other, None if np.isnan(width) else (int(width), int(height)), changes)
+        first, other = aligned.pairs[image]
+        yield ImageChanges(first, other, None if np.isnan(width) else (int(width), int(height)), changes)
 
 
 def _box(comparison: Comparison, side: int, row: int) -> Box | None:

@@ -7,12 +7,14 @@ from enum import IntEnum
 import numpy as np
 
 from detpost.core.boxes import overlaps
-from detpost.core.detections import Floats, Ints
-from detpost.diff import swaps
+from detpost.core.detections import Floats, Ints, Mask
 from detpost.diff.match import best_pairs
-from detpost.diff.table import Mask, Table, overlapping
+from detpost.diff.table import Table, overlapping
 
 _NMS_MARGIN = 0.07  # an overlap this close under the NMS threshold may land on either side of it
+_SHARE_AT_MOST = 0.15  # of the pairs; more are a drift
+_FEWEST_OF_A_GROUP = 3
+_SAME_SIZE = 0.05  # pixels
 
 
 class Kind(IntEnum):
@@ -118,11 +120,11 @@ def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
     take(best(near & same & steady & further), Kind.UNCHANGED if rules.flat_labels else Kind.SWAPPED)
     if rules.may_swap:
         # Another candidate has its own box and its own, similar score. With the very same score, the box itself moved.
-        rival = same & both & steady & (gap > 0) & ~swaps.slid(a.boxes[i], b.boxes[j])
+        rival = same & both & steady & (gap > 0) & ~has_same_size(a.boxes[i], b.boxes[j])
         far = best(rival & (iou > (rules.nms_iou or np.inf)))
         pairs, swapped = np.append(edges, far), np.append(moved & rival[edges], rival[far])
         if swapped.any():
-            swapped &= ~swaps.systematic(a[i[pairs]], b[j[pairs]], swapped)
+            swapped &= ~mark_systematic(a[i[pairs]], b[j[pairs]], swapped)
         kinds[swapped[: len(edges)]] = Kind.SWAPPED
         take(far[swapped[len(edges) :]], Kind.SWAPPED)
     edges, kinds = take(best(near & same & ~both & ~further), Kind.LOST)
@@ -131,7 +133,7 @@ def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
     edges, kinds = map(np.concatenate, zip(*taken, strict=True))
     lost, gained = np.flatnonzero(a_free & a_above), np.flatnonzero(b_free & b_above)
     narrow = _narrowly_kept(a, lost, a_above & ~a_free, rules), _narrowly_kept(b, gained, b_above & ~b_free, rules)
-    by_chance = not swaps.one_sided(int(narrow[0].sum()), int(narrow[1].sum()))
+    by_chance = not is_one_sided(int(narrow[0].sum()), int(narrow[1].sum()))
     lone = [
         np.where(own & by_chance, Kind.SWAPPED, kind)
         for own, kind in zip(narrow, (Kind.LOST, Kind.GAINED), strict=True)
@@ -165,3 +167,31 @@ def _narrowly_kept(side: Table, rows: Ints, paired: Mask, rules: Rules) -> Mask:
         close = overlaps(lone.boxes[i], others.boxes[j]) <= rules.nms_iou + 0.005
         narrow[i[close & (lone.classes[i] == others.classes[j]) & (lone.scores[i] <= others.scores[j])]] = True
     return narrow
+
+
+def has_same_size(a: Floats, b: Floats) -> Mask:
+    """Mark the pairs whose size is unchanged: such a box moved, and NMS did not swap it."""
+    change = b - a
+    kept: Mask = np.all(np.abs(change[:, 2:] - change[:, :2]) <= _SAME_SIZE, axis=1)
+    return kept
+
+
+def is_one_sided(ups: int, downs: int) -> bool:
+    """Apply the sign test at three standard deviations: ten of ten are the fewest that fail it."""
+    return (ups - downs) ** 2 > 9 * (ups + downs)
+
+
+def mark_systematic(a: Table, b: Table, suspects: Mask) -> Mask:
+    """Mark the suspected NMS swaps that are too many or too alike to be chance."""
+    shifts = b.boxes[suspects] - a.boxes[suspects]
+    too_many = len(shifts) > max(1, _SHARE_AT_MOST * len(suspects))
+    if too_many or any(is_one_sided(int((edge > 0).sum()), int((edge < 0).sum())) for edge in shifts.T):
+        return suspects
+    return suspects & (_most_of_their(a.image, suspects) | _most_of_their(a.classes, suspects))
+
+
+def _most_of_their(groups: Ints, suspects: Mask) -> Mask:
+    _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    counts = np.bincount(places[suspects], minlength=len(sizes))
+    most: Mask = ((counts >= _FEWEST_OF_A_GROUP) & (counts * 2 > sizes))[places]
+    return most

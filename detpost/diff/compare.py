@@ -66,7 +66,7 @@ class Comparison:
 
 
 def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = False) -> Comparison:
-    """`rules` gives the tolerances, and a threshold if the sides' own are to be overruled."""
+    """Compare two sides. `rules` gives the tolerances, and may overrule the sides' thresholds."""
     aligned, differences = align(a, b), header_changes.differences(a, b)
     notes, problems = list(aligned.notes), [*aligned.problems, *_size_problems(aligned)]
     if not aligned.pairs and not any(problem.differs for problem in problems):
@@ -79,7 +79,7 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
         rules = replace(rules, score_tol=np.inf, may_swap=False)
     outcome = classify(*aligned.tables, rules)
     causes = find_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
-    causes = causes or _turned_pictures(aligned, outcome)
+    causes = causes or _turned_images(aligned, outcome)
     if stated := _settings_cause(a, b, outcome, differences):
         causes = stated + [cause for cause in causes if cause.kind != "missing-nms"]
 
@@ -94,9 +94,9 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
 
 def _size_problems(aligned: Aligned) -> list[Problem]:
     return [
-        Problem(one.title, f"is {one.width}x{one.height} in A and {other.width}x{other.height} in B")
-        for one, other in aligned.pairs
-        if one.width and other.width and (one.width, one.height) != (other.width, other.height)
+        Problem(record.title, f"is {record.width}x{record.height} in A and {other.width}x{other.height} in B")
+        for record, other in aligned.pairs
+        if record.width and other.width and (record.width, record.height) != (other.width, other.height)
     ]
 
 
@@ -104,27 +104,22 @@ def _fitted_rules(
     a: Results, b: Results, rules: Rules, aligned: Aligned, differences: list[header_changes.Difference]
 ) -> Rules:
     longest = float(np.nanmax(aligned.sizes, initial=NOMINAL_SIDE))
-    ious = {side.section("settings").get("iou") for side in (a, b) if side.header}
-    without_nms = all(
-        header_changes.card_part(side, "output").get("nms") is False and not side.section("baked").get("nms")
-        for side in (a, b)
-    )
-    ours = all(header_changes.card_part(side, "output").get("nms") is not False for side in (a, b))
-    iou = ious.pop() if len(ious) == 1 and ours else None
+    ious = {side.info.settings.iou for side in (a, b) if side.header}
+    without_nms = not any(side.info.needs_nms or side.info.baked.nms for side in (a, b))
+    iou = ious.pop() if len(ious) == 1 and a.info.needs_nms and b.info.needs_nms else None
     return replace(
         rules,
         box_step=sum(side.box_step * (longest if side.fractions else 1) for side in (a, b)) / 2,
         score_steps=(a.score_step, b.score_step),
-        nms_iou=iou if isinstance(iou, float) and iou > 0 else None,
-        may_swap=not without_nms and not any(one.changes_boxes for one in differences),
+        nms_iou=iou if iou and iou > 0 else None,
+        may_swap=not without_nms and not any(difference.changes_boxes for difference in differences),
         flat_labels=a.flat_labels or b.flat_labels,
     )
 
 
 def _own_threshold(side: Results, table: Table) -> float | None:
-    baked = side.section("baked").get("conf")
     if side.conf is not None:
-        return max(side.conf, baked) if isinstance(baked, float) else side.conf
+        return max(side.conf, side.info.baked.conf or 0)
     # Records on their own tell it roughly: it lies between their `below` boxes and the others.
     return float(table.scores[~table.listed].max()) if not table.listed.all() else None
 
@@ -152,11 +147,11 @@ def _threshold(a: Results, b: Results, aligned: Aligned, rules: Rules, notes: li
 
 
 def _input_sizes(a: Results, b: Results) -> list[tuple[int, int]]:
-    return [parse_size(size) for side in (a, b) if (size := header_changes.card_part(side, "input").get("size"))]
+    return [parse_size(size) for side in (a, b) if (size := side.info.card.input.get("size"))]
 
 
-def _turned_pictures(aligned: Aligned, outcome: Outcome) -> list[Cause]:
-    """A model finds other things in a picture that lies on its side, so only the sizes show this."""
+def _turned_images(aligned: Aligned, outcome: Outcome) -> list[Cause]:
+    """Blame EXIF orientation where the changed images have width and height swapped."""
     serious = np.isin(outcome.kinds, SERIOUS)
     if not (changes := int(serious.sum())):
         return []
@@ -171,7 +166,7 @@ def _turned_pictures(aligned: Aligned, outcome: Outcome) -> list[Cause]:
 def _settings_cause(
     a: Results, b: Results, outcome: Outcome, differences: list[header_changes.Difference]
 ) -> list[Cause]:
-    changes, decisive = outcome.count(*SERIOUS), [one for one in differences if one.changes_boxes]
+    changes, decisive = outcome.count(*SERIOUS), [difference for difference in differences if difference.changes_boxes]
     if not (changes and decisive and header_changes.same_model(a, b)):
         return []
     what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"

@@ -63,7 +63,7 @@ def judge_changes(comparison: Comparison, truth: Truth) -> tuple[list[Judged], l
                 Judged(title, kind.word, verdict, what, line),
             )
         )
-    return [one[-1] for one in sorted(judged)], list(dict.fromkeys([*warnings, *more]))
+    return [ranked[-1] for ranked in sorted(judged)], list(dict.fromkeys([*warnings, *more]))
 
 
 def _states(comparison: Comparison, side: int, truth: Truth) -> tuple[NDArray[np.int8], Ints, list[str]]:
@@ -93,19 +93,19 @@ def _states(comparison: Comparison, side: int, truth: Truth) -> tuple[NDArray[np
 
 
 def as_json(judged: list[Judged]) -> dict[str, Any]:
-    verdicts = Counter(one.verdict for one in judged)
-    listed = [asdict(one) for one in judged[:_MOST_LISTED]]
+    verdicts = Counter(change.verdict for change in judged)
+    listed = [asdict(change) for change in judged[:_MOST_LISTED]]
     return {"truth": {"fixes": verdicts["fix"], "regressions": verdicts["regression"], "changes": listed}}
 
 
 def lines(judged: list[Judged], most: int | None) -> list[str]:
     def tally(verdict: str, plural: str) -> str:
-        whats = Counter(one.what for one in judged if one.verdict == verdict)
+        whats = Counter(change.what for change in judged if change.verdict == verdict)
         parts = ", ".join(f"{what}: {count:,}" for what, count in sorted(whats.items()))
         return counted(whats.total(), verdict, plural) + (f" ({parts})" if parts else "")
 
     lines = [f"against the truth: {tally('fix', 'fixes')} and {tally('regression', 'regressions')}"]
     for verdict in ("regression", "fix"):
-        own = [one for one in judged if one.verdict == verdict][:most]
-        lines += [f"  {verdict}, {one.what} ({one.kind}): {one.image}  {one.line}" for one in own]
+        own = [change for change in judged if change.verdict == verdict][:most]
+        lines += [f"  {verdict}, {change.what} ({change.kind}): {change.image}  {change.line}" for change in own]
     return lines

@@ -67,8 +67,8 @@ def _checks(comparison: Comparison, gate: Gate) -> Iterator[Check]:
     rows = {str(row["label"]): row for row in by_class(comparison)}
     if gate.label == EACH_CLASS:
         checks = [check(label, row) for label, row in rows.items()]
-        worst = sorted(checks, key=lambda one: -one.count / (max(one.of, 1) if gate.percent else 1))
-        yield from [one for one in worst if not one.passed] or worst[:1]
+        worst = sorted(checks, key=lambda result: -result.count / (max(result.of, 1) if gate.percent else 1))
+        yield from [result for result in worst if not result.passed] or worst[:1]
         return
     names = comparison.aligned.class_names
     label = next((name for name in names if canonical_label(name) == canonical_label(gate.label)), None)
@@ -78,7 +78,7 @@ def _checks(comparison: Comparison, gate: Gate) -> Iterator[Check]:
 
 
 def passes(comparison: Comparison, checks: Sequence[Check]) -> bool:
-    """Gates replace the verdict on boxes, but excuse no missing or failed image."""
+    """Tell whether a diff passes. Gates replace the verdict on boxes, but excuse no missing image."""
     if not checks:
         return comparison.same
     return all(check.passed for check in checks) and not any(problem.differs for problem in comparison.problems)

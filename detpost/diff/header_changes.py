@@ -1,17 +1,19 @@
-"""How two runs were made differently."""
+"""The differences between two headers that a diff shows."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
+from detpost.runs import header
 from detpost.runs.results import Results
 
 _HARMLESS_SETTINGS = ("conf", "floor", "top_k", "bands")
+_NOT_SHOWN = (".extra", ".tensors", ".batch", ".memory_limit", ".steps", ".ray_workers")
 
 
 @dataclass(frozen=True)
 class Difference:
-    topic: str  # model, preprocessing, decoding, thresholds, devices or versions
+    topic: str  # model, preprocessing, decoding, thresholds, precision, devices or versions
     name: str
     a: str
     b: str
@@ -27,44 +29,27 @@ class Difference:
 
 
 def differences(a: Results, b: Results) -> list[Difference]:
-    if not a.header or not b.header:
-        return []
-    ours, theirs = _facts(a), _facts(b)
-    found = [
-        Difference(*key, _words(ours.get(key)), _words(theirs.get(key)))
-        for key in ours | theirs
+    found = header.differences(a.header, b.header) if a.header and b.header else []
+    keys, shown = {difference.key for difference in found}, []
+    for topic, key, before, after, missing_in in found:
         # `post` records no runtime, and that is no difference.
-        if ours.get(key) != theirs.get(key) and ((key in ours and key in theirs) or key[0] == "thresholds")
-    ]
-    if ours.get(("decoding", "layout")) != theirs.get(("decoding", "layout")):
-        found = [one for one in found if one.topic != "decoding" or one.name == "layout"]
-    if ours.get(("model", "name")) != theirs.get(("model", "name")):
-        found = [one for one in found if one.name != "sha256"]
-    return [one for one in found if one.a != one.b]
+        unrecorded = missing_in and topic not in ("model", "thresholds")
+        implied = ("card.layout" in keys and key.startswith("card.output.")) or (
+            "model.name" in keys and key == "model.sha256"
+        )
+        if not (unrecorded or implied or topic in ("card", "drawing") or key.endswith(_NOT_SHOWN)):
+            name = "weights" if key.startswith("model.external") else key.rpartition(".")[2]
+            words = [
+                str(value)[:12] if name in ("sha256", "weights") and value else _words(value)
+                for value in (before, after)
+            ]
+            shown += [Difference(topic, name, *words)] * (words[0] != words[1])
+    return shown
 
 
 def same_model(a: Results, b: Results) -> bool:
-    ours, theirs = ([side.section("model").get(key) for key in ("sha256", "external")] for side in (a, b))
-    return ours == theirs and ours[0] is not None
-
-
-def card_part(side: Results, part: str) -> dict[str, Any]:
-    table = side.section("card").get(part)
-    return table if isinstance(table, dict) else {}
-
-
-def _facts(side: Results) -> dict[tuple[str, str], Any]:
-    model, devices = side.section("model"), side.section("devices")
-    decoding = {key: value for key, value in card_part(side, "output").items() if key != "tensors"}
-    topics: dict[str, dict[str, Any]] = {
-        "model": {"name": model.get("name"), "sha256": str(model.get("sha256"))[:12], "weights": model.get("external")},
-        "preprocessing": {key: value for key, value in card_part(side, "input").items() if key != "extra"},
-        "decoding": {"layout": side.section("card").get("layout")} | decoding,
-        "thresholds": side.section("settings"),
-        "devices": {key: devices[key] for key in ("device", "post_device", "providers", "gpu") if key in devices},
-        "versions": side.section("versions"),
-    }
-    return {(topic, name): value for topic, facts in topics.items() for name, value in facts.items()}
+    ours, theirs = a.info.model, b.info.model
+    return ours.sha256 is not None and (ours.sha256, ours.external) == (theirs.sha256, theirs.external)
 
 
 def _words(value: Any) -> str:

@@ -160,7 +160,7 @@ function changeRow({ kind, boxes, remarks }, index) {
 function pane(image, sides, rows) {
   const edges = image.changes.flatMap((one) => one.boxes.filter(Boolean).map((box) => box.edges));
   const room = [byId("viewer").clientWidth * sides.length / 2.12, Math.min(640, Math.max(300, innerHeight * 0.56))];
-  const { view, place } = stage(image.sizes[sides[0]], edges, room, image.fits?.[sides[0]] && image.picture);
+  const { view, place } = stage(image.sizes[sides[0]], edges, room, image.fits?.[sides[0]] && image.thumbnail);
   const captions = [], shapes = [], gravestFirst = visible(image).sort((a, b) => DATA.kinds.indexOf(a.kind) - DATA.kinds.indexOf(b.kind));
   for (const change of gravestFirst) for (const side of sides) {
     const box = change.boxes[side], index = rows.indexOf(change);

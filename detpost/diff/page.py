@@ -13,48 +13,53 @@ from detpost.diff.changes import Box, Change, ImageChanges
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
 from detpost.errors import ImageError
-from detpost.pages.build import build_page, find_thumbnail, shown, within
+from detpost.pages.build import build_page, find_thumbnail, shorten, take_bytes
 from detpost.runs.report import box_line
 
 MOST_IMAGES, MOST_BOXES, MOST_POINTS, MOST_CLASSES, MOST_PROBLEMS = 40, 300, 4_000, 500, 200
-_PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 800_000, 100_000
+_IMAGE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 800_000, 100_000
 _POINTS_BYTES, _CLASSES_BYTES, _LIST_BYTES = 200_000, 80_000, 25_000
 _LABEL, _SENTENCE = 80, 600  # characters
 _KINDS = (*SERIOUS, *HARMLESS, Kind.UNCHANGED)
 
 
 def page(comparison: Comparison, verdict: str, images: Path | None = None) -> str:
-    """Pictures are looked for in `images`, then in the folders that the two sides were run on."""
+    """Build the page. Images are looked for in `images`, then in the two sides' folders."""
     sides = comparison.a, comparison.b
     folders = list(dict.fromkeys(filter(None, (images, *(side.source_root for side in sides)))))
     ranked, classes, problems = changes.ranked_images(comparison), changes.by_class(comparison), comparison.problems
     lists: dict[str, list[Any]] = {
-        "settings": [[shown(text) for text in (one.topic, one.name, one.a, one.b)] for one in comparison.settings],
-        "warnings": [shown(text, _SENTENCE) for text in comparison.warnings],
-        "notes": [shown(text, _SENTENCE) for text in comparison.notes],
+        "settings": [
+            [shorten(text) for text in (setting.topic, setting.name, setting.a, setting.b)]
+            for setting in comparison.settings
+        ],
+        "warnings": [shorten(text, _SENTENCE) for text in comparison.warnings],
+        "notes": [shorten(text, _SENTENCE) for text in comparison.notes],
     }
     scored = all(side.has_scores for side in sides)
-    worst = within(_images(comparison, ranked[:MOST_IMAGES]), _BOXES_BYTES)
+    worst = take_bytes(_images(comparison, ranked[:MOST_IMAGES]), _BOXES_BYTES)
     for image, index in zip(worst, ranked.tolist(), strict=False):
         image |= _background(comparison, index, image["sizes"], folders)
-    data: dict[str, Any] = {name: within(items, _LIST_BYTES) for name, items in lists.items()} | {
-        "verdict": shown(verdict, _SENTENCE),
+    data: dict[str, Any] = {name: take_bytes(items, _LIST_BYTES) for name, items in lists.items()} | {
+        "verdict": shorten(verdict, _SENTENCE),
         "same": comparison.same,
-        "sides": [[shown(str(side.path)), side.format] for side in sides],
+        "sides": [[shorten(str(side.path)), side.format] for side in sides],
         "threshold": comparison.rules.threshold,
         "kinds": [kind.word for kind in _KINDS],
         "counts": comparison.counts,
         "statistics": changes.statistics(comparison),
         "causes": [
-            {"detail": shown(one.detail, _SENTENCE), "bug": one.bug, "explains": one.explains, "of": one.of}
-            | {"left": one.left}
-            for one in comparison.causes
+            {"detail": shorten(cause.detail, _SENTENCE), "bug": cause.bug, "explains": cause.explains, "of": cause.of}
+            | {"left": cause.left}
+            for cause in comparison.causes
         ],
-        "problems": within(([shown(one.title), shown(one.what)] for one in problems[:MOST_PROBLEMS]), _LIST_BYTES),
-        "classes": within(
-            (row | {"label": shown(str(row["label"]), _LABEL)} for row in classes[:MOST_CLASSES]), _CLASSES_BYTES
+        "problems": take_bytes(
+            ([shorten(problem.title), shorten(problem.what)] for problem in problems[:MOST_PROBLEMS]), _LIST_BYTES
         ),
-        "points": within(_points(comparison, ranked[: len(worst)]), _POINTS_BYTES) if scored else [],
+        "classes": take_bytes(
+            (row | {"label": shorten(str(row["label"]), _LABEL)} for row in classes[:MOST_CLASSES]), _CLASSES_BYTES
+        ),
+        "points": take_bytes(_points(comparison, ranked[: len(worst)]), _POINTS_BYTES) if scored else [],
         "scored": scored,
         "images": worst,
     }
@@ -64,7 +69,7 @@ def page(comparison: Comparison, verdict: str, images: Path | None = None) -> st
         "points": len(comparison.outcome.kinds) if scored else 0,
         "images": len(ranked),
     }
-    if blank := sum(image["picture"] is None for image in worst):
+    if blank := sum(image["thumbnail"] is None for image in worst):
         data["missing"] = (
             f"No picture was found for {counted(blank, 'image')}, so the boxes are drawn on a blank field. "
             "Pass the pictures' folder with --images."
@@ -82,16 +87,16 @@ def _points(comparison: Comparison, on_page: Ints) -> Iterator[list[Any]]:
     for at in order.tolist():
         rows = outcome.a[at], outcome.b[at]
         scores = [None if row < 0 else round(float(t.scores[row]), 3) for t, row in zip(tables, rows, strict=True)]
-        label = shown(comparison.aligned.class_names[classes[at]], _LABEL)
+        label = shorten(comparison.aligned.class_names[classes[at]], _LABEL)
         yield [*scores, Kind(outcome.kinds[at]).word, label, places.get(images[at], -1)]
 
 
 def _images(comparison: Comparison, indices: Ints) -> Iterator[dict[str, Any]]:
     for image in changes.image_changes(comparison, indices):
         places = sorted(range(len(image.changes)), key=lambda at: _urgency(image.changes[at]))[:MOST_BOXES]
-        kept = within((_change(comparison, image.changes[at]) for at in places), _IMAGE_BOXES_BYTES)
+        kept = take_bytes((_change(comparison, image.changes[at]) for at in places), _IMAGE_BOXES_BYTES)
         yield {
-            "title": shown(image.a.title),
+            "title": shorten(image.a.title),
             "sizes": _sizes(image),
             "changes": [change for _, change in sorted(zip(places, kept, strict=False))],
             "total": len(image.changes),
@@ -104,7 +109,7 @@ def _urgency(change: Change) -> tuple[bool, bool, float]:
 
 
 def _sizes(image: ImageChanges) -> list[tuple[int, int] | None]:
-    return [(one.width, one.height) if one.width else image.size_wh for one in (image.a, image.b)]
+    return [(record.width, record.height) if record.width else image.size_wh for record in (image.a, image.b)]
 
 
 def _change(comparison: Comparison, change: Change) -> dict[str, Any]:
@@ -119,7 +124,7 @@ def _change(comparison: Comparison, change: Change) -> dict[str, Any]:
 
 
 def _box(box: Box, scored: bool) -> dict[str, Any]:
-    label = shown(box.label, _LABEL)
+    label = shorten(box.label, _LABEL)
     return {
         "label": label,
         "score": f"{box.score:.0%}" if scored else "",
@@ -132,14 +137,14 @@ def _background(
     comparison: Comparison, index: int, sizes: list[tuple[int, int] | None], folders: list[Path]
 ) -> dict[str, Any]:
     records = comparison.aligned.pairs[index]
-    # Sizes that only stand in for unknown ones say nothing of the picture.
-    stated = [(one.width, one.height) for one in records if one.width]
+    # Sizes that only stand in for unknown ones say nothing of the image.
+    stated = [(record.width, record.height) for record in records if record.width]
     try:
         found = find_thumbnail(
-            folders, list(dict.fromkeys(one.image for one in records)), stated, _PICTURE_BYTES, records[0].frame
+            folders, list(dict.fromkeys(record.image for record in records)), stated, _IMAGE_BYTES, records[0].frame
         )
     except ImageError as error:
-        return {"picture": None, "blank": shown(str(error))}
+        return {"thumbnail": None, "blank": shorten(str(error))}
     sizes = [size or found.size_wh for size in sizes]
     fits = [not stated or size == found.size_wh for size in sizes]
-    return {"picture": found.url, "sizes": sizes, "fits": fits}
+    return {"thumbnail": found.url, "sizes": sizes, "fits": fits}

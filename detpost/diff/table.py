@@ -4,12 +4,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost.core.boxes import overlaps, touching_pairs
-from detpost.core.detections import Floats, Ints
-
-Mask = NDArray[np.bool_]
+from detpost.core.detections import Floats, Ints, Mask
+from detpost.core.record import Thresholds
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +29,8 @@ class Table:
         return Table(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     def above(self, threshold: float | None, score_step: float) -> Mask:
-        """Return the boxes that count. A score that was rounded down to the threshold still does."""
-        if threshold is None:
-            return self.listed & ~self.further
-        return np.where(self.listed, self.scores + score_step / 2, self.scores) * ~self.further > threshold
+        """Mark the boxes that count. Undoing a fault changes scores, so the run's own thresholds tell nothing here."""
+        return Thresholds(score_step=score_step).above(self.scores, self.listed, threshold) & ~self.further
 
 
 def overlapping(a: Table, b: Table, least: float) -> tuple[Ints, Ints, Floats]:
@@ -49,6 +45,6 @@ def overlapping(a: Table, b: Table, least: float) -> tuple[Ints, Ints, Floats]:
 
 
 def forgiving_overlaps(a: Floats, b: Floats) -> Floats:
-    """IoU, but equal boxes give 1 even without an area, and a box of a few pixels survives rounding."""
+    """Return IoU, but 1 for equal boxes without area, and high for tiny ones that rounding moved."""
     iou, gap = overlaps(a, b), np.abs(a - b).max(axis=-1, initial=0)
     return np.where(gap == 0, 1, np.where(gap <= 1, np.maximum(iou, 0.75), iou))

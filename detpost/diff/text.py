@@ -17,7 +17,7 @@ _MOST_CLASSES, _MOST_LINES_AN_IMAGE = 15, 40
 def text_lines(
     comparison: Comparison, checks: Sequence[Check], most_images: int | None, extra: Sequence[str] = ()
 ) -> list[str]:
-    """`most_images` of None lists everything."""
+    """Return the report's lines; `most_images` of None lists everything."""
     sides = [
         f"{name}: {side.path} ({side.format})" for name, side in zip("AB", (comparison.a, comparison.b), strict=True)
     ]

@@ -2,15 +2,14 @@
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from detpost.core.detections import Floats
+from detpost.core.detections import Floats, Pixels
 from detpost.drawing.captions import Box
 
 _TINT = 0.3
 
 
-def draw_bands(canvas: NDArray[np.uint8], box: Box, bands: Floats, line_width: int, bgr: tuple[int, ...]) -> None:
+def draw_bands(canvas: Pixels, box: Box, bands: Floats, line_width: int, bgr: tuple[int, ...]) -> None:
     if not np.isfinite(bands).all():
         return
     height, width = canvas.shape[:2]

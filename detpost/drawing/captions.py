@@ -1,4 +1,4 @@
-"""Build captions from cached pieces of text, and find each a place in the picture."""
+"""Build captions from cached pieces of text, and find each a place in the image."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 
 from detpost.drawing.fonts import line_height, render_text
 
-Mask: TypeAlias = NDArray[np.uint8]
+Ink: TypeAlias = NDArray[np.uint8]
 Box: TypeAlias = Sequence[int]  # left, top, right, bottom; the last two lie just outside
 
 _MAX_NAME_LENGTH = 80
 _MAX_SMALL_SIZE = 48  # larger text takes far more memory, so less of it is kept
 
 
-def caption_mask(labels: Sequence[tuple[str, str]], size: int, font: Path | None, max_width: int) -> Mask:
+def caption_mask(labels: Sequence[tuple[str, str]], size: int, font: Path | None, max_width: int) -> Ink:
     """Render (name, score) pairs on a line. If it is too wide, further labels go first, then the name's end."""
     margin = _margin(size)
     room = max_width - 2 * margin.shape[1]
     # Names and scores are rendered apart, since each recurs far more often than their pairs do.
-    pieces: list[Mask] = []
+    pieces: list[Ink] = []
     for name, score in labels:
         added = [_piece(", ", size, font)] if pieces else []
         added += [_piece(name, size, font), *_score(score, size, font)]
@@ -41,7 +41,7 @@ def caption_mask(labels: Sequence[tuple[str, str]], size: int, font: Path | None
     return np.concatenate([margin, *pieces, margin], axis=1)[:, :max_width]
 
 
-def _shortened(name: str, score: list[Mask], size: int, font: Path | None, room: int) -> list[Mask]:
+def _shortened(name: str, score: list[Ink], size: int, font: Path | None, room: int) -> list[Ink]:
     whole, ellipsis = _piece(name, size, font), _piece("…", size, font)
     score_width = sum(piece.shape[1] for piece in score)
     if room - score_width < 4 * size:  # the name says more than the score
@@ -54,16 +54,16 @@ def _shortened(name: str, score: list[Mask], size: int, font: Path | None, room:
     return [whole[:, : kept - int(ink[::-1].argmin())], ellipsis, *score]
 
 
-def _piece(text: str, size: int, font: Path | None) -> Mask:
+def _piece(text: str, size: int, font: Path | None) -> Ink:
     return (_small_text if size <= _MAX_SMALL_SIZE else _large_text)(text, size, font)
 
 
-def _score(text: str, size: int, font: Path | None) -> list[Mask]:
+def _score(text: str, size: int, font: Path | None) -> list[Ink]:
     """Set a score from single characters, so that a dozen renderings serve every score."""
     return [_piece(character, size, font) for character in text]
 
 
-def _render(text: str, size: int, font: Path | None) -> Mask:
+def _render(text: str, size: int, font: Path | None) -> Ink:
     if len(text) > _MAX_NAME_LENGTH:
         text = text[: _MAX_NAME_LENGTH - 1] + "…"
     visible = (ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
@@ -75,7 +75,7 @@ _large_text = lru_cache(maxsize=128)(_render)
 
 
 @lru_cache(maxsize=64)
-def _margin(size: int) -> Mask:
+def _margin(size: int) -> Ink:
     return np.zeros((line_height(size), max(1, round(size / 4))), np.uint8)
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 Color: TypeAlias = tuple[int, int, int]
 
-# Neighbours differ in hue and brightness, since classes with close ids tend to share a picture.
+# Neighbours differ in hue and brightness, since classes with close ids tend to share an image.
 _PALETTE = (
     *(0x1F5FFF, 0xFFD60A, 0xE0192D, 0x19D3F5, 0xFF8A14, 0x8A2BE2, 0x7CE82B, 0xFF5FC8, 0x00806E, 0xFFB8A0),
     *(0x2B2F9E, 0x2EF0B0, 0xA3124F, 0xC9B3FF, 0x8F5410, 0x8FC7FF, 0xC814B4, 0xE4F57A, 0x12B03C, 0xFF7066),

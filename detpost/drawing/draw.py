@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.boxes import areas
-from detpost.core.detections import Detections, printed_boxes
+from detpost.core.detections import Detections, Pixels, printed_boxes
 from detpost.drawing.bands import draw_bands
-from detpost.drawing.captions import Box, CaptionPlacer, Mask, caption_mask
+from detpost.drawing.captions import Box, CaptionPlacer, Ink, caption_mask
 from detpost.drawing.colors import class_color, text_color
 from detpost.drawing.fonts import check_font, line_height
 from detpost.errors import UsageError
@@ -21,12 +21,12 @@ __all__ = ["Style", "check_style", "class_color", "draw"]
 
 MAX_STYLE_PIXELS = 1000
 _MIN_FONT_SIZE = 7
-_MIN_EMS_FOR_SCORES = 10  # in a narrower picture, captions with scores would hide all of it
+_MIN_EMS_FOR_SCORES = 10  # in a narrower image, captions with scores would hide all of it
 
 
 @dataclass(frozen=True)
 class Style:
-    line_width: int | None = None  # pixels; None follows the picture's size
+    line_width: int | None = None  # pixels; None follows the image's size
     font_size: int | None = None  # likewise
     font: Path | None = None  # tried before the built-in and system fonts
     captions: bool = True
@@ -42,7 +42,7 @@ def check_style(style: Style) -> None:
         check_font(Path(style.font))
 
 
-def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style()) -> NDArray[np.uint8]:
+def draw(pixels: Pixels, detections: Detections, style: Style = Style()) -> Pixels:
     """Return a copy of the (height, width, 3) BGR pixels with the boxes drawn on it, weakest first."""
     check_style(style)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
@@ -72,7 +72,7 @@ def draw(pixels: NDArray[np.uint8], detections: Detections, style: Style = Style
 
 
 def _viewed_extent(width: int, height: int, detections: Detections) -> float:
-    """A large picture with many small boxes is looked at in parts, and captions for the whole would bury them."""
+    """Return the size to scale lines and captions to: part of a large image with many small boxes."""
     extent = math.sqrt(width * height)
     if extent > 2000 and len(detections) >= 12:
         typical = float(np.median(np.sqrt(np.abs(areas(detections.boxes)))))
@@ -91,12 +91,12 @@ def _font_size(extent: float, height: int) -> int:
 
 
 def _strongest_first(detections: Detections) -> Detections:
-    """Order totally, so that the picture does not depend on the order of the rows."""
+    """Order totally, so that the image does not depend on the order of the rows."""
     return detections[np.lexsort((*detections.boxes.T[::-1], detections.class_ids, -detections.scores))]
 
 
 def _pixel_boxes(detections: Detections, width: int, height: int) -> list[Box]:
-    """Round as the report does, and keep each box inside the picture and at least a pixel large."""
+    """Round as the report does, and keep each box inside the image and at least a pixel large."""
     corners = printed_boxes(np.nan_to_num(detections.boxes).clip(0, [width, height, width, height])).astype(np.int64)
     start = np.minimum(corners[:, :2], [width - 1, height - 1])
     boxes: list[Box] = np.hstack([start, np.maximum(corners[:, 2:], start + 1)]).tolist()
@@ -105,7 +105,7 @@ def _pixel_boxes(detections: Detections, width: int, height: int) -> list[Box]:
 
 def _captions(
     ranked: Detections, boxes: list[Box], style: Style, size: int, width: int, height: int
-) -> list[tuple[Mask, int, int]]:
+) -> list[tuple[Ink, int, int]]:
     font = None if style.font is None else Path(style.font)
     placer = CaptionPlacer(width, height, size)
     with_scores = style.scores and width >= _MIN_EMS_FOR_SCORES * size
@@ -121,8 +121,8 @@ def _captions(
     return captions
 
 
-def _outline(canvas: NDArray[np.uint8], box: Box, line_width: int, bgr: tuple[int, ...]) -> None:
-    """Draw inwards from the box's edge: corners are square, and a box at the picture's edge keeps its line."""
+def _outline(canvas: Pixels, box: Box, line_width: int, bgr: tuple[int, ...]) -> None:
+    """Draw inwards from the box's edge: corners are square, and a box at the image's edge keeps its line."""
     left, top, right, bottom = box
     for inset in range(min(line_width, (right - left + 1) // 2, (bottom - top + 1) // 2)):
         cv2.rectangle(canvas, (left + inset, top + inset), (right - 1 - inset, bottom - 1 - inset), bgr)

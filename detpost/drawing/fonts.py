@@ -1,6 +1,5 @@
 """Find a font that has a text's glyphs, and render one line with it."""
 
-import logging
 import os
 import threading
 import unicodedata
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, features
 
-from detpost.errors import UsageError
+from detpost.errors import UsageError, log
 
 _BUILT_IN = Path(font_roboto.font_files["RobotoMedium"])  # Latin, Greek and Cyrillic
 _PROBE_SIZE = 24
@@ -24,7 +23,6 @@ _PREFERRED = ("notosanscjk", "notosans", "segoeui", "msyh", "malgun", "pingfang"
 _LOCK = threading.Lock()  # a FreeType face serves one thread at a time
 
 _announced: set[str] = set()
-logger = logging.getLogger("detpost")
 
 
 def check_font(path: Path) -> None:
@@ -119,4 +117,4 @@ def _preference(path: Path) -> tuple[int, bool, int, Path]:
 def _warn_once(topic: str, message: str) -> None:
     if topic not in _announced:
         _announced.add(topic)
-        logger.warning(message)
+        log.warning(message)

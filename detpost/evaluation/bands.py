@@ -21,7 +21,7 @@ _NARROWEST = 1e-6
 
 class Hits(NamedTuple):
     scores: Floats  # (n)
-    sizes: Floats  # (n, 4) the box's width or height over the picture's longer side
+    sizes: Floats  # (n, 4) the box's width or height over the image's longer side
     errors: Floats  # (n, 4) truth minus edge, over the box's width or height
 
     def take(self, rows: Any) -> "Hits":
@@ -54,9 +54,11 @@ class Study:
             f"judged on {self.held_out_boxes:,} of other images",
             f"  {'':17}  coverage   width     loss  q-risk 10%    50%    90%",
         ]
-        for name, one in ("by score and size", self.quality), ("constant", self.constant):
-            risks = "".join(f"{'-' if risk is None else format(risk, '.3f'):>7}" for risk in one.q_risk)
-            lines.append(f"  {name:17}  {one.coverage:8.1%}  {one.mean_width:6.1%}  {one.loss:7.4f}     {risks}")
+        for name, quality in ("by score and size", self.quality), ("constant", self.constant):
+            risks = "".join(f"{'-' if risk is None else format(risk, '.3f'):>7}" for risk in quality.q_risk)
+            lines.append(
+                f"  {name:17}  {quality.coverage:8.1%}  {quality.mean_width:6.1%}  {quality.loss:7.4f}     {risks}"
+            )
         if None in self.quality.q_risk:
             lines.append("  there is no q-risk, since every edge is exact")
         elif self.quality.loss >= self.constant.loss:
@@ -88,9 +90,8 @@ def study(evaluation: Evaluation) -> Study:
         return Study(0, 0, reason="the pictures' sizes are unknown (see --images)")
     hits = Hits(labels.scores[rows], sizes, (joined.objects.boxes[hit[rows]] - boxes) / lengths)
     held = np.array([is_held_out(record.title) for record in joined.records], bool)[image]
-    model = evaluation.results.section("model")
-    name, sha256 = (value if isinstance(value := model.get(key), str) else None for key in ("name", "sha256"))
-    return study_halves(hits.take(~held), hits.take(held), name, sha256)
+    model = evaluation.results.info.model
+    return study_halves(hits.take(~held), hits.take(held), model.name, model.sha256)
 
 
 def is_held_out(key: str) -> bool:

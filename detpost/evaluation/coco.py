@@ -4,9 +4,8 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from detpost.core.detections import Floats
+from detpost.core.detections import Floats, Mask
 from detpost.evaluation.join import Joined
 
 KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
@@ -20,7 +19,7 @@ class CocoScores:
     precision: Floats  # (10 overlaps, 101 recalls, classes); NaN for a class without objects
 
 
-def coco_scores(joined: Joined, detections: NDArray[np.bool_]) -> CocoScores:
+def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
     import hotcoco
 
     labels, objects = joined.labels, joined.objects

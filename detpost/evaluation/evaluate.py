@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from detpost.core.detections import Ints
+from detpost.core.detections import Ints, Mask
+from detpost.core.record import Thresholds
 from detpost.core.text import counted
 from detpost.evaluation import figures
 from detpost.evaluation.coco import CocoScores, coco_scores
@@ -42,13 +42,13 @@ class Evaluation:
     classes: list[ClassFigures]  # in the order of joined.class_names
     top_k: dict[str, float | None]
     working_conf: float | None  # for confusions, bands and worst images: conf, unless that is too low to ship
-    working: NDArray[np.bool_]  # the labels above it
+    working: Mask  # the labels above it
     confusions: tuple[Ints, Ints, Ints]
     notes: list[str]
 
 
-def detection_rows(results: Results, joined: Joined) -> NDArray[np.bool_]:
-    rows: NDArray[np.bool_] = (joined.labels.rank == 0) | results.further_are_detections
+def detection_rows(results: Results, joined: Joined) -> Mask:
+    rows: Mask = (joined.labels.rank == 0) | results.further_are_detections
     return rows
 
 
@@ -57,7 +57,7 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
     labels, objects = joined.labels, joined.objects
     detections = detection_rows(results, joined)
     coco, matches = coco_scores(joined, detections), match(joined, detections)
-    shown = labels.listed if conf is None or conf == results.conf else labels.scores > conf
+    shown = Thresholds(results.conf, results.floor).above(labels.scores, labels.listed, conf)
     conf = results.conf if conf is None else conf
     lowest = results.floor if results.floor is not None else float(labels.scores.min(initial=1))
     totals = np.bincount(objects.classes[~(objects.crowd | objects.excused)], minlength=len(joined.class_names))
@@ -103,14 +103,14 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
 
 
 def _top_k(
-    results: Results, joined: Joined, matches: Matches, shown: NDArray[np.bool_], notes: list[str]
+    results: Results, joined: Joined, matches: Matches, shown: Mask, notes: list[str]
 ) -> dict[str, float | None]:
     accuracy = figures.top_k_accuracy(joined, matches, shown, (1, 5))
     if accuracy is None:
         notes.append("there is no class accuracy, since no box sits on an object")
         return {"1": None, "5": None}
-    kept = results.section("settings").get("top_k")
-    if kept < 5 if isinstance(kept, int) else not joined.labels.rank.any():
+    kept = results.info.settings.top_k
+    if kept < 5 if kept is not None else not joined.labels.rank.any():
         notes.append("there is no top-5 accuracy, since the file does not hold five labels a box")
         return {"1": accuracy[1], "5": None}
     return {"1": accuracy[1], "5": accuracy[5]}
@@ -128,7 +128,7 @@ def _unrecorded(results: Results, joined: Joined, conf: float | None) -> list[st
 
 def _notes(results: Results, joined: Joined, coco: CocoScores, lowest: float) -> list[str]:
     notes = []
-    lowest = max(lowest, results.section("baked").get("conf") or 0)
+    lowest = max(lowest, results.info.baked.conf or 0)
     if not results.has_scores:
         notes.append("the file has no scores, so AP is that of one operating point, and there is no best threshold")
     elif not len(joined.labels.scores):
@@ -160,7 +160,7 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
         "coco": evaluation.coco.figures,
         "counts": asdict(evaluation.counts),
         "top_k": evaluation.top_k,
-        "classes": [asdict(one) for one in evaluation.classes],
+        "classes": [asdict(of_class) for of_class in evaluation.classes],
         "conf": evaluation.conf,
         "best_f1": evaluation.best_f1 and asdict(evaluation.best_f1),
         "confusions": commonest_confusions(evaluation, 20),

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost import ops
-from detpost.core.detections import Floats, Ints
+from detpost.core.detections import Floats, Ints, Mask
 from detpost.evaluation.join import Joined
 from detpost.evaluation.match import Matches
 
@@ -28,8 +27,8 @@ class BestF1:
     recall: float
 
 
-def count(predicted: NDArray[np.bool_], hit: NDArray[np.bool_], objects: int) -> Counts:
-    """The arrays hold a row a counted box; an object that no box hit is one more positive that was not predicted."""
+def count(predicted: Mask, hit: Mask, objects: int) -> Counts:
+    """Count true and false positives, and the objects that no box hit."""
     counter = ops.PrecisionRecall()
     counter.update(np.where(predicted, np.float32(1), np.float32(-1)), hit.astype(np.int32))
     missed = np.ones(objects - int(hit.sum()), np.float32)
@@ -39,7 +38,7 @@ def count(predicted: NDArray[np.bool_], hit: NDArray[np.bool_], objects: int) ->
     return Counts(tp, fp, objects - tp, tp / (tp + fp) if tp + fp else None, tp / objects if objects else None)
 
 
-def best_f1(scores: Floats, hit: NDArray[np.bool_], objects: int, floor: float) -> BestF1 | None:
+def best_f1(scores: Floats, hit: Mask, objects: int, floor: float) -> BestF1 | None:
     if not hit.any():
         return None
     order = np.argsort(-scores, kind="stable")
@@ -58,10 +57,8 @@ def _roundest(low: float, high: float) -> float:
     return next((value for digits in range(2, 9) if low < (value := round(middle, digits)) < high), middle)
 
 
-def top_k_accuracy(
-    joined: Joined, matches: Matches, shown: NDArray[np.bool_], ks: tuple[int, ...]
-) -> dict[int, float] | None:
-    """Of the boxes that sit on an object, the share that has the object's class among its first k labels."""
+def top_k_accuracy(joined: Joined, matches: Matches, shown: Mask, ks: tuple[int, ...]) -> dict[int, float] | None:
+    """Return the share of boxes on an object that have its class among their first k labels."""
     labels = joined.labels
     sitting = np.flatnonzero(shown & (labels.rank == 0) & (matches.nearest >= 0))
     if not len(sitting):
@@ -76,7 +73,7 @@ def top_k_accuracy(
     return {k: float(ops.accuracy(scores, right, k)) for k in ks}
 
 
-def confusions(joined: Joined, matches: Matches, shown: NDArray[np.bool_]) -> tuple[Ints, Ints, Ints]:
+def confusions(joined: Joined, matches: Matches, shown: Mask) -> tuple[Ints, Ints, Ints]:
     """Return true class, predicted class and count, the commonest first. -1 is a miss, or the background."""
     labels, objects = joined.labels, joined.objects
     shown = shown & matches.counted

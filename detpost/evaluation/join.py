@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost.core.boxes import areas, pixels_from_fractions
-from detpost.core.detections import Floats, Ints
+from detpost.core.detections import Floats, Ints, Mask
 from detpost.core.joining import canonical_label, join_images, join_labels
 from detpost.core.record import Labels, Record, all_labels
 from detpost.core.text import counted
@@ -16,7 +15,7 @@ from detpost.errors import UsageError
 from detpost.formats.truth import Annotated, Truth
 from detpost.runs.results import Results
 
-STAND_IN_SIDE = 1000  # what fractions are scaled by where a picture's size is unknown
+STAND_IN_SIDE = 1000  # what fractions are scaled by where an image's size is unknown
 _EXAMPLES = 5
 
 
@@ -28,8 +27,8 @@ class Objects:
     boxes: Floats
     classes: Ints
     areas: Floats
-    crowd: NDArray[np.bool_]
-    excused: NDArray[np.bool_]  # difficult, and to be ignored
+    crowd: Mask
+    excused: Mask  # difficult, and to be ignored
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +48,16 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
     pairs = _paired_images(results, truth, unjoined)
     records, annotated = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     sizes = np.array(
-        [next(((one.width, one.height) for one in pair if one.width), (np.nan,) * 2) for pair in pairs], float
+        [next(((side.width, side.height) for side in pair if side.width), (np.nan,) * 2) for pair in pairs], float
     )
     warnings = list(truth.notes)
     if other := [r.title for r, a in pairs if r.width and a.width and (r.width, r.height) != (a.width, a.height)]:
         warnings.append(f"{_some(other, 'image')} of another size in the truth, so their boxes may not line up")
 
     labels = all_labels(records)
-    image = np.arange(len(pairs)).repeat([len(one.boxes) for one in annotated])
+    image = np.arange(len(pairs)).repeat([len(labelled.boxes) for labelled in annotated])
     boxes, ids, crowd, difficult, stated = (
-        np.concatenate([getattr(one, name) for one in annotated])
+        np.concatenate([getattr(labelled, name) for labelled in annotated])
         for name in ("boxes", "class_ids", "crowd", "difficult", "areas")
     )
     needed = [sizes[rows] for side, rows in ((results, labels.image), (truth, image)) if side.fractions]
@@ -84,7 +83,7 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
         crowd,
         difficult & ignore_difficult,
     )
-    names = [truth.names.get(one) or results.names.get(one) or str(one) for one in known.tolist()]
+    names = [truth.names.get(class_id) or results.names.get(class_id) or str(class_id) for class_id in known.tolist()]
     warnings += [f"{_some(keys, *_WORDS[what][0])} {_WORDS[what][1]}" for what, keys in unjoined.items() if keys]
     return Joined(
         records, sizes, labels._replace(boxes=found, class_ids=classes), objects, names, sized, unjoined, warnings
@@ -111,24 +110,24 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
     if len(records) < len(results.records):
         raise UsageError(f"{results.path} holds an image more than once, so there is no telling which record counts")
     # A list of COCO results knows its images only by the truth's own ids.
-    by_id = {one.image_id: index for index, one in enumerate(truth.images)}
+    by_id = {labelled.image_id: index for index, labelled in enumerate(truth.images)}
     ambiguous: dict[str, str] = {}
     if results.format.startswith("COCO") and any(title in by_id for title in records):
         titles = {by_id[title]: title for title in records if title in by_id}
     else:
-        by_key = {one.key: index for index, one in enumerate(truth.images)}
-        uses, keys = Counter(one.key for one in truth.images), join_images(records, by_key)
+        by_key = {labelled.key: index for index, labelled in enumerate(truth.images)}
+        uses, keys = Counter(labelled.key for labelled in truth.images), join_images(records, by_key)
         ambiguous = {key: title for title, key in keys.items() if uses[key] > 1}
         titles = {by_key[key]: title for title, key in keys.items() if key not in ambiguous}
     if ambiguous and not titles:
         raise UsageError(f"{truth.path} has more than one image named {min(ambiguous)}; give each a name of its own")
-    usable = [(index, one) for index, one in enumerate(truth.images) if one.key not in ambiguous]
+    usable = [(index, labelled) for index, labelled in enumerate(truth.images) if labelled.key not in ambiguous]
     if not titles and (records or results.lists_empty):
         first = next(iter(records), "no image"), truth.images[0].key if truth.images else "no image"
         raise UsageError(f"no image is in common: {results.path} has {first[0]}, and {truth.path} has {first[1]}")
     pairs = [
-        (records[titles[index]] if index in titles else Record(one.key), one)
-        for index, one in usable
+        (records[titles[index]] if index in titles else Record(labelled.key), labelled)
+        for index, labelled in usable
         if index in titles or not results.lists_empty
     ]
     spare = sorted(records.keys() - titles.values() - set(ambiguous.values()))
@@ -140,7 +139,9 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
         ]
     unjoined["images_without_truth" if truth.lists_empty else "images_without_labels"] = spare
     unjoined["images_ambiguous"] = sorted(ambiguous.values())
-    unjoined["images_not_run"] = [one.key for index, one in usable if index not in titles and results.lists_empty]
+    unjoined["images_not_run"] = [
+        labelled.key for index, labelled in usable if index not in titles and results.lists_empty
+    ]
     unjoined["images_failed"] = [record.title for record, _ in pairs if record.error is not None]
     return pairs
 
@@ -159,10 +160,10 @@ def _joined_classes(
         joined = join_labels(results.names, truth.names)
         if results.header:  # only then is the list of names whole
             taught = set(map(canonical_label, results.names.values()))
-            present = (truth.names.get(one, str(one)) for one in np.unique(true_ids).tolist())
+            present = (truth.names.get(class_id, str(class_id)) for class_id in np.unique(true_ids).tolist())
             unjoined["classes_not_in_model"] = [name for name in present if canonical_label(name) not in taught]
     elif results.has_ids and truth.has_ids:
-        joined = {one: one for one in known.tolist()}
+        joined = {class_id: class_id for class_id in known.tolist()}
         if not (results.format.startswith("COCO") and truth.format.startswith("COCO")):
             path = truth.path if results.names else results.path
             warnings.append(f"classes are joined by id, since {path} has no names; see --names")
@@ -171,16 +172,18 @@ def _joined_classes(
         raise UsageError(f"{nameless.path} has only class ids and {named.path} only names; pass {flag} FILE")
     else:
         joined = {}
-    unjoined["classes_without_truth"] = [results.names.get(one, str(one)) for one in own.tolist() if one not in joined]
+    unjoined["classes_without_truth"] = [
+        results.names.get(class_id, str(class_id)) for class_id in own.tolist() if class_id not in joined
+    ]
     if len(own) and not joined.keys() & {*own.tolist(), *(results.names if results.header else ())}:
         ours, theirs = (
             _listed(unjoined["classes_without_truth"]),
-            _listed(truth.names.get(one, str(one)) for one in known.tolist()),
+            _listed(truth.names.get(class_id, str(class_id)) for class_id in known.tolist()),
         )
         raise UsageError(
             f"no class is in common: {results.path} has {ours}, and {truth.path} has {theirs}; see --names"
         )
-    indices = [int(np.searchsorted(known, joined[one])) if one in joined else -1 for one in own.tolist()]
+    indices = [int(np.searchsorted(known, joined[class_id])) if class_id in joined else -1 for class_id in own.tolist()]
     return np.array(indices, int)[places]
 
 

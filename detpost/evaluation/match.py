@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from detpost.core.boxes import areas, overlaps, shared_areas, touching_pairs
-from detpost.core.detections import Floats, Ints
+from detpost.core.detections import Floats, Ints, Mask
 from detpost.evaluation.join import Joined
 
 HIT_IOU = 0.5
@@ -16,12 +15,12 @@ HIT_IOU = 0.5
 class Matches:
     """By row of the joined labels."""
 
-    counted: NDArray[np.bool_]  # a detection of a known class that is not on a crowd or an excused object
+    counted: Mask  # a detection of a known class that is not on a crowd or an excused object
     hit: Ints  # the object that it found, or -1
     nearest: Ints  # the object of any class that it overlaps most, by at least HIT_IOU, or -1
 
 
-def match(joined: Joined, detections: NDArray[np.bool_]) -> Matches:
+def match(joined: Joined, detections: Mask) -> Matches:
     labels, objects = joined.labels, joined.objects
     i, j, iou, covered = _edges(joined)
     regular = ~(objects.crowd | objects.excused)[j]

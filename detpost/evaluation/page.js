@@ -174,7 +174,7 @@ function showImage(index = state.image) {
     image.boxes.length < total && `Only ${image.boxes.length} of this image's ${number(total)} boxes are shown.`,
   ].filter(Boolean).join(" ");
   const room = [byId("pane").clientWidth, Math.min(720, Math.max(300, innerHeight * 0.72))];
-  const { view, place } = stage(image.size, image.boxes.map((box) => box[4]), room, image.picture), shapes = [], captions = [];
+  const { view, place } = stage(image.size, image.boxes.map((box) => box[4]), room, image.thumbnail), shapes = [], captions = [];
   for (const kind of Object.keys(SIGNS)) {
     const own = boxes.filter((box) => box[0] === kind), button = byId(`kind-${kind}`);
     button.setAttribute("aria-pressed", state.kinds.has(kind));

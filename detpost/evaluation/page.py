@@ -12,31 +12,33 @@ from detpost.core.joining import join_images
 from detpost.errors import ImageError
 from detpost.evaluation.evaluate import Evaluation, commonest_confusions
 from detpost.evaluation.join import STAND_IN_SIDE
-from detpost.pages.build import build_page, find_thumbnail, shown, within
+from detpost.pages.build import build_page, find_thumbnail, shorten, take_bytes
 
 MOST_IMAGES, MOST_BOXES, MOST_IN_MATRIX = 36, 300, 100
-_PICTURE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 400_000, 60_000
+_IMAGE_BYTES, _BOXES_BYTES, _IMAGE_BOXES_BYTES = 42_000, 400_000, 60_000
 _CLASSES_BYTES, _CURVES_BYTES, _LIST_BYTES = 250_000, 450_000, 25_000
 _LABEL, _SENTENCE = 80, 600  # characters
 
 
 def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ()) -> str:
-    """`extra` is lines about the error bands. Pictures are looked for in `images`, the run's folder and the truth's."""
+    """Build the page, with `extra` lines about the error bands."""
     results, truth, joined, classes = evaluation.results, evaluation.truth, evaluation.joined, evaluation.classes
     used = {*joined.labels.class_ids[evaluation.matches.counted].tolist()}
-    order = [at for at, one in enumerate(classes) if one.objects or at in used]
+    order = [at for at, of_class in enumerate(classes) if of_class.objects or at in used]
     order.sort(key=lambda at: (-classes[at].objects, -classes[at].counts.fp, classes[at].label))
-    rows = within((_class_row(evaluation, at) for at in order), _CLASSES_BYTES)
+    rows = take_bytes((_class_row(evaluation, at) for at in order), _CLASSES_BYTES)
     thresholds = _thresholds(evaluation)
     mistakes = _mistakes(evaluation)
     ranked = np.argsort(-mistakes, kind="stable")[: np.count_nonzero(mistakes)]
-    worst = within((_image(evaluation, at) for at in ranked[:MOST_IMAGES].tolist()), _BOXES_BYTES)
-    _add_pictures(evaluation, worst, ranked, images)
+    worst = take_bytes((_image(evaluation, at) for at in ranked[:MOST_IMAGES].tolist()), _BOXES_BYTES)
+    _add_images(evaluation, worst, ranked, images)
     lists = {"warnings": joined.warnings, "notes": evaluation.notes, "extra": extra}
-    data = {name: within((shown(one, _SENTENCE) for one in lines), _LIST_BYTES) for name, lines in lists.items()}
+    data = {
+        name: take_bytes((shorten(line, _SENTENCE) for line in lines), _LIST_BYTES) for name, lines in lists.items()
+    }
     more = {
-        "sides": [[shown(str(side.path)), side.format] for side in (results, truth)],
-        "scope": {"images": len(joined.records), "objects": sum(one.objects for one in classes)},
+        "sides": [[shorten(str(side.path)), side.format] for side in (results, truth)],
+        "scope": {"images": len(joined.records), "objects": sum(of_class.objects for of_class in classes)},
         "coco": evaluation.coco.figures,
         "counts": asdict(evaluation.counts),
         "conf": evaluation.conf,
@@ -46,11 +48,11 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
         "thresholds": thresholds.round(4).tolist(),
         "overall": _curves(evaluation, None, thresholds),
         "classes": rows,
-        "curves": within((_curves(evaluation, at, thresholds) for at in order[: len(rows)]), _CURVES_BYTES),
+        "curves": take_bytes((_curves(evaluation, at, thresholds) for at in order[: len(rows)]), _CURVES_BYTES),
         "matrix": _matrix(evaluation, order[: min(MOST_IN_MATRIX, len(rows))], len(order)),
         "confusions": [
-            [shown(one["truth"], _LABEL), shown(one["predicted"], _LABEL), one["count"]]
-            for one in commonest_confusions(evaluation, 8)
+            [shorten(confusion["truth"], _LABEL), shorten(confusion["predicted"], _LABEL), confusion["count"]]
+            for confusion in commonest_confusions(evaluation, 8)
         ],
         "images": worst,
         "totals": {name: len(lines) for name, lines in lists.items()}
@@ -60,15 +62,23 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
 
 
 def _class_row(evaluation: Evaluation, index: int) -> list[Any]:
-    one = evaluation.classes[index]
-    counts, best = one.counts, one.best_f1
-    shares = one.AP, one.AP50, counts.precision, counts.recall, best.f1 if best else None
+    of_class = evaluation.classes[index]
+    counts, best = of_class.counts, of_class.best_f1
+    shares = of_class.AP, of_class.AP50, counts.precision, counts.recall, best.f1 if best else None
     rounded = [None if share is None else round(share, 3) for share in shares]
-    return [index, shown(one.label, _LABEL), one.objects, counts.fp, counts.fn, *rounded, best.conf if best else None]
+    return [
+        index,
+        shorten(of_class.label, _LABEL),
+        of_class.objects,
+        counts.fp,
+        counts.fn,
+        *rounded,
+        best.conf if best else None,
+    ]
 
 
 def _thresholds(evaluation: Evaluation) -> Floats:
-    """They begin where the run's boxes end, since nothing is known below that."""
+    """Return the curves' thresholds, from the run's floor up."""
     scores, floor = evaluation.joined.labels.scores, evaluation.results.floor
     if not evaluation.results.has_scores or not len(scores):
         return np.zeros(0)
@@ -94,7 +104,7 @@ def _curves(evaluation: Evaluation, index: int | None, thresholds: Floats) -> di
 
 
 def _matrix(evaluation: Evaluation, listed: list[int], total: int) -> dict[str, Any]:
-    """Rows and columns are the listed classes, then all others as one, then the background or the misses."""
+    """Return the confusion matrix: the listed classes, all others as one, then background or misses."""
     others = total > len(listed)
     side = len(listed) + others + 1
     places = np.full(len(evaluation.classes) + 1, len(listed))
@@ -139,34 +149,36 @@ def _image(evaluation: Evaluation, index: int) -> dict[str, Any]:
                 (labels.class_ids[row], labels.boxes[row]) if found else (objects.classes[row], objects.boxes[row])
             )
             score = f"{labels.scores[row]:.0%}" if found and evaluation.results.has_scores else ""
-            name = shown(joined.class_names[class_id], _LABEL)
+            name = shorten(joined.class_names[class_id], _LABEL)
             yield [kind, int(class_id), name, score, [round(edge, 1) for edge in edges.tolist()]]
 
     return {
-        "title": shown(joined.records[index].title),
+        "title": shorten(joined.records[index].title),
         "counts": {kind: len(some) for kind, some in kinds.items()},
-        "boxes": within(boxes(), _IMAGE_BOXES_BYTES),
+        "boxes": take_bytes(boxes(), _IMAGE_BOXES_BYTES),
     }
 
 
-def _add_pictures(evaluation: Evaluation, worst: list[dict[str, Any]], indices: Ints, images: Path | None) -> None:
+def _add_images(evaluation: Evaluation, worst: list[dict[str, Any]], indices: Ints, images: Path | None) -> None:
     results, truth, joined = evaluation.results, evaluation.truth, evaluation.joined
     folders = list(dict.fromkeys(filter(None, (images, results.source_root, truth.image_root))))
-    # The truth may have another key for the picture, and COCO results have only its id.
-    true_keys = join_images({one.title: one for one in joined.records}, {one.key: one for one in truth.images})
+    # The truth may have another key for the image, and COCO results have only its id.
+    true_keys = join_images(
+        {record.title: record for record in joined.records}, {labelled.key: labelled for labelled in truth.images}
+    )
     if results.format.startswith("COCO"):
-        true_keys |= {one.image_id: one.key for one in truth.images if one.image_id is not None}
+        true_keys |= {labelled.image_id: labelled.key for labelled in truth.images if labelled.image_id is not None}
     for image, index in zip(worst, indices.tolist(), strict=False):
         record, size = joined.records[index], joined.sizes[index]
         sizes = [] if np.isnan(size).any() else [(int(size[0]), int(size[1]))]
         stand_in = not sizes and not joined.sized
-        image |= {"picture": None, "size": sizes[0] if sizes else [STAND_IN_SIDE] * 2 if stand_in else None}
+        image |= {"thumbnail": None, "size": sizes[0] if sizes else [STAND_IN_SIDE] * 2 if stand_in else None}
         keys = list(dict.fromkeys((record.image, true_keys.get(record.title, record.image))))
         try:
-            found = find_thumbnail(folders, keys, sizes, _PICTURE_BYTES, record.frame)
+            found = find_thumbnail(folders, keys, sizes, _IMAGE_BYTES, record.frame)
         except ImageError as error:
-            image["blank"] = f"{shown(str(error))}. Pass the pictures' folder with --images"
+            image["blank"] = f"{shorten(str(error))}. Pass the pictures' folder with --images"
             continue
-        image |= {"picture": found.url, "size": found.size_wh}
+        image |= {"thumbnail": found.url, "size": found.size_wh}
         for box in image["boxes"] if stand_in else ():
             box[-1] = (np.array(box[-1]) * np.tile(found.size_wh, 2) / STAND_IN_SIDE).round(1).tolist()

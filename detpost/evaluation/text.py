@@ -13,7 +13,7 @@ def figure(value: float | None) -> str:
 
 def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
     results, truth, joined = evaluation.results, evaluation.truth, evaluation.joined
-    objects = sum(one.objects for one in evaluation.classes)
+    objects = sum(of_class.objects for of_class in evaluation.classes)
     scope = f"{counted(len(joined.records), 'image')}, {counted(objects, 'object')}"
     blocks = [
         [f"run: {results.path} ({results.format})", f"truth: {truth.path} ({truth.format}); {scope}"],
@@ -43,12 +43,23 @@ def _operating_points(evaluation: Evaluation) -> list[str]:
 
 def _class_table(evaluation: Evaluation) -> list[str]:
     rows = [["class", "objects", "AP", "AP50", "precision", "recall", "best F1", "at conf"]]
-    for one in sorted(evaluation.classes, key=lambda one: (-one.objects, one.label)):
-        if one.objects or one.counts.fp:
-            best = one.best_f1
-            values = one.AP, one.AP50, one.counts.precision, one.counts.recall, best.f1 if best else None
+    for of_class in sorted(evaluation.classes, key=lambda of_class: (-of_class.objects, of_class.label)):
+        if of_class.objects or of_class.counts.fp:
+            best = of_class.best_f1
+            values = (
+                of_class.AP,
+                of_class.AP50,
+                of_class.counts.precision,
+                of_class.counts.recall,
+                best.f1 if best else None,
+            )
             rows.append(
-                [escape(one.label), f"{one.objects:,}", *map(figure, values), f"{best.conf:g}" if best else "-"]
+                [
+                    escape(of_class.label),
+                    f"{of_class.objects:,}",
+                    *map(figure, values),
+                    f"{best.conf:g}" if best else "-",
+                ]
             )
     return aligned_table(rows)
 
@@ -56,7 +67,7 @@ def _class_table(evaluation: Evaluation) -> list[str]:
 def _confusions(evaluation: Evaluation) -> list[str]:
     at = "" if evaluation.working_conf is None else f" above {evaluation.working_conf:g}"
     lines = [
-        "  {truth} taken for {predicted}: {count:,}".format(**one)
-        for one in commonest_confusions(evaluation, _CONFUSIONS)
+        "  {truth} taken for {predicted}: {count:,}".format(**confusion)
+        for confusion in commonest_confusions(evaluation, _CONFUSIONS)
     ]
     return [f"commonest confusions{at}:", *lines] if lines else []

@@ -13,12 +13,12 @@ import msgspec
 import numpy as np
 
 from detpost.core.detections import BOX_DECIMALS
+from detpost.core.documents import Count, Finite, parse_json
 from detpost.core.record import Record
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.truth import Annotated, Notes, Truth, bounds, decoded
-from detpost.runs.results import Results
-from detpost.runs.rows import ClassId, Finite, filled, numbered, reason_of, step_of, titled
+from detpost.formats.truth import Annotated, Notes, Truth, bounds
+from detpost.runs.results import Results, blank_record, fill_records, number_labels, step_of
 
 MAX_BYTES = 2 * 2**30
 Id: TypeAlias = int | str
@@ -31,6 +31,10 @@ class Image(msgspec.Struct, frozen=True):
     coco_url: str | None = None  # all that LVIS has
     width: Any = None
     height: Any = None
+
+    @property
+    def key(self) -> str:
+        return self.file_name or self.coco_url or str(self.id)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -64,16 +68,9 @@ class Ids:
 
 def read_index(path: Path) -> Index:
     """Read an annotation file's images and categories, and skip its boxes."""
-    text = read_text(path, MAX_BYTES)
-    try:
-        try:
-            return msgspec.json.decode(text, type=Index)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:  # Python's own parser also takes NaN and lone surrogates
-            return msgspec.convert(json.loads(text), Index)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise FormatError(f'{path} is no COCO annotation file with "images" and "categories": {error}') from error
+    what = 'a COCO annotation file with "images" and "categories"'
+    index: Index = parse_json(path, read_text(path, MAX_BYTES), Index, what)
+    return index
 
 
 def results_text(records: Iterable[Record], ids: Ids) -> Iterator[str]:
@@ -82,7 +79,7 @@ def results_text(records: Iterable[Record], ids: Ids) -> Iterator[str]:
 
 
 def dataset_text(records: Iterable[Record], sizes: Mapping[str, tuple[int, int]], ids: Ids) -> Iterator[str]:
-    """`sizes` holds every picture's width and height by title."""
+    """Yield a data set's JSON; `sizes` holds each image's size by title."""
     yield '{"info": {"description": "model-labelled, exported by detpost"},\n"licenses": [],\n"categories": '
     yield from _array({"id": id_, "name": name, "supercategory": ""} for id_, name in ids.categories.items())
     yield ',\n"images": '
@@ -122,7 +119,7 @@ def _array(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 class _Entry(msgspec.Struct, gc=False):
     image_id: Id
-    category_id: ClassId | str
+    category_id: Count | str
     bbox: tuple[Finite, Finite, Finite, Finite]
     score: Finite | None = None
     file_name: str | None = None
@@ -135,8 +132,8 @@ class _DataSet(msgspec.Struct):
 
 
 def read_coco(path: Path, index: Index | None = None) -> Results:
-    """`index` supplies the file names, sizes and category names that the file lacks."""
-    document = _decoded(path)
+    """Read detections. `index` supplies the file names, sizes and category names that the file lacks."""
+    document = parse_json(path, read_text(path, MAX_BYTES), list[_Entry] | _DataSet, "COCO results or a COCO data set")
     own = document if isinstance(document, _DataSet) else _DataSet(document)
     entries = own.annotations
     images = own.images or (index.images if index else [])
@@ -147,28 +144,28 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
         twice = next(image for image in images if known[plain_id(image.id)] is not image)
         raise FormatError(f'{path}: two "images" have the id {twice.id}, so there is no telling whose boxes are whose')
     places: dict[tuple[Id, str | None], int] = {}
-    owners = np.array([places.setdefault((one.image_id, one.file_name), len(places)) for one in entries], int)
+    owners = np.array([places.setdefault((entry.image_id, entry.file_name), len(places)) for entry in entries], int)
     file_names = {plain_id(image_id): name for image_id, name in places if name}
-    # The same id may stand for another picture in another file, so a file name of the entry's own comes first.
-    pictures = [(plain_id(image_id), name or file_names.get(plain_id(image_id))) for image_id, name in places]
+    # The same id may stand for another image in another file, so a file name of the entry's own comes first.
+    identities = [(plain_id(image_id), name or file_names.get(plain_id(image_id))) for image_id, name in places]
     listed = [(image_id, file_names.get(image_id)) for image_id in known] if own.images else []
-    positions = {picture: position for position, picture in enumerate(dict.fromkeys([*listed, *pictures]))}
+    positions = {identity: position for position, identity in enumerate(dict.fromkeys([*listed, *identities]))}
     blanks = []
     for image_id, name in positions:
         image = known.get(image_id)
         if image is None and images and not name:
-            number = next(n for n, one in enumerate(entries, 1) if plain_id(one.image_id) == image_id)
+            number = next(n for n, entry in enumerate(entries, 1) if plain_id(entry.image_id) == image_id)
             source = 'its "images"' if own.images else "the file given as --images"
             raise FormatError(f"{path}, entry {number}: image_id {image_id} is not in {source}")
         if image is None or (name and not own.images):
-            blanks.append(titled(name or str(image_id)))
+            blanks.append(blank_record(name or str(image_id)))
         else:
-            title = name or image.file_name or image.coco_url or str(image_id)
-            blanks.append(titled(title.replace("\\", "/"), *image.size))
-    owners = np.array([positions[picture] for picture in pictures], int)[owners]
+            title = name or image.key
+            blanks.append(blank_record(title.replace("\\", "/"), *image.size))
+    owners = np.array([positions[identity] for identity in identities], int)[owners]
 
-    boxes = np.fromiter(chain.from_iterable([one.bbox for one in entries]), float, 4 * len(entries)).reshape(-1, 4)
-    scores = np.array([one.score for one in entries], float)  # None becomes NaN
+    boxes = np.fromiter(chain.from_iterable([entry.bbox for entry in entries]), float, 4 * len(entries)).reshape(-1, 4)
+    scores = np.array([entry.score for entry in entries], float)  # None becomes NaN
     unscored = np.isnan(scores)
     for faulty, reason in (
         (unscored & ~unscored.all(), 'it has no "score", as other entries do'),
@@ -179,12 +176,12 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
     # A right edge is the sum of two rounded numbers.
     box_step = 2 * step_of(boxes, (1, 0.1), 0.01)
     boxes[:, 2:] += boxes[:, :2]
-    sizes = np.array([(one.width or np.inf, one.height or np.inf) for one in blanks]).reshape(-1, 2)
-    class_ids, names, has_ids = classes_of([one.category_id for one in entries], categories)
+    sizes = np.array([(blank.width or np.inf, blank.height or np.inf) for blank in blanks]).reshape(-1, 2)
+    class_ids, names, has_ids = classes_of([entry.category_id for entry in entries], categories)
     return Results(
         path,
         "COCO data set" if own is document else "COCO results",
-        filled(blanks, owners, boxes, np.where(unscored, 1.0, scores), class_ids, names),
+        fill_records(blanks, owners, boxes, np.where(unscored, 1.0, scores), class_ids, names),
         names,
         has_ids=has_ids,
         has_scores=not unscored.any(),
@@ -193,50 +190,28 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
         clipped=bool((boxes >= -box_step).all() and (boxes[:, 2:] <= sizes[owners] + box_step).all()),
         lists_empty=bool(own.images),
         flat_labels=True,
-        further_are_detections=True,
     )
 
 
-def _decoded(path: Path) -> list[_Entry] | _DataSet:
-    text = read_text(path, MAX_BYTES)
-    kind: Any = list[_Entry] | _DataSet
-    document: list[_Entry] | _DataSet
-    try:
-        try:
-            document = msgspec.json.decode(text, type=kind)
-        except msgspec.DecodeError:  # Python's own parser tells the line, and takes lone surrogates
-            document = msgspec.convert(json.loads(text), kind, strict=False)
-    except json.JSONDecodeError as error:
-        raise FormatError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})") from error
-    except msgspec.ValidationError as error:
-        reason = reason_of(error)
-        entry = re.search(r"\$(?:\.annotations)?\[(\d+)\]", reason)
-        place = f"{path}, entry {int(entry[1]) + 1}" if entry else path
-        raise FormatError(f"{place}: not COCO results or a COCO data set: {reason}") from error
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path}: the JSON is nested too deeply, or holds too long a number") from error
-    return document
-
-
 def classes_of(used: Sequence[Id], categories: Sequence[Category]) -> tuple[Any, dict[int, str], bool]:
-    labels = {one: str(plain_id(one)) for one in {*used, *(category.id for category in categories)}}
-    ids, made_up = numbered(list(labels.values()))
-    of_label = {one: ids[label] for one, label in labels.items()}
+    labels = {given_id: str(plain_id(given_id)) for given_id in {*used, *(category.id for category in categories)}}
+    ids, made_up = number_labels(list(labels.values()))
+    of_label = {given_id: ids[label] for given_id, label in labels.items()}
     # A class without a name is exported with its id for one.
-    names = {of_label[one.id]: one.name for one in categories}
+    names = {of_label[category.id]: category.name for category in categories}
     if not made_up and all(name == str(class_id) for class_id, name in names.items()):
         names = {}
-    return np.array([of_label[one] for one in used], int), made_up | names, not made_up
+    return np.array([of_label[given_id] for given_id in used], int), made_up | names, not made_up
 
 
 def plain_id(value: Id) -> Id:
-    """Tools write the same id as 7 and as "7"."""
+    """Make 7 and "7" the same id."""
     return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]{0,17}", value) else value
 
 
 class _Object(msgspec.Struct, gc=False):
     image_id: Id
-    category_id: ClassId | str
+    category_id: Count | str
     id: Any = None
     bbox: tuple[Finite, ...] | None = None
     area: float | None = None
@@ -259,43 +234,47 @@ class _Outlines(msgspec.Struct):
 
 def read_coco_truth(path: Path) -> Truth:
     text, notes = read_text(path, MAX_BYTES), Notes()
-    document = decoded(path, text, _TruthFile, _WHAT)
-    if any(not any(one.bbox or ()) for one in document.annotations):
-        _box_outlines(path, document.annotations, decoded(path, text, _Outlines, _WHAT).annotations, notes)
-    listed = document.images or [Image(one) for one in {plain_id(one.image_id) for one in document.annotations}]
+    document: _TruthFile = parse_json(path, text, _TruthFile, _WHAT)
+    if any(not any(annotation.bbox or ()) for annotation in document.annotations):
+        _box_outlines(path, document.annotations, parse_json(path, text, _Outlines, _WHAT).annotations, notes)
+    listed = document.images or [
+        Image(given_id) for given_id in {plain_id(annotation.image_id) for annotation in document.annotations}
+    ]
     images: dict[Id, Image] = {}
     for image in listed:
         if images.setdefault(plain_id(image.id), image) != image:
             raise FormatError(f'{path}: two "images" have the id {image.id}, so whose boxes are whose is unknown')
-    rising = sorted(images, key=lambda one: (isinstance(one, str), one))
+    rising = sorted(images, key=lambda given_id: (isinstance(given_id, str), given_id))
     places = {image_id: place for place, image_id in enumerate(rising)}
 
     objects, owners, seen = [], [], set()
-    for index, one in enumerate(document.annotations):
-        if one.bbox is None:
+    for index, annotation in enumerate(document.annotations):
+        if annotation.bbox is None:
             notes.add("annotation", "without a box or a polygon, left out", _at(path, index))
-        elif len(one.bbox) != 4 or one.bbox[2] < 0 or one.bbox[3] < 0:
-            found = list(one.bbox[:8])
+        elif len(annotation.bbox) != 4 or annotation.bbox[2] < 0 or annotation.bbox[3] < 0:
+            found = list(annotation.bbox[:8])
             raise FormatError(f'{_at(path, index)}: "bbox" is [left, top, width, height], no size negative: {found}')
-        elif (owner := places.get(plain_id(one.image_id))) is None:
+        elif (owner := places.get(plain_id(annotation.image_id))) is None:
             notes.add("annotation", 'of a picture that is not in "images", left out', _at(path, index))
         else:
-            if one.id is not None and str(one.id) in seen:
+            if annotation.id is not None and str(annotation.id) in seen:
                 notes.add("annotation", "with an id used before, kept as a separate object", _at(path, index))
-            seen.add(str(one.id))
-            objects.append(one)
+            seen.add(str(annotation.id))
+            objects.append(annotation)
             owners.append(owner)
 
-    boxes = np.array([one.bbox for one in objects], float).reshape(-1, 4)
-    areas = np.array([one.area for one in objects], float)
+    boxes = np.array([annotation.bbox for annotation in objects], float).reshape(-1, 4)
+    areas = np.array([annotation.area for annotation in objects], float)
     # Tools that draw only boxes write an area of 0.
     unstated = ~(np.isfinite(areas) & (areas > 0))
     areas[unstated] = np.nan
     for index in np.flatnonzero(unstated).tolist():
         notes.add("annotation", "without an area, sized by the box", f"{path}, image {objects[index].image_id}")
     boxes[:, 2:] += boxes[:, :2]
-    crowd = np.array([bool(one.iscrowd) for one in objects], bool)
-    class_ids, names, has_ids = classes_of([one.category_id for one in objects], document.categories or [])
+    crowd = np.array([bool(annotation.iscrowd) for annotation in objects], bool)
+    class_ids, names, has_ids = classes_of(
+        [annotation.category_id for annotation in objects], document.categories or []
+    )
     used, repeats = set(class_ids.tolist()), Counter(names.values())
     # Roboflow adds an unused parent category, often named as its only child.
     names = {class_id: name for class_id, name in names.items() if class_id in used or repeats[name] == 1}
@@ -307,13 +286,15 @@ def read_coco_truth(path: Path) -> Truth:
     annotated, keys = [], set()
     for image_id, start, end in zip(rising, ends, ends[1:], strict=False):
         image, rows = images[image_id], order[start:end]
-        key = (image.file_name or image.coco_url or str(image_id)).replace("\\", "/")
+        key = image.key.replace("\\", "/")
         if key in keys:
             notes.add("image", "with another's file name, which only ids can tell apart", f"{path}, {key}")
         keys.add(key)
         columns = boxes[rows], class_ids[rows], crowd[rows], np.zeros(len(rows), bool), areas[rows]
         annotated.append(Annotated(key, *image.size, *columns, str(image_id)))
-    return Truth(path, "COCO JSON", annotated, names, has_ids, lists_empty=bool(document.images), notes=notes.told())
+    return Truth(
+        path, "COCO JSON", annotated, names, has_ids, lists_empty=bool(document.images), notes=notes.to_lines()
+    )
 
 
 def _at(path: Path, index: int) -> str:
@@ -321,10 +302,10 @@ def _at(path: Path, index: int) -> str:
 
 
 def _box_outlines(path: Path, objects: list[_Object], outlines: list[_Outline], notes: Notes) -> None:
-    for index, (one, outline) in enumerate(zip(objects, outlines, strict=True)):
-        if any(one.bbox or ()):
+    for index, (annotation, outline) in enumerate(zip(objects, outlines, strict=True)):
+        if any(annotation.bbox or ()):
             continue
-        one.bbox = one.bbox or None
+        annotation.bbox = annotation.bbox or None
         if isinstance(parts := outline.segmentation, list) and any(parts):
             try:
                 polygons = msgspec.convert(parts if isinstance(parts[0], list) else [parts], list[list[Finite]])
@@ -332,5 +313,5 @@ def _box_outlines(path: Path, objects: list[_Object], outlines: list[_Outline], 
             except (ValueError, msgspec.ValidationError) as error:
                 raise FormatError(f"{_at(path, index)}: it has no box, and its polygon is not x, y pairs") from error
             left, top, right, bottom = bounds(*points.T.tolist())
-            one.bbox = left, top, right - left, bottom - top
+            annotation.bbox = left, top, right - left, bottom - top
             notes.add("annotation", "without a box, given the polygon's bounds", _at(path, index))

@@ -1,4 +1,4 @@
-"""A table with a row for each box, and one for each picture that has none."""
+"""A table with a row for each box, and one for each image that has none."""
 
 import csv
 import io

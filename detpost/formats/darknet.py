@@ -1,7 +1,6 @@
 """darknet's text and JSON. Each label of a box is read as a box, as darknet suppresses class by class."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,11 +8,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from detpost.core.boxes import corners_from_cxcywh
+from detpost.core.documents import Count, Finite, reason_of
 from detpost.core.record import Record
 from detpost.core.text import counted, escape, read_text
-from detpost.errors import FormatError
-from detpost.runs.results import Results
-from detpost.runs.rows import MAX_TEXT_BYTES, ClassId, Finite, filled, from_centres, numbered, reason_of, titled
+from detpost.errors import FormatError, log
+from detpost.runs.results import MAX_TEXT_BYTES, Results, blank_record, fill_records, number_labels
 
 _PROMPT = "Enter Image Path: "
 _HEADING = re.compile(r"(.+): Predicted in \S+ (?:milli-)?seconds\.?")
@@ -29,7 +29,7 @@ _SPACE = re.compile(r"\s*")
 
 def output_text(records: Iterable[Record]) -> Iterator[str]:
     for record in records:
-        # Readers find a picture by this very wording. Records hold no times.
+        # Readers find an image by this very wording. Records hold no times.
         yield f"{escape(record.title)}: Predicted in 0.000000 milli-seconds.\n"
         found = record.detections
         rows = zip(found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
@@ -48,7 +48,7 @@ class _Place(msgspec.Struct):
 
 
 class _Object(msgspec.Struct):
-    class_id: ClassId
+    class_id: Count
     name: str
     relative_coordinates: _Place
     confidence: Finite
@@ -63,13 +63,13 @@ def read_darknet_text(path: Path) -> Results | None:
     """Return None if no line is darknet's."""
     blanks: list[Record] = []
     labels: list[str] = []
-    rows: list[list[float]] = []  # picture, percent, left, top, width, height
+    rows: list[list[float]] = []  # image, percent, left, top, width, height
     unloaded = set()
     for number, line in enumerate(read_text(path, MAX_TEXT_BYTES, "surrogateescape").split("\n"), 1):
         line = line.rpartition(_PROMPT)[2].strip()
         if heading := _HEADING.fullmatch(line):
             error = "darknet could not load it" if heading[1] in unloaded else None
-            blanks.append(titled(heading[1].replace("\\", "/"), error=error))
+            blanks.append(blank_record(heading[1].replace("\\", "/"), error=error))
             continue
         if failure := _UNLOADED.fullmatch(line):
             unloaded.add(failure[1])
@@ -93,9 +93,9 @@ def read_darknet_text(path: Path) -> Results | None:
         return None
     table = np.array(rows, float).reshape(-1, 6)
     table[:, 4:] += table[:, 2:4]
-    ids, names = numbered(labels)
+    ids, names = number_labels(labels)
     class_ids = np.array([ids[label] for label in labels], int)
-    records = filled(blanks, table[:, 0].astype(int), table[:, 2:], table[:, 1] / 100, class_ids, names)
+    records = fill_records(blanks, table[:, 0].astype(int), table[:, 2:], table[:, 1] / 100, class_ids, names)
     return Results(
         path,
         "darknet text",
@@ -106,7 +106,6 @@ def read_darknet_text(path: Path) -> Results | None:
         score_step=0.01,
         clipped=False,
         flat_labels=True,
-        further_are_detections=True,
     )
 
 
@@ -115,15 +114,17 @@ def read_darknet_json(path: Path) -> Results:
     entries, whole = _entries(path, _FILENAME.sub(lambda match: match[1] + json.dumps(match[2]), text))
     if not whole:
         kept = counted(len(entries), "whole entry", "whole entries")
-        logging.getLogger("detpost").warning("%s is cut short; read its %s", path, kept)
-    objects = [one for entry in entries for one in entry.objects]
-    names = {one.class_id: one.name for one in objects}
-    records = filled(
-        [titled(entry.filename.replace("\\", "/")) for entry in entries],
+        log.warning("%s is cut short; read its %s", path, kept)
+    objects = [found for entry in entries for found in entry.objects]
+    names = {found.class_id: found.name for found in objects}
+    records = fill_records(
+        [blank_record(entry.filename.replace("\\", "/")) for entry in entries],
         np.arange(len(entries)).repeat([len(entry.objects) for entry in entries]),
-        from_centres(np.array([msgspec.structs.astuple(one.relative_coordinates) for one in objects]).reshape(-1, 4)),
-        np.array([one.confidence for one in objects], float),
-        np.array([one.class_id for one in objects], int),
+        corners_from_cxcywh(
+            np.array([msgspec.structs.astuple(found.relative_coordinates) for found in objects]).reshape(-1, 4)
+        ),
+        np.array([found.confidence for found in objects], float),
+        np.array([found.class_id for found in objects], int),
         names,
     )
     return Results(
@@ -136,7 +137,6 @@ def read_darknet_json(path: Path) -> Results:
         fractions=True,
         clipped=False,
         flat_labels=True,
-        further_are_detections=True,
     )
 
 

@@ -1,4 +1,4 @@
-"""Reading ground truth from LabelMe's JSON, one file a picture."""
+"""Reading ground truth from LabelMe's JSON, one file an image."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
+from detpost.core.documents import Finite, parse_json
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.truth import Box, Notes, Picture, Shape, Truth, bounds, decoded, key_for, named_truth
-from detpost.runs.rows import Finite
+from detpost.formats.truth import Box, ImageShapes, Notes, Shape, Truth, bounds, key_for, named_truth
 
 MAX_BYTES = 256 * 2**20
 _FEWEST_POINTS = {"rectangle": 2, "mask": 2, "circle": 2, "polygon": 3}
@@ -32,29 +32,29 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
-    notes, pictures = Notes(), []
+    notes, images = Notes(), []
     for file in files:
-        found = decoded(file, read_text(file, MAX_BYTES), _File, "a LabelMe file")
+        found: _File = parse_json(file, read_text(file, MAX_BYTES), _File, "a LabelMe file")
         key = key_for(Path(file.name) if file == path else file.relative_to(path), found.image_path or "", notes)
         shapes: dict[object, Shape] = {}
-        for index, one in enumerate(found.shapes, 1):
+        for index, shape in enumerate(found.shapes, 1):
             place, kind, label = (
                 f"{file}, shape {index}",
-                (one.shape_type or "polygon").strip().lower(),
-                str(one.label).strip(),
+                (shape.shape_type or "polygon").strip().lower(),
+                str(shape.label).strip(),
             )
             if not label:
                 raise FormatError(f"{place}: this object has no class name")
-            if box := _box(one, kind, place, notes):
+            if box := _box(shape, kind, place, notes):
                 # Polygons of one label and group are the visible parts of one object.
-                group = (label, one.group_id) if kind == "polygon" and one.group_id is not None else index
+                group = (label, shape.group_id) if kind == "polygon" and shape.group_id is not None else index
                 if group in shapes:
                     both = (*box, *shapes[group].box)
                     box = bounds(both[::2], both[1::2])
                     notes.add("polygon", "merged with another of the same label and group", place)
-                shapes[group] = Shape(label, box, bool(one.difficult))
-        pictures.append(Picture(key, int(found.image_width or 0), int(found.image_height or 0), [*shapes.values()]))
-    return named_truth(path, "LabelMe", pictures, notes)
+                shapes[group] = Shape(label, box, bool(shape.difficult))
+        images.append(ImageShapes(key, int(found.image_width or 0), int(found.image_height or 0), [*shapes.values()]))
+    return named_truth(path, "LabelMe", images, notes)
 
 
 def _box(shape: _Shape, kind: str, place: str, notes: Notes) -> Box | None:

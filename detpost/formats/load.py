@@ -1,51 +1,71 @@
-"""Detections and ground truth of any format, measured against the pictures where the format has no sizes."""
+"""Detections and ground truth of any format, measured against the images where the format has no sizes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from detpost.core.boxes import pixels_from_fractions
+from detpost.core.detections import Detections
 from detpost.core.joining import join_images, join_labels
-from detpost.errors import FormatError, ImageError, UsageError
+from detpost.core.labels import names_from_value
+from detpost.core.record import Record
+from detpost.core.suffixes import IMAGE_SUFFIXES
+from detpost.core.text import counted
+from detpost.core.walk import files_under
+from detpost.errors import FormatError, ImageError, UsageError, log
 from detpost.formats.coco import read_index
-from detpost.formats.recognise import lacks_sizes, read_results, read_truth, with_sizes
-from detpost.formats.truth import Annotated, Notes, Truth, files_under
-from detpost.media.images import IMAGE_SUFFIXES, image_size
-from detpost.runs.results import Results
+from detpost.formats.recognise import read_results, read_truth
+from detpost.formats.truth import Annotated, Notes, Truth
+from detpost.media.images import image_size
+from detpost.model.catalog import find_names
+from detpost.runs.results import Results, blank_record
+from detpost.settings import PathLike
+
+Names: TypeAlias = PathLike | Sequence[str] | None  # a file, the name of a shipped list, or the names
 
 
-def load_results(path: Path, *, images: Path | None = None, names: Sequence[str] | None = None) -> Results:
-    """`images` is the pictures' folder or a COCO annotation file."""
-    results = read_results(path, images=images, names=names)
-    if images is None or not images.is_dir() or not lacks_sizes(results):
-        return results
-    files = (Path(folder, name) for folder, _, found in os.walk(images) for name in found)
-    keys = [file.relative_to(images).as_posix() for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-
-    def size_of(key: str) -> tuple[int, int]:
-        try:
-            return image_size(images / key)
-        except ImageError as error:
-            raise FormatError(f"cannot tell the size of {images / key}: {error}") from error
-
-    return with_sizes(results, images, keys, size_of)
+def load_results(path: Path, *, images: Path | None = None, names: Names = None) -> Results:
+    """Read detections. `images` is the images' folder or a COCO annotation file."""
+    folder = _checked_folder(images)
+    results = read_results(path, None if folder else images)
+    results = replace(results, source_root=folder or results.source_root)
+    if images is not None and any(not record.width and record.error is None for record in results.records):
+        results = _with_sizes(results, images)
+    return results if names is None else _with_names(results, _class_names(names))
 
 
-def load_truth(path: Path, *, images: Path | None = None, names: Sequence[str] | None = None) -> Truth:
-    """`images` is the pictures' folder or a COCO annotation file. `names` serves only classes that have none."""
+def load_truth(path: Path, *, images: Path | None = None, names: Names = None) -> Truth:
+    """Read ground truth. `names` serves only classes that have none."""
+    folder, truth = _checked_folder(images), read_truth(path)
+    if names is not None:
+        truth = _named(truth, {class_id: name for class_id, name in _class_names(names).items() if name})
+    truth = replace(truth, image_root=folder or truth.image_root or _image_folder(truth))
+    source = images or truth.image_root
+    return _measured(truth, source) if source and truth.fractions else truth
+
+
+def _checked_folder(images: Path | None) -> Path | None:
     if images is not None and not images.exists():
         raise UsageError(f"--images: there is no folder or file {images}")
-    truth = read_truth(path, IMAGE_SUFFIXES)
-    if names is not None:
-        truth = _named(truth, {class_id: name for class_id, name in enumerate(names) if name})
-    root = images if images is not None and images.is_dir() else truth.image_root or _picture_folder(truth)
-    truth = replace(truth, image_root=root)
-    source = images or root
-    return _measured(truth, source) if source and truth.fractions else truth
+    return images if images is not None and images.is_dir() else None
+
+
+def _class_names(names: PathLike | Sequence[str]) -> dict[int, str]:
+    return dict(enumerate(find_names(names) if isinstance(names, str | os.PathLike) else names_from_value(names)))
+
+
+def _sizes_in(source: Path) -> tuple[list[str], Callable[[str], tuple[int, int]]]:
+    """Return the keys of a folder's or a COCO file's images, and a function that gives a key's size."""
+    if source.is_dir():
+        files = files_under(source, IMAGE_SUFFIXES, hidden_files=True)
+        return [file.relative_to(source).as_posix() for file in files], lambda key: image_size(source / key)
+    sizes = {image.key: image.size for image in read_index(source).images}
+    return list(sizes), sizes.__getitem__
 
 
 def _named(truth: Truth, names: dict[int, str]) -> Truth:
@@ -55,15 +75,15 @@ def _named(truth: Truth, names: dict[int, str]) -> Truth:
     if truth.has_ids or len(set(ids.values())) < len(truth.names):
         return truth
     table = np.array([ids[made_up] for made_up in range(len(ids))])
-    images = [replace(one, class_ids=table[one.class_ids]) for one in truth.images]
+    images = [replace(image, class_ids=table[image.class_ids]) for image in truth.images]
     return replace(truth, images=images, names={ids[old]: name for old, name in truth.names.items()}, has_ids=True)
 
 
-def _picture_folder(truth: Truth) -> Path | None:
-    """Look where each format's tools put the pictures; instances_val2017.json belongs to val2017."""
+def _image_folder(truth: Truth) -> Path | None:
+    """Look where each format's tools put the images; instances_val2017.json belongs to val2017."""
     here = truth.path.absolute() if truth.path.is_dir() else truth.path.absolute().parent
     split = truth.path.stem.rpartition("_")[2]
-    keys = [one.key for one in truth.images[:20]]
+    keys = [image.key for image in truth.images[:20]]
     folders = [here, *(base / name for base in (here, here.parent) for name in ("JPEGImages", "images", split, "data"))]
     for folder in (*folders, here / "images" / split, here.parent / "images" / split, here.parent):
         # A key may be too long for a file name, for which Path.is_file raises.
@@ -74,27 +94,78 @@ def _picture_folder(truth: Truth) -> Path | None:
 
 
 def _measured(truth: Truth, source: Path) -> Truth:
-    """Boxes become pixels only if every picture with objects has a size."""
-    notes, sizes = Notes(), {}
-    if source.is_dir():
-        keys = [file.relative_to(source).as_posix() for file in files_under(source, IMAGE_SUFFIXES)]
-    else:
-        sizes = {one.file_name or one.coco_url or str(one.id): one.size for one in read_index(source).images}
-        keys = list(sizes)
-    pictures = join_images([one.key for one in truth.images], keys)
+    """Add the images' sizes, and turn fractions into pixels if every image with objects has one."""
+    notes, (keys, size_of) = Notes(), _sizes_in(source)
+    paired = join_images([image.key for image in truth.images], keys)
     images: list[Annotated] = []
-    for one in truth.images:
-        key = pictures.get(one.key, one.key)
-        width, height = sizes.get(key, (0, 0))
-        if one.key in pictures and not sizes:
-            with suppress(ImageError):  # told below, as a picture without a size
-                width, height = image_size(source / key)
-        if not width and len(one.boxes):
-            notes.add("picture", f"missing or unreadable in {source}, and so without a size", one.key)
-        images.append(replace(one, key=key, width=width, height=height))
-    if any(len(one.boxes) and not one.width for one in images):
-        return replace(truth, images=images, notes=(*truth.notes, *notes.told()))
+    for image in truth.images:
+        key = paired.get(image.key, image.key)
+        width = height = 0
+        if image.key in paired:
+            with suppress(ImageError):  # told below, as an image without a size
+                width, height = size_of(key)
+        if not width and len(image.boxes):
+            notes.add("picture", f"missing or unreadable in {source}, and so without a size", image.key)
+        images.append(replace(image, key=key, width=width, height=height))
+    if any(len(image.boxes) and not image.width for image in images):
+        return replace(truth, images=images, notes=(*truth.notes, *notes.to_lines()))
     images = [
-        replace(one, boxes=pixels_from_fractions(one.boxes, np.array([one.width, one.height] * 2))) for one in images
+        replace(image, boxes=pixels_from_fractions(image.boxes, np.array([image.width, image.height] * 2)))
+        for image in images
     ]
     return replace(truth, images=images, fractions=False)
+
+
+def _with_sizes(results: Results, source: Path) -> Results:
+    """Give records without a size the key and size of their image, and turn fractions into pixels."""
+    keys, size_of = _sizes_in(source)
+    paired = join_images([record.title for record in results.records], keys)
+    records, unknown = [], []
+    for record in results.records:
+        if not record.width and record.error is None:
+            try:
+                width, height = size_of(paired[record.title]) if record.title in paired else (0, 0)
+            except ImageError as error:
+                raise FormatError(f"cannot tell the size of {source / paired[record.title]}: {error}") from error
+            if width:
+                found = record.detections
+                found = found.with_boxes(found.boxes * ([width, height] * 2)) if results.fractions else found
+                record = replace(
+                    blank_record(paired[record.title], width, height), detections=found, below=record.below
+                )
+            elif len(record.detections):
+                unknown.append(record.title)
+                if results.fractions:
+                    record = Record(record.image, error="its size is unknown, as --images lacks it", frame=record.frame)
+        records.append(record)
+    if unknown:
+        problem = f"{source} gives no size for {counted(len(unknown), 'image')} of {results.path}, such as {unknown[0]}"
+        if results.fractions and not any(record.width for record in records):
+            raise UsageError(f"--images: {problem}")
+        log.warning("%s", problem)
+    longest = max((max(record.width, record.height) for record in records), default=0) if results.fractions else 1
+    records.sort(key=lambda record: record.key)
+    return replace(results, records=records, fractions=False, box_step=results.box_step * max(longest, 1))
+
+
+def _with_names(results: Results, given: Mapping[int, str]) -> Results:
+    if results.names and results.has_ids:
+        return results
+    names = {class_id: name for class_id, name in given.items() if name}
+    ids = join_labels(results.names, names)
+    if missing := [name for class_id, name in results.names.items() if class_id not in ids]:
+        raise UsageError(f"--names does not have {missing[0]!r} exactly once, a class of {results.path}")
+    table = np.array([*(ids[made_up] for made_up in range(len(ids))), -1])  # -1 pads the further labels
+
+    def named(found: Detections) -> Detections:
+        return replace(found, names=names, top_classes=table[found.top_classes] if ids else found.top_classes)
+
+    records = [
+        replace(record, detections=named(record.detections), below=named(record.below)) for record in results.records
+    ]
+    highest = max((record.detections.top_classes.max(initial=-1) for record in records), default=-1)
+    if highest >= len(given):
+        log.warning(
+            "%s has class id %d, but --names ends at %d; is it the right list?", results.path, highest, len(given) - 1
+        )
+    return replace(results, records=records, names=names, has_ids=True)

@@ -1,29 +1,22 @@
 """Tell the format of results or ground truth by its content, and read it."""
 
-import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from detpost.core.detections import Detections
-from detpost.core.joining import join_images, join_labels
-from detpost.core.record import Record
-from detpost.core.text import counted
-from detpost.errors import FormatError, UsageError
+from detpost.core.text import decode_text, opened
+from detpost.core.walk import files_under
+from detpost.errors import FormatError
 from detpost.formats.coco import read_coco, read_coco_truth, read_index
 from detpost.formats.cvat import read_cvat
 from detpost.formats.darknet import read_darknet_json, read_darknet_text
 from detpost.formats.labelme import read_labelme
-from detpost.formats.truth import Notes, Truth, files_under
+from detpost.formats.truth import Notes, Truth
 from detpost.formats.voc import read_voc
 from detpost.formats.yolo import read_yolo, read_yolo_truth
-from detpost.formats.yolo_dataset import YAML_SUFFIXES, lists_pictures, settings_in
+from detpost.formats.yolo_dataset import YAML_SUFFIXES, lists_images, settings_in
 from detpost.runs.report import read_report
 from detpost.runs.results import Results, from_run
-from detpost.runs.rows import titled
 from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
@@ -31,21 +24,8 @@ _KNOWN = "a run folder, detections.jsonl, report.txt, COCO results, a folder of 
 _COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
 
 
-def read_results(path: Path, *, images: Path | None = None, names: Sequence[str] | None = None) -> Results:
-    """`images` is a COCO annotation file, or the pictures' folder, which only `jobs.results.load_results` measures."""
-    if images is not None and not images.exists():
-        raise UsageError(f"--images: there is no folder or file {images}")
-    annotations = images if images is not None and not images.is_dir() else None
-    results = _read(path, annotations)
-    if annotations is not None and lacks_sizes(results):
-        sizes = {one.file_name or one.coco_url or str(one.id): one.size for one in read_index(annotations).images}
-        results = with_sizes(results, annotations, sizes, sizes.__getitem__)
-    elif images is not None and annotations is None:
-        results = replace(results, source_root=images)
-    return results if names is None else _with_names(results, dict(enumerate(names)))
-
-
-def _read(path: Path, annotations: Path | None) -> Results:
+def read_results(path: Path, annotations: Path | None = None) -> Results:
+    """Read detections of any format. `annotations` is a COCO file that tells what COCO results lack."""
     if path.is_dir():
         is_run = (path / RECORDS).exists() or (path / HEADER).exists()
         return from_run(path, read_run(path)) if is_run else read_yolo(path)
@@ -71,78 +51,22 @@ def _read(path: Path, annotations: Path | None) -> Results:
 
 
 def head_of(path: Path) -> str:
-    """Only ASCII marks tell the formats apart, so dropping all else serves UTF-8 and UTF-16 alike."""
+    """Return the start of a file's text."""
     if not path.is_file():
         raise FormatError(f"{path} is no regular file" if path.exists() else f"there is no file or folder {path}")
-    try:
-        with path.open("rb") as file:
-            return file.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "").replace("\r", "\n").lstrip()
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from error
+    with opened(path) as file:
+        return next(decode_text(file, "replace", _HEAD_BYTES), "").replace("\r", "\n").lstrip()
 
 
-def lacks_sizes(results: Results) -> bool:
-    return any(not record.width and record.error is None for record in results.records)
-
-
-def with_sizes(
-    results: Results, source: Path, keys: Iterable[str], size_of: Callable[[str], tuple[int, int]]
-) -> Results:
-    """Give records without a size the key and size of their picture among `keys`, and turn fractions into pixels."""
-    pictures = join_images([record.title for record in results.records], keys)
-    records, unknown = [], []
-    for record in results.records:
-        if not record.width and record.error is None:
-            width, height = size_of(pictures[record.title]) if record.title in pictures else (0, 0)
-            if width:
-                found = record.detections
-                found = found.with_boxes(found.boxes * ([width, height] * 2)) if results.fractions else found
-                record = replace(titled(pictures[record.title], width, height), detections=found, below=record.below)
-            elif len(record.detections):
-                unknown.append(record.title)
-                if results.fractions:
-                    record = Record(record.image, error="its size is unknown, as --images lacks it", frame=record.frame)
-        records.append(record)
-    if unknown:
-        problem = f"{source} gives no size for {counted(len(unknown), 'image')} of {results.path}, such as {unknown[0]}"
-        if results.fractions and not any(record.width for record in records):
-            raise UsageError(f"--images: {problem}")
-        logging.getLogger("detpost").warning("%s", problem)
-    longest = max((max(one.width, one.height) for one in records), default=0) if results.fractions else 1
-    records.sort(key=lambda record: record.key)
-    return replace(results, records=records, fractions=False, box_step=results.box_step * max(longest, 1))
-
-
-def _with_names(results: Results, given: Mapping[int, str]) -> Results:
-    if results.names and results.has_ids:
-        return results
-    names = {class_id: name for class_id, name in given.items() if name}
-    ids = join_labels(results.names, names)
-    if missing := [name for class_id, name in results.names.items() if class_id not in ids]:
-        raise UsageError(f"--names does not have {missing[0]!r} exactly once, a class of {results.path}")
-    table = np.array([*(ids[made_up] for made_up in range(len(ids))), -1])  # -1 pads the further labels
-
-    def named(found: Detections) -> Detections:
-        return replace(found, names=names, top_classes=table[found.top_classes] if ids else found.top_classes)
-
-    records = [replace(one, detections=named(one.detections), below=named(one.below)) for one in results.records]
-    highest = max((one.detections.top_classes.max(initial=-1) for one in records), default=-1)
-    if highest >= len(given):
-        logging.getLogger("detpost").warning(
-            "%s has class id %d, but --names ends at %d; is it the right list?", results.path, highest, len(given) - 1
-        )
-    return replace(results, records=records, names=names, has_ids=True)
-
-
-def read_truth(path: Path, picture_suffixes: Collection[str]) -> Truth:
-    """YOLO's boxes stay fractions here; `jobs.results.load_truth` measures the pictures."""
+def read_truth(path: Path) -> Truth:
+    """Read ground truth of any format. YOLO's boxes stay fractions."""
     if path.is_dir():
-        return _from_folder(path, picture_suffixes)
+        return _from_folder(path)
     head = head_of(path)
     if kind := _kind(head) or (_COCO if head.startswith("{") and path.suffix.lower() not in YAML_SUFFIXES else None):
         return _read_truth_files(kind, path, [path])
-    if path.suffix.lower() in (*YAML_SUFFIXES, ".data") or lists_pictures(path):
-        return read_yolo_truth(path, picture_suffixes)
+    if path.suffix.lower() in (*YAML_SUFFIXES, ".data") or lists_images(path):
+        return read_yolo_truth(path)
     if head.startswith("["):
         raise FormatError(f'{path} is a JSON list, as detections are; COCO truth has "images" and "annotations"')
     if re.match(r"\d+(\s+[-.\de]+){4}", head):
@@ -163,9 +87,9 @@ def _kind(head: str) -> str | None:
     return None
 
 
-def _from_folder(path: Path, picture_suffixes: Collection[str]) -> Truth:
+def _from_folder(path: Path) -> Truth:
     if settings_in(path):
-        return read_yolo_truth(path, picture_suffixes)
+        return read_yolo_truth(path)
     kinds: dict[str, list[Path]] = {}
     notes = Notes()
     for file in files_under(path, (".xml", ".json")):
@@ -174,13 +98,13 @@ def _from_folder(path: Path, picture_suffixes: Collection[str]) -> Truth:
         else:
             notes.add("file", "in no known format, left out", file)
     if not kinds:
-        return read_yolo_truth(path, picture_suffixes)
+        return read_yolo_truth(path)
     (kind, files), *others = kinds.items()
     if others or (kind in (_COCO, _CVAT) and len(files) > 1):
-        shown = [f"{one} ({form})" for form, some in kinds.items() for one in some[: 1 if others else 5]]
+        shown = [f"{example} ({form})" for form, some in kinds.items() for example in some[: 1 if others else 5]]
         raise FormatError(f"{path} holds several sets of labels, such as {', '.join(shown)}; name the one to use")
     truth = _read_truth_files(kind, path, files)
-    return replace(truth, notes=(*truth.notes, *notes.told()))
+    return replace(truth, notes=(*truth.notes, *notes.to_lines()))
 
 
 def _read_truth_files(kind: str, path: Path, files: list[Path]) -> Truth:

@@ -1,4 +1,4 @@
-"""Pascal VOC's XML, written and read: one file a picture."""
+"""Pascal VOC's XML, written and read: one file an image."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from detpost.core.detections import printed_boxes
 from detpost.core.record import Record
 from detpost.core.text import escape
 from detpost.errors import FormatError
-from detpost.formats.truth import Notes, Picture, Shape, Truth, bounds, key_for, named_truth, number
+from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, key_for, named_truth, parse_number
 from detpost.formats.xml import FLAGS, checked_label, parse_side, parse_xml, place_of
 
 ANNOTATIONS = "Annotations"
@@ -47,7 +47,7 @@ def _add(parent: Element, **children: object) -> None:
 
 
 def read_voc(path: Path, files: Sequence[Path]) -> Truth:
-    notes, pictures = Notes(), []
+    notes, images = Notes(), []
     for file in files:
         root = parse_xml(file, MAX_VOC_BYTES, "annotation")
         relative = Path(file.name) if file == path else file.relative_to(path)
@@ -56,15 +56,19 @@ def read_voc(path: Path, files: Sequence[Path]) -> Truth:
             parse_side(root.findtext(f"size/{side}"), f"<{side}>", str(file)) for side in ("width", "height")
         )
         objects = [*root.findall("object"), *root.findall("objects/object")]
-        pictures.append(Picture(key, width, height, [_voc_shape(one, place_of(file, one), notes) for one in objects]))
-    return named_truth(path, "Pascal VOC", pictures, notes)
+        images.append(
+            ImageShapes(
+                key, width, height, [_voc_shape(element, place_of(file, element), notes) for element in objects]
+            )
+        )
+    return named_truth(path, "Pascal VOC", images, notes)
 
 
 def _voc_shape(element: Element, place: str, notes: Notes) -> Shape:
     if (box := element.find("bndbox")) is None:
         found = "is rotated (<robndbox>)" if element.find("robndbox") is not None else "has no <bndbox>"
         raise FormatError(f"{place}: this object {found}; only upright boxes can be scored")
-    x1, y1, x2, y2 = (number(box.findtext(tag), f"<{tag}>", place) for tag in ("xmin", "ymin", "xmax", "ymax"))
+    x1, y1, x2, y2 = (parse_number(box.findtext(tag), f"<{tag}>", place) for tag in ("xmin", "ymin", "xmax", "ymax"))
     if x1 > x2 or y1 > y2:
         notes.add("object", "with swapped corners, put in order", place)
     if (flag := element.findtext("difficult", "").strip().lower()) not in FLAGS:

@@ -9,7 +9,7 @@ from defusedxml.ElementTree import DefusedXMLParser
 
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.truth import number
+from detpost.formats.truth import parse_number
 
 MAX_DEPTH = 32
 _LINE = " line"  # no attribute of a file can have this name
@@ -77,4 +77,4 @@ def checked_label(text: str | None, place: str) -> str:
 
 
 def parse_side(text: str | None, name: str, place: str) -> int:
-    return int(number(text, name, place)) if text and text.strip() else 0
+    return int(parse_number(text, name, place)) if text and text.strip() else 0

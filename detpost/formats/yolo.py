@@ -1,18 +1,20 @@
-"""YOLO's text labels, written and read: a class id, and a box's centre and size as fractions of the picture."""
+"""YOLO's text labels, written and read: a class id, and a box's centre and size as fractions of the image."""
 
-import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import yaml
 
+from detpost.core.boxes import corners_from_cxcywh
 from detpost.core.detections import Floats, Ints
+from detpost.core.documents import MAX_ID
 from detpost.core.labels import MAX_CLASSES
 from detpost.core.record import Record
+from detpost.core.suffixes import is_image
 from detpost.core.text import escape, read_text
-from detpost.errors import FormatError
+from detpost.errors import FormatError, log
 from detpost.formats.truth import Annotated, Notes, Truth
 from detpost.formats.yolo_dataset import (
     LABELS,
@@ -21,13 +23,11 @@ from detpost.formats.yolo_dataset import (
     label_files,
     names_beside,
 )
-from detpost.runs.results import Results
-from detpost.runs.rows import MAX_ID, filled, from_centres, step_of
+from detpost.runs.results import Results, fill_records, step_of
 
 _REACH = 2  # a fraction further from 0 is a pixel count
 _MOST_TO_JUDGE = 1000
 _KEEP = 'write "class x y width height [score]", with the centre and size as fractions'
-_log = logging.getLogger("detpost")
 
 
 def label_text(record: Record, scores: bool = False) -> str:
@@ -36,7 +36,7 @@ def label_text(record: Record, scores: bool = False) -> str:
         return ""
     if not (record.width and record.height):
         raise FormatError(f'{record.title} has no "width" and "height", which YOLO labels are fractions of')
-    # Trainers discard a whole picture for one value outside 0..1.
+    # Trainers discard a whole image for one value outside 0..1.
     corners = np.clip(found.boxes / ([record.width, record.height] * 2), 0, 1)
     cxcywh = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
     return "".join(
@@ -56,7 +56,7 @@ def data_text(names: Mapping[int, str]) -> str:
 
 
 def _by_position(names: Mapping[int, str]) -> list[str]:
-    """Readers skip blank lines, which would shift every later class, so a gap is named by its id."""
+    """List names by id. A gap is named by its id, since readers skip blank lines."""
     count = max(names, default=-1) + 1
     if count > MAX_CLASSES:
         raise FormatError(f"class id {count - 1:,} is too high for a names file, which holds {MAX_CLASSES:,} at most")
@@ -70,17 +70,17 @@ def read_yolo(path: Path) -> Results:
     table, owners = read_table(path, files)
     has_scores = table.shape[1] == 6
     if has_scores and len(table) and (table[:, 5] == 1).all():
-        _log.warning("%s: the last column is always 1, which may be a track id; read without scores", path)
+        log.warning("%s: the last column is always 1, which may be a track id; read without scores", path)
         has_scores = False
     scores = table[:, 5] if has_scores else np.ones(len(table))
-    boxes, names = from_centres(table[:, 1:5]), names_beside(path)
+    boxes, names = corners_from_cxcywh(table[:, 1:5]), names_beside(path)
     # An edge is a rounded centre plus half a rounded size.
     box_step = 1.5 * step_of(table[:, 1:5], (1e-3, 1e-4, 1e-5), 1e-6)
     blanks = [Record(_key(file.relative_to(path))) for file in files]
     return Results(
         path,
         "YOLO text files",
-        filled(blanks, owners, boxes, scores, table[:, 0].astype(int), names),
+        fill_records(blanks, owners, boxes, scores, table[:, 0].astype(int), names),
         names,
         has_scores=has_scores,
         box_step=box_step,
@@ -89,7 +89,6 @@ def read_yolo(path: Path) -> Results:
         clipped=not _outside(table[:, 1:5], box_step).any(),
         lists_empty=False,
         flat_labels=True,
-        further_are_detections=True,
     )
 
 
@@ -121,7 +120,7 @@ def read_table(path: Path, files: Sequence[Path | None], keypoints: bool = False
 
 
 def _refuse_further_columns(place: str, lines: list[list[float]]) -> None:
-    """Track ids and keypoints may all be fractions, and would then pass as a polygon's points."""
+    """Refuse track ids and keypoints, which would pass as a polygon's points."""
     if all(line[-1] == 1 and len(line) % 2 == 0 for line in lines):
         raise FormatError(f"{place}: the last column looks like a track id; {_KEEP}")
     # Every pose has the same number of points, give or take a track id.
@@ -130,7 +129,7 @@ def _refuse_further_columns(place: str, lines: list[list[float]]) -> None:
 
 
 def _is_pose(values: list[float]) -> bool:
-    """Tell whether the first four values are a box in the picture that holds most of the further points."""
+    """Tell whether the first four values are a box in the image that holds most of the further points."""
     x, y, width, height, *rest = values
     if len(rest) in (4, 5, 6, 7) and abs(x + rest[0] - width - rest[2]) + abs(y + rest[1] - height - rest[3]) < 1e-3:
         return False  # the corners of a rectangle, upright or not
@@ -171,17 +170,17 @@ def _row(words: list[str]) -> list[float]:
 
 
 def _outside(cxcywh: Floats, slack: float) -> np.ndarray:
-    return np.asarray((np.abs(from_centres(cxcywh) - 0.5) > 0.5 + slack).any(1))
+    return np.asarray((np.abs(corners_from_cxcywh(cxcywh) - 0.5) > 0.5 + slack).any(1))
 
 
 def _score_is_second(path: Path, table: Floats) -> bool:
-    """Read in the wrong order, many boxes leave the picture."""
+    """Read in the wrong order, many boxes leave the image."""
     usual, other = (int(_outside(table[:, first : first + 4], 0.02).sum()) for first in (1, 2))
     if usual and (4 * usual >= len(table) or 20 * other <= usual):
         if usual >= 3 and 20 * other <= usual and 4 * usual >= len(table):
-            _log.warning('%s: read as "class score x y width height", since only then do the boxes fit', path)
+            log.warning('%s: read as "class score x y width height", since only then do the boxes fit', path)
             return True
-        _log.warning('%s: boxes leave the picture; are the columns "class x y width height score"?', path)
+        log.warning('%s: boxes leave the picture; are the columns "class x y width height score"?', path)
     return False
 
 
@@ -189,32 +188,32 @@ def _key(file: Path) -> str:
     return "/".join(part for part in (*file.parts[:-1], file.stem) if part != LABELS) or file.stem
 
 
-def read_yolo_truth(path: Path, suffixes: Collection[str]) -> Truth:
+def read_yolo_truth(path: Path) -> Truth:
     notes = Notes()
-    layout = find_layout(path, suffixes, notes)
+    layout = find_layout(path, notes)
     if not any(layout.labels.values()):
         raise FormatError(f"{path} leads to no labels in COCO JSON, YOLO, Pascal VOC, CVAT XML or LabelMe")
-    pictures = sorted(layout.labels)
-    files = [layout.labels[picture] for picture in pictures]
+    paths = sorted(layout.labels)
+    files = [layout.labels[image_path] for image_path in paths]
     table, owners = read_table(path, files, layout.keypoints)
     if table.shape[1] == 6 and len(table):
         notes.add("label folder", "with scores, which ground truth does not have; every line counts", path)
     names = {class_id: name for class_id, name in layout.names.items() if name not in ("", str(class_id))}
-    class_ids, boxes = table[:, 0].astype(int), from_centres(table[:, 1:5])
+    class_ids, boxes = table[:, 0].astype(int), corners_from_cxcywh(table[:, 1:5])
     for class_id in np.setdiff1d(class_ids, list(names)).tolist() if names else ():
         notes.add("class id", "without a name", f"{path}, id {class_id}")
-    root = Path(os.path.commonpath([picture.parent for picture in pictures]))
-    ends = np.searchsorted(owners, np.arange(len(pictures) + 1)).tolist()
+    root = Path(os.path.commonpath([image_path.parent for image_path in paths]))
+    ends = np.searchsorted(owners, np.arange(len(paths) + 1)).tolist()
     images = []
-    for picture, file, start, end in zip(pictures, files, ends, ends[1:], strict=False):
-        key = picture.relative_to(root).as_posix()
-        key = key[:-4] if picture.suffix.lower() == ".txt" else key
+    for image_path, file, start, end in zip(paths, files, ends, ends[1:], strict=False):
+        key = image_path.relative_to(root).as_posix()
+        key = key[:-4] if image_path.suffix.lower() == ".txt" else key
         if file is None:
             notes.add("picture", "without a label file, taken to hold no objects", key)
         no, areas = np.zeros(end - start, bool), np.full(end - start, np.nan)
         images.append(Annotated(key, 0, 0, boxes[start:end], class_ids[start:end], no, no, areas))
     # A listed name may be too long for a file, for which Path.is_file raises.
-    has_pictures = any(one.suffix.lower() in suffixes and os.path.isfile(one) for one in pictures)  # noqa: PTH113
+    has_images = any(is_image(image.name) and os.path.isfile(image) for image in paths)  # noqa: PTH113
     return Truth(
         path,
         "YOLO text files",
@@ -222,6 +221,6 @@ def read_yolo_truth(path: Path, suffixes: Collection[str]) -> Truth:
         names,
         fractions=True,
         lists_empty=layout.complete,
-        image_root=root if has_pictures else None,
-        notes=notes.told(),
+        image_root=root if has_images else None,
+        notes=notes.to_lines(),
     )

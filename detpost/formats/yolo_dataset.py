@@ -1,4 +1,4 @@
-"""Finding the label files and pictures of a YOLO data set."""
+"""Finding the label files and images of a YOLO data set."""
 
 
 # os.path answers False for a name too long to exist, where Path raises.
@@ -13,12 +13,14 @@ from typing import Any
 
 import yaml
 
+from detpost.core.documents import checked_yaml
 from detpost.core.joining import join_images
 from detpost.core.labels import read_names
-from detpost.core.names_files import check_yaml
+from detpost.core.suffixes import IMAGE_SUFFIXES
 from detpost.core.text import read_text
+from detpost.core.walk import files_under
 from detpost.errors import FormatError
-from detpost.formats.truth import Notes, files_under
+from detpost.formats.truth import Notes
 
 MAX_SETTINGS_BYTES = 2**20
 _LONGEST_PATH = 4096
@@ -32,28 +34,28 @@ _LISTS = re.compile(r"(train|val|valid|test)[0-9]*\.txt", re.I)
 
 @dataclass(frozen=True)
 class Layout:
-    labels: dict[Path, Path | None]  # by picture, which need not exist; a label file stands in for an unknown one
+    labels: dict[Path, Path | None]  # by image, which need not exist; a label file stands in for an unknown one
     names: dict[int, str]
-    complete: bool  # pictures without objects are listed too
+    complete: bool  # images without objects are listed too
     keypoints: bool = False
 
 
-def find_layout(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
+def find_layout(path: Path, notes: Notes) -> Layout:
     if path.is_dir():
         if settings := settings_in(path):
-            return find_layout(settings, suffixes, notes)
+            return find_layout(settings, notes)
         nested = not any(path.glob("*.txt")) and path.name != "labels" and "images" in path.absolute().parts[-2:]
-        labels, complete = _folder(path, suffixes, _labels_of(path) if nested else path, notes)
+        labels, complete = _folder(path, _labels_of(path) if nested else path, notes)
         return Layout(labels, names_beside(path), complete)
     if path.suffix.lower() in YAML_SUFFIXES:
-        return _from_yaml(path, suffixes, notes)
+        return _from_yaml(path, notes)
     if path.suffix.lower() == ".data":
         return _from_darknet(path, notes)
     return Layout(_listed(path, path.parent, notes), names_beside(path.parent), True)
 
 
 def settings_in(folder: Path) -> Path | None:
-    """Find the file that says which of a folder's pictures are for validation."""
+    """Find the file that says which of a folder's images are for validation."""
     for pattern, keys in (("data.y*ml", "val|valid"), ("dataset.y*ml", "val|valid"), ("*.data", "valid|train")):
         for file in sorted(folder.glob(pattern)):
             if file.is_file() and re.search(rf"^[ \t]*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES), re.M):
@@ -61,13 +63,13 @@ def settings_in(folder: Path) -> Path | None:
     return None
 
 
-def _whole(path: Path) -> Path:
-    """Links stay as they are: a linked picture's labels lie beside the link."""
+def _absolute(path: Path) -> Path:
+    """Make a path absolute, but keep links: a linked image's labels lie beside the link."""
     return Path(os.path.normpath(path.absolute()))
 
 
 def _swapped(path: Path, old: Collection[str], new: str) -> Path:
-    parts = list(_whole(path).parts)
+    parts = list(_absolute(path).parts)
     if places := [place for place, part in enumerate(parts) if part in old]:
         parts[places[-1]] = new
     return Path(*parts)
@@ -78,25 +80,23 @@ def _labels_of(path: Path) -> Path:
     return swapped if os.path.isdir(swapped) else path
 
 
-def _folder(
-    pictures: Path, suffixes: Collection[str], labels: Path, notes: Notes
-) -> tuple[dict[Path, Path | None], bool]:
-    files = [_whole(file) for file in label_files(labels)]
-    if pictures == labels:
+def _folder(images: Path, labels: Path, notes: Notes) -> tuple[dict[Path, Path | None], bool]:
+    files = [_absolute(file) for file in label_files(labels)]
+    if images == labels:
         labels = labels / "labels" if (labels / "labels").is_dir() else labels
         twin = _swapped(labels, ("labels",), "images")
-        pictures = twin if twin.is_dir() and not files_under(labels, suffixes) else labels
-    found = files_under(_whole(pictures), suffixes) if os.path.isdir(pictures) else []
+        images = twin if twin.is_dir() and not files_under(labels, IMAGE_SUFFIXES) else labels
+    found = files_under(_absolute(images), IMAGE_SUFFIXES) if os.path.isdir(images) else []
     known = set(files)
     paired: dict[Path, Path | None] = {}
-    for picture in found:
-        choices = _swapped(picture, ("images", "JPEGImages"), "labels"), picture
-        paired[picture] = next((file for one in choices if (file := one.with_suffix(".txt")) in known), None)
+    for image in found:
+        choices = _swapped(image, ("images", "JPEGImages"), "labels"), image
+        paired[image] = next((file for choice in choices if (file := choice.with_suffix(".txt")) in known), None)
     spare = sorted(known - set(paired.values()))
-    free = [str(picture) for picture, file in paired.items() if file is None]
-    for file_name, picture_name in join_images(map(str, spare), free).items():
-        paired[Path(picture_name)] = Path(file_name)
-    if not (complete := any(paired.values())):  # then those pictures are something else, such as a trainer's plots
+    free = [str(image) for image, file in paired.items() if file is None]
+    for file_name, image_name in join_images(map(str, spare), free).items():
+        paired[Path(image_name)] = Path(file_name)
+    if not (complete := any(paired.values())):  # then those images are something else, such as a trainer's plots
         paired = {}
     for file in sorted(known - set(paired.values())):
         paired[_swapped(file, ("labels",), "images") if complete else file] = file
@@ -106,26 +106,28 @@ def _folder(
 
 
 def _tails(text: str, *bases: Path) -> Iterator[Path]:
-    """A path in a data set was written on another machine, or for another working folder."""
+    """Yield each tail of a path under each base, as it may come from another machine."""
     path = Path(text.strip()[:_LONGEST_PATH].replace("\\", "/"))
     for start in range(max(len(path.parts), 1)):
         for base in bases:
-            yield _whole(base.joinpath(*path.parts[start:]))
+            yield _absolute(base.joinpath(*path.parts[start:]))
 
 
 def _listed(path: Path, base: Path, notes: Notes) -> dict[Path, Path | None]:
     labels: dict[Path, Path | None] = {}
     for line in filter(str.strip, read_text(path, MAX_FILE_BYTES).split("\n")):
-        choices = [one for one in _tails(line, path.parent, base) if one.name]
-        for picture in choices:
+        choices = [choice for choice in _tails(line, path.parent, base) if choice.name]
+        for image in choices:
             files = (
-                one.with_suffix(".txt") for one in (_swapped(picture, ("images", "JPEGImages"), "labels"), picture)
+                choice.with_suffix(".txt") for choice in (_swapped(image, ("images", "JPEGImages"), "labels"), image)
             )
-            if (file := next(filter(os.path.isfile, files), None)) or os.path.isfile(picture):
-                labels[picture] = file
+            if (file := next(filter(os.path.isfile, files), None)) or os.path.isfile(image):
+                labels[image] = file
                 break
         else:
-            roots = [one for one in choices if os.path.isdir(one.parent) or os.path.isdir(_labels_of(one.parent))]
+            roots = [
+                choice for choice in choices if os.path.isdir(choice.parent) or os.path.isdir(_labels_of(choice.parent))
+            ]
             labels |= dict.fromkeys(roots[:1])
             if not roots:
                 notes.add("listed picture", "in a folder that is not there, left out", f"{path}, {line[:200]}")
@@ -150,21 +152,16 @@ def _from_darknet(path: Path, notes: Notes) -> Layout:
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_SETTINGS_BYTES)
-    try:
-        check_yaml(text, path)
+    with checked_yaml(text := read_text(path, MAX_SETTINGS_BYTES), path):
         document = yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "a control character")
-        raise FormatError(f"{path}, line {mark.line + 1 if mark else 1}: this is not valid YAML ({problem})") from error
     return document if isinstance(document, dict) else {}
 
 
-def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
+def _from_yaml(path: Path, notes: Notes) -> Layout:
     settings = _settings(path)
     split: Any = settings.get("val") or settings.get("valid")
     entries, root = split if isinstance(split, list) else [split], settings.get("path") or "."
-    if not all(isinstance(one, str) for one in (*entries, root)):
+    if not all(isinstance(value, str) for value in (*entries, root)):
         raise FormatError(f'{path}: expected "val:" with a folder or a list file; or name the labels\' folder itself')
     here = path.absolute().parent
     bases = [*filter(os.path.isdir, _tails(root, here, here.parent, here.parent / "datasets")), here]
@@ -173,43 +170,38 @@ def _from_yaml(path: Path, suffixes: Collection[str], notes: Notes) -> Layout:
     for entry in entries:
         # Roboflow writes ../valid/images for a folder that lies beside the file.
         inside = re.sub(r"^(\.\.[/\\])+", "", entry)
-        near = [_whole(base / one.replace("\\", "/")) for base in bases for one in (inside, entry)]
+        near = [_absolute(base / spelling.replace("\\", "/")) for base in bases for spelling in (inside, entry)]
         # One last name alone, such as "images", could be any split.
-        moved = [one for one in _tails(entry, here) if one.parent != here or one.suffix]
-        source = next((one for one in (*near, *moved) if os.path.exists(one) or os.path.isdir(_labels_of(one))), None)
+        moved = [choice for choice in _tails(entry, here) if choice.parent != here or choice.suffix]
+        source = next(
+            (choice for choice in (*near, *moved) if os.path.exists(choice) or os.path.isdir(_labels_of(choice))), None
+        )
         if source is None:
             raise FormatError(f"{path}: val is {entry}, but there is no {near[0]}; correct it or name the folder")
         found, whole = (
             (_listed(source, bases[0], notes), True)
             if os.path.isfile(source)
-            else _folder(source, suffixes, _labels_of(source), notes)
+            else _folder(source, _labels_of(source), notes)
         )
         labels, complete = labels | found, complete and whole
     names = dict(enumerate(read_names(path))) if settings.get("names") else {}
     return Layout(labels, names, complete, "kpt_shape" in settings)
 
 
-def lists_pictures(path: Path) -> bool:
+def lists_images(path: Path) -> bool:
     return path.suffix.lower() == ".txt" and bool(re.search(r"\.[A-Za-z]{3,4}\s*$", read_text(path, MAX_FILE_BYTES)))
 
 
 def label_files(path: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise FormatError(f"cannot read {error.filename}: {error.strerror}") from error
-
-    files = []
     start = path / LABELS if (path / LABELS).is_dir() else path
-    for folder, folders, names in os.walk(start, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        texts = (name for name in names if name.lower().endswith(".txt") and not name.startswith("._"))
-        files += [Path(folder, name) for name in texts if not _is_about_the_set(folder, name)]
-    return sorted([file for file in files if LABELS in file.relative_to(path).parts] or files)
+    files = [file for file in files_under(start, (".txt",), hidden_files=True) if not _is_about_the_set(file)]
+    return [file for file in files if LABELS in file.relative_to(path).parts] or files
 
 
-def _is_about_the_set(folder: str, name: str) -> bool:
-    if _LISTS.fullmatch(name):  # a list of pictures, unless a picture is called test.jpg
-        return re.search("[A-Za-z]{3}", read_text(Path(folder, name), MAX_FILE_BYTES)[:4096]) is not None
-    return _NO_LABELS.fullmatch(name) is not None
+def _is_about_the_set(file: Path) -> bool:
+    if _LISTS.fullmatch(file.name):  # a list of images, unless an image is called test.jpg
+        return re.search("[A-Za-z]{3}", read_text(file, MAX_FILE_BYTES)[:4096]) is not None
+    return _NO_LABELS.fullmatch(file.name) is not None
 
 
 def names_beside(path: Path) -> dict[int, str]:

@@ -73,7 +73,7 @@ class Gpu(GpuResource):
 
     @on_own_gpu
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike, ahead: bool = False) -> Array:
-        """`ahead`: for `upload_ahead`. CuPy recycles by stream, so queued work cannot still be using that memory."""
+        """Allocate. `ahead` is for `upload_ahead`: CuPy recycles by stream, so no queued work uses that memory."""
         with self._using(self._copy_stream if ahead else self._stream):
             return self._cupy.empty(shape, dtype)
 

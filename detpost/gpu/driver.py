@@ -16,17 +16,17 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 @dataclass(frozen=True)
-class CardFacts:
+class GpuFacts:
     name: str
     capability: tuple[int, int]
     total_bytes: int
-    free_bytes: int | None  # None for a card that is too full or too busy to be asked
+    free_bytes: int | None  # None for a GPU that is too full or too busy to be asked
 
 
 @dataclass(frozen=True)
 class Driver:
     cuda: tuple[int, int]  # the newest CUDA that it can run
-    cards: tuple[CardFacts, ...] = ()
+    gpus: tuple[GpuFacts, ...] = ()
     error: str | None = None
 
 
@@ -75,19 +75,19 @@ def ask_driver() -> Driver | None:
     try:
         _call(library, "cuInit", 0)
         count = _number(library, "cuDeviceGetCount")
-        return Driver(cuda, tuple(_card(library, index) for index in range(count)))
+        return Driver(cuda, tuple(_gpu(library, index) for index in range(count)))
     except DeviceError as error:
         return Driver(cuda, error=str(error))
 
 
-def _card(library: Any, index: int) -> CardFacts:
+def _gpu(library: Any, index: int) -> GpuFacts:
     device = _number(library, "cuDeviceGet", index)
     name, total = ctypes.create_string_buffer(256), ctypes.c_size_t()
     _call(library, "cuDeviceGetName", name, len(name), device)
     _call(library, "cuDeviceTotalMem_v2", ctypes.pointer(total), device)
     major = _number(library, "cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
     minor = _number(library, "cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
-    return CardFacts(name.value.decode(errors="replace"), (major, minor), total.value, _free_bytes(library, device))
+    return GpuFacts(name.value.decode(errors="replace"), (major, minor), total.value, _free_bytes(library, device))
 
 
 def _free_bytes(library: Any, device: int) -> int | None:

@@ -26,7 +26,7 @@ class GpuResource:
             return
         # Not the pool: the garbage collector may have stopped this thread inside one of the pool's locks.
         with suppress(RuntimeError):
-            thread = threading.Thread(target=_discard, args=(index, vars(self)))
+            thread = threading.Thread(target=_disgpu, args=(index, vars(self)))
             thread.start()
             thread.join()
 
@@ -78,7 +78,7 @@ def on_own_gpu(
     return moved
 
 
-def _discard(index: int, attributes: dict[str, Any]) -> None:
+def _disgpu(index: int, attributes: dict[str, Any]) -> None:
     _adopt(index)
     attributes.clear()
 

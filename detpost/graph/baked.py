@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from detpost.core import cache
 from detpost.graph.scan import GraphFile
@@ -45,10 +44,13 @@ def _read(path: Path) -> Baked:
     import onnx
     from google.protobuf.message import DecodeError
 
+    from detpost.graph.shapes import nested, subgraphs
+
     try:
-        graphs = list(_graphs(onnx.load(path, format="protobuf", load_external_data=False).graph))
+        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
     except DecodeError:  # ONNX Runtime's own format
         return Baked(nms=True)
+    graphs = [graph, *(inner for node in nested(graph.node) for inner in subgraphs(node))]
     nodes = [node for graph in graphs for node in graph.node]
     makers = {name: node for node in nodes for name in node.output}
     tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
@@ -72,11 +74,3 @@ def _read(path: Path) -> Baked:
         compared = (number(node.input[1]) for node in reversed(nodes) if node.op_type == "Greater")
         conf = next((value for value in compared if value is not None and 0 < value < 1), None)
     return Baked(True, conf, iou)
-
-
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)

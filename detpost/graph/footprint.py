@@ -1,12 +1,12 @@
 """How much memory a model wants for given input shapes, worked out from its graph without running it."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from detpost.core.cache import recall, remember
+from detpost.errors import log
 
 _VERSION = 1  # Raise it when the figures change, so that cached ones are dropped.
 
@@ -32,7 +32,7 @@ def footprint(path: Path, sha256: str, input_shapes: Mapping[str, tuple[int, ...
     try:
         found = _estimate(path, shapes)
     except Exception as error:  # ONNX Runtime loads files that `onnx` cannot, and an estimate must not stop a run.
-        logging.getLogger("detpost").debug("cannot size %s: %s", path, error)
+        log.debug("cannot size %s: %s", path, error)
         return Footprint(Path(path).stat().st_size, 0, 0, complete=False)
     remember("footprint", key, astuple(found))
     return found

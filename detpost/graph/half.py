@@ -1,48 +1,40 @@
 """The float16 copy of a model that --half runs, made once and cached."""
 
 import hashlib
-import logging
-from contextlib import suppress
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from detpost.core.cache import recall, remember
-from detpost.core.files import cache_folder, sha256_of, write_atomically
+from detpost.core.files import cache_folder, write_atomically
 from detpost.core.ort import onnxruntime
-from detpost.errors import DetpostError, ModelError, UsageError
+from detpost.errors import DetpostError, ModelError, UsageError, log
+from detpost.graph.scan import GraphFile
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 _VERSION = 1  # Raise it when the conversion changes, so that cached copies are made again.
-_log = logging.getLogger("detpost")
 
 
-def half_path(path: Path, sha256: str) -> Path:
+def half_path(path: Path, file: GraphFile) -> Path:
     """Return a model with the same inputs, outputs and metadata, whose network runs in float16."""
-    key = [_VERSION, sha256]
-    result = None
-    with suppress(TypeError, KeyError, OSError):
-        facts = recall("half", key)
-        result = path if facts["already"] else _copy_path(path, sha256, facts["data_files"])
-    if result is None or not result.is_file():
-        try:
-            content, data_files = _convert(path)
-        except DetpostError:
-            raise
-        except Exception as error:  # Neither `onnx` nor ONNX Runtime has a base class for its errors.
-            raise ModelError(f"{path} cannot be converted to float16 ({error}); leave --half out") from error
-        result = path if content is None else _store(_copy_path(path, sha256, data_files), content)
-        remember("half", key, {"already": content is None, "data_files": data_files})
-    if result == path:
-        _log.warning("%s is float16 already, so --half changes nothing", path.name)
-    return result
-
-
-def _copy_path(path: Path, sha256: str, data_files: list[str]) -> Path:
     # Retraining can change the weights beside a graph file and leave that file as it was.
-    parts = [str(_VERSION), sha256, *(sha256_of(path.parent / name) for name in data_files)]
-    return cache_folder() / "half" / f"{hashlib.sha256(' '.join(parts).encode()).hexdigest()[:32]}.onnx"
+    key = " ".join([str(_VERSION), file.sha256, *file.external.values()])
+    copy = cache_folder() / "half" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.onnx"
+    if os.path.isfile(copy):  # noqa: PTH113 (never raises)
+        return copy
+    try:
+        content = None if recall("half", key) is True else _convert(path)
+    except DetpostError:
+        raise
+    except Exception as error:  # Neither `onnx` nor ONNX Runtime has a base class for its errors.
+        raise ModelError(f"{path} cannot be converted to float16 ({error}); leave --half out") from error
+    if content is not None:
+        return _store(copy, content)
+    remember("half", key, True)
+    log.warning("%s is float16 already, so --half changes nothing", path.name)
+    return path
 
 
 def _store(target: Path, content: bytes) -> Path:
@@ -58,39 +50,37 @@ def _store(target: Path, content: bytes) -> Path:
     return target
 
 
-def _convert(path: Path) -> tuple[bytes | None, list[str]]:
-    """Return the converted model, or None if it is float16 already, and the names of its external data files."""
+def _convert(path: Path) -> bytes | None:
+    """Return the converted model, or None if it is float16 already."""
     import onnx.inliner
 
     from detpost.graph.half_graph import Halving
     from detpost.graph.shapes import INTEGER_PRODUCTS, nested
 
-    model, data_files = _load(path)
+    model = _load(path)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     if any(node.op_type in INTEGER_PRODUCTS or node.op_type == "DequantizeLinear" for node in nested(model.graph.node)):
         raise UsageError(f"{path} is quantised, and --half converts only float32 models; leave --half out")
     halving = Halving(model)
     if halving.has_float16():
-        return None, data_files
+        return None
     if not halving.rewrite():
         raise ModelError(f"{path} has no convolution or matrix product that can run in float16; leave --half out")
-    content = model.SerializeToString()
+    content: bytes = model.SerializeToString()
     _check_loads(content)
-    return content, data_files
+    return content
 
 
-def _load(path: Path) -> tuple["ModelProto", list[str]]:
+def _load(path: Path) -> "ModelProto":
     import onnx
     from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
     from detpost.graph.shapes import stored_tensors
 
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    data_files = set()
     for tensor in filter(uses_external_data, stored_tensors(model.graph)):
         location = next(entry for entry in tensor.external_data if entry.key == "location")
-        data_files.add(location.value)
         # A download cache links the model and its data to one folder elsewhere, and `onnx` follows no links.
         folder, target = path.resolve().parent, (path.parent / location.value).resolve()
         if target.is_relative_to(folder):
@@ -100,7 +90,7 @@ def _load(path: Path) -> tuple["ModelProto", list[str]]:
         load_external_data_for_tensor(tensor, str(folder))
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
-    return model, sorted(data_files)
+    return model
 
 
 def _check_loads(content: bytes) -> None:

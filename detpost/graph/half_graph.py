@@ -90,7 +90,7 @@ class Halving:
         return node.input[1] not in self._stored or prod(self._stored[node.input[1]].dims) > _FEW_WEIGHTS
 
     def _network(self) -> set[str]:
-        """The tensors that a layer makes or depends on. The rest is the head's tail."""
+        """Return the tensors that a layer makes or depends on. The rest is the head's tail."""
         found: set[str] = set()
         for node in reversed(self._nodes):
             if self._is_layer(node) or found.intersection(node.output):
@@ -146,7 +146,7 @@ class Halving:
 
 
 def _fits(tensor: TensorProto) -> bool:
-    """Whether float16 can hold a constant: it neither overflows nor, like a guard against zero, vanishes."""
+    """Tell whether float16 holds a constant without overflow, and without a small guard vanishing."""
     if tensor.data_type != TensorProto.FLOAT:
         return True
     peak = float(np.abs(numpy_helper.to_array(tensor)).max(initial=0))

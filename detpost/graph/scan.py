@@ -12,9 +12,9 @@ from detpost.core import cache
 from detpost.core.files import sha256_of
 from detpost.errors import ModelError
 
-# Their outputs' sizes depend on the picture.
+# Their outputs' sizes depend on the image.
 RAGGED = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Loop", "If", "Unique"})
-# They take their scale from the whole batch, so a picture's result would depend on its batch mates.
+# They take their scale from the whole batch, so an image's result would depend on its batch mates.
 BATCH_WIDE = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 QUANTISED = BATCH_WIDE | {"QuantizeLinear", "DequantizeLinear", "QLinearConv"}
 _TELLING = RAGGED | QUANTISED | {"TopK", "GridSample", "RoiAlign", "Exp", "Softmax"}
@@ -62,6 +62,11 @@ def _remembered(path: Path, examine: Callable[[Path], Any]) -> Any:
         if time.time() - max(status.st_mtime, status.st_ctime) > 2:
             cache.remember("files", key, known)
     return known
+
+
+def weight_files(path: Path) -> list[str]:
+    """Return the names of the files in which a model keeps its weights."""
+    return _scan(path)[2] if path.stat().st_size else []
 
 
 def _scan(path: Path) -> tuple[str, list[str], list[str]]:

@@ -38,7 +38,7 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 
 def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """The nodes, and all those inside their branches and loops."""
+    """Yield the nodes, and all those inside their branches and loops."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -46,12 +46,12 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The tensors that a node uses, with those that its subgraphs take from outside."""
+    """List the tensors that a node or its subgraphs use."""
     return [name for inner in nested([node]) for name in inner.input if name]
 
 
 def in_order(graph: GraphProto) -> list[NodeProto]:
-    """The nodes, each after those that feed it. ONNX Runtime also loads files that are not sorted."""
+    """Sort the nodes topologically. ONNX Runtime also loads files that are not sorted."""
     maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
     needs = {index: [maker[name] for name in reads(node) if name in maker] for index, node in enumerate(graph.node)}
     if all(earlier < index for index in needs for earlier in needs[index]):
@@ -75,7 +75,7 @@ def stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
 
 
 def stored_bytes(graph: GraphProto) -> int:
-    """The size of all constants, from their headers alone."""
+    """Sum the constants' sizes from their headers."""
     dense = sum(_bytes(tensor.data_type, tensor.dims) for tensor in stored_tensors(graph))
     return dense + sum(_bytes(sparse.values.data_type, sparse.dims) for sparse in graph.sparse_initializer)
 

@@ -1,7 +1,6 @@
 """Draw a run again from its records."""
 
 import json
-import logging
 import os
 import re
 from collections import deque
@@ -14,24 +13,21 @@ from pathlib import Path, PurePosixPath
 from typing import TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from detpost.core.detections import Detections
+from detpost.core.detections import Detections, Pixels
 from detpost.core.files import atomic_writer, lands_inside, write_atomically
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.drawing.draw import Style, draw
 from detpost.errors import ImageError, UsageError
-from detpost.media.images import encode_image, picture_name, read_image
+from detpost.media.images import encode_image, image_name, read_image
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Video
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.image_names import annotated_name, free_name
-from detpost.runs.run import PICTURES, Run
+from detpost.runs.run import IMAGES, Run
 from detpost.runs.sources import CROPS, DRAWN, Sources
 from detpost.settings import MAX_PIXELS, usable_cores
-
-log = logging.getLogger("detpost")
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class Redraw:
 
 def redraw(job: Redraw) -> Iterator[Record]:
     """Yield each record with the boxes that were drawn, or with the reason why it was not drawn."""
-    for name in (PICTURES, CROPS):
+    for name in (IMAGES, CROPS):
         refuse_sources_inside(job.out / name, job.sources)
     try:
         job.out.mkdir(parents=True, exist_ok=True)
@@ -86,13 +82,13 @@ def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: Tex
             video = stack.enter_context(Video(_source(key, job), job.max_pixels))
             name, frames = annotated_name(key, job.sources), video.frames()
             for record in records:
-                frame = next((one for one in frames if one.number == record.frame), None)
+                frame = next((decoded for decoded in frames if decoded.number == record.frame), None)
                 if frame is None:
                     raise ImageError(video.damage or f"the video has no frame {record.frame}")
-                pixels, found = frame.pixels(), record.selected(job.conf, job.classes)
+                pixels, found = frame.pixels(), record.selected(job.conf, job.classes, job.run.info.thresholds)
                 _check_size(pixels, record)
                 if film is None:
-                    partial = stack.enter_context(atomic_writer(_claimed(f"{PICTURES}/{name}", job, manifest)))
+                    partial = stack.enter_context(atomic_writer(_claimed(f"{IMAGES}/{name}", job, manifest)))
                     film = stack.enter_context(Mp4(Path(partial.name), video, key))
                 film.add(frame, draw(pixels, found, job.style))
                 if job.crops:
@@ -100,7 +96,7 @@ def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: Tex
                         write_atomically(_claimed(crop, job, manifest), content)
                 yield replace(record, detections=found)
             # The last sampled frame stands for those that follow it.
-            deque(islice(frames, job.run.section("settings").get("every", 1)), 0)
+            deque(islice(frames, job.run.info.settings.every), 0)
             if film is not None:
                 film.finish()
     except ImageError as error:
@@ -116,14 +112,14 @@ def _source(key: str, job: Redraw) -> Path:
     raise ImageError("no file can have this name")
 
 
-def _check_size(pixels: NDArray[np.uint8], record: Record) -> None:
+def _check_size(pixels: Pixels, record: Record) -> None:
     height, width = pixels.shape[:2]
     if record.width and (width, height) != (record.width, record.height):
         raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
 
 
 def _remove_earlier(out: Path) -> None:
-    """Crops of an earlier drawing would pass for this one's."""
+    """Remove an earlier drawing, whose crops would pass for this one's."""
     with suppress(FileNotFoundError), (out / DRAWN).open(encoding="ascii") as manifest:
         for line in manifest:
             with suppress(ValueError, TypeError, OSError):
@@ -137,19 +133,19 @@ def _remove_earlier(out: Path) -> None:
 def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
     if record.error is not None:
         return record, {}
-    found = record.selected(job.conf, job.classes)
+    found = record.selected(job.conf, job.classes, job.run.info.thresholds)
     try:
         pixels = read_image(_source(record.image, job), job.max_pixels)
         _check_size(pixels, record)
-        name = free_name(picture_name(record.image), record.image, job.sources)
-        files = {f"{PICTURES}/{name}": encode_image(draw(pixels, found, job.style), name)}
+        name = free_name(image_name(record.image), record.image, job.sources)
+        files = {f"{IMAGES}/{name}": encode_image(draw(pixels, found, job.style), name)}
         files |= crops_of(pixels, found, name) if job.crops else {}
     except ImageError as error:
         return Record(record.image, error=str(error)), {}
     return replace(record, detections=found), files
 
 
-def crops_of(pixels: NDArray[np.uint8], found: Detections, name: str) -> dict[str, bytes]:
+def crops_of(pixels: Pixels, found: Detections, name: str) -> dict[str, bytes]:
     """Return crops/LABEL/NAME-N.EXT for each box, numbered in the report's order."""
     files = {}
     for number, (box, label) in enumerate(zip(found.boxes.clip(0).tolist(), found.labels, strict=True), 1):

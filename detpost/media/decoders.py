@@ -1,8 +1,8 @@
-"""Decode a picture whose header has been read, to upright 8-bit BGR."""
+"""Decode an image whose header has been read, to upright 8-bit BGR."""
 
 import io
 import threading
-from typing import Any, BinaryIO, TypeAlias, cast
+from typing import Any, BinaryIO, cast
 
 import cv2
 import numpy as np
@@ -10,12 +10,11 @@ import simplejpeg  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from PIL import Image
 
+from detpost.core.detections import Pixels
 from detpost.errors import ImageError
 from detpost.media.headers import Header, decoding, ends_early, load_pixels, png_pixel_chunks
 
-Pixels: TypeAlias = NDArray[np.uint8]
-
-# Sensors of up to 14 bits store their values in 16. The top byte of those is a nearly black picture.
+# Sensors of up to 14 bits store their values in 16. The top byte of those is a nearly black image.
 _LOW_RANGE = 1 << 14
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code; 5 to 8 transpose first
 _BITS_PER_SAMPLE = 258

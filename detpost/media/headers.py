@@ -1,4 +1,4 @@
-"""Tell a picture's format, size and orientation from its bytes, without decoding it."""
+"""Tell an image's format, size and orientation from its bytes, without decoding it."""
 
 import io
 import re
@@ -105,7 +105,7 @@ def _open(opener: Callable[[BinaryIO], Image.Image], file: BinaryIO) -> Image.Im
 
 @contextmanager
 def _pillow_limit_lifted() -> Iterator[None]:
-    """The limit is process-wide and may guard the caller's own code, so it is always put back."""
+    """Lift Pillow's process-wide limit, and put it back: it may guard the caller's own code."""
     with _PILLOW_LIMIT_LOCK:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
@@ -158,8 +158,8 @@ def _orientation(format_name: str, image: Image.Image) -> int:
         return 1
     if format_name == "JPEG":  # viewers heed only EXIF here
         image.info.pop("xmp", None)
-    with suppress(Exception):  # like a viewer, show a picture with unreadable EXIF as it is stored
-        # The base method, because the PNG reader's own would decode the picture.
+    with suppress(Exception):  # like a viewer, show an image with unreadable EXIF as it is stored
+        # The base method, because the PNG reader's own would decode the image.
         orientation = Image.Image.getexif(image).get(_ORIENTATION_TAG, 1)
         if orientation in range(1, 9):
             return int(orientation)

@@ -1,4 +1,4 @@
-"""Read pictures as upright 8-bit BGR arrays, and encode them again."""
+"""Read images as upright 8-bit BGR arrays, and encode them again."""
 
 import os
 import stat
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
 import cv2
 
+from detpost.core.detections import Pixels
 from detpost.errors import ImageError
-from detpost.media.decoders import Pixels, decode
+from detpost.media.decoders import decode
 from detpost.media.headers import read_header
 from detpost.settings import MAX_PIXELS
 
@@ -33,13 +33,11 @@ _ENCODINGS = {
     ".webp": _Encoding("WebP", ".webp", 16_383, (cv2.IMWRITE_WEBP_QUALITY, 90)),
     ".bmp": _Encoding("BMP", ".bmp", 2**31 - 1),
 }
-_READ_ONLY_SUFFIXES = (".avif", ".gif", ".heic", ".heif", ".hif", ".jp2", ".mpo", ".pbm", ".pgm", ".pnm", ".ppm")
-IMAGE_SUFFIXES = frozenset((*_ENCODINGS, *_READ_ONLY_SUFFIXES))
 
 
 def read_image(path: str | os.PathLike[str], max_pixels: int = MAX_PIXELS) -> Pixels:
     """Return the first frame as (height, width, 3) BGR, upright. The content decides the format, not the name."""
-    with _opened(Path(path)) as file:
+    with file_errors(Path(path)), Path(path).open("rb") as file:
         header = read_header(file)
         width, height = header.upright_size
         if width * height > max_pixels:
@@ -52,12 +50,12 @@ def read_image(path: str | os.PathLike[str], max_pixels: int = MAX_PIXELS) -> Pi
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
     """Return the upright (width, height), without decoding."""
-    with _opened(Path(path)) as file:
+    with file_errors(Path(path)), Path(path).open("rb") as file:
         return read_header(file).upright_size
 
 
-def picture_name(key: str) -> str:
-    """Return the name for the annotated picture: the key, with ".jpg" added if its format is not written."""
+def image_name(key: str) -> str:
+    """Return the name for the annotated image: the key, with ".jpg" added if its format is not written."""
     return key if _suffix(key) in _ENCODINGS else key + ".jpg"
 
 
@@ -84,12 +82,12 @@ def _suffix(name: str | os.PathLike[str]) -> str:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def file_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to read an image's or video's file into an ImageError."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe could wait for ever
             raise ImageError("not a regular file")
-        with path.open("rb") as file:
-            yield file
+        yield
     except FileNotFoundError as error:
         raise ImageError("the file does not exist") from error
     except OSError as error:

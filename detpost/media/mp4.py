@@ -1,7 +1,6 @@
 """Write an H.264 MP4 that browsers play, with the timing and sound of its source."""
 
 import errno
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
@@ -10,12 +9,10 @@ from typing import Any, Self
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from detpost.errors import ImageError
+from detpost.core.detections import Pixels
+from detpost.errors import ImageError, log
 from detpost.media.video import Frame, Video, open_container
-
-log = logging.getLogger("detpost")
 
 _SOUND_CODECS = frozenset({"aac", "ac3", "alac", "eac3", "flac", "mp3", "opus"})
 # A fixed thread count and no mbtree keep the bytes equal from run to run. Without B-frames, packets come in time order.
@@ -44,7 +41,7 @@ class Mp4:
         with suppress(OSError), _as_os_errors():  # anything still open belongs to a file that is given up
             self._files.close()
 
-    def add(self, frame: Frame, pixels: NDArray[np.uint8]) -> None:
+    def add(self, frame: Frame, pixels: Pixels) -> None:
         """Show upright BGR pixels from the frame's time until the next one's."""
         import av
 
@@ -55,7 +52,7 @@ class Mp4:
                 self._open(frame, pixels.shape[1], pixels.shape[0])
             size = self._stream.width, self._stream.height
             fitted: Any = pixels if pixels.shape[1::-1] == size else cv2.resize(pixels, size)
-            picture = self._converter.reformat(
+            converted = self._converter.reformat(
                 av.VideoFrame.from_ndarray(fitted, "bgr24"),
                 format="yuv420p",
                 dst_colorspace=av.video.reformatter.Colorspace.ITU709,
@@ -63,8 +60,8 @@ class Mp4:
                 threads=1,
             )
             self._last_tick = max(round(frame.time / _TICK), self._last_tick + 1)
-            picture.pts, picture.time_base = self._last_tick, _TICK
-            self._write(self._stream.encode(picture))
+            converted.pts, converted.time_base = self._last_tick, _TICK
+            self._write(self._stream.encode(converted))
 
     def finish(self) -> None:
         """End where the frames read from the source end. At least one must have been added."""

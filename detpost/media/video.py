@@ -1,7 +1,6 @@
 """Read a video's frames, upright and with their times. PyAV is imported only when a file is opened."""
 
 import os
-import stat
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,28 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from detpost.core.detections import Pixels
 from detpost.errors import ImageError
 from detpost.media.containers import is_cut_short
+from detpost.media.images import file_errors
 from detpost.settings import MAX_PIXELS
 
-VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"}
-    | {".ogv", ".ts", ".webm", ".wmv"}
-)
 INSTALL = "videos need PyAV: run `pip install av`, or install detpost with its `video` extra"
 
 # The content picks the demuxer, so playlists and the like, which open other files, must not be among them.
 _LOCAL_ONLY = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf"}
-_ENDINGS = tuple(VIDEO_SUFFIXES)
 _UNSPECIFIED = 2  # FFmpeg's colour space
 _HD_ROWS = 720
 _SLACK_SECONDS = 0.5  # stated durations are rough
-
-
-def is_video(name: str) -> bool:
-    return name.lower().endswith(_ENDINGS)
 
 
 def has_pyav() -> bool:
@@ -45,13 +36,8 @@ def open_container(path: Path) -> Any:
     import av
 
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe could wait for ever
-            raise ImageError("not a regular file")
-        return av.open(f"file:{path}", container_options=dict(_LOCAL_ONLY), metadata_errors="replace")
-    except FileNotFoundError as error:
-        raise ImageError("the file does not exist") from error
-    except OSError as error:
-        raise ImageError(f"the file cannot be read ({error.strerror})") from error
+        with file_errors(path):
+            return av.open(f"file:{path}", container_options=dict(_LOCAL_ONLY), metadata_errors="replace")
     except av.FFmpegError as error:
         raise ImageError("the file is no video of a known kind, or is damaged or cut short") from error
 
@@ -71,7 +57,7 @@ class Frame:
     stored: Any  # PyAV's frame
     turn: Turn
 
-    def pixels(self) -> NDArray[np.uint8]:
+    def pixels(self) -> Pixels:
         """Return (height, width, 3) BGR, upright. Frames that are passed over never pay for this."""
         stored = self.stored
         # Players take untagged HD for BT.709.
@@ -89,7 +75,9 @@ class Video:
         self._container = open_container(path)
         try:
             streams = [
-                one for one in self._container.streams.video if not one.disposition.attached_pic & one.disposition
+                stream
+                for stream in self._container.streams.video
+                if not stream.disposition.attached_pic & stream.disposition
             ]
             if not streams or streams[0].codec_context is None:
                 raise ImageError("the file holds no video that can be decoded")
@@ -152,7 +140,7 @@ class Video:
                 if packet.is_corrupt:
                     problem = "the video is damaged"
                     break
-                # A recording may begin between key frames, with pictures that no player can show.
+                # A recording may begin between key frames, with images that no player can show.
                 if started := started or packet.is_keyframe:
                     for last in decoder.decode(packet):
                         yield last
@@ -174,11 +162,8 @@ class Video:
             raise ImageError(problem)
 
     def _is_cut_short(self, reached: float) -> bool:
-        try:
-            with self.path.open("rb") as file:
-                cut = is_cut_short(file, os.fstat(file.fileno()).st_size, self._container.format.name)
-        except OSError as error:
-            raise ImageError(f"the file cannot be read ({error.strerror})") from error
+        with file_errors(self.path), self.path.open("rb") as file:
+            cut = is_cut_short(file, os.fstat(file.fileno()).st_size, self._container.format.name)
         return bool(reached + _SLACK_SECONDS < (self._container.duration or 0) / 1e6) if cut is None else cut
 
     def _check_size(self, sized: Any) -> None:
@@ -188,7 +173,7 @@ class Video:
             )
 
 
-def read_frame(path: Path, number: int, most_pixels: int = MAX_PIXELS) -> NDArray[np.uint8]:
+def read_frame(path: Path, number: int, most_pixels: int = MAX_PIXELS) -> Pixels:
     """Return one frame, unless more than `most_pixels` must be decoded to reach it."""
     with Video(path) as video:
         for frame in video.frames():

@@ -34,7 +34,7 @@ class Input(Struct, frozen=True, forbid_unknown_fields=True):
 
     size: int | str = 640
     resize: Literal["letterbox", "stretch", "shortest-edge"] = "letterbox"
-    longest: _Side | None = None  # a limit on the resized picture's longer side
+    longest: _Side | None = None  # a limit on the resized image's longer side
     multiple: _Side = 1  # shortest-edge pads each side up to a multiple of this
     interpolation: Literal["linear", "antialias", "area", "cubic", "nearest"] = "linear"
     place: Literal["center", "top-left"] = "center"
@@ -108,7 +108,7 @@ def read_table(path: Path) -> Table:
         raise ModelError(f"{path} is not valid TOML: {reason}") from error
 
 
-def merged(*tables: Table) -> Table:
+def merge_tables(*tables: Table) -> Table:
     """Lay later cards over earlier ones, key by key within [input] and [output]."""
     result: Table = {}
     for table in tables:

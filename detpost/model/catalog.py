@@ -10,6 +10,7 @@ from msgspec import Struct
 from detpost.core.labels import read_names
 from detpost.errors import UsageError, suggestion
 from detpost.model.card import Table, read_table
+from detpost.settings import PathLike
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries `models/` inside the package.
@@ -24,7 +25,7 @@ class Match(Struct, frozen=True, forbid_unknown_fields=True):
     trained: bool = False  # checked with trained weights, not only by signature
     metadata: dict[str, str] = {}  # patterns; each key that a model has must fit, and speaks for the family
     outputs: tuple[str, ...] = ()  # a pattern for each tensor's usual name
-    input: str = ""  # a pattern for "NAME DTYPE AXES" of the picture's input
+    input: str = ""  # a pattern for "NAME DTYPE AXES" of the image's input
     operators: tuple[str, ...] = ()  # that the graph usually holds
     classes: tuple[int, ...] = ()  # usual numbers of score columns
     rows_per_cell: int = 0
@@ -44,10 +45,6 @@ class Family(Struct, frozen=True):
 CUSTOM = Family("custom", {}, Match("described in full by a card"), {})
 
 
-def layout_names() -> list[str]:
-    return [family.name for family in families()]
-
-
 @cache
 def families() -> tuple[Family, ...]:
     found = (_family(path.stem) for path in sorted(FOLDER.glob("*.toml")))
@@ -65,10 +62,10 @@ def _family(name: str) -> Family | None:
 
 def family(layout: str) -> Family:
     name = layout.lower()
-    for one in (*families(), CUSTOM):
-        if name == one.name or name in one.match.aliases:
-            return one
-    names = layout_names()
+    for option in (*families(), CUSTOM):
+        if name == option.name or name in option.match.aliases:
+            return option
+    names = [known.name for known in families()]
     raise UsageError(f"unknown layout {layout!r}{suggestion(name, names)}; the layouts are {', '.join(names)}")
 
 
@@ -84,3 +81,9 @@ def known_model_names() -> list[str]:
 def label_list(name: str) -> tuple[str, ...] | None:
     paths = {path.stem: path for path in (FOLDER / "labels").glob("*.txt")}
     return read_names(paths[name]) if name in paths else None
+
+
+def find_names(name: PathLike, folder: Path = Path()) -> tuple[str, ...]:
+    """Read a file of class names, or else the shipped list of that name."""
+    path = folder / Path(name).expanduser()
+    return (None if path.is_file() else label_list(str(name))) or read_names(path)

@@ -1,16 +1,15 @@
 """What the config files of transformers and PaddleDetection say about the model beside them."""
 
 import json
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
-from detpost.core.names_files import check_yaml
+from detpost.core.documents import checked_yaml
 from detpost.core.text import read_text
-from detpost.errors import FormatError, ModelError
+from detpost.errors import FormatError, ModelError, log
 from detpost.model.card import MAX_CARD_BYTES, Table
 from detpost.settings import MAX_SIDE
 
@@ -23,8 +22,6 @@ _PILLOW_FILTERS = {0: "nearest", 2: "antialias", 3: "cubic", 4: "area"}
 _OPENCV_FILTERS = {0: "nearest", 1: "linear", 2: "cubic", 3: "area"}
 _UNCHANGED = {"mean": [0, 0, 0], "std": [1, 1, 1]}
 _Path = TypeVar("_Path", bound=PurePath)
-
-log = logging.getLogger("detpost")
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ def read_configs(model: Path) -> Configs:
 
 
 def _loaded(path: Path) -> Table:
-    """A file that cannot be parsed may be another program's, so it does not stop the run."""
+    """Parse a config. One that cannot be parsed may be another program's, and only warns."""
     try:
         text = read_text(path, MAX_CARD_BYTES)
         value = _from_yaml(text, path) if path.suffix == ".yml" else json.loads(text)
@@ -73,9 +70,9 @@ def _from_yaml(text: str, path: Path) -> Any:
     import yaml
 
     try:
-        check_yaml(text, path, MAX_YAML_VALUES)  # merge keys copy what their aliases stand for
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, LookupError, AttributeError, TypeError) as error:  # such as from `!!bool maybe`
+        with checked_yaml(text, path, MAX_YAML_VALUES):  # merge keys copy what their aliases stand for
+            return yaml.safe_load(text)
+    except (LookupError, AttributeError, TypeError) as error:  # such as from `!!bool maybe`
         raise ValueError(f"this is not valid YAML ({error})") from error
 
 

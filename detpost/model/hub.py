@@ -2,25 +2,22 @@
 
 import hashlib
 import json
-import logging
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from detpost.core.files import cache_folder
-from detpost.errors import ModelError, suggestion
+from detpost.errors import ModelError, log, suggestion
+from detpost.graph.scan import weight_files
 from detpost.model.configs import CONFIG_FILES, config_folders
 
 HUB_PREFIX = "hf:"
 _REFERENCE = re.compile(r"hf:(?://)?(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?", re.ASCII)
 _USUAL = ("model.onnx", "onnx/model.onnx")
 _MOST_LISTED = 20
-
-log = logging.getLogger("detpost")
 
 
 def choose_onnx(files: Iterable[str], place: str) -> str:
@@ -65,7 +62,7 @@ def hub_model_path(reference: str) -> Path:
 
 
 def _receipt(home: Path, wanted: str) -> Path:
-    """Lists a finished download's files, the model first. It lies where no file of the repository can."""
+    """Return the path of the list of a finished download's files, the model first."""
     return home / f"{hashlib.sha256(os.fsencode(wanted)).hexdigest()[:16]}.json"
 
 
@@ -113,22 +110,8 @@ def _download(repository: str, commit: str, sizes: Mapping[str, int], folder: Pa
 
 
 def _external_files(folder: Path, model: str, place: str) -> list[str]:
-    import onnx
-
-    def locations(message: Any) -> Iterator[str]:
-        if isinstance(message, onnx.TensorProto):
-            yield from (str(entry.value) for entry in message.external_data if entry.key == "location")
-            return
-        for field, value in message.ListFields():
-            if field.message_type is not None:
-                for inner in [value] if hasattr(value, "ListFields") else value:
-                    yield from locations(inner)
-
-    try:
-        found = set(locations(onnx.load(folder / model, format="protobuf", load_external_data=False)))
-    except Exception as error:  # protobuf's errors depend on its implementation
-        raise ModelError(f"{place}: {model} is not an ONNX model ({error})") from error
-    for location in sorted(found):
+    found = weight_files(folder / model)
+    for location in found:
         if not _stays_inside(location.removeprefix("./")):
             raise ModelError(f"{place}: {model} is refused, as it wants weights from outside its folder: {location}")
     return sorted({str(PurePosixPath(model).parent / location) for location in found})

@@ -59,7 +59,7 @@ def read_candidates(
             raise ModelError(
                 f"the model took {batch} pictures and answered for {parts['scores'].shape[0]}; use --batch 1"
             )
-        # One list of rows serves the whole batch, so each picture gets the list and picks its own rows.
+        # One list of rows serves the whole batch, so each image gets the list and picks its own rows.
         parts = {role: _repeated(role, part, batch, join) for role, part in parts.items()}
     single = {role: parts[role][:, :, 0] for role in ("objectness", "class_ids", "owners") if role in parts}
     last = parts["scores"].shape[2] - 1

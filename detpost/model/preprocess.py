@@ -1,4 +1,4 @@
-"""From a picture to the model's inputs."""
+"""From an image to the model's inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import ImagePort, Port
 from detpost.model.card import Fill, Input
@@ -37,7 +38,7 @@ def place(spec: Input, image_wh: tuple[int, int]) -> Placement:
     return Placement(image_wh, size, (width, height), offset)
 
 
-def resized(pixels: NDArray[np.uint8], size_wh: tuple[int, int], interpolation: str) -> NDArray[np.uint8]:
+def resize(pixels: Pixels, size_wh: tuple[int, int], interpolation: str) -> Pixels:
     height, width = pixels.shape[:2]
     if (width, height) == size_wh:
         return pixels
@@ -58,11 +59,9 @@ def value_tables(spec: Input, port: ImagePort) -> NDArray[Any]:
     return tables
 
 
-def write_input(
-    target: NDArray[Any], pixels: NDArray[np.uint8], placement: Placement, spec: Input, port: ImagePort
-) -> None:
+def write_input(target: NDArray[Any], pixels: Pixels, placement: Placement, spec: Input, port: ImagePort) -> None:
     """Fill one image's slot of the input tensor from BGR pixels, which may be resized already."""
-    pixels = resized(pixels, placement.resized_wh, spec.interpolation)
+    pixels = resize(pixels, placement.resized_wh, spec.interpolation)
     (left, top), (width, height) = placement.offset_xy, placement.resized_wh
     margins = top, placement.input_wh[1] - top - height, left, placement.input_wh[0] - left - width
     if any(margins):
@@ -81,12 +80,15 @@ def write_input(
 
 
 def extra_input(port: Port, fill: Fill, placements: Sequence[Placement]) -> NDArray[Any]:
-    """Return the value of an input beside the picture, for a batch."""
+    """Return the value of an input beside the image, for a batch."""
     if fill == "ones":
         width, height = placements[0].input_wh
         free = (len(placements), *[1] * (len(port.shape) - 3), height, width)
         return np.ones([size or default for size, default in zip(port.shape, free, strict=False)], port.dtype)
     what, order = fill.split("-")
-    pairs = [{"image": one.canvas_wh, "input": one.input_wh, "scale": one.scale_xy}[what] for one in placements]
+    pairs = [
+        {"image": placement.canvas_wh, "input": placement.input_wh, "scale": placement.scale_xy}[what]
+        for placement in placements
+    ]
     values = np.array(pairs)[:, :: 1 if order in ("wh", "xy") else -1].astype(port.dtype)
     return values if len(port.shape) != 1 else values[0]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detpost.core.labels import names_from_value, read_names
+from detpost.core.labels import names_from_value
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
 from detpost.model import catalog
 from detpost.model.card import Table, parse_card, read_table
@@ -128,10 +128,8 @@ def _checked(table: Table, origin: str, folder: Path) -> Layer:
     if card.layout is not None:
         table = table | {"layout": catalog.family(card.layout).name}
     if isinstance(card.names, str):
-        path = folder / Path(card.names).expanduser()
-        shipped = None if path.is_file() else catalog.label_list(card.names)
         try:
-            table = table | {"names": list(shipped or read_names(path))}
+            table = table | {"names": list(catalog.find_names(card.names, folder))}
         except FormatError as error:
             raise ModelError(f"class names: {error}") from error
     return Layer(table, origin)

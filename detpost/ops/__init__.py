@@ -1,4 +1,4 @@
-"""Array operations. NumPy in, NumPy out; CuPy in, CuPy out, on the caller's card and current stream."""
+"""Array operations. NumPy in, NumPy out; CuPy in, CuPy out, on the caller's GPU and current stream."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

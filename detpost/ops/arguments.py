@@ -9,14 +9,14 @@ from detpost.core.candidates import Array
 from detpost.errors import UsageError
 
 
-def arrays(**given: Any) -> tuple[int | None, list[Array]]:
-    """Return the card that the arguments are on, or None for the host, and each as an array. None stays None."""
+def as_arrays(**given: Any) -> tuple[int | None, list[Array]]:
+    """Return the GPU that the arguments are on, or None for the host, and each as an array. None stays None."""
     found = {name: _array(name, value) for name, value in given.items() if value is not None or name not in _OPTIONAL}
-    cards = {name: None if isinstance(array, np.ndarray) else int(array.device.id) for name, array in found.items()}
-    if len(set(cards.values())) > 1:
-        places = (f"{name} on {'the host' if card is None else f'card {card}'}" for name, card in cards.items())
+    gpus = {name: None if isinstance(array, np.ndarray) else int(array.device.id) for name, array in found.items()}
+    if len(set(gpus.values())) > 1:
+        places = (f"{name} on {'the host' if gpu is None else f'GPU {gpu}'}" for name, gpu in gpus.items())
         raise UsageError(f"expected all arrays on one device, found {', '.join(places)}")
-    return next(iter(cards.values())), [found.get(name) for name in given]
+    return next(iter(gpus.values())), [found.get(name) for name in given]
 
 
 _OPTIONAL = ("class_ids", "ignore")
@@ -38,7 +38,7 @@ def expect_shape(name: str, array: Array | None, shape: tuple[int, ...], beside:
         raise UsageError(f"expected {name} of shape {shape} for {beside}, found {array.shape}")
 
 
-def whole(name: str, value: Any, least: int | None = None) -> int:
+def check_integer(name: str, value: Any, least: int | None = None) -> int:
     if not isinstance(value, Integral) or (least is not None and int(value) < least):
         raise UsageError(
             f"expected {name} to be a whole number{'' if least is None else f' from {least}'}, found {value!r}"

@@ -5,6 +5,7 @@ by shifting coordinates, so it would not agree with the kernels at the threshold
 """
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from detpost.core.ort import onnxruntime
 # The operator takes a table of groups by boxes. Past this many cells, a call per group is cheaper.
 _MOST_CELLS = 400_000
 _ONE_FLOAT32 = 0x3F800000
-_FLOAT, _INT64 = 1, 7
 
 
 def suppress(boxes: Floats, iou: float, groups: Ints | None = None, most: int | None = None) -> Ints:
@@ -69,23 +69,5 @@ def _session() -> Any:
     options.intra_op_num_threads = 1
     options.enable_mem_pattern = options.enable_cpu_mem_arena = False
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(operator_model(), options, providers=["CPUExecutionProvider"])
-
-
-def operator_model() -> bytes:
-    """Return a model of the one operator, by the field numbers of onnx.proto: importing `onnx` takes a second."""
-
-    def number(field: int, value: int) -> bytes:
-        return bytes([field << 3, value])
-
-    def nested(field: int, content: bytes) -> bytes:
-        size = len(content)
-        return bytes([field << 3 | 2, *([size] if size < 128 else [size & 127 | 128, size >> 7])]) + content
-
-    def port(field: int, name: bytes, element: int) -> bytes:
-        return nested(field, nested(1, name) + nested(2, nested(1, number(1, element))))
-
-    inputs = {b"boxes": _FLOAT, b"scores": _FLOAT, b"most": _INT64, b"iou": _FLOAT, b"floor": _FLOAT}
-    node = b"".join(nested(1, name) for name in inputs) + nested(2, b"kept") + nested(4, b"NonMaxSuppression")
-    ports = b"".join(port(11, name, element) for name, element in inputs.items()) + port(12, b"kept", _INT64)
-    return number(1, 7) + nested(7, nested(1, node) + nested(2, b"nms") + ports) + nested(8, number(2, 11))
+    # A file, since importing `onnx` takes a second. tests/ops/test_nms_model.py builds it.
+    return ort.InferenceSession(Path(__file__).with_name("nms.onnx"), options, providers=["CPUExecutionProvider"])

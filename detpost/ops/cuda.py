@@ -1,6 +1,5 @@
-"""The operations on a card, on checked arguments. CuPy recycles memory by stream, so no workspace is held."""
+"""The operations on a GPU, on checked arguments. CuPy recycles memory by stream, so no workspace is held."""
 
-import logging
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -9,18 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.candidates import Array
-from detpost.errors import UsageError
+from detpost.errors import UsageError, log
 from detpost.gpu.device import Gpu, open_gpu
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import MOST_AXES, VIEW, rows_of, view_of
-
-log = logging.getLogger("detpost")
 
 RANKING, METRICS = Program("ops/ranking.cu"), Program("ops/metrics.cu")
 THREADS, NMS_THREADS = 128, 512
 RIVAL_BYTES = 32
 
-_BUSY_THREADS = 2**16  # enough to fill a card
+_BUSY_THREADS = 2**16  # enough to fill a GPU
 _PER_THREAD = 16  # the fewest elements that are worth a thread of their own
 _MOST_PASSES, _LONGEST_PASS = 16, 4096  # past either, top-k sorts
 _MOST_KEYS = 2**31 - 2**16  # a key's number, and a loop's step past it, fit 32 bits
@@ -31,8 +28,8 @@ def _opened(index: int) -> Gpu:
     return open_gpu(index)
 
 
-def callers(index: int) -> Gpu:
-    """Return a card that works on the caller's current stream."""
+def gpu_on_current_stream(index: int) -> Gpu:
+    """Return the GPU, set to use the caller's CuPy stream."""
     return _opened(index).on_current_stream()
 
 
@@ -81,7 +78,7 @@ def nms(gpu: Gpu, boxes: Array, scores: Array, iou: float, class_ids: Array | No
     if not length:
         return gpu.empty(0, np.int64)
     if length > _MOST_KEYS:
-        raise UsageError(f"expected at most {_MOST_KEYS:,} boxes on a card, found {length:,}")
+        raise UsageError(f"expected at most {_MOST_KEYS:,} boxes on a GPU, found {length:,}")
     views = [np.array([view_of(array)], VIEW) for array in (boxes, scores, class_ids)]
     keys, kept = gpu.empty(length, np.uint64), gpu.empty(length * RIVAL_BYTES, np.uint8)
     result = gpu.empty(1 + length, np.int64)

@@ -9,7 +9,7 @@ from detpost.core.candidates import Array
 from detpost.errors import UsageError
 from detpost.gpu.device import Gpu
 from detpost.ops import cpu, cuda
-from detpost.ops.arguments import arrays, expect_shape, whole
+from detpost.ops.arguments import as_arrays, check_integer, expect_shape
 
 
 def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
@@ -17,15 +17,19 @@ def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
 
     A label that is no class is a miss.
     """
-    index, (scores, labels) = arrays(scores=scores, labels=labels)
-    k = whole("k", k, 1)
+    index, (scores, labels) = as_arrays(scores=scores, labels=labels)
+    k = check_integer("k", k, 1)
     if scores.shape == labels.shape == (0,):  # two empty lists
         scores = scores.reshape(0, 1)
     if not scores.ndim:
         raise UsageError("expected scores of shape (..., classes), found ()")
     expect_shape("labels", labels, scores.shape[:-1], f"scores of shape {scores.shape}")
     k = min(k, scores.shape[-1])
-    return cpu.accuracy(scores, labels, k) if index is None else cuda.accuracy(cuda.callers(index), scores, labels, k)
+    return (
+        cpu.accuracy(scores, labels, k)
+        if index is None
+        else cuda.accuracy(cuda.gpu_on_current_stream(index), scores, labels, k)
+    )
 
 
 @dataclass(frozen=True)
@@ -51,26 +55,26 @@ class PrecisionRecall:
 
     def __init__(self) -> None:
         self._on_host = np.zeros(4, np.uint64)
-        # By card and stream, so that no stream has to wait for another.
-        self._on_cards: dict[tuple[int, int], tuple[Gpu, Array]] = {}
+        # By GPU and stream, so that no stream has to wait for another.
+        self._on_gpus: dict[tuple[int, int], tuple[Gpu, Array]] = {}
 
     def update(self, logits: Any, labels: Any, ignore: Any = None) -> None:
-        """A label above 0 is positive, a logit of 0 or more predicts positive, and `ignore` masks elements out."""
-        index, (logits, labels, ignore) = arrays(logits=logits, labels=labels, ignore=ignore)
+        """Count a batch. A label above 0 is positive, a logit from 0 predicts positive, and `ignore` masks."""
+        index, (logits, labels, ignore) = as_arrays(logits=logits, labels=labels, ignore=ignore)
         expect_shape("labels", labels, logits.shape, f"logits of shape {logits.shape}")
         expect_shape("ignore", ignore, logits.shape, f"logits of shape {logits.shape}")
         if index is None:
             self._on_host += np.array(cpu.count(logits, labels, ignore), np.uint64)
             return
-        gpu = cuda.callers(index)
+        gpu = cuda.gpu_on_current_stream(index)
         place = index, gpu.stream_ptr
-        if place not in self._on_cards:
-            self._on_cards[place] = gpu, gpu.zeros(4, np.uint64)
-        cuda.count(gpu, logits, labels, ignore, self._on_cards[place][1])
+        if place not in self._on_gpus:
+            self._on_gpus[place] = gpu, gpu.zeros(4, np.uint64)
+        cuda.count(gpu, logits, labels, ignore, self._on_gpus[place][1])
 
     def result(self) -> Counts:
         """Wait for the counts so far. Counting may go on afterwards."""
-        total = sum((gpu.fetch(counts) for gpu, counts in self._on_cards.values()), self._on_host)
+        total = sum((gpu.fetch(counts) for gpu, counts in self._on_gpus.values()), self._on_host)
         return Counts(*total.tolist())
 
 
@@ -87,12 +91,12 @@ def quantile_loss(predicted: Any, target: Any, quantiles: Any) -> QuantileLoss:
     The gradient is 0 where a prediction equals its target. If all targets are 0, a q-risk is infinite, or 0 where its
     loss is 0 too. Sums are taken in float64; results are float32 unless an input's type needs float64.
     """
-    index, (predicted, target) = arrays(predicted=predicted, target=target)
-    levels_index, (levels,) = arrays(quantiles=quantiles)
+    index, (predicted, target) = as_arrays(predicted=predicted, target=target)
+    levels_index, (levels,) = as_arrays(quantiles=quantiles)
     if levels.ndim != 1 or not levels.size:
         raise UsageError(f"expected quantiles of shape (Q,) with Q from 1, found {levels.shape}")
     if levels_index is not None:  # unread, so the kernel answers a wrong one with NaN
-        arrays(predicted=predicted, quantiles=levels)
+        as_arrays(predicted=predicted, quantiles=levels)
     elif ((levels >= 0) & (levels <= 1)).all():
         levels = levels.astype(np.float64)
     else:
@@ -102,4 +106,4 @@ def quantile_loss(predicted: Any, target: Any, quantiles: Any) -> QuantileLoss:
     dtype = np.result_type(predicted.dtype, target.dtype, np.float32)
     if index is None:
         return QuantileLoss(*cpu.quantile_loss(predicted, target, levels, dtype))
-    return QuantileLoss(*cuda.quantile_loss(cuda.callers(index), predicted, target, levels, dtype))
+    return QuantileLoss(*cuda.quantile_loss(cuda.gpu_on_current_stream(index), predicted, target, levels, dtype))

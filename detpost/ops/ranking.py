@@ -6,37 +6,37 @@ from typing import Any
 from detpost.core.candidates import Array
 from detpost.errors import UsageError
 from detpost.ops import cpu, cuda
-from detpost.ops.arguments import arrays, expect_shape, whole
+from detpost.ops.arguments import as_arrays, check_integer, expect_shape
 
 
 def argmax(x: Any, axis: int = -1) -> Array:
     """Return the index of the largest value along an axis, skipping NaN; 0 where all are NaN."""
-    index, (x,) = arrays(x=x)
-    axis = whole("axis", axis)
+    index, (x,) = as_arrays(x=x)
+    axis = check_integer("axis", axis)
     if not -x.ndim <= axis < x.ndim:
         raise UsageError(f"expected x of a shape with an axis {axis}, found {x.shape}")
     if not x.shape[axis]:
         raise UsageError(f"expected x of a shape with 1 or more along axis {axis}, found {x.shape}: the axis is empty")
     axis %= x.ndim
-    return cpu.argmax(x, axis) if index is None else cuda.argmax(cuda.callers(index), x, axis)
+    return cpu.argmax(x, axis) if index is None else cuda.argmax(cuda.gpu_on_current_stream(index), x, axis)
 
 
 def top_k(x: Any, k: int) -> tuple[Array, Array]:
     """Return the k largest values along the last axis, largest first and in x's type, and their indices."""
-    index, (x,) = arrays(x=x)
-    k = whole("k", k, 0)
+    index, (x,) = as_arrays(x=x)
+    k = check_integer("k", k, 0)
     if not x.ndim or x.shape[-1] < k:
         raise UsageError(f"expected x of shape (..., {k} or more) for k = {k}, found {x.shape}")
-    return cpu.top_k(x, k) if index is None else cuda.top_k(cuda.callers(index), x, k)
+    return cpu.top_k(x, k) if index is None else cuda.top_k(cuda.gpu_on_current_stream(index), x, k)
 
 
 def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
     """Return the indices that greedy NMS keeps, by falling score. Boxes are (N, 4) corners; all is done in float32.
 
     A kept box suppresses those of its class that overlap it by more than `iou`. NaN scores and boxes that are not
-    finite are dropped. On a card this waits for the number kept, which is the result's length.
+    finite are dropped. On a GPU this waits for the number kept, which is the result's length.
     """
-    index, (boxes, scores, class_ids) = arrays(boxes=boxes, scores=scores, class_ids=class_ids)
+    index, (boxes, scores, class_ids) = as_arrays(boxes=boxes, scores=scores, class_ids=class_ids)
     if boxes.shape == (0,):  # an empty list
         boxes = boxes.reshape(0, 4)
     if boxes.ndim != 2 or boxes.shape[1] != 4:
@@ -47,4 +47,4 @@ def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
         raise UsageError(f"expected iou from 0 to 1, found {iou!r}")
     if index is None:
         return cpu.nms(boxes, scores, float(iou), class_ids)
-    return cuda.nms(cuda.callers(index), boxes, scores, float(iou), class_ids)
+    return cuda.nms(cuda.gpu_on_current_stream(index), boxes, scores, float(iou), class_ids)

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: data, pictures, style and script in one file that can load nothing else."""
+"""Self-contained HTML pages: data, images, style and script in one file that can load nothing else."""
 
 import base64
 import hashlib
@@ -39,7 +39,7 @@ def build_page(package: str, name: str, title: str, data: Mapping[str, Any]) -> 
     )
     return Template(_asset(__package__, "pages.html")).substitute(
         policy=policy,
-        title=html.escape(shown(title)),
+        title=html.escape(shorten(title)),
         style=style,
         body=_asset(package, f"{name}.html"),
         data=_embedded(data),
@@ -52,12 +52,12 @@ def source_hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def shown(text: str, most: int = 200) -> str:
+def shorten(text: str, most: int = 200) -> str:
     """Make a user's text printable and short. The middle goes, since names tend to differ at their ends."""
     return escape(text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) :]}")
 
 
-def within(items: Iterable[Item], most_bytes: int) -> list[Item]:
+def take_bytes(items: Iterable[Item], most_bytes: int) -> list[Item]:
     """Return the first items, as many as take up `most_bytes` of a page."""
     kept = []
     for item in items:
@@ -69,7 +69,7 @@ def within(items: Iterable[Item], most_bytes: int) -> list[Item]:
 
 
 def thumbnail(folder: Path, key: str, most_bytes: int, frame: int | None = None) -> Thumbnail:
-    """Shrink the picture `key` of `folder` to fit `most_bytes`. Pages get passed on, so nothing outside is read."""
+    """Shrink the image `key` of `folder` to fit `most_bytes`. Pages get passed on, so nothing outside is read."""
     try:
         # Checked before resolving too, since on Windows even looking at \\host\share reaches that host.
         rooted = PureWindowsPath(key).root and not (folder / key).is_relative_to(folder.absolute())
@@ -92,7 +92,7 @@ def thumbnail(folder: Path, key: str, most_bytes: int, frame: int | None = None)
 def find_thumbnail(
     folders: list[Path], keys: list[str], sizes: list[tuple[int, int]], most_bytes: int, frame: int | None = None
 ) -> Thumbnail:
-    """Return the first picture that has one of the sizes, if any are given."""
+    """Return the first image that has one of the sizes, if any are given."""
     failures = []
     for folder in folders:
         for key in keys:

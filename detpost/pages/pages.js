@@ -37,17 +37,17 @@ function bindKeys(keys) {
   });
 }
 
-// A picture, or a blank field, that fits `room`. `place` lays out a box and its caption on it.
-function stage(knownSize, edges, room, picture) {
+// An image, or a blank field, that fits `room`. `place` lays out a box and its caption on it.
+function stage(knownSize, edges, room, thumbnail) {
   const reach = (axis) => edges.flatMap((box) => [box[axis], box[axis + 2]]);
   const size = knownSize ?? [0, 1].map((axis) => Math.max(1, ...reach(axis)));
-  // Boxes beyond the picture are a clue, so the view grows to hold them, within reason.
+  // Boxes beyond the image are a clue, so the view grows to hold them, within reason.
   const [left, top] = size.map((side, axis) => Math.max(-side / 2, Math.min(0, ...reach(axis))));
   const [right, bottom] = size.map((side, axis) => Math.min(side * 1.5, Math.max(side, ...reach(axis))));
-  const pixel = Math.max((right - left) / room[0], (bottom - top) / room[1]); // of the screen, in those of the picture
+  const pixel = Math.max((right - left) / room[0], (bottom - top) / room[1]); // of the screen, in those of the image
   const font = 12 * pixel, field = { width: size[0], height: size[1] }, taken = [];
   const view = svg("svg", { viewBox: [left, top, right - left, bottom - top].join(" "), height: Math.max(60, (bottom - top) / pixel), "font-size": font },
-    picture ? svg("image", { ...field, href: picture, preserveAspectRatio: "none", opacity: 0.8 })
+    thumbnail ? svg("image", { ...field, href: thumbnail, preserveAspectRatio: "none", opacity: 0.8 })
       : svg("rect", { ...field, class: "field" }));
   function place([x0, y0, x1, y1], text, under, minor) {
     const shape = { x: Math.min(x0, x1), y: Math.min(y0, y1), width: Math.abs(x1 - x0) || pixel, height: Math.abs(y1 - y0) || pixel };

@@ -13,7 +13,7 @@ HIGHEST_SCORE = 1.01  # quantisation may overshoot 1 a little
 
 
 def merge_repeats(kept: Kept, selection: Selection) -> Kept:
-    """A model that ranks (box, class) pairs itself repeats a box for each of its labels; make that one box."""
+    """Merge the rows in which a model repeats one box for each of its labels."""
     slots: dict[bytes, int] = {}
     class_ids, scores = kept.class_ids.copy(), kept.scores.copy()
     for row, box in enumerate(kept.boxes):
@@ -30,10 +30,10 @@ def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
     return Detections(kept.boxes, kept.class_ids, kept.scores, names, kept.capped, kept.invalid)
 
 
-def finished(
+def finish_boxes(
     kept: Kept, labelled: bool, names: Mapping[int, str], placement: Placement, units: Units, selection: Selection
 ) -> Detections | ImageError:
-    """Return a picture's boxes, or what was wrong with them. `labelled`: the model gives class ids itself."""
+    """Return an image's boxes, or what was wrong with them. `labelled`: the model gives class ids itself."""
     found = in_model_units(merge_repeats(kept, selection) if labelled else kept, names)
     try:
         return in_image(found, placement, units, selection.conf)
@@ -42,7 +42,7 @@ def finished(
 
 
 def in_image(found: Detections, placement: Placement, units: Units, conf: float) -> Detections:
-    """Move the boxes to the picture's pixels. Raises ImageError for values that no detector can mean."""
+    """Move the boxes to the image's pixels. Raises ImageError for values that no detector can mean."""
     if len(found) and found.scores.max() > HIGHEST_SCORE:
         raise ImageError(f"the model gave a score of {found.scores.max():.3g}, outside 0..1; check its layout")
     extent = max({"input": placement.input_wh, "fraction": (1, 1), "image": placement.canvas_wh}[units])
@@ -53,6 +53,6 @@ def in_image(found: Detections, placement: Placement, units: Units, conf: float)
         box = ", ".join(f"{value:.4g}" for value in confident[impossible.any(axis=1)][0] * extent)
         raise ImageError(f"the model gave the impossible box ({box}); check its layout")
     boxes = placement.to_image(found.boxes, units)
-    # What lies wholly in the padding is not in the picture.
+    # What lies wholly in the padding is not in the image.
     inside = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
     return found.with_boxes(boxes)[inside].in_report_order()

@@ -1,25 +1,25 @@
-"""A name of its own for each source's picture."""
+"""Unique file names for annotated images."""
 
 import hashlib
 import os
 from itertools import count
 
-from detpost.media.images import picture_name
-from detpost.media.video import is_video
+from detpost.core.suffixes import is_video
+from detpost.media.images import image_name
 from detpost.runs.sources import Sources
 
 _LONGEST_NAME = 255
 
 
 def annotated_name(key: str, sources: Sources | None) -> str:
-    """Return the name of a source's annotated picture or video."""
+    """Return the name of a source's annotated image or video."""
     if not is_video(key):
-        return free_name(picture_name(key), key, sources)
+        return free_name(image_name(key), key, sources)
     return free_name(key if key.lower().endswith(".mp4") else f"{key}.mp4", key, sources)
 
 
 def free_name(wanted: str, key: str, sources: Sources | None) -> str:
-    """Return `wanted`, changed if it is too long or another source's picture has it."""
+    """Return `wanted`, changed if it is too long or another source's image has it."""
     if wanted == key:
         return key
     folder, slash, name = wanted.rpartition("/")

@@ -1,4 +1,4 @@
-"""What a run remembers of each source: how it looked, and which picture was written for it."""
+"""What a run remembers of each source: how it looked, and which image was written for it."""
 
 import json
 from collections.abc import Container, Iterable, Iterator
@@ -14,7 +14,7 @@ from detpost.runs.sources import Sources
 class Entry(NamedTuple):
     key: str
     stamp: str | None  # changes with the source; None if there is no telling
-    picture: str | None = None  # below images/
+    annotated: str | None = None  # below images/
     complete: bool = True  # once it has a record; False while a video's frames are still coming
     frames: int = 0  # how many records a complete video has
 
@@ -35,11 +35,11 @@ def read_ledger(path: Path) -> Iterator[Entry]:
         for line in file:
             with suppress(ValueError, TypeError):  # a torn last line
                 entry = Entry(*json.loads(line))
-                if isinstance(entry.key, str) and isinstance(entry.picture, str | None):
+                if isinstance(entry.key, str) and isinstance(entry.annotated, str | None):
                     yield entry
 
 
-def lost_entries(records: Path, known: Container[str], with_pictures: bool) -> dict[str, Entry]:
+def lost_entries(records: Path, known: Container[str], with_images: bool) -> dict[str, Entry]:
     """Return entries for the records that the ledger lacks, as after a copy that left hidden files out."""
     keys, drawn = set(), set()
     with suppress(FileNotFoundError), records.open("rb") as file:
@@ -47,7 +47,7 @@ def lost_entries(records: Path, known: Container[str], with_pictures: bool) -> d
             with suppress(ValueError):
                 record = parse_record(line)
                 keys.add(record.image)
-                if with_pictures and record.image not in known and record.error is None:
+                if with_images and record.image not in known and record.error is None:
                     drawn.add(record.image)
     then = Sources(records.parent, sorted(keys))
     return {

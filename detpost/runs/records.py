@@ -1,58 +1,56 @@
 """detections.jsonl: one record a line."""
 
-import codecs
 import io
 import json
-import logging
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from detpost.core.detections import BOX_DECIMALS, Detections
+from detpost.core.documents import Count, Finite
 from detpost.core.record import Record
-from detpost.errors import FormatError
+from detpost.core.text import decode_text, opened
+from detpost.errors import FormatError, log
 
 MAX_LINE_BYTES = 64 * 2**20
 MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
 
-_Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-_Finite: TypeAlias = Annotated[float, Meta(ge=-1e15, le=1e15)]
-
 
 class _Label(Struct, gc=False, kw_only=True):
-    class_id: _Count
-    score: _Finite
+    class_id: Count
+    score: Finite
     label: str | None = None
 
 
 class _Bands(Struct, gc=False):
-    left: tuple[_Finite, _Finite, _Finite]
-    top: tuple[_Finite, _Finite, _Finite]
-    right: tuple[_Finite, _Finite, _Finite]
-    bottom: tuple[_Finite, _Finite, _Finite]
+    left: tuple[Finite, Finite, Finite]
+    top: tuple[Finite, Finite, Finite]
+    right: tuple[Finite, Finite, Finite]
+    bottom: tuple[Finite, Finite, Finite]
 
 
 class _Box(_Label, gc=False, kw_only=True):
-    box: tuple[_Finite, _Finite, _Finite, _Finite]
+    box: tuple[Finite, Finite, Finite, Finite]
     also: tuple[_Label, ...] | None = ()
     bands: _Bands | None = None
 
 
 class _Line(Struct, gc=False):
     image: str
-    width: _Count = 0
-    height: _Count = 0
+    width: Count = 0
+    height: Count = 0
     detections: list[_Box] | None = None
     below: list[_Box] | None = None
     error: str | None = None
-    frame: _Count | None = None
+    frame: Count | None = None
     time: float | None = None
     capped: bool = False
-    invalid: _Count = 0
+    invalid: Count = 0
 
 
 _DECODER = msgspec.json.Decoder(_Line, strict=False)  # other writers have 640.0 or "640"
@@ -106,7 +104,7 @@ def _entries(found: Detections) -> list[dict[str, Any]]:
 
 
 def parse_record(line: bytes) -> Record:
-    """Raises ValueError with the reason."""
+    """Parse a line, or raise ValueError with the reason."""
     try:
         fields = _DECODER.decode(line)
     except msgspec.ValidationError as error:
@@ -141,11 +139,14 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
         raise ValueError(f"class {clash.class_id} is called both {clash.label!r} and {names[clash.class_id]!r}")
     if depth > 1:
         further = [
-            (row, rank, one) for row, entry in enumerate(entries) for rank, one in enumerate(entry.also or (), 1)
+            (row, rank, label) for row, entry in enumerate(entries) for rank, label in enumerate(entry.also or (), 1)
         ]
         rows, ranks, labels = zip(*further, strict=True)
-        classes[rows, ranks], scores[rows, ranks] = [one.class_id for one in labels], [one.score for one in labels]
-        names = {one.class_id: one.label for one in labels if one.label is not None} | names
+        classes[rows, ranks], scores[rows, ranks] = (
+            [label.class_id for label in labels],
+            [label.score for label in labels],
+        )
+        names = {label.class_id: label.label for label in labels if label.label is not None} | names
     boxes = np.array([entry.box for entry in entries], np.float64).reshape(-1, 4)
     bands = None
     if banded := {row: msgspec.structs.astuple(entry.bands) for row, entry in enumerate(entries) if entry.bands}:
@@ -156,23 +157,30 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
 
 def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
     """Yield records in the file's order. An interrupted run's last line `may_be_torn`."""
-    try:
-        with path.open("rb") as raw:
-            utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's > writes
-            file = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig")
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
-                try:
-                    if len(line) >= MAX_LINE_BYTES:
-                        raise ValueError(f"the line is longer than {MAX_LINE_BYTES // 2**20} MiB")
-                    record = None if line.isspace() else parse_record(line.encode())
-                except ValueError as error:
-                    if may_be_torn and not line.endswith("\n") and len(line) < MAX_LINE_BYTES:
-                        logging.getLogger("detpost").warning("%s: the unfinished last line is left out", path)
-                        return
-                    raise FormatError(f"{path}, line {number}: {error}") from error
-                if record is not None:
-                    yield record
-    except UnicodeError as error:
-        raise FormatError(f"{path} is not UTF-8 text") from error
-    except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from error
+    with opened(path) as file:
+        try:
+            for number, line in enumerate(_lines(decode_text(file)), 1):  # noqa: B007
+                if len(line) >= MAX_LINE_BYTES:
+                    may_be_torn = False
+                    raise ValueError(f"the line is longer than {MAX_LINE_BYTES // 2**20} MiB")
+                if not line.isspace():
+                    yield parse_record(line.encode())
+        except UnicodeError as error:
+            raise FormatError(f"{path} is not UTF-8 text") from error
+        except ValueError as error:
+            if not may_be_torn or line.endswith("\n"):
+                raise FormatError(f"{path}, line {number}: {error}") from error
+            log.warning("%s: the unfinished last line is left out", path)
+
+
+def _lines(pieces: Iterator[str]) -> Iterator[str]:
+    """Yield lines with a line feed for any line end. One that passes the limit is cut short."""
+    newlines, start = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for piece in chain(pieces, [""]):
+        *whole, rest = newlines.decode(piece, final=not piece).split("\n")
+        for line in whole:
+            yield f"{start}{line}\n"
+            start = ""
+        start += rest
+        if start and (not piece or len(start) >= MAX_LINE_BYTES):
+            yield start

@@ -12,8 +12,7 @@ from detpost.core.record import Record
 from detpost.core.text import escape, read_text
 from detpost.errors import FormatError
 from detpost.runs.records import MAX_LABEL_CELLS
-from detpost.runs.results import Results
-from detpost.runs.rows import MAX_TEXT_BYTES, numbered, titled
+from detpost.runs.results import MAX_TEXT_BYTES, Results, blank_record, number_labels
 
 MAX_LABELS = 1000  # of one box
 _SIZED = re.compile(r"(.+) ([0-9]{1,9})x([0-9]{1,9})")
@@ -57,7 +56,7 @@ def _labelled(label: str, score: float) -> str:
 
 def read_report(path: Path) -> Results:
     blocks = _blocks(path)
-    ids, names = numbered([label for _, rows in blocks for _, labels in rows for label, _ in labels])
+    ids, names = number_labels([label for _, rows in blocks for _, labels in rows for label, _ in labels])
     records = [replace(record, detections=_detections(rows, ids, names)) for record, rows in blocks]
     records.sort(key=lambda record: record.key)
     return Results(path, "report", records, names, has_ids=not names, box_step=1, score_step=0.01)
@@ -81,7 +80,7 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
         raise FormatError(f"{path}, line {number}: nothing follows this heading; is the file cut short?")
     only = body[0][1] if len(body) == 1 else ""
     if only.startswith("(failed: ") and only.endswith(")") and not _BOX.fullmatch(only):
-        return titled(_unescaped(heading[3:]), error=_unescaped(only[9:-1])), []
+        return blank_record(_unescaped(heading[3:]), error=_unescaped(only[9:-1])), []
     if not (sized := _SIZED.fullmatch(heading[3:])):
         raise FormatError(f'{path}, line {number}: expected a heading such as "== dog.jpg 640x480"')
     rows: list[_Row] = []
@@ -97,7 +96,7 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
             raise FormatError(f'{path}, line {number}: expected a box such as "{example}", found {line[:80]!r}')
     if len(rows) * max((len(labels) for _, labels in rows), default=0) > MAX_LABEL_CELLS:
         raise FormatError(f"{path}, line {lines[0][0]}: this picture has more boxes and labels than a record may hold")
-    return titled(_unescaped(sized[1]), int(sized[2]), int(sized[3])), rows
+    return blank_record(_unescaped(sized[1]), int(sized[2]), int(sized[3])), rows
 
 
 def _detections(rows: list[_Row], ids: dict[str, int], names: dict[int, str]) -> Detections:
@@ -120,7 +119,7 @@ def _unescaped(text: str) -> str:
 
 
 def _character(match: re.Match[str]) -> str:
-    """A backslash is written as itself, so only what `escape` would have written is undone."""
+    """Undo only what `escape` would have written, since a backslash is written as itself."""
     if short := _SHORT.get(match[0][1]):
         return short
     code = int(match[0][2:], 16)

@@ -1,31 +1,27 @@
 """From the paths that a user gives to files with keys."""
 
 import glob
-import logging
 import os
+import re
 import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
-from detpost.core.text import counted, read_text
-from detpost.errors import UsageError
-from detpost.media.images import IMAGE_SUFFIXES
-from detpost.media.video import INSTALL, VIDEO_SUFFIXES, has_pyav, is_video
-from detpost.runs.patterns import expand, loops
-from detpost.runs.run import HEADER, PICTURES, RECORDS, REPORT
-
-log = logging.getLogger("detpost")
+from detpost.core.suffixes import is_image, is_video
+from detpost.core.text import counted, read_stream, read_text
+from detpost.core.walk import walk
+from detpost.errors import UsageError, log
+from detpost.media.video import INSTALL, has_pyav
+from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT
 
 LEDGER = Path(".detpost", "ledger.jsonl")  # within a run folder
 CROPS, DRAWN = "crops", ".detpost-drawn"  # within a folder that `draw` wrote; the second lists its files
 
-MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 
-_MAX_LIST_BYTES = 2**30
+_LIST_FORM = 2**30, "surrogateescape"  # the most bytes; a path need not be UTF-8
 _UNREAD_VIDEO = f"video; {INSTALL}", f"videos; {INSTALL}"
 
 
@@ -50,54 +46,45 @@ class Sources:
         return ((key, self.root / key) for key in self.keys)
 
 
-def collect(sources: Sequence[str | os.PathLike[str]], suffixes: frozenset[str] = IMAGE_SUFFIXES) -> Sources:
-    """A file that is named is taken whatever its suffix; in folders and patterns, `suffixes` decide."""
-    walk = _Walk(suffixes)
+def collect(sources: Sequence[str | os.PathLike[str]], videos: bool = False) -> Sources:
+    """Find the sources. A named file is taken whatever its suffix; in folders and patterns, the suffix decides."""
+    finder = _Finder(videos)
     given = [os.fspath(source) for source in sources]
     for source in given:
         if source == "-":
-            walk.add_listed(map(_as_path, _stdin_lines()), "standard input", None)
+            finder.add_listed(
+                _listed_paths(read_stream(sys.stdin.buffer, "standard input", *_LIST_FORM)), "standard input", None
+            )
         elif source.startswith("@") and not os.path.lexists(source):
             listing = Path(source[1:]).expanduser()
-            text = read_text(listing, _MAX_LIST_BYTES, "surrogateescape")
-            walk.add_listed(_as_path(text.encode(errors="surrogateescape")).split("\n"), source[1:], listing.parent)
+            finder.add_listed(_listed_paths(read_text(listing, *_LIST_FORM)), source[1:], listing.parent)
         else:
-            walk.add_given(source)
-    if not walk.files and walk.skipped[_UNREAD_VIDEO]:
+            finder.add_given(source)
+    if not finder.files and finder.skipped[_UNREAD_VIDEO]:
         raise UsageError(INSTALL)
-    for what, count in walk.skipped.items():
+    for what, count in finder.skipped.items():
         log.warning("skipped %s", counted(count, *what))
-    if not walk.files:
+    if not finder.files:
         raise UsageError(f"no pictures were found in {', '.join(given[:3])}")
     try:
-        root = os.path.commonpath(list(walk.holders))
+        root = os.path.commonpath(list(finder.holders))
     except ValueError:
         raise UsageError("the sources lie on different drives; make a run for each") from None
-    linked = walk.linked + [Path(real) for one in walk.holders if (real := os.path.realpath(one)) != one]
+    linked = finder.linked + [Path(real) for holder in finder.holders if (real := os.path.realpath(holder)) != holder]
     start = len(root.rstrip(os.sep)) + 1
-    return Sources(Path(root), sorted({path[start:].replace(os.sep, "/") for path in walk.files}), linked)
+    return Sources(Path(root), sorted({path[start:].replace(os.sep, "/") for path in finder.files}), linked)
 
 
-def _as_path(content: bytes) -> str:
-    return content.decode(sys.getfilesystemencoding(), "surrogateescape")
+def _listed_paths(text: str) -> list[str]:
+    if text.startswith(("\udcff\udcd8\udcff", "\udc89PNG")):
+        raise UsageError("- and @ read a list of paths, not a picture")
+    text = os.fsdecode(text.encode(errors="surrogateescape"))
+    return text.split("\0") if "\0" in text else re.split("[\r\n]", text)  # NUL, as `find -print0` writes
 
 
-def _stdin_lines() -> list[bytes]:
-    pieces = iter(lambda: sys.stdin.buffer.read(2**20), b"")
-    content = b"".join(islice(pieces, _MAX_LIST_BYTES // 2**20 + 1)).removeprefix(b"\xef\xbb\xbf")
-    if len(content) > _MAX_LIST_BYTES:
-        raise UsageError("the list on standard input is larger than 1 GiB")
-    if content.startswith((b"\xff\xd8\xff", b"\x89PNG")):
-        raise UsageError("- reads a list of paths from standard input, not a picture")
-    return content.split(b"\0") if b"\0" in content else content.splitlines()  # as `find -print0` writes
-
-
-class _Walk:
-    """Paths are absolute strings here: a million Path objects would be slow and large."""
-
-    def __init__(self, suffixes: frozenset[str]) -> None:
-        self._suffixes = suffixes
-        self._lacks_pyav = suffixes >= VIDEO_SUFFIXES and not has_pyav()
+class _Finder:
+    def __init__(self, videos: bool) -> None:
+        self._videos, self._lacks_pyav = videos, videos and not has_pyav()
         self.files: list[str] = []
         self.holders: set[str] = set()
         self.linked: list[Path] = []
@@ -108,7 +95,7 @@ class _Walk:
             return self._add(source)
         if "://" in source:
             raise UsageError(f"{source} is an address; download the file first")
-        matches = list(expand(source))
+        matches = list(_matches("", Path(os.path.expanduser(source)).parts)) if source else []
         if not matches:
             raise UsageError(
                 f"nothing matches {source}" if glob.has_magic(source) else f"there is no file or folder {source}"
@@ -122,12 +109,17 @@ class _Walk:
         return None
 
     def add_listed(self, lines: Iterable[str], origin: str, beside: Path | None) -> None:
-        """One missing file of a long list becomes a failed record; a list of nothing but missing files is a mistake."""
+        """Add a list's paths. A missing file gets a failed record, unless all are missing."""
         home, missing = None, []
         for line in lines:
             bare = line.strip().strip('"')
             spellings = [line, line.strip(), bare, os.path.expanduser(bare.replace("\\", "/").replace("\0", ""))]
-            places = ((base, os.path.join(base, one)) for base in ("", beside or "") for one in spellings if one)
+            places = (
+                (base, os.path.join(base, spelling))
+                for base in ("", beside or "")
+                for spelling in spellings
+                if spelling
+            )
             if place := next((place for place in places if os.path.lexists(place[1])), None):
                 home = place[0] if home is None else home
                 self._add(place[1])
@@ -156,62 +148,61 @@ class _Walk:
             self.files.append(path)
 
     def _descend(self, top: str) -> None:
-        waiting: list[tuple[str, tuple[str, ...]]] = [(top, (os.path.realpath(top),))]
-        while waiting:
-            folder, ancestors = waiting.pop()
-            # Only what a run wrote is left out: --out may name a folder that also holds sources.
-            written = _written_in(folder)
-            if written:
-                self.skipped["run folder", "run folders"] += 1
-            try:
-                with os.scandir(folder) as entries:
-                    for entry in entries:
-                        if entry.name.startswith(".") or entry.name in written:
-                            continue
-                        if real := self._visit(entry, ancestors):
-                            waiting.append((entry.path, (*ancestors, real)))
-            except OSError as error:
-                problem = f"cannot list the folder {folder}: {error.strerror}"
-                if folder == top:
-                    raise UsageError(problem) from error
-                log.warning("%s", problem)
-                self.files.append(folder)  # to get a failed record
+        def unlisted(folder: str, error: OSError) -> None:
+            problem = f"cannot list the folder {folder}: {error.strerror}"
+            if folder == top:
+                raise UsageError(problem) from error
+            log.warning("%s", problem)
+            self.files.append(folder)  # to get a failed record
 
-    def _visit(self, entry: os.DirEntry[str], ancestors: tuple[str, ...]) -> str | None:
-        """Take a file, or return the real path of a folder to enter."""
-        link = entry.is_symlink()
-        real = os.path.realpath(entry.path) if link else os.path.join(ancestors[-1], entry.name)
-        is_folder = os.path.isdir(real) if link else entry.is_dir()
-        if is_folder and link and loops(real, ancestors):
-            self.skipped["link that loops", "links that loop"] += 1
-        elif is_folder or self._is_wanted(entry.name):
-            if link:
-                self.linked.append(Path(real))
-            if is_folder:
-                return real
-            self.files.append(entry.path)
-        return None
+        def written(folder: str) -> tuple[str, ...]:
+            # Only what a run wrote is left out: --out may name a folder that also holds sources.
+            if names := _written_in(folder):
+                self.skipped["run folder", "run folders"] += 1
+            return names
+
+        for path, kind, target in walk(top, unlisted, written):
+            if kind == "loop":
+                self.skipped["link that loops", "links that loop"] += 1
+            elif kind == "folder" or self._is_wanted(path):
+                self.linked += [Path(target)] if target else []
+                self.files += [path] * (kind == "file")
 
     def _is_wanted(self, name: str) -> bool:
         if self._lacks_pyav and is_video(name):
             self.skipped[_UNREAD_VIDEO] += 1
             return False
-        wanted = os.path.splitext(name)[1].lower() in self._suffixes
+        wanted = is_image(name) or (self._videos and is_video(name))
         if not wanted:
             self.skipped["file that is no picture", "files that are no pictures"] += 1
         return wanted
 
 
+def _matches(path: str, parts: tuple[str, ...]) -> Iterator[str]:
+    """Expand a pattern. `glob` alone follows links in circles under "**", and takes a folder "[2020]" for a pattern."""
+    if not parts:
+        yield path
+    elif parts[0] == "**":
+        below = walk(path, lambda *_: None)  # as the shell, which matches what it can see
+        for folder in (path, *(found.path for found in below if found.kind == "folder")):
+            yield from _matches(folder, parts[1:] or ("*",))
+    elif os.path.lexists(literal := os.path.join(path, parts[0])):
+        yield from _matches(literal, parts[1:])
+    else:
+        for match in glob.iglob(os.path.join(glob.escape(path), parts[0])):
+            yield from _matches(match, parts[1:])
+
+
 def _written_in(folder: str) -> tuple[str, ...]:
     """Return the names that are detpost's own. Any two of a run's files tell, since it may have lost one."""
     is_run = sum(os.path.isfile(os.path.join(folder, name)) for name in (HEADER, RECORDS, LEDGER)) > 1
-    drawn = (PICTURES, CROPS) if os.path.isfile(os.path.join(folder, DRAWN)) else ()
-    return (HEADER, RECORDS, REPORT, PICTURES, *drawn) if is_run else drawn
+    drawn = (IMAGES, CROPS) if os.path.isfile(os.path.join(folder, DRAWN)) else ()
+    return (HEADER, RECORDS, REPORT, IMAGES, *drawn) if is_run else drawn
 
 
 def _inside_a_run(match: str, pattern: str) -> bool:
-    """Whether a wildcard, not the user's own words, led into a run's pictures."""
-    names = {PICTURES, CROPS}.difference(Path(pattern).parts)
+    """Tell whether a wildcard, not the user's own words, led into a run's images."""
+    names = {IMAGES, CROPS}.difference(Path(pattern).parts)
     return any(
         part.name in names and part.name in _written_in(str(part.parent))
         for part in (Path(match), *Path(match).parents)

@@ -1,15 +1,13 @@
-"""What a run came to, and the notices that go with it."""
+"""A run's totals, summary and warnings."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from detpost.core.record import Record
+from detpost.core.suffixes import is_video
 from detpost.core.text import counted
-from detpost.media.video import is_video
-
-log = logging.getLogger("detpost")
+from detpost.errors import log
 
 _FAILURES_TOLD = 20
 

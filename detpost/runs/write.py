@@ -1,6 +1,5 @@
 """From a detector's answers to records, annotated images and a run folder."""
 
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -8,46 +7,41 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from detpost.core.bands import Bands
 from detpost.core.candidates import Selection
-from detpost.core.detections import Detections
+from detpost.core.detections import Detections, Pixels
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.drawing.draw import Style, draw
-from detpost.errors import ImageError
-from detpost.media.images import encode_image, picture_name
+from detpost.errors import ImageError, log
+from detpost.media.images import encode_image, image_name
 from detpost.runs.claim import refuse_sources_inside
+from detpost.runs.header import DrawingInfo, RunHeader, SourcesInfo
 from detpost.runs.image_names import free_name
-from detpost.runs.journal import Entry, Journal
+from detpost.runs.journal import Journal
+from detpost.runs.ledger import Entry
 from detpost.runs.records import as_stored
-from detpost.runs.run import PICTURES
+from detpost.runs.run import IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 
-log = logging.getLogger("detpost")
 
-
-def describe_sources(sources: Sources, out: Path | None) -> dict[str, Any]:
-    described = {"root": str(sources.root), "count": len(sources)}
+def with_output(header: RunHeader, style: Style | None, sources: Sources | None, out: Path | None) -> RunHeader:
+    """Return a detector's header, with how the run is drawn and where its sources are."""
+    drawing: dict[str, Any] = {} if style is None else asdict(style) | {"font": style.font and style.font.name}
+    header = replace(header, drawing=DrawingInfo(style is not None, **drawing))
+    if sources is None:
+        return header
+    way = None
     with suppress(ValueError):  # on another drive
-        way = os.path.relpath(os.path.realpath(sources.root), os.path.realpath(out or "runs/1"))
-        described["from_run"] = Path(way).as_posix()
-    return described
+        way = Path(os.path.relpath(os.path.realpath(sources.root), os.path.realpath(out or "runs/1"))).as_posix()
+    return replace(header, sources=SourcesInfo(str(sources.root), len(sources), way))
 
 
-def describe_drawing(style: Style | None) -> dict[str, Any]:
-    return (
-        {"images": False}
-        if style is None
-        else {"images": True, **asdict(style), "font": style.font and style.font.name}
-    )
-
-
-def rendered(record: Record, pixels: NDArray[np.uint8], name: str, style: Style) -> tuple[Record, bytes | None]:
-    """Return the record and its picture, or a failed record if the format cannot hold the picture."""
+def render(record: Record, pixels: Pixels, name: str, style: Style) -> tuple[Record, bytes | None]:
+    """Return the record and its image, or a failed record if the format cannot hold the image."""
     try:
         return record, encode_image(draw(pixels, record.detections, style), name)
     except ImageError as error:
@@ -56,18 +50,16 @@ def rendered(record: Record, pixels: NDArray[np.uint8], name: str, style: Style)
 
 def write_run(
     out: Path | None,
-    header: dict[str, Any],
-    results: Iterable[tuple[Record, NDArray[np.uint8] | None]],
+    header: RunHeader,
+    results: Iterable[tuple[Record, Pixels | None]],
     style: Style | None,
     overwrite: bool,
     sources: Sources | None = None,
 ) -> Iterator[Record]:
     """Write records, which come in their keys' order with their pixels, and pass them on."""
-    header = header | {"drawing": describe_drawing(style)}
-    if sources is not None:
-        header["sources"] = describe_sources(sources, out)
-        if out is not None:
-            refuse_sources_inside(out / PICTURES, sources)
+    header = with_output(header, style, sources, out)
+    if sources is not None and out is not None:
+        refuse_sources_inside(out / IMAGES, sources)
     tally = Tally()
     with Journal(out, header, overwrite) as journal:
         journal.refuse_detected()
@@ -75,14 +67,14 @@ def write_run(
             journal.refuse_other_sources(sources)
         journal.start(lambda key: Entry(key, None))
         for record, pixels in results:
-            name, picture = free_name(picture_name(record.image), record.image, sources), None
+            name, annotated = free_name(image_name(record.image), record.image, sources), None
             if style is not None and pixels is not None and record.error is None:
-                record, picture = rendered(record, pixels, name, style)
-            journal.add(record, Entry(record.image, None, name if picture else None), picture)
+                record, annotated = render(record, pixels, name, style)
+            journal.add(record, Entry(record.image, None, name if annotated else None), annotated)
             tally.add(record)
             yield record
         journal.finish(header)
-    tally.warn_of_losses(header["settings"]["max_det"])
+    tally.warn_of_losses(header.settings.max_det or 0)
     tally.folder = journal.folder
     for line in tally.summary():
         log.info("%s", line)
@@ -93,7 +85,7 @@ def record_of(
 ) -> Record:
     if isinstance(found, ImageError):
         return Record(key, error=str(found))
-    above = found.scores > selection.conf32
+    above = selection.above(found.scores)
     if found.invalid and not above.any():
         # With broken outputs, "nothing there" would be a guess.
         return Record(key, error=f"{counted(found.invalid, 'row')} of the model's output held NaN or infinity")

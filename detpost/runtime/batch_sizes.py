@@ -1,4 +1,4 @@
-"""Keeps a card's batch shapes few, since each new one makes cuDNN plan every convolution again."""
+"""Keeps a GPU's batch shapes few, since each new one makes cuDNN plan every convolution again."""
 
 from threading import Lock
 
@@ -16,7 +16,7 @@ class BatchSizes:
         self._short: list[tuple[tuple[int, int], int]] = []
 
     def choose(self, size_wh: tuple[int, int], count: int) -> int:
-        """Return the batch size at which to run `count` pictures."""
+        """Return the batch size at which to run `count` images."""
         with self._lock:
             known = [ran for size, ran in self._ran if size == size_wh and count <= ran <= count + _MOST_FILLERS]
             if not known or count in known or self._short.count((size_wh, count)) >= _PATIENCE:
@@ -30,6 +30,6 @@ class BatchSizes:
             self._ran = [*others, (size_wh, count)][-_REMEMBERED:]
 
     def forget(self) -> None:
-        """After a failure: a batch made smaller to save memory must not be filled up again."""
+        """Forget the sizes after a failure, so that a batch made smaller is not filled up again."""
         with self._lock:
             self._ran = []

@@ -18,7 +18,7 @@ _Layout = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 class Buffers:
-    """Named arrays on the card and in pinned memory. Each grows to the largest shape asked for, and then stays."""
+    """Named arrays on the GPU and in pinned memory. Each grows to the largest shape asked for, and then stays."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -64,7 +64,7 @@ class BoundRunner:
         self._shapes_vary = False
 
     def run_to_host(self, inputs: Mapping[str, Array]) -> dict[str, NDArray[Any]]:
-        """For outputs whose shapes cannot be known beforehand."""
+        """Return the outputs on the host, for shapes that cannot be known beforehand."""
         self._bind_inputs(inputs)
         for name in self._names:
             self._session.binding.bind_output(name, "cpu")

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from detpost.settings import CPU, Device
+
 
 @dataclass(frozen=True)
 class Plan:
-    card: int | None = None  # the CUDA card that runs the model; None for the CPU
-    post_card: int | None = None  # likewise for post-processing
+    device: Device = CPU  # that runs the model
+    post_device: Device = CPU
     batch: int = 1
     threads: int = 1  # of one inference on the CPU
     lanes: int = 1  # batches in work at once
@@ -16,30 +18,18 @@ class Plan:
     tight: bool = False  # the arena grows only by what is asked, and keeps no memory pattern
     low_workspace: bool = False
 
-    @property
-    def device(self) -> str:
-        return device_name(self.card)
 
-    @property
-    def post_device(self) -> str:
-        return device_name(self.post_card)
-
-
-def device_name(card: int | None) -> str:
-    return "cpu" if card is None else f"cuda:{card}"
-
-
-def leaner(plan: Plan, smallest_batch: int = 1) -> tuple[Plan, str] | None:
+def leaner_plan(plan: Plan, smallest_batch: int = 1) -> tuple[Plan, str] | None:
     """Return the next plan on the same device, and the change in words."""
     if not plan.tight:
         return replace(plan, tight=True), "using a tight arena"
-    if plan.card is None and plan.lanes > 1:
-        # On a card the lanes take turns, and share their memory anyway.
+    if plan.device == CPU and plan.lanes > 1:
+        # On a GPU the lanes take turns, and share their memory anyway.
         alone = replace(plan, lanes=1, threads=plan.threads * plan.lanes)
         return alone, f"running one batch at a time instead of {plan.lanes}"
     if plan.batch > smallest_batch:
         batch = max(plan.batch // 2, smallest_batch)
         return replace(plan, batch=batch), f"using batch {batch} instead of {plan.batch}"
-    if plan.card is not None and not plan.low_workspace:
+    if plan.device != CPU and not plan.low_workspace:
         return replace(plan, low_workspace=True), "using cuDNN's low-workspace algorithms"
     return None

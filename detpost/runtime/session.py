@@ -17,6 +17,7 @@ from detpost.runtime import provider_log
 from detpost.runtime.assignment import Assignment
 from detpost.runtime.memory import shortage_in
 from detpost.runtime.plan import Plan
+from detpost.settings import CPU
 
 _Result = TypeVar("_Result")
 
@@ -28,7 +29,7 @@ _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cu
 
 class Session(GpuResource):
     def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None) -> None:
-        self.gpu_index = plan.card
+        self.gpu_index = plan.device.gpu
         self._path = path
         self._binding: Any = None
         try:
@@ -38,7 +39,7 @@ class Session(GpuResource):
         except Exception as error:  # ONNX Runtime's errors share no base class
             self._fail(error, "cannot be loaded")
         self.providers: list[str] = self._session.get_providers()
-        self.assignment = None if plan.card is None else _assignment(self._session)
+        self.assignment = None if plan.device == CPU else _assignment(self._session)
         self.signature = Signature(
             tuple(map(_port, self._session.get_inputs())),
             tuple(map(_port, self._session.get_outputs())),
@@ -68,7 +69,7 @@ class Session(GpuResource):
         # Spinning threads would take the cores that read and draw between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = not plan.tight
-        if plan.card is None:
+        if plan.device == CPU:
             return _open_on_cpu(self._path, options, plan)
         return _open_on_cuda(self._path, options, plan, stream_ptr)
 
@@ -139,7 +140,7 @@ def _open_on_cpu(path: Path, options: Any, plan: Plan) -> Any:
 
 
 def cuda_options(plan: Plan, stream_ptr: int | None) -> dict[str, Any]:
-    chosen: dict[str, Any] = {"device_id": plan.card, "use_tf32": int(plan.tf32)}
+    chosen: dict[str, Any] = {"device_id": plan.device.gpu, "use_tf32": int(plan.tf32)}
     if stream_ptr is not None:
         chosen["user_compute_stream"] = str(stream_ptr)
     if plan.limit is not None:

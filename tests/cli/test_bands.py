@@ -23,8 +23,8 @@ def bands(tmp_path):
     return write
 
 
-def test_bands_are_recorded_and_drawn(cli, picture, model, bands, tmp_path):
-    done = cli(picture(), "-m", model, "--bands", bands(), "--json", "-o", "run")
+def test_bands_are_recorded_and_drawn(cli, write_image, model, bands, tmp_path):
+    done = cli(write_image(), "-m", model, "--bands", bands(), "--json", "-o", "run")
     assert json.loads(done.out)["detections"][0]["bands"] == {
         "left": [12, 16, 24],
         "top": [19, 24, 34],
@@ -38,23 +38,23 @@ def test_bands_are_recorded_and_drawn(cli, picture, model, bands, tmp_path):
     assert (cv2.imread("again/images/a.png") == drawn).all()
 
 
-def test_bands_end_with_the_picture(cli, picture, model, bands):
-    found = json.loads(cli(picture(), "-m", model, "--bands", bands(9), "--json").out)["detections"][0]["bands"]
+def test_bands_end_with_the_image(cli, write_image, model, bands):
+    found = json.loads(cli(write_image(), "-m", model, "--bands", bands(9), "--json").out)["detections"][0]["bands"]
     assert (found["left"][0], found["top"][0], found["right"][2], found["bottom"][2]) == (0, 0, 128, 96)
 
 
-def test_bands_stay_with_their_boxes(cli, picture, bands, tmp_path):
+def test_bands_stay_with_their_boxes(cli, write_image, bands, tmp_path):
     output = graphs.yolov8_output([*graphs.PLANTED, ((0, 10, 6, 20), 0, 0.2)])
     model = graphs.constant_model(tmp_path / "m.onnx", {"out": output}, metadata={"names": '["cat", "dog", "fox"]'})
-    fields = json.loads(cli(picture(), "-m", model, "--bands", bands(), "--json").out)
+    fields = json.loads(cli(write_image(), "-m", model, "--bands", bands(), "--json").out)
     found = parse_record(json.dumps(fields).encode()).selected(0.15).flattened()
     assert len(found) == 3 and (found.bands[..., 1] == found.boxes).all()
     del fields["detections"][0]["bands"]
     assert record_line(parse_record(json.dumps(fields).encode())) == json.dumps(fields)
 
 
-def test_other_bands_are_other_settings_but_the_same_boxes(cli, picture, model, bands, tmp_path):
-    command = picture(), "-m", model, "-o"
+def test_other_bands_are_other_settings_but_the_same_boxes(cli, write_image, model, bands, tmp_path):
+    command = write_image(), "-m", model, "-o"
     cli(*command, "plain")
     assert "bands" not in json.loads((tmp_path / "plain" / "run.json").read_text())["settings"]
     assert [cli(*command, "run", "--bands", bands()).status for _ in range(2)] == [0, 0]
@@ -63,8 +63,8 @@ def test_other_bands_are_other_settings_but_the_same_boxes(cli, picture, model, 
     assert cli("diff", "plain", "run").status == 0
 
 
-def test_bands_of_another_model_are_told(cli, picture, model, bands):
-    done = cli(picture(), "-m", model, "--bands", bands(model="other.onnx", model_sha256="0" * 64))
+def test_bands_of_another_model_are_told(cli, write_image, model, bands):
+    done = cli(write_image(), "-m", model, "--bands", bands(model="other.onnx", model_sha256="0" * 64))
     assert done.status == 0 and "fitted for other.onnx" in done.err
 
 
@@ -80,18 +80,18 @@ def test_bands_of_another_model_are_told(cli, picture, model, bands):
         ({"size_range": [1, 0.5]}, "ends before it starts"),
     ],
 )
-def test_a_bad_file_is_refused(cli, picture, model, bands, change, said):
+def test_a_bad_file_is_refused(cli, write_image, model, bands, change, said):
     path = bands()
     path.write_text(change if isinstance(change, str) else json.dumps(json.loads(path.read_text()) | change))
-    done = cli(picture(), "-m", model, "--bands", path)
+    done = cli(write_image(), "-m", model, "--bands", path)
     assert done.status == 2 and said in done.err and "--save-bands" in done.err
 
 
-def test_what_eval_saves_is_what_detect_applies(cli, picture, model, tmp_path):
+def test_what_eval_saves_is_what_detect_applies(cli, write_image, model, tmp_path):
     random = np.random.default_rng(0)
     images, objects = [], []
     for number in range(60):
-        images.append({"id": number, "file_name": picture(f"in/{number}.png").name, "width": 128, "height": 96})
+        images.append({"id": number, "file_name": write_image(f"in/{number}.png").name, "width": 128, "height": 96})
         for category, (left, top, width, height) in (1, (16, 24, 32, 40)), (2, (72, 20, 48, 52)):
             shift = width * random.uniform(0.09, 0.11)
             box = [left + shift, top, width - shift, height]
@@ -110,6 +110,6 @@ def test_what_eval_saves_is_what_detect_applies(cli, picture, model, tmp_path):
     assert found["right"] == pytest.approx([48] * 3, abs=0.05)
 
 
-def test_a_picture_without_boxes_needs_no_bands(cli, picture, model, bands):
-    done = cli(picture(), "-m", model, "--bands", bands(), "--conf", 0.99, "--floor", 0.98, "--json")
+def test_a_image_without_boxes_needs_no_bands(cli, write_image, model, bands):
+    done = cli(write_image(), "-m", model, "--bands", bands(), "--conf", 0.99, "--floor", 0.98, "--json")
     assert done.status == 0 and json.loads(done.out)["detections"] == []

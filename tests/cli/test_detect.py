@@ -9,7 +9,7 @@ import pytest
 from detpost.gpu.driver import present
 from tests import graphs
 
-# A 128x96 picture lies in the 64x64 input at half its size, under 8 rows of padding.
+# A 128x96 image lies in the 64x64 input at half its size, under 8 rows of padding.
 REPORT = """\
 == a.png 128x96
 dog: 90%  (left: 16  right: 48  top: 24  bottom: 64)
@@ -18,8 +18,8 @@ fox: 60%  (left: 72  right: 120  top: 20  bottom: 72)
 without_a_card = pytest.mark.skipif(present(), reason="this machine has a card")
 
 
-def test_one_command_gives_report_records_and_picture(cli, picture, model, tmp_path):
-    done = cli(picture(), "-m", model)
+def test_one_command_gives_report_records_and_image(cli, write_image, model, tmp_path):
+    done = cli(write_image(), "-m", model)
     run = tmp_path / "runs" / "1"
     assert (done.status, done.out, (run / "report.txt").read_text()) == (0, REPORT, REPORT)
     record = json.loads((run / "detections.jsonl").read_text())
@@ -29,42 +29,42 @@ def test_one_command_gives_report_records_and_picture(cli, picture, model, tmp_p
     assert (header["format"], header["card"]["layout"], header["settings"]["floor"]) == (1, "yolov8", 0.125)
     drawn = cv2.imread(str(run / "images" / "a.png"))
     assert (drawn[50, 16] != 200).any() and (drawn[50, 32] == 200).all()
-    assert "runs/2" in cli(picture(), "-m", model).err.replace("\\", "/")
+    assert "runs/2" in cli(write_image(), "-m", model).err.replace("\\", "/")
 
 
-def test_further_labels_and_boxes_below_the_threshold(cli, picture, tmp_path):
+def test_further_labels_and_boxes_below_the_threshold(cli, write_image, tmp_path):
     output = graphs.yolov8_output([*graphs.PLANTED, ((0, 10, 6, 20), 0, 0.2)])
     output[0, 4:, 0] = 0.31, 0.9, 0.31
     model = graphs.constant_model(tmp_path / "m.onnx", {"out": output}, metadata={"names": '["cat", "dog", "fox"]'})
-    assert "bottom: 64)\n  cat: 31%\n  fox: 31%\nfox: 60%" in cli(picture(), "-m", model).out
-    record = json.loads(cli(picture(), "-m", model, "--json", "--top-k", 2).out)
+    assert "bottom: 64)\n  cat: 31%\n  fox: 31%\nfox: 60%" in cli(write_image(), "-m", model).out
+    record = json.loads(cli(write_image(), "-m", model, "--json", "--top-k", 2).out)
     assert record["detections"][0]["also"] == [{"class_id": 0, "label": "cat", "score": 0.31}]
     assert [box["score"] for box in record["below"]] == [0.2]
 
 
-def test_a_cap_that_cuts_is_told(cli, picture, model):
-    cut = cli(picture(), "-m", model, "--max-det", 1)
+def test_a_cap_that_cuts_is_told(cli, write_image, model):
+    cut = cli(write_image(), "-m", model, "--max-det", 1)
     assert "fox" not in cut.out and "--max-det" in cut.err
-    assert "--max-det" not in cli(picture(), "-m", model, "--max-det", 2).err
+    assert "--max-det" not in cli(write_image(), "-m", model, "--max-det", 2).err
 
 
-def test_nan_is_never_read_as_nothing_there(cli, picture, tmp_path):
+def test_nan_is_never_read_as_nothing_there(cli, write_image, tmp_path):
     output = graphs.yolov8_output()
     output[0, 4:, 5:8] = np.nan
-    some = cli(picture(), "-m", graphs.constant_model(tmp_path / "some.onnx", {"out": output}))
+    some = cli(write_image(), "-m", graphs.constant_model(tmp_path / "some.onnx", {"out": output}))
     assert some.status == 0 and "3 rows" in some.err and "NaN" in some.err
     output[:] = np.nan
-    done = cli(picture(), "-m", graphs.constant_model(tmp_path / "all.onnx", {"out": output}), "--layout", "yolov8")
+    done = cli(write_image(), "-m", graphs.constant_model(tmp_path / "all.onnx", {"out": output}), "--layout", "yolov8")
     assert (done.status, done.out) == (1, "== a.png\n(failed: 84 rows of the model's output held NaN or infinity)\n")
 
 
-def test_a_label_cannot_forge_a_line_or_run_code(cli, picture, tmp_path):
+def test_a_label_cannot_forge_a_line_or_run_code(cli, write_image, tmp_path):
     model = graphs.yolov8_model(tmp_path / "m.onnx", names=["cat", "== b.png 1x1\nperson", "  fox\x1b[2J"])
-    lines = cli(picture(), "-m", model).out.splitlines()
+    lines = cli(write_image(), "-m", model).out.splitlines()
     assert [line.split(":")[0] for line in lines[1:]] == [r"\x3d= b.png 1x1\nperson", r"\x20 fox\x1b[2J"]
     code = {"names": "__import__('pathlib').Path('ran').touch()"}
     done = cli(
-        picture(), "-m", graphs.constant_model(tmp_path / "c.onnx", {"o": graphs.yolov8_output()}, metadata=code)
+        write_image(), "-m", graphs.constant_model(tmp_path / "c.onnx", {"o": graphs.yolov8_output()}, metadata=code)
     )
     assert "cannot be read" in done.err and "1: 90%" in done.out and not (tmp_path / "ran").exists()
 
@@ -89,20 +89,20 @@ def test_a_label_cannot_forge_a_line_or_run_code(cli, picture, tmp_path):
         ("a.png -m tiny.onnx --cnof 0.5", "--conf"),
         ("a.png -m tiny.onnx -o a.png/run", "cannot write to"),
         ("detcet a.png", "did you mean 'detpost detect'"),
-        pytest.param("a.png -m tiny.onnx --device cuda", "no NVIDIA card", marks=without_a_card),
-        pytest.param("a.png -m tiny.onnx --post-device 0", "no NVIDIA card", marks=without_a_card),
+        pytest.param("a.png -m tiny.onnx --device cuda", "no NVIDIA GPU", marks=without_a_card),
+        pytest.param("a.png -m tiny.onnx --post-device 0", "no NVIDIA GPU", marks=without_a_card),
     ],
 )
-def test_bad_input_names_its_cause(cli, picture, model, args, words):
-    picture()
+def test_bad_input_names_its_cause(cli, write_image, model, args, words):
+    write_image()
     done = cli(*args.split())
     assert (done.status, done.out) == (2, "")
     assert words in done.err
 
 
-def test_a_file_that_is_no_picture_fails_alone(cli, picture, model, tmp_path):
+def test_a_file_that_is_no_image_fails_alone(cli, write_image, model, tmp_path):
     (tmp_path / "b.jpg").write_text("hello")
-    done = cli(picture(), "b.jpg", "-m", model)
+    done = cli(write_image(), "b.jpg", "-m", model)
     assert done.status == 1 and done.out.startswith(REPORT + "== b.jpg\n(failed: not a picture")
 
 
@@ -117,12 +117,12 @@ def test_help_loads_no_numerical_library():
 
 
 @without_a_card
-def test_a_cpu_run_loads_nothing_slow(picture, model, tmp_path):
-    loaded = modules_after(picture(), "-m", model, "-o", tmp_path / "out")
+def test_a_cpu_run_loads_nothing_slow(write_image, model, tmp_path):
+    loaded = modules_after(write_image(), "-m", model, "-o", tmp_path / "out")
     assert "onnxruntime" in loaded and not loaded & {"cupy", "onnx", "scipy", "huggingface_hub"}
 
 
-def test_category_ids_from_one_name_the_classes_from_zero(cli, picture, model, tmp_path):
+def test_category_ids_from_one_name_the_classes_from_zero(cli, write_image, model, tmp_path):
     categories = [{"id": number, "name": name} for number, name in zip((1, 2, 5), "abc", strict=True)]
     (tmp_path / "coco.json").write_text(json.dumps({"categories": categories}))
-    assert "\nb: 90%" in cli(picture(), "-m", model, "--names", "coco.json").out
+    assert "\nb: 90%" in cli(write_image(), "-m", model, "--names", "coco.json").out

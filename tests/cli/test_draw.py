@@ -7,17 +7,17 @@ def files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
-def test_drawing_again_needs_no_model_and_gives_the_same_pictures(cli, picture, model, tmp_path):
-    picture("photos/a.png"), picture("photos/deep/a.jpg")
+def test_drawing_again_needs_no_model_and_gives_the_same_images(cli, write_image, model, tmp_path):
+    write_image("photos/a.png"), write_image("photos/deep/a.jpg")
     cli("photos", "-m", model, "-o", "run")
     model.unlink()
     assert cli("draw", "run").status == 0
     assert files(tmp_path / "run/drawn/images") == files(tmp_path / "run/images") != {}
 
 
-def test_another_threshold_reaches_below_and_crops_follow_it(cli, picture, tmp_path):
+def test_another_threshold_reaches_below_and_crops_follow_it(cli, write_image, tmp_path):
     planted = [*graphs.PLANTED, ((0, 10, 6, 20), 0, 0.2)]
-    cli(picture(), "-m", graphs.yolov8_model(tmp_path / "m.onnx", planted, ["../cat", "dog", "fox"]), "-o", "run")
+    cli(write_image(), "-m", graphs.yolov8_model(tmp_path / "m.onnx", planted, ["../cat", "dog", "fox"]), "-o", "run")
     told = cli("draw", "run", "--conf", 0.1, "--crops", "-o", "out").err
     assert "no boxes under 0.125 were recorded" in told and "3 boxes" in told
     assert sorted(files(tmp_path / "out/crops")) == ["_._cat/a.png-1.png", "dog/a.png-2.png", "fox/a.png-3.png"]
@@ -26,9 +26,9 @@ def test_another_threshold_reaches_below_and_crops_follow_it(cli, picture, tmp_p
     assert list(files(tmp_path / "out/crops")) == ["fox/a.png-1.png"]
 
 
-def test_changed_or_moved_pictures_and_foreign_files(cli, picture, model, tmp_path):
-    cli(picture("photos/a.png"), picture("photos/b.png"), "-m", model, "-o", "run")
-    picture("photos/b.png", size=(50, 50))
+def test_changed_or_moved_images_and_foreign_files(cli, write_image, model, tmp_path):
+    cli(write_image("photos/a.png"), write_image("photos/b.png"), "-m", model, "-o", "run")
+    write_image("photos/b.png", size=(50, 50))
     (tmp_path / "photos").rename(tmp_path / "images")
     assert "--images" in cli("draw", "run").err
     done = cli("draw", "run", "--images", "images")

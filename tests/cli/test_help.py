@@ -70,9 +70,9 @@ def test_a_slip_gets_one_suggestion(cli, line, hint):
     assert done.status == 2 and hint in done.err
 
 
-def test_a_folder_may_be_named_like_a_slip(cli, picture, model):
-    picture("val/a.png")
-    picture("diff/a.png")
+def test_a_folder_may_be_named_like_a_slip(cli, write_image, model):
+    write_image("val/a.png")
+    write_image("diff/a.png")
     assert cli("val", "diff", "-m", model).out.count("== ") == 2
 
 

@@ -31,48 +31,48 @@ def test_a_refused_model_shows_its_signature(cli, tmp_path):
 
 @pytest.mark.parametrize("outputs", [{"out 'x'": graphs.yolov8_output()}, graphs.detr_outputs()])
 @pytest.mark.parametrize("metadata", [{}, {"names": json.dumps(AWKWARD)}])
-def test_the_card_gives_the_same_results(cli, picture, tmp_path, outputs, metadata):
+def test_the_card_gives_the_same_results(cli, write_image, tmp_path, outputs, metadata):
     model = graphs.constant_model(tmp_path / "it's #1.onnx", outputs, metadata=metadata)
     flags = "--resize", "stretch", "--conf", 0.7
-    expected = cli(picture(), "-m", model.name, "--json", *flags).out
+    expected = cli(write_image(), "-m", model.name, "--json", *flags).out
     text = cli("inspect", model.name, "--card", *flags).out
     marked = {line.split()[0] for line in text.splitlines() if "# ASSUMED" in line}
     assert "divide" in marked and "resize" not in marked and len(json.loads(expected)["detections"]) == 1
     (tmp_path / "far").mkdir()
     (tmp_path / "far" / "card.toml").write_text(text, "utf-8")
-    assert cli(picture(), "-m", "far/card.toml", "--json").out == expected
+    assert cli(write_image(), "-m", "far/card.toml", "--json").out == expected
     model.with_suffix(".toml").write_text(text, "utf-8")
-    assert cli(picture(), "-m", model, "--json").out == expected
+    assert cli(write_image(), "-m", model, "--json").out == expected
 
 
-def test_every_layout_is_listed_and_gives_a_starting_card(cli, picture, model):
-    names = catalog.layout_names()
+def test_every_layout_is_listed_and_gives_a_starting_card(cli, write_image, model):
+    names = [family.name for family in catalog.families()]
     assert [one["name"] for one in json.loads(cli("inspect", "--json").out)["layouts"]] == names
     assert "detr-resnet-50" in cli("inspect").out
     for name in names:
         assert parse_card(tomllib.loads(cli("inspect", "--layout", name, "--card").out), name).layout == name
     model.with_suffix(".toml").write_text(cli("inspect", "--layout", "yolov8", "--card").out)
-    assert "dog: 90%" in cli(picture(), "-m", model).out
+    assert "dog: 90%" in cli(write_image(), "-m", model).out
 
 
-def test_like_finds_the_flags_of_a_run(cli, picture, tmp_path):
+def test_like_finds_the_flags_of_a_run(cli, write_image, tmp_path):
     model = graphs.brightness_model(tmp_path / "m.onnx")
-    pictures = picture("p/a.png"), picture("p/b.png", level=230)
+    images = write_image("p/a.png"), write_image("p/b.png", level=230)
     wanted = "--color rgb --resize stretch --divide 255 --mean 0 --std 1"
-    reference = cli(*pictures, "-m", model, "-o", "ref", *wanted.split())
-    for spelling in (pictures, ["p"]):
+    reference = cli(*images, "-m", model, "-o", "ref", *wanted.split())
+    for spelling in (images, ["p"]):
         data = json.loads(cli("inspect", model, "--try", *spelling, "--like", "ref", "--json", "--color", "rgb").out)
         best = data["variants"][0]
         assert (best["flags"], data["decided"], data["pictures"], len(data["variants"])) == (wanted, True, 2, 8)
         assert best["merit"] == pytest.approx(1, abs=1e-3) and "outside 0..1" in data["variants"][-1]["error"]
-    assert cli(*pictures, "-m", model, *best["flags"].split()).out == reference.out
-    # Grey pictures cannot tell the colour order.
+    assert cli(*images, "-m", model, *best["flags"].split()).out == reference.out
+    # Grey images cannot tell the colour order.
     assert "cannot tell the 2 marked ~ apart" in cli("inspect", model, "--try", "p", "--like", "ref").out
-    assert "no result for" in cli("inspect", model, "--try", picture("c.png"), "--like", "ref").err
+    assert "no result for" in cli("inspect", model, "--try", write_image("c.png"), "--like", "ref").err
 
 
-def test_no_winner_without_boxes(cli, picture, model):
-    assert "No variant found a box" in cli("inspect", "--try", picture(), model, "--conf", 0.95).out
+def test_no_winner_without_boxes(cli, write_image, model):
+    assert "No variant found a box" in cli("inspect", "--try", write_image(), model, "--conf", 0.95).out
 
 
 def test_the_right_range_wins_from_a_wrong_card(cli, corpus, tmp_path):

@@ -9,7 +9,7 @@ from detpost.detector.engine import host_feeds
 from detpost.media.images import read_image
 from tests import graphs
 
-# A 128x96 picture lies in the 64x64 input at half its size, under 8 rows of padding.
+# A 128x96 image lies in the 64x64 input at half its size, under 8 rows of padding.
 BOXES = """\
 dog: 90%  (left: 16  right: 48  top: 24  bottom: 64)
 fox: 60%  (left: 72  right: 120  top: 20  bottom: 72)
@@ -43,9 +43,9 @@ def names(tmp_path):
     return "--names", "data.yaml"
 
 
-def test_the_run_equals_that_of_detect(cli, picture, model):
+def test_the_run_equals_that_of_detect(cli, write_image, model):
     for name, tensor in (("a/dog.png", "a/dog.npy"), ("b/dog.png", "b/dog.png.npy"), ("dog_1.jpg", "dog_1.npy")):
-        picture(f"photos/{name}")
+        write_image(f"photos/{name}")
         save(f"saved/{tensor}")
     posted = cli("post", "saved", "-m", model, "--images", "photos", "-o", "port")
     assert (posted.status, posted.out) == (0, cli("photos", "-m", model, "-o", "reference").out)
@@ -74,9 +74,9 @@ def test_a_layout_or_a_card_needs_no_model(cli, names):
     assert cli("post", "a.npy", "-m", "card.toml", "--size", "128x96").out == block("a")
 
 
-def test_a_batch_goes_by_the_order_given(cli, picture, model):
+def test_a_batch_goes_by_the_order_given(cli, write_image, model):
     save("out.npy", np.concatenate([OUTPUT, 0 * OUTPUT]))
-    done = cli("post", "out.npy", "-m", model, "--images", picture("b.png"), picture("a.png"))
+    done = cli("post", "out.npy", "-m", model, "--images", write_image("b.png"), write_image("a.png"))
     assert done.out == block("a.png", NOTHING) + block("b.png")
     assert cli("post", "out.npy", "-m", model, "--size", "128x96").out == block("out#0") + block("out#1", NOTHING)
     short = cli("post", "out.npy", "-m", model, "--images", "a.png")
@@ -84,21 +84,21 @@ def test_a_batch_goes_by_the_order_given(cli, picture, model):
 
 
 @pytest.mark.parametrize("pattern", ["saved/dog_{}.npy", "saved/dog/{}.npy", "saved/head{}.npy"])
-def test_six_head_tensors_decode_like_the_fused_output(cli, picture, model, names, pattern):
+def test_six_head_tensors_decode_like_the_fused_output(cli, write_image, model, names, pattern):
     levels, fused = heads()
     for index, level in enumerate(levels):
         save(pattern.format(index), level)
     save("fused.npy", fused)
-    wanted = cli("post", "fused.npy", "-m", model, "--images", picture("dog.png")).out
+    wanted = cli("post", "fused.npy", "-m", model, "--images", write_image("dog.png")).out
     assert wanted == block("dog.png", "dog: 90%  (left: 24  right: 88  top: 8  bottom: 56)\n")
     assert cli("post", "saved", *names, "--images", "dog.png").out == wanted
     assert cli("post", "saved", "-m", model, "--images", "dog.png").out == wanted
     assert cli("post", "saved", *names, "--size", "128x96").out.split("\n")[1:] == wanted.split("\n")[1:]
 
 
-def test_bad_files_fail_alone(cli, picture, model):
+def test_bad_files_fail_alone(cli, write_image, model):
     for name in "abcde":
-        picture(f"photos/{name}.png")
+        write_image(f"photos/{name}.png")
     save("saved/a.npy", np.array([{}]))
     save("saved/b.npy", OUTPUT.astype("int8"))
     save("saved/c.npy")
@@ -110,16 +110,16 @@ def test_bad_files_fail_alone(cli, picture, model):
     assert cli("post", "saved/a.npy", "--size", "64").status == 1
 
 
-def test_files_without_a_picture_are_told(cli, picture, model):
+def test_files_without_a_image_are_told(cli, write_image, model):
     save("saved/a.npy")
     save("saved/stray.npy")
-    done = cli("post", "saved", "-m", model, "--images", picture())
+    done = cli("post", "saved", "-m", model, "--images", write_image())
     assert (done.status, done.out) == (1, block("a.png")) and "stray.npy" in done.err
-    done = cli("post", "saved", "-m", model, "--images", picture("x.png"), picture("y.png"))
+    done = cli("post", "saved", "-m", model, "--images", write_image("x.png"), write_image("y.png"))
     assert done.status == 2 and "named after" in done.err
 
 
-def test_the_kernels_give_the_same_report(cli, model, any_card):
+def test_the_kernels_give_the_same_report(cli, model, any_gpu):
     save("a.npy")
     assert cli("post", "a.npy", "-m", model, "--size", "128x96", "--post-device", "cuda", "-o", "run").out == block("a")
     assert json.loads(Path("run/run.json").read_text())["devices"]["post_device"].startswith("cuda")

@@ -10,10 +10,10 @@ from tests import graphs
     ("count", "terminal", "listed", "bar"), [(21, True, 0, True), (3, True, 3, False), (21, False, 21, False)]
 )
 def test_a_bar_replaces_a_long_report_only_on_a_terminal(
-    cli, picture, model, monkeypatch, count, terminal, listed, bar
+    cli, write_image, model, monkeypatch, count, terminal, listed, bar
 ):
     for number in range(count):
-        picture(f"photos/{number}.png")
+        write_image(f"photos/{number}.png")
     for stream in (sys.stdout, sys.stderr):
         monkeypatch.setattr(type(stream), "isatty", lambda _: terminal)
     done = cli("photos", "-m", model)
@@ -21,8 +21,8 @@ def test_a_bar_replaces_a_long_report_only_on_a_terminal(
     assert f"{count} images, {2 * count} boxes: dog {count}, fox {count}\ntime: read " in done.err
 
 
-def test_a_picture_past_the_pixel_limit_fails_alone(cli, picture, model):
-    done = cli(picture("a.png", (20, 20)), picture("b.png", (30, 30)), "-m", model, "--max-pixels", 500)
+def test_a_image_past_the_pixel_limit_fails_alone(cli, write_image, model):
+    done = cli(write_image("a.png", (20, 20)), write_image("b.png", (30, 30)), "-m", model, "--max-pixels", 500)
     assert done.status == 1 and done.out.count("failed") == 1 and "--max-pixels" in done.out
 
 
@@ -35,11 +35,11 @@ def test_post_shows_the_same_bar(cli, model, monkeypatch):
     assert (done.status, done.out) == (0, "") and "0/21" in done.err and "21 images, 42 boxes" in done.err
 
 
-def test_an_interrupted_run_says_how_to_continue(cli, picture, model, monkeypatch):
+def test_an_interrupted_run_says_how_to_continue(cli, write_image, model, monkeypatch):
     def interrupt(_text):
         raise KeyboardInterrupt
 
-    command = picture("a.png"), picture("b.png"), "-m", model
+    command = write_image("a.png"), write_image("b.png"), "-m", model
     with monkeypatch.context() as patch:
         patch.setattr("detpost.cli.console.result", interrupt)
         done = cli(*command)

@@ -1,10 +1,8 @@
 import numpy as np
-import onnx
 import pytest
 
 import detpost
 from detpost.errors import DeviceError, UsageError
-from detpost.ops.cpu_nms import operator_model
 from tests import graphs
 
 BOXES = [box for box, _, _ in graphs.PLANTED]
@@ -57,24 +55,24 @@ def test_a_result_does_not_depend_on_its_batch(batch, tmp_path):
 
 
 @pytest.mark.parametrize(("device", "post_device"), [("cuda", None), ("cuda", "cpu"), ("cpu", "cuda")])
-def test_every_pairing_of_devices_agrees_with_the_cpu(any_card, device, post_device, tmp_path):
+def test_every_pairing_of_devices_agrees_with_the_cpu(any_gpu, device, post_device, tmp_path):
     model = graphs.brightness_model(tmp_path / "m.onnx")
-    pictures = [np.full((40 + level, 90, 3), level, np.uint8) for level in (255, 180, 220, 240, 200, 190, 250)]
-    expected = detpost.Detector(model, device="cpu").detect(pictures)
+    images = [np.full((40 + level, 90, 3), level, np.uint8) for level in (255, 180, 220, 240, 200, 190, 250)]
+    expected = detpost.Detector(model, device="cpu").detect(images)
     with detpost.Detector(model, device=device, post_device=post_device, batch=2) as detector:
         assert detector.describe()["devices"]["post_device"] == ("cpu" if post_device == "cpu" else "cuda:0")
-        for ours, theirs in zip(detector.detect(pictures), expected, strict=True):
+        for ours, theirs in zip(detector.detect(images), expected, strict=True):
             np.testing.assert_array_equal(ours.boxes, theirs.boxes)
             np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-4)
 
 
 @pytest.mark.emulated
-def test_a_warm_batch_makes_one_copy_back_one_wait_and_no_allocation(emulated_card, tmp_path):
+def test_a_warm_batch_makes_one_copy_back_one_wait_and_no_allocation(emulated_gpu, tmp_path):
     with detpost.Detector(graphs.brightness_model(tmp_path / "m.onnx"), device="cuda") as detector:
         detector(BLANK), detector(BLANK)
-        emulated_card.calls.clear()
+        emulated_gpu.calls.clear()
         assert len(detector(BLANK + 255)) == 2
-        assert [emulated_card.calls[call] for call in ("allocate", "download", "wait")] == [0, 1, 1]
+        assert [emulated_gpu.calls[call] for call in ("allocate", "download", "wait")] == [0, 1, 1]
 
 
 def test_postprocess_reads_device_arrays_in_place(gpu):
@@ -84,7 +82,7 @@ def test_postprocess_reads_device_arrays_in_place(gpu):
 
 
 @pytest.mark.emulated
-def test_auto_says_why_it_left_an_unusable_card_and_cuda_refuses(emulated_card, model, monkeypatch, caplog):
+def test_auto_says_why_it_left_an_unusable_card_and_cuda_refuses(emulated_gpu, model, monkeypatch, caplog):
     def unusable(*args):
         raise DeviceError("libcudnn.so.9 is missing")
 
@@ -103,8 +101,3 @@ def test_the_real_provider_failing_is_an_error_without_noise(model, monkeypatch,
     with pytest.raises(DeviceError, match=r"is missing|CPU build|CUDA failed"):
         detpost.Detector(model, device="cuda", post_device="cpu")
     assert capfd.readouterr() == ("", "")
-
-
-def test_the_handwritten_nms_model_is_the_one_that_onnx_reads():
-    (node,) = onnx.load_from_string(operator_model()).graph.node
-    assert (node.op_type, list(node.input)) == ("NonMaxSuppression", ["boxes", "scores", "most", "iou", "floor"])

@@ -36,7 +36,7 @@ def pooled(tmp_path):
     return behind(tmp_path / "p.onnx", [helper.make_node("LpPool", ["images"], ["passed"], kernel_shape=[1, 1])], {})
 
 
-def test_auto_runs_a_model_where_its_convolutions_run(any_card, quantised, caplog):
+def test_auto_runs_a_model_where_its_convolutions_run(any_gpu, quantised, caplog):
     detector = detpost.Detector(quantised)
     devices = detector.describe()["devices"]
     assert (devices["device"], devices["post_device"], len(detector(WHITE))) == ("cpu", "cpu", 2)
@@ -44,33 +44,33 @@ def test_auto_runs_a_model_where_its_convolutions_run(any_card, quantised, caplo
     assert "running on the CPU: CUDA cannot run 2 of this quantised model's" in caplog.text
 
 
-def test_cuda_obeys_and_warns(any_card, quantised, caplog):
+def test_cuda_obeys_and_warns(any_gpu, quantised, caplog):
     assert detpost.Detector(quantised, device="cuda").describe()["devices"]["device"] == "cuda:0"
     assert "1 ConvInteger" in caplog.text and "--device cpu is likely faster" in caplog.text
 
 
-def test_a_model_that_runs_wholly_on_the_gpu_is_quiet(any_card, tmp_path, caplog, capfd):
+def test_a_model_that_runs_wholly_on_the_gpu_is_quiet(any_gpu, tmp_path, caplog, capfd):
     detector = detpost.Detector(graphs.brightness_model(tmp_path / "m.onnx"))
     assert len(detector(WHITE)) == 2 and detector.describe()["devices"]["device"] == "cuda:0"
     assert "CPU" not in caplog.text and capfd.readouterr().err == ""
 
 
-def test_a_node_on_the_cpu_reads_the_current_image(any_card, pooled):
+def test_a_node_on_the_cpu_reads_the_current_image(any_gpu, pooled):
     detector = detpost.Detector(pooled, device="cuda")
     assert [detector(WHITE - dark).scores[0] for dark in (0, 51, 102)] == pytest.approx([0.9, 0.72, 0.54], abs=1e-3)
 
 
 @pytest.mark.emulated
-def test_the_input_is_waited_for_before_a_node_on_the_cpu(emulated_card, pooled):
+def test_the_input_is_waited_for_before_a_node_on_the_cpu(emulated_gpu, pooled):
     detector = detpost.Detector(pooled, device="cuda")
-    emulated_card.calls.clear()
+    emulated_gpu.calls.clear()
     detector(WHITE)
-    order = list(emulated_card.calls)
+    order = list(emulated_gpu.calls)
     assert order.index("launch") < order.index("wait") < order.index("inference")
 
 
 @pytest.mark.emulated
-def test_the_providers_log_is_muted_only_while_it_runs(emulated_card, pooled, monkeypatch):
+def test_the_providers_log_is_muted_only_while_it_runs(emulated_gpu, pooled, monkeypatch):
     detector, levels = detpost.Detector(pooled, device="cuda"), []
     monkeypatch.setattr("onnxruntime.set_default_logger_severity", levels.append)
     detector(WHITE)

@@ -116,7 +116,7 @@ def test_outputs_may_vary_for_one_input_shape_and_old_shapes_are_forgotten(emula
     ports = [graphs.port("images", "float32", [1, 3, "h", "w"])], [graphs.port("found", "int64", [4, "n"])]
     path = graphs.save(tmp_path / "v.onnx", [helper.make_node("NonZero", ["images"], ["found"])], *ports, {})
     buffers = Buffers(emulator)
-    runner = BoundRunner(Session(path, Plan(None, None)), buffers, ["found"])
+    runner = BoundRunner(Session(path, Plan()), buffers, ["found"])
     for width, count in [(8, 2), (8, 2), (8, 5), (8, 0), (8, 2), *((width, 1) for width in range(9, 90))]:
         image = np.zeros((1, 3, 8, width), np.float32)
         image[0, 0, 0, :count] = 1

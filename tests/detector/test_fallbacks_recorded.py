@@ -8,7 +8,7 @@ from detpost.detector.engine import Engine
 from detpost.post.cuda.select import CudaSelector
 from tests import graphs
 
-PICTURE = np.full((64, 64, 3), 200, np.uint8)
+IMAGE = np.full((64, 64, 3), 200, np.uint8)
 
 
 def fail_once(monkeypatch):
@@ -23,24 +23,24 @@ def fail_once(monkeypatch):
 
 
 @pytest.mark.emulated
-def test_selecting_without_workspace_is_a_step(emulated_card, model, monkeypatch):
+def test_selecting_without_workspace_is_a_step(emulated_gpu, model, monkeypatch):
     def full(*arguments):
         raise MemoryError
 
     detpost.Detector(model, device="cuda")  # passes the self-test while there is memory
     monkeypatch.setattr(CudaSelector, "_buffer", full)
     detector = detpost.Detector(model, device="cuda")
-    assert detector(PICTURE).labels == detpost.Detector(model, device="cpu")(PICTURE).labels != []
+    assert detector(IMAGE).labels == detpost.Detector(model, device="cpu")(IMAGE).labels != []
     (step,) = detector.describe()["devices"]["steps"]
     assert step["action"] == "selecting boxes on the CPU" and step["need"] > 0
 
 
-def test_a_resumed_run_keeps_the_steps_of_its_earlier_records(cli, picture, model, monkeypatch, tmp_path):
-    picture("in/a.png")
+def test_a_resumed_run_keeps_the_steps_of_its_earlier_records(cli, write_image, model, monkeypatch, tmp_path):
+    write_image("in/a.png")
     fail_once(monkeypatch)
     for name in ("in/b.png", "in/c.png"):
         assert cli("in", "-m", model, "-o", "run", "--device", "cpu").status == 0
-        picture(name)
+        write_image(name)
     header = json.loads((tmp_path / "run/run.json").read_text())
     assert [step["action"] for step in header["earlier_devices"][0]["steps"]] == ["using a tight arena"]
 
@@ -48,7 +48,7 @@ def test_a_resumed_run_keeps_the_steps_of_its_earlier_records(cli, picture, mode
 def test_a_shortage_in_a_short_batch_leaves_a_fixed_batch_whole(tmp_path, monkeypatch):
     detector = detpost.Detector(graphs.brightness_model(tmp_path / "m.onnx", batch=4), device="cpu")
     fail_once(monkeypatch)
-    assert len(detector(PICTURE)) == 2
+    assert len(detector(IMAGE)) == 2
     assert detector.batch == 4
 
 

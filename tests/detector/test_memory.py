@@ -13,18 +13,18 @@ from detpost.errors import DeviceError, KernelError, ModelError, OutOfMemory, Us
 from detpost.runtime import session as sessions
 from detpost.runtime.memory import Shortage, shortage_in
 from detpost.runtime.plan import Plan
-from detpost.settings import parse_bytes
+from detpost.settings import device_of, parse_bytes
 from tests import graphs
 from tests.emulator.fake_provider import FakeCudaSession
 
-PICTURES = [np.full((64, 64, 3), level, np.uint8) for level in range(255, 155, -10)]
+IMAGES = [np.full((64, 64, 3), level, np.uint8) for level in range(255, 155, -10)]
 SCORES = pytest.approx([0.9 * level / 255 for level in range(255, 155, -10)], abs=1e-3)
 CUDA_FULL = "CUDA failure 2: out of memory ; GPU=0 ; hostname=box"
 
 
 @pytest.fixture
 def hungry(tmp_path):
-    """The brightness model, by way of a real tensor of 3 MiB a picture."""
+    """The brightness model, by way of a real tensor of 3 MiB an image."""
     import onnx
 
     path = graphs.brightness_model(tmp_path / "hungry.onnx")
@@ -45,7 +45,7 @@ def actions(detector):
 
 
 def best_scores(detector):
-    return [found.scores[0] for found in detector.detect(PICTURES)]
+    return [found.scores[0] for found in detector.detect(IMAGES)]
 
 
 def test_the_estimate_steps_down_before_anything_fails(hungry, caplog):
@@ -77,13 +77,13 @@ def test_the_estimate_alone_refuses_nothing(hungry, monkeypatch):
     assert best_scores(detpost.Detector(hungry, device="cpu", memory_limit="64MiB")) == SCORES
 
 
-def test_when_nothing_fits_the_figures_and_a_cure_are_given(cli, hungry, picture, tmp_path):
-    done = cli(picture(), "-m", hungry, "--device", "cpu", "--memory-limit", "1MiB")
+def test_when_nothing_fits_the_figures_and_a_cure_are_given(cli, hungry, write_image, tmp_path):
+    done = cli(write_image(), "-m", hungry, "--device", "cpu", "--memory-limit", "1MiB")
     assert done.status == 2 and "need 3.0 MiB, available 1.0 MiB" in done.err and "higher --memory-limit" in done.err
     assert not (tmp_path / "runs").exists()
 
 
-def fail_on_card(monkeypatch, text, kind=RuntimeError):
+def fail_on_gpu(monkeypatch, text, kind=RuntimeError):
     """Make every run of a "CUDA" session fail, and return the sessions that were opened."""
     opened, real = [], sessions._open_on_cuda
 
@@ -103,9 +103,9 @@ def fail_on_card(monkeypatch, text, kind=RuntimeError):
 
 
 @pytest.mark.emulated
-def test_the_whole_ladder_ends_on_the_cpu_for_auto_only(emulated_card, hungry, monkeypatch):
+def test_the_whole_ladder_ends_on_the_cpu_for_auto_only(emulated_gpu, hungry, monkeypatch):
     detpost.Detector(hungry, device="cpu")
-    fail_on_card(monkeypatch, CUDA_FULL)
+    fail_on_gpu(monkeypatch, CUDA_FULL)
     detector = detpost.Detector(hungry, batch=4)
     assert actions(detector) == [
         "using a tight arena",
@@ -120,8 +120,8 @@ def test_the_whole_ladder_ends_on_the_cpu_for_auto_only(emulated_card, hungry, m
 
 
 @pytest.mark.emulated
-def test_another_error_is_not_retried(emulated_card, hungry, monkeypatch):
-    opened = fail_on_card(monkeypatch, "Reshape node: the shapes do not match")
+def test_another_error_is_not_retried(emulated_gpu, hungry, monkeypatch):
+    opened = fail_on_gpu(monkeypatch, "Reshape node: the shapes do not match")
     with pytest.raises(ModelError, match="do not match"):
         detpost.Detector(hungry)
     assert len(opened) == 1
@@ -143,7 +143,9 @@ NEED = budget.Estimate(weights=10 * MIB, activations=20 * MIB, own=30 * MIB, com
     ],
 )
 def test_an_estimate_is_held_against_what_really_bounds_it(limit, free, total, expected):
-    shortfall = budget.foreseen(NEED, Plan(0, 0, limit=limit and limit * MIB), (free * MIB, total * MIB))
+    shortfall = budget.foresee_shortfall(
+        NEED, Plan(device_of(0), device_of(0), limit=limit and limit * MIB), (free * MIB, total * MIB)
+    )
     assert (shortfall and shortfall.figures) == expected
 
 
@@ -158,7 +160,7 @@ def test_an_estimate_is_held_against_what_really_bounds_it(limit, free, total, e
     ],
 )
 def test_the_need_after_a_failure_is_never_less_than_was_available(shortage, free_then, free_now, expected):
-    found = budget.after_failure(shortage, NEED, Plan(0, 0), free_then * MIB, free_now * MIB)
+    found = budget.after_failure(shortage, NEED, Plan(device_of(0), device_of(0)), free_then * MIB, free_now * MIB)
     assert all(map(str.startswith, (found.memory, found.figures, found.basis), expected)), found
 
 
@@ -171,7 +173,7 @@ def test_the_need_after_a_failure_is_never_less_than_was_available(shortage, fre
         ("INTERNAL_ERROR_HOST_ALLOCATION_FAILED", OutOfMemory, "not enough CPU memory"),
     ],
 )
-def test_a_cudnn_failure_is_memory_only_if_its_status_says_so(emulated_card, hungry, monkeypatch, status, raised, said):
+def test_a_cudnn_failure_is_memory_only_if_its_status_says_so(emulated_gpu, hungry, monkeypatch, status, raised, said):
     def fail(*arguments):
         os.write(2, f"[E:onnxruntime:Default] execute failed with message: , and code: CUDNN_STATUS_{status}".encode())
         raise RuntimeError("CUDNN_FE failure 11: CUDNN_BACKEND_API_FAILED ; GPU=0")
@@ -182,7 +184,7 @@ def test_a_cudnn_failure_is_memory_only_if_its_status_says_so(emulated_card, hun
 
 
 @pytest.mark.emulated
-def test_a_failed_self_test_moves_post_processing_to_the_cpu(emulated_card, hungry, monkeypatch, caplog):
+def test_a_failed_self_test_moves_post_processing_to_the_cpu(emulated_gpu, hungry, monkeypatch, caplog):
     def differ(gpu):
         raise KernelError("the kernels differ")
 
@@ -217,7 +219,9 @@ def test_out_of_memory_texts(text, expected):
 
 
 def test_the_plan_reaches_the_cuda_provider():
-    assert sessions.cuda_options(Plan(1, tf32=False, limit=6000, reserved=1000, tight=True, low_workspace=True), 9) == {
+    assert sessions.cuda_options(
+        Plan(device_of(1), tf32=False, limit=6000, reserved=1000, tight=True, low_workspace=True), 9
+    ) == {
         "device_id": 1,
         "use_tf32": 0,
         "user_compute_stream": "9",
@@ -245,6 +249,6 @@ def test_a_real_model_steps_down_and_finds_the_same_boxes(cli, corpus, tmp_path)
 
 
 @pytest.mark.emulated
-def test_the_limit_covers_detposts_own_buffers_too(emulated_card, hungry):
+def test_the_limit_covers_detposts_own_buffers_too(emulated_gpu, hungry):
     deployment = detpost.Detector(hungry, device="cuda", memory_limit="64MiB").deployment
     assert deployment.plan.reserved == deployment.estimate().own > 8 * 3 * 64 * 64 * 4

@@ -60,12 +60,12 @@ def test_a_crash_blames_the_kernels_unless_memory_ran_out(emulator, monkeypatch,
         selftest.check_kernels(emulator)
 
 
-def test_a_pass_holds_until_card_kernels_or_cupy_change(monkeypatch):
-    checks, gpu = [], SimpleNamespace(name="one card")
+def test_a_pass_holds_until_gpu_kernels_or_cupy_change(monkeypatch):
+    checks, gpu = [], SimpleNamespace(name="one GPU")
     monkeypatch.setattr(selftest, "check_kernels", checks.append)
     changes = [
         lambda: None,
-        lambda: setattr(gpu, "name", "another card"),
+        lambda: setattr(gpu, "name", "another GPU"),
         lambda: monkeypatch.setattr(Program, "source", lambda self: "edited"),
         lambda: monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__version__="99")),
     ]

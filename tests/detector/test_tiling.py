@@ -32,7 +32,7 @@ def merged(objects, overlap=0.2, whole_pass=False, size=(1000, 700), selection=N
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.sampled_from([0, 0.2, 0.5]))
-def test_tiles_cover_the_picture_with_at_least_the_overlap(width, height, overlap):
+def test_tiles_cover_the_image_with_at_least_the_overlap(width, height, overlap):
     whole, *tiles = windows((width, height), (320, 256), overlap)
     assert whole == (0, 0, width, height) and bool(tiles) == (width > 320 or height > 256)
     for axis, side in enumerate((320, 256)) if tiles else ():
@@ -70,7 +70,7 @@ def test_a_box_under_the_threshold_changes_no_box_above_it():
     assert [one.boxes.tolist() for one in results] == [[[100, 50, 400, 90]]] * 2
 
 
-def test_the_cap_holds_for_the_whole_picture_and_is_told():
+def test_the_cap_holds_for_the_whole_image_and_is_told():
     found = merged([[x, 10, x + 20, 30] for x in range(0, 900, 100)], selection=Selection(max_det=5))
     assert (len(found), found.capped) == (5, True)
 
@@ -122,11 +122,11 @@ def test_tiles_find_what_shrinking_loses_whatever_the_workers(cli, colour_model,
 
 
 @pytest.mark.emulated
-def test_several_cards_share_the_work(emulated_card, colour_model, large, monkeypatch):
+def test_several_cards_share_the_work(emulated_gpu, colour_model, large, monkeypatch):
     with detpost.Detector(colour_model, layout="boxes-scores", device="cuda:0,1", tile=True) as detector:
-        emulated_card.launches.clear()
+        emulated_gpu.launches.clear()
         assert detector(large).boxes.tolist() == [[30, 100, 230, 104], [500, 300, 503, 303]]
-        assert emulated_card.launches.keys() == {0, 1}
+        assert emulated_gpu.launches.keys() == {0, 1}
         assert detector.describe()["devices"]["device"] == "cuda:0,cuda:1"
 
 
@@ -136,7 +136,7 @@ def test_the_mosaics_reach_their_ap(cli, corpus, tmp_path):
     assert json.loads(cli("eval", "run", "--truth", "instances.json", "--json").out)["coco"]["AP"] >= 0.30
 
 
-def test_many_small_boxes_on_a_large_picture_get_finer_lines():
+def test_many_small_boxes_on_a_large_image_get_finer_lines():
     pixels, boxes = np.zeros((2400, 3000, 3), np.uint8), [[x, 500, x + 80, 580] for x in range(100, 2500, 200)]
     drawn = (draw(pixels, Detections.of(boxes[:count], [0.9] * count, [0] * count)) for count in (3, 12))
     few, many = (int(one[540, 90:140].any(axis=1).sum()) for one in drawn)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from detpost.core.detections import Detections
-from detpost.core.record import joined
+from detpost.core.record import concatenate
 
 COCO_IDS = [one for one in range(1, 91) if one not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 PLACE = ("padding", "scale", "offset", "axes-swapped", "box-format", "orientation")
@@ -157,7 +157,9 @@ def double_sigmoid(rng):
     def commit(found, w, h):
         count = max(0, flood - len(found))
         corners = np.sort(rng.uniform(0, 1, (count, 2, 2)) * (w, h), axis=1)
-        found = joined([found, Detections.of(corners, rng.uniform(0, 0.1, count) ** 2, rng.integers(0, 80, count))])
+        found = concatenate(
+            [found, Detections.of(corners, rng.uniform(0, 0.1, count) ** 2, rng.integers(0, 80, count))]
+        )
         return replace(found, top_scores=1 / (1 + np.exp(-found.top_scores))), w, h
 
     return Bug("double-sigmoid", f"filled to {flood} boxes", commit)
@@ -170,7 +172,7 @@ def missing_nms(rng):
         copies = found[np.arange(len(found)).repeat(rng.integers(1, most + 1, len(found)))]
         noise = rng.normal(0, jitter, copies.boxes.shape) * np.tile(copies.boxes[:, 2:] - copies.boxes[:, :2], 2)
         scores = copies.top_scores * rng.uniform(0.6, 0.99, (len(copies), 1))
-        return joined([found, replace(copies, boxes=copies.boxes + noise, top_scores=scores)]), w, h
+        return concatenate([found, replace(copies, boxes=copies.boxes + noise, top_scores=scores)]), w, h
 
     return Bug("missing-nms", f"up to {most} copies, jitter {jitter:.3f}", commit)
 
@@ -197,7 +199,7 @@ def injected(results, bugs, clip=False):
     """Commit the bugs on every candidate, then threshold, label and round as a run does."""
     records = []
     for record in results.records:
-        found, w, h = joined([record.detections, record.below]), record.width, record.height
+        found, w, h = concatenate([record.detections, record.below]), record.width, record.height
         for one in bugs:
             found, w, h = one.commit(found, w, h)
         boxes = found.boxes.clip(0, (w, h, w, h)) if clip else found.boxes
@@ -253,7 +255,9 @@ def edited(rng, results, count):
             Detections.of(box + np.tile(rng.uniform(-25, 25, 2), 2), score, class_id),
             Detections.of(box, rng.uniform(0.3, 1), class_id),
             Detections.of(box, score, rng.integers(80)),
-            joined([found[row], Detections.of(np.sort(rng.uniform(0, 300, (2, 2)), axis=0), 0.6, rng.integers(80))]),
+            concatenate(
+                [found[row], Detections.of(np.sort(rng.uniform(0, 300, (2, 2)), axis=0), 0.6, rng.integers(80))]
+            ),
         ]
-        records[at] = replace(records[at], detections=joined([found[:row], pick(rng, options), found[row + 1 :]]))
+        records[at] = replace(records[at], detections=concatenate([found[:row], pick(rng, options), found[row + 1 :]]))
     return replace(results, records=records)

@@ -41,7 +41,7 @@ def with_noise(rng, run, pixels=0.5, score=0.015):
     return injected(run, [Bug("noise", "", commit)], clip=True)
 
 
-def one_picture(boxes=FEW, ids=(0, 2, 16, 56), scores=(0.9, 0.8, 0.6, 0.4)):
+def one_image(boxes=FEW, ids=(0, 2, 16, 56), scores=(0.9, 0.8, 0.6, 0.4)):
     return run_of([Record("a.jpg", 640, 360, Detections.of(boxes, scores[: len(boxes)], ids[: len(boxes)]))])
 
 
@@ -65,8 +65,8 @@ def test_an_injected_fault_is_named_and_no_other(faults, seed):
 @pytest.mark.parametrize("count", [3, 4])
 @pytest.mark.parametrize("ids", [(0, 2, 16, 56), (5, 5, 5, 5)])
 @pytest.mark.parametrize("header", [True, False])
-def test_two_faults_in_one_picture_are_both_named(count, ids, header):
-    a, b = one_picture(FEW[:count], ids), one_picture(np.array(FEW)[:count, [1, 0, 3, 2]], np.add(ids, 1))
+def test_two_faults_in_one_image_are_both_named(count, ids, header):
+    a, b = one_image(FEW[:count], ids), one_image(np.array(FEW)[:count, [1, 0, 3, 2]], np.add(ids, 1))
     details = {cause.detail for cause in compare(stored(a, header=header), stored(b, header=header)).causes}
     assert details == {"B's boxes have x and y swapped", "B's class ids are off by +1"}
 
@@ -81,16 +81,16 @@ def test_two_faults_in_one_picture_are_both_named(count, ids, header):
         (lambda boxes: boxes / (640, 360, 640, 360), "B's boxes are fractions of the picture"),
     ],
 )
-def test_an_exact_fault_in_one_picture_is_put_plainly(change, detail, count):
-    a = one_picture(FEW[:count])
+def test_an_exact_fault_in_one_image_is_put_plainly(change, detail, count):
+    a = one_image(FEW[:count])
     moved = replace(a.records[0].detections, boxes=change(np.array(FEW[:count])))
     (cause,) = compare(a, replace(a, records=[replace(a.records[0], detections=moved)])).causes
     assert (cause.detail, cause.explains, cause.left) == (detail, cause.of, {})
 
 
 def test_b_is_blamed_unless_a_gives_itself_away():
-    sound = one_picture()
-    weaker, outside = one_picture(scores=(0.72, 0.64, 0.48, 0.32)), one_picture(np.array(FEW) * 2)
+    sound = one_image()
+    weaker, outside = one_image(scores=(0.72, 0.64, 0.48, 0.32)), one_image(np.array(FEW) * 2)
     for a, b, side, parameters in (
         (sound, weaker, "B", {"factor": 0.8}),
         (weaker, sound, "B", {"factor": 1.25}),
@@ -120,7 +120,7 @@ def test_noise_strangers_and_unrelated_changes_are_blamed_on_nothing(seed):
 
 
 def test_one_moved_box_proves_nothing():
-    assert not kinds(one_picture(FEW[:1]), one_picture(np.array(FEW[:1]) + 20))
+    assert not kinds(one_image(FEW[:1]), one_image(np.array(FEW[:1]) + 20))
 
 
 def test_a_fault_in_a_crowd_is_found_on_a_sample_and_counted_on_all():

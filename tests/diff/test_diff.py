@@ -163,9 +163,9 @@ def test_names_stay_text_in_markdown(diff):
     assert "| a&#124;b &#60;img&#62; &#96;&#96;&#96; | 1 | . | 1 |" in page and "\n````diff\n" in page
 
 
-def test_without_arguments_the_last_two_runs_are_compared_and_settings_come_first(cli, picture, model):
+def test_without_arguments_the_last_two_runs_are_compared_and_settings_come_first(cli, write_image, model):
     for flags in (["--conf", 0.7], [], ["--resize", "stretch"]):
-        cli(picture(), "-m", model, *flags)
+        cli(write_image(), "-m", model, *flags)
     done = cli("diff")
     assert done.status == 1 and done.out.splitlines()[2] == "preprocessing: resize letterbox -> stretch"
     cause = json.loads(cli("diff", "--json").out)["causes"][0]
@@ -173,10 +173,10 @@ def test_without_arguments_the_last_two_runs_are_compared_and_settings_come_firs
     assert "one of the inputs" in cli("diff", "--html", "runs/3/report.txt").err
 
 
-def test_a_changed_winner_of_nms_is_swapped(cli, picture, tmp_path):
+def test_a_changed_winner_of_nms_is_swapped(cli, write_image, tmp_path):
     for name, scores in (("a", (0.8, 0.79)), ("b", (0.78, 0.81))):
         planted = [((8, 20, 24, 40), 1, scores[0]), ((10, 21, 27, 42), 1, scores[1])]
-        cli(picture(), "-m", graphs.yolov8_model(tmp_path / f"{name}.onnx", planted), "-o", name)
+        cli(write_image(), "-m", graphs.yolov8_model(tmp_path / f"{name}.onnx", planted), "-o", name)
     assert cli("diff", "a", "b").out.count("same: 1 swapped") == 1
 
 

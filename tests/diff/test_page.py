@@ -33,7 +33,7 @@ def all_lost(*keys, **more):
     return compare(side(*(record(key, CAT) for key in keys), **more), side(*map(record, keys)))
 
 
-def picture(path, size_wh=(200, 100)):
+def write_image(path, size_wh=(200, 100)):
     path.parent.mkdir(exist_ok=True)
     cv2.imwrite(str(path), np.full((*size_wh[::-1], 3), (0, 0, 255), np.uint8))
     return path
@@ -42,7 +42,7 @@ def picture(path, size_wh=(200, 100)):
 def test_filters_keys_and_links(browse, tmp_path):
     a = side(record("a.png", CAT, DOG, BIRD), record("b.png", CAT), record("c.png", CAT), record("gone.png"))
     b = side(record("a.png", BIRD), record("b.png", CAT, DOG), record("c.png", CAT, BIRD))
-    picture(tmp_path / "a.png")
+    write_image(tmp_path / "a.png")
     steps = """
         seen.first = [title(), texts(".change code"), count("#panes image"), count("g.box"), count("#plot path")];
         seen.problems = texts("#problems td");
@@ -135,23 +135,23 @@ def test_stays_small_whatever_the_run(tmp_path):
     text = page(compare(side(*records, *failed, names=names), side(*empty, names=names)), "different", tmp_path)
     data = data_of(text)
     assert len(text.encode()) < 3_000_000
-    assert sum(image["picture"] is not None for image in data["images"]) == MOST_IMAGES
+    assert sum(image["thumbnail"] is not None for image in data["images"]) == MOST_IMAGES
     assert (len(data["images"][0]["changes"]), data["images"][0]["total"]) == (MOST_BOXES, 3000)
     for part, total in {"classes": 3000, "problems": 300, "images": 45, "points": 3000 + 44 * 60}.items():
         assert 0 < len(data[part]) < data["totals"][part] == total
 
 
-def test_pictures_come_from_the_option_or_the_run(tmp_path):
-    picture(tmp_path / "given" / "a.png")
-    picture(tmp_path / "own" / "b.png")
-    picture(tmp_path / "given" / "c.png", (50, 50))
+def test_images_come_from_the_option_or_the_run(tmp_path):
+    write_image(tmp_path / "given" / "a.png")
+    write_image(tmp_path / "own" / "b.png")
+    write_image(tmp_path / "given" / "c.png", (50, 50))
     text = page(all_lost("a.png", "b.png", "c.png", source_root=tmp_path / "own"), "different", tmp_path / "given")
     *found, other = data_of(text)["images"]
     for image in found:
-        pixels = cv2.imdecode(np.frombuffer(base64.b64decode(image["picture"].split(",")[1]), np.uint8), 1)
+        pixels = cv2.imdecode(np.frombuffer(base64.b64decode(image["thumbnail"].split(",")[1]), np.uint8), 1)
         assert pixels.shape == (100, 200, 3)
         assert np.allclose(pixels, (0, 0, 255), atol=6)
-    assert (other["picture"], other["blank"]) == (None, "the file is 50x50, not 200x100")
+    assert (other["thumbnail"], other["blank"]) == (None, "the file is 50x50, not 200x100")
     assert "default-src 'none'; img-src data:;" in text
 
 
@@ -160,14 +160,14 @@ def test_a_video_frame_is_shown(cli, model, tmp_path):
     cli("a.mp4", "-m", model), cli("a.mp4", "-m", model, "--classes", "dog")
     cli("diff", "--html", "page.html")
     images = data_of((tmp_path / "page.html").read_text(encoding="utf-8"))["images"]
-    assert [(image["title"], image["picture"][:11]) for image in images] == [
+    assert [(image["title"], image["thumbnail"][:11]) for image in images] == [
         (f"a.mp4#{n}", "data:image/") for n in (0, 1)
     ]
 
 
 @pytest.mark.parametrize("key", ["../private.png", "in/../../private.png", "absolute", "link.png", "a\0.png"])
-def test_no_picture_from_outside_the_folder(tmp_path, key):
-    private, folder = picture(tmp_path / "private.png"), tmp_path / "pictures"
+def test_no_image_from_outside_the_folder(tmp_path, key):
+    private, folder = write_image(tmp_path / "private.png"), tmp_path / "pictures"
     (folder / "in").mkdir(parents=True)
     if key == "link.png":
         try:
@@ -175,5 +175,5 @@ def test_no_picture_from_outside_the_folder(tmp_path, key):
         except OSError:
             pytest.skip("links cannot be made here")
     (image,) = data_of(page(all_lost(str(private) if key == "absolute" else key), "different", folder))["images"]
-    assert image["picture"] is None
+    assert image["thumbnail"] is None
     assert ("no file can" if "\0" in key else "outside") in image["blank"]

@@ -21,8 +21,8 @@ def blank(width=320, height=240):
     return np.full((height, width, 3), 128, np.uint8)
 
 
-def painted(picture, class_id):
-    return (picture == class_color(class_id)[::-1]).all(axis=2)
+def painted(write_image, class_id):
+    return (write_image == class_color(class_id)[::-1]).all(axis=2)
 
 
 def one_box(name="person", box=(60, 80, 260, 200)):
@@ -76,8 +76,8 @@ def test_row_order_and_threads_change_nothing():
     detections = crowd()
     orders = [np.random.default_rng(seed).permutation(len(detections)) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        pictures = list(pool.map(lambda order: draw(blank(), detections[order], Style(font_size=17)), orders))
-    assert all(np.array_equal(picture, draw(blank(), detections, Style(font_size=17))) for picture in pictures)
+        images = list(pool.map(lambda order: draw(blank(), detections[order], Style(font_size=17)), orders))
+    assert all(np.array_equal(write_image, draw(blank(), detections, Style(font_size=17))) for write_image in images)
 
 
 def test_captions_move_to_a_free_corner():
@@ -103,8 +103,8 @@ def test_scores_can_be_left_out():
 
 @pytest.mark.parametrize("box", [(0, 0, 320, 240), (315, 0, 320, 4), (315, 236, 320, 240), (-50, -50, 9, 9)])
 def test_captions_stay_whole_at_the_edges(box):
-    def text_pixels(picture):
-        return ((picture != 128).any(axis=2) & ~painted(picture, 0)).sum()
+    def text_pixels(write_image):
+        return ((write_image != 128).any(axis=2) & ~painted(write_image, 0)).sum()
 
     assert text_pixels(draw(blank(), one_box(box=box))) == text_pixels(draw(blank(), one_box())) > 50
 
@@ -112,9 +112,9 @@ def test_captions_stay_whole_at_the_edges(box):
 @pytest.mark.parametrize("size", [(1, 1), (3, 200), (200, 3), (16, 16), (64, 64)])
 @pytest.mark.parametrize("name", ["cat", "long " * 5000, "line\nbreak\0\udce9"], ids=["short", "long", "control"])
 @pytest.mark.parametrize("style", [Style(), Style(line_width=50, font_size=100), Style(font_size=1)])
-def test_any_caption_fits_any_picture(size, name, style):
-    picture = draw(blank(*size), one_box(name, (0, 0, *size)), style)
-    assert picture.shape == blank(*size).shape and (picture != 128).any()
+def test_any_caption_fits_any_image(size, name, style):
+    write_image = draw(blank(*size), one_box(name, (0, 0, *size)), style)
+    assert write_image.shape == blank(*size).shape and (write_image != 128).any()
 
 
 def test_a_long_name_is_cut_and_keeps_its_score():
@@ -123,7 +123,7 @@ def test_a_long_name_is_cut_and_keeps_its_score():
     assert np.array_equal(long[:, -25:], short[:, -25:])
 
 
-def test_lines_and_text_grow_with_the_picture():
+def test_lines_and_text_grow_with_the_image():
     def measure(side):
         drawn = (draw(blank(side, side), one_box(box=np.array([1, 1, 3, 3]) * side // 4)) != 128).any(axis=2)
         return drawn[side // 2].sum() // 2, drawn[: side // 4].any(axis=1).sum()
@@ -146,8 +146,8 @@ def test_text_contrasts_with_its_background():
 
 
 def test_european_names_need_no_system_font(system_fonts, caplog):
-    pictures = [draw(blank(), one_box(name)).tobytes() for name in "éüßłőşơжΩ"]
-    assert len(set(pictures)) == len(pictures) and not caplog.records
+    images = [draw(blank(), one_box(name)).tobytes() for name in "éüßłőşơжΩ"]
+    assert len(set(images)) == len(images) and not caplog.records
 
 
 def test_missing_glyphs_are_announced_once_and_leave_a_mark(system_fonts, caplog):

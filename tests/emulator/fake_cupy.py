@@ -243,7 +243,7 @@ def _bytes_at(blocks, address, size):
     return None
 
 
-def emulated_gpu(cupy):
+def open_emulated(cupy):
     """Return the real `Gpu` over a fake CuPy, whose `calls` it shares."""
     gpu = Gpu(cupy, 0)
     gpu.ort_device, gpu.calls = "cpu", cupy.calls

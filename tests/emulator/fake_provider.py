@@ -11,9 +11,9 @@ class FakeCudaSession:
     """It binds the emulator's "device" addresses, and leaves the thread on its own GPU."""
 
     def __init__(self, cupy, path, options, plan, stream_ptr):
-        self._cupy, self._gpu, self._stream = cupy, plan.card, cupy.streams.get(stream_ptr)
-        assert self._stream is None or self._stream.device == plan.card
-        cupy.cuda.runtime.setDevice(plan.card)
+        self._cupy, self._gpu, self._stream = cupy, plan.device.gpu, cupy.streams.get(stream_ptr)
+        assert self._stream is None or self._stream.device == plan.device.gpu
+        cupy.cuda.runtime.setDevice(plan.device.gpu)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         self._real = onnxruntime().InferenceSession(path, options, providers=["CPUExecutionProvider"])
 

@@ -7,15 +7,15 @@ from detpost.detector import postprocess
 from detpost.gpu import driver
 from detpost.gpu.device import Gpu, open_gpu
 from detpost.ops import cuda
-from tests.emulator.fake_cupy import FakeCupy, emulated_gpu
+from tests.emulator.fake_cupy import FakeCupy, open_emulated
 from tests.emulator.fake_provider import FakeCudaSession
 
-EMULATED_AND_REAL = [pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("card", marks=pytest.mark.gpu)]
+EMULATED_AND_REAL = [pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("GPU", marks=pytest.mark.gpu)]
 
 
 def _forget_open_gpus():
     cuda._opened.cache_clear()
-    postprocess._on_card.cache_clear()
+    postprocess._on_gpu.cache_clear()
 
 
 @pytest.fixture
@@ -36,11 +36,11 @@ def fake_cupy(monkeypatch):
 @pytest.fixture
 def emulator(fake_cupy):
     """A `Gpu` on the emulator, for tests that read its `calls`."""
-    return emulated_gpu(fake_cupy)
+    return open_emulated(fake_cupy)
 
 
 @pytest.fixture
-def emulated_card(fake_cupy, monkeypatch):
+def emulated_gpu(fake_cupy, monkeypatch):
     """Let `device="cuda"` work on the emulator."""
     monkeypatch.setattr(driver, "present", lambda: True)
     monkeypatch.setattr("detpost.runtime.session._open_on_cuda", partial(FakeCudaSession, fake_cupy))
@@ -58,10 +58,10 @@ def gpu(request):
 
 
 @pytest.fixture(params=EMULATED_AND_REAL)
-def any_card(request):
+def any_gpu(request):
     """Let `device="cuda"` work: once on the emulator, once on the real CUDA provider."""
     if request.param == "emulated":
-        request.getfixturevalue("emulated_card")
+        request.getfixturevalue("emulated_gpu")
     elif not driver.present():
         pytest.skip("no NVIDIA GPU")
     return request.param

@@ -11,7 +11,7 @@ from detpost.runtime.binding import Buffers
 
 SIZE_WH = (40, 24)
 SIZES = [(40, 24), (1, 1), (7, 50), (53, 31), (13, 9), (90, 2), (48, 48), (300, 200)]
-# type, channels, channels last, the card's input
+# type, channels, channels last, the GPU's input
 FORMS = [
     ("float32", 3, False, {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.25)}),
     ("float16", 3, True, {"color": "bgr", "place": "top-left", "pad": 0}),
@@ -27,8 +27,8 @@ def check(gpu, dtype, channels, channels_last, how, sizes=SIZES):
     rng = np.random.default_rng(0)
     spec = Input(size="{}x{}".format(*SIZE_WH), **how)
     port = ImagePort("images", dtype, True, channels_last, None, channels, None, None)
-    pictures = [rng.integers(0, 256, (height, width, 3), np.uint8)[:, ::-1] for width, height in sizes]
-    batch = [Prepared(pixels, place(spec, size)) for pixels, size in zip(pictures, sizes, strict=True)]
+    images = [rng.integers(0, 256, (height, width, 3), np.uint8)[:, ::-1] for width, height in sizes]
+    batch = [Prepared(pixels, place(spec, size)) for pixels, size in zip(images, sizes, strict=True)]
     expected = np.empty(port.shape(len(batch), spec.size_wh), dtype)
     for target, one in zip(expected, batch, strict=True):
         write_input(target, np.ascontiguousarray(one.pixels), one.placement, spec, port)

@@ -1,4 +1,4 @@
-"""Compiles for a real card with the NVRTC wheel alone: no driver, no CuPy."""
+"""Compiles for a real GPU with the NVRTC wheel alone: no driver, no CuPy."""
 
 import ctypes
 from functools import cache

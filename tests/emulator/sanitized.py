@@ -17,7 +17,7 @@ from tests import reference
 from tests.cases import random_case
 from tests.emulator import build, inputs
 from tests.emulator.crowds import crowd
-from tests.emulator.fake_cupy import FakeCupy, emulated_gpu
+from tests.emulator.fake_cupy import FakeCupy, open_emulated
 from tests.emulator.transfer import on_device
 from tests.ops.reference import Side, check_every_kernel
 
@@ -55,14 +55,14 @@ def _main(sanitizer, *replacement):
     if replacement:
         source = Program.source
         Program.source = lambda program: source(program).replace(*replacement)
-    gpu = emulated_gpu(FakeCupy(sanitizer))
+    gpu = open_emulated(FakeCupy(sanitizer))
     for candidates, selection in _cases(sanitizer):
         # A new selector has buffers without room to spare.
         kept = CudaSelector(gpu).select(on_device(gpu, candidates), selection)
         reference.assert_same(kept, reference.select(candidates, selection))
     for form in inputs.FORMS:
         inputs.check(gpu, *form)
-    # Pictures of the largest size fill their slot to the last byte.
+    # Images of the largest size fill their slot to the last byte.
     inputs.check(gpu, *inputs.FORMS[0], sizes=[(120, 24)])
     cuda._opened = lambda index: gpu
     check_every_kernel(Side(gpu))

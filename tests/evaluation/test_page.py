@@ -42,7 +42,7 @@ def mixed(**more):
     )
 
 
-def test_figures_sorting_filter_and_keys(browse, picture):
+def test_figures_sorting_filter_and_keys(browse, write_image):
     steps = """
         const drawn = () => ["right", "false", "missed"].map((kind) => count(`g.box.${kind}`));
         const column = () => texts("#classes td:first-child");
@@ -58,7 +58,7 @@ def test_figures_sorting_filter_and_keys(browse, picture):
         seen.dog = [texts("#class option:checked"), texts("#image option"), drawn(), count("#matrix .band")];
         seen.axis = texts("#by-recall text")[0];
     """
-    assert browse(page(mixed(), picture("b.png").parent, ["one  two", "three"]), steps) == {
+    assert browse(page(mixed(), write_image("b.png").parent, ["one  two", "three"]), steps) == {
         "top": [
             12,
             "Of boxes above 0.25, at IoU 0.5: precision 0.600, recall 0.600 (3 right, 2 false, 2 missed)",
@@ -95,21 +95,21 @@ def test_names_stay_text_and_scores_may_lack(browse):
     assert seen == {"names": [name] * 4, "rest": [0, 3, "The run has no scores."]}
 
 
-def test_pictures_come_from_the_run_or_the_truth(picture):
-    evaluation = mixed(source_root=picture("run/a.png").parent, root=picture("truth/b.png").parent)
-    assert [bool(image["picture"]) for image in data_of(page(evaluation, None))["images"]] == [True, True]
+def test_images_come_from_the_run_or_the_truth(write_image):
+    evaluation = mixed(source_root=write_image("run/a.png").parent, root=write_image("truth/b.png").parent)
+    assert [bool(image["thumbnail"]) for image in data_of(page(evaluation, None))["images"]] == [True, True]
 
 
-def test_coco_results_find_their_picture_by_the_truth(picture):
+def test_coco_results_find_their_image_by_the_truth(write_image):
     evaluation = scored({"7": ([], [(A, 0)])})
     truth = replace(evaluation.truth, images=[replace(evaluation.truth.images[0], key="a.png", image_id="7")])
     evaluation = evaluate(replace(evaluation.results, format="COCO results"), truth)
-    assert data_of(page(evaluation, picture().parent))["images"][0]["picture"].startswith("data:image/webp")
+    assert data_of(page(evaluation, write_image().parent))["images"][0]["thumbnail"].startswith("data:image/webp")
 
 
-def test_fractions_are_stretched_over_the_picture(picture):
+def test_fractions_are_stretched_over_the_image(write_image):
     evaluation = scored({"a.png": ([], [([0.25, 0.5, 0.5, 1], 0)])}, size=(0, 0), fractions=True)
-    (image,) = data_of(page(evaluation, picture().parent))["images"]
+    (image,) = data_of(page(evaluation, write_image().parent))["images"]
     assert (image["size"], image["boxes"][0][-1]) == ([128, 96], [32, 48, 64, 96])
 
 

@@ -8,7 +8,6 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.errors import FormatError, UsageError
 from detpost.formats.load import load_results
-from detpost.formats.recognise import read_results
 from detpost.jobs.export.job import Export, export
 from detpost.runs.records import record_line
 from detpost.runs.report import report_block
@@ -33,7 +32,7 @@ def written(path, text):
 def test_exports_come_back_within_their_stated_rounding(tmp_path, to, options):
     records = [Record("a.jpg", 200, 100, FOUND), Record("b.jpg", 200, 100)]
     source = written(tmp_path / "any.name", "".join(record_line(one) + "\n" for one in records))
-    assert read_results(source).format == "records"
+    assert load_results(source).format == "records"
     for one in records:
         Image.new("RGB", (200, 100)).save(tmp_path / one.image)
     export(read_run(source), Export(to=to, out=tmp_path / "out", **options))
@@ -55,20 +54,20 @@ def test_a_report_comes_back(tmp_path):
         Record("clip.mp4", 4, 3, frame=12),
     ]
     text = "".join(map(report_block, records))
-    results = read_results(written(tmp_path / "x", text))
+    results = load_results(written(tmp_path / "x", text))
     assert [one.key for one in results.records] == [one.key for one in records]
     assert set(results.names.values()) == set(names.values())
     assert "".join(map(report_block, results.records)) == text
     with pytest.raises(UsageError, match="--names"):
-        read_results(tmp_path / "x", names=NAMES)
+        load_results(tmp_path / "x", names=NAMES)
 
 
 def test_an_annotation_file_names_coco_results(tmp_path):
     images = [{"id": "1", "file_name": "x.jpg", "width": 8.0, "height": 9}]
     truth = written(tmp_path / "t.json", json.dumps({"images": images, "categories": [{"id": 1, "name": "cat"}]}))
     path = written(tmp_path / "r.json", f"[{ENTRY}]")
-    assert read_results(path).records[0].image == "1"
-    (one,) = read_results(path, images=truth).records
+    assert load_results(path).records[0].image == "1"
+    (one,) = load_results(path, images=truth).records
     assert (one.image, one.width, one.detections.labels) == ("x.jpg", 8, ["cat"])
     assert one.detections.boxes.tolist() == [[1, 2, 4, 6]]
 
@@ -86,7 +85,7 @@ def test_an_annotation_file_names_coco_results(tmp_path):
 def test_yolo_columns(tmp_path, line, score):
     written(tmp_path / "labels/val/a.txt", f"{line}\n" * 3)
     written(tmp_path / "classes.txt", "cat\ndog\n")
-    results = read_results(tmp_path / "labels/val")
+    results = load_results(tmp_path / "labels/val")
     found = results.records[0].detections
     assert found.boxes[0] == pytest.approx([0.1, 0.2, 0.3, 0.4])
     assert (found.labels[0], found.scores[0], results.has_scores) == ("dog", score, score != 1)
@@ -96,7 +95,7 @@ def test_yolo_columns(tmp_path, line, score):
 def test_bad_yolo_lines(tmp_path, line):
     written(tmp_path / "a.txt", f"0 .5 .5 .1 .1\n{line}\n")
     with pytest.raises(FormatError, match=r"a\.txt, line 2"):
-        read_results(tmp_path)
+        load_results(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,7 @@ def test_bad_yolo_lines(tmp_path, line):
     ],
 )
 def test_darknet_lines(tmp_path, lines):
-    (one,) = read_results(written(tmp_path / "x", f"[yolo] noise\nEnter Image Path: {HEADING}{lines}\n")).records
+    (one,) = load_results(written(tmp_path / "x", f"[yolo] noise\nEnter Image Path: {HEADING}{lines}\n")).records
     assert (one.image, one.detections.labels) == ("a.jpg", ["car", "truck"])
     assert one.detections.boxes.tolist() == [[-1, 2, 2, 6]] * 2
 
@@ -116,7 +115,7 @@ def test_darknet_lines(tmp_path, lines):
 def test_darknet_json_from_windows_cut_anywhere(tmp_path, caplog):
     entry = '{\n "frame_id":1, \n "filename":"C:\\new\\users\\a.jpg", \n "objects": [ \n\n ] \n}'
     for end in range(len(entry)):
-        results = read_results(written(tmp_path / "x", f"[\n{entry}, \n{entry[:end]}"))
+        results = load_results(written(tmp_path / "x", f"[\n{entry}, \n{entry[:end]}"))
         assert [one.image for one in results.records] == ["C:/new/users/a.jpg"]
     assert "cut short" in caplog.text
 
@@ -130,26 +129,26 @@ def test_darknet_json_from_windows_cut_anywhere(tmp_path, caplog):
         (f"[{ENTRY},\n{ENTRY.replace('0.5', 'NaN')}]", "entry 2.*finite"),
         (f"[{ENTRY},\n{ENTRY.replace('3', '-3')}]", "entry 2.*negative"),
         (f"[{ENTRY},\n{ENTRY[:20]}", "line 2"),
-        pytest.param("[" * 100_000, "nested", id="deep"),
+        pytest.param('[{"x": ' + "[" * 100_000, "nested", id="deep"),
         ("", "empty"),
         ("hello", "no known format"),
     ],
 )
 def test_malformed_files(tmp_path, text, message):
     with pytest.raises(FormatError, match=message):
-        read_results(written(tmp_path / "x", text))
+        load_results(written(tmp_path / "x", text))
 
 
 def test_real_darknet_output(corpus):
     folder = corpus / "darknet"
-    text = read_results(folder / "yolov4-dog/result.txt").records[0].detections
+    text = load_results(folder / "yolov4-dog/result.txt").records[0].detections
     assert (text.labels[1], text.boxes[1].tolist()) == ("dog", [129, 225, 313, 541])
-    assert len(read_results(folder / "interrupted/result.json").records) == 42
-    assert read_results(folder / "yolov4-dog/result.json").names[16] == "dog"
+    assert len(load_results(folder / "interrupted/result.json").records) == 42
+    assert load_results(folder / "yolov4-dog/result.json").names[16] == "dog"
     path = folder / "ambervision-2019/result.txt"
-    assert sum(len(one.detections) for one in read_results(path).records) == path.read_text().count("%")
+    assert sum(len(one.detections) for one in load_results(path).records) == path.read_text().count("%")
 
 
 def test_too_short_a_list_of_names_is_pointed_out(tmp_path, caplog):
-    read_results(written(tmp_path / "x", f"[{ENTRY}]"), names=["cat"])
+    load_results(written(tmp_path / "x", f"[{ENTRY}]"), names=["cat"])
     assert "class id 1, but --names ends at 0" in caplog.text

@@ -73,7 +73,7 @@ def test_yolo_layouts(tmp_path, entry, files):
     assert truth.image_root == tmp_path / "valid/images"
 
 
-def test_yolo_without_pictures_and_with_keypoints(tmp_path):
+def test_yolo_without_images_and_with_keypoints(tmp_path):
     files = {"data.yaml": "val: images\nkpt_shape: [1, 3]", "labels/a.txt": "1 .2 .3 .2 .2 .2 .3 2"}
     truth = load_truth(made(tmp_path, files), names=["cat", "dog"])
     assert (truth.fractions, truth.lists_empty, truth.images[0].key, truth.names[1]) == (True, False, "a", "dog")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from detpost.formats.yolo_dataset import settings_in
-from detpost.runs.rows import titled
+from detpost.runs.results import blank_record
 from tests.fuzz.samples import COMMANDS, lay_out
 
 EVAL, DRAW = "eval run --truth truth.json", "draw run"
@@ -70,5 +70,5 @@ def test_a_config_with_a_bad_tag_is_ignored(edited):
 def test_repetitive_text_does_not_stall_a_pattern(tmp_path):
     (tmp_path / "data.yaml").write_text("\n" * 2**20, newline="")
     assert settings_in(tmp_path) is None
-    assert titled("a://" * 2**18).frame is None
-    assert titled("rtsp://camera/a#12").frame == 12
+    assert blank_record("a://" * 2**18).frame is None
+    assert blank_record("rtsp://camera/a#12").frame == 12

@@ -33,7 +33,7 @@ def samples(tmp_path_factory):
 def parse(name):
     words = COMMANDS[name][0].split()
     if words[0] == "eval":
-        read_truth(Path(words[3]), {".png"})
+        read_truth(Path(words[3]))
     elif name.startswith("names."):
         read_names(Path(name))
     elif words[0] == "diff":

@@ -23,7 +23,7 @@ def outcome(command):
     with contextlib.redirect_stderr(io.StringIO()) as err:
         return run(command.split()), err.getvalue()
 
-outcome("pictures -m card.toml --device cpu --workers 1")
+outcome("images -m card.toml --device cpu --workers 1")
 most = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 448 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (most, most))
 pathlib.Path("outcomes").write_text(json.dumps({name: outcome(line) for name, line in json.load(sys.stdin).items()}))
@@ -72,7 +72,7 @@ CASES = {
     **{name: (line, start, 2, f"larger than {most} MiB") for name, (line, start, most) in TOO_LARGE.items()},
     "endless.jsonl": (DIFF, '{"image": "', 2, "longer than 64 MiB"),
     "deep.jsonl": (DIFF, '{"image": "a", "x": ' + DEEP, 2, "not a JSON record"),
-    "deep/run.json": (DIFF, '{"x": ' + DEEP, 2, "not valid JSON"),
+    "deep/run.json": (DIFF, '{"x": ' + DEEP, 2, "nested too deeply"),
     "deep-coco.json": (DIFF, '[{"x": ' + DEEP, 2, "nested too deeply"),
     "deep-darknet.json": (DIFF, '[{"objects": ' + DEEP, 2, "recursion"),
     "deep-truth.json": (EVAL, '{"images": [], "x": ' + DEEP, 2, "nested too deeply"),

@@ -48,7 +48,7 @@ def test_missing_cupy_says_what_to_install(monkeypatch):
 
 def test_real_cupy_without_a_driver_gives_the_reason():
     if driver.present():
-        pytest.skip("this machine has a card")
+        pytest.skip("this machine has a GPU")
     done = subprocess.run([sys.executable, "-c", "from detpost.gpu.device import *; open_gpu()"], capture_output=True)
     last_line = done.stderr.decode().splitlines()[-1]
     if "CuPy is not installed" in last_line:

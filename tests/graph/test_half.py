@@ -10,8 +10,13 @@ from onnx.parser import parse_model
 from detpost.core.ort import onnxruntime
 from detpost.errors import ModelError, UsageError
 from detpost.graph.half import half_path
+from detpost.graph.scan import describe_file
 
 X = {"x": np.random.default_rng(0).random((2, 16), np.float32)}
+
+
+def halved(path):
+    return half_path(path, describe_file(path))
 
 
 def save(folder, tail="y = Add(c, far)", seed=1, **options):
@@ -42,7 +47,7 @@ def run(path, feeds):
 
 def test_the_network_is_float16_and_the_tail_is_not(tmp_path):
     path = save(tmp_path, "d = Add(c, far) y = Sub(d, far)")
-    copy = half_path(path, "h")
+    copy = halved(path)
     before, after = onnx.load(path), onnx.load(copy)
     assert [n.op_type for n in after.graph.node] == ["Cast", "MatMul", "Relu", "MatMul", "Cast", "Add", "Sub"]
     assert [t.data_type for t in after.graph.initializer] == [TensorProto.FLOAT, TensorProto.FLOAT16]
@@ -53,13 +58,13 @@ def test_the_network_is_float16_and_the_tail_is_not(tmp_path):
 
 def test_a_constant_beyond_float16_stays_float32(tmp_path):
     path = save(tmp_path, "d = Mul(c, huge) e = Div(d, huge) y = MatMul(e, w)")
-    np.testing.assert_allclose(run(half_path(path, "h"), X), run(path, X), atol=0.003)
+    np.testing.assert_allclose(run(halved(path), X), run(path, X), atol=0.003)
 
 
 def test_new_external_weights_give_a_new_copy(tmp_path):
     for seed in (1, 2):
         path = save(tmp_path, seed=seed, save_as_external_data=True, location="w.bin", size_threshold=100)
-        np.testing.assert_allclose(run(half_path(path, "h"), X), run(path, X), atol=0.003, rtol=0)
+        np.testing.assert_allclose(run(halved(path), X), run(path, X), atol=0.003, rtol=0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
@@ -69,38 +74,38 @@ def test_a_model_linked_from_a_download_cache(tmp_path):
     (tmp_path / "snapshot").mkdir()
     for name in ("m.onnx", "w.bin"):
         (tmp_path / "snapshot" / name).symlink_to((tmp_path / name).rename(tmp_path / f"blob-{name}"))
-    np.testing.assert_allclose(run(half_path(tmp_path / "snapshot" / "m.onnx", "h"), X), expected, atol=0.003, rtol=0)
+    np.testing.assert_allclose(run(halved(tmp_path / "snapshot" / "m.onnx"), X), expected, atol=0.003, rtol=0)
 
 
 def test_a_cached_copy_needs_no_onnx_and_a_lost_one_is_made_again(tmp_path, monkeypatch):
     path = save(tmp_path)
-    half_path(path, "h").unlink()
-    copy = half_path(path, "h")
+    halved(path).unlink()
+    copy = halved(path)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert half_path(path, "h") == copy and copy.is_file()
+    assert halved(path) == copy and copy.is_file()
 
 
 def test_a_float16_model_is_left_alone(tmp_path, caplog):
-    copy = half_path(save(tmp_path), "h")
-    assert [half_path(copy, "other") for _ in range(2)] == [copy, copy]
+    copy = halved(save(tmp_path))
+    assert [halved(copy) for _ in range(2)] == [copy, copy]
     assert caplog.text.count("float16 already") == 2
 
 
 def test_a_quantised_model_is_refused(tmp_path):
     with pytest.raises(UsageError, match="is quantised"):
-        half_path(save(tmp_path, "q = QuantizeLinear(c, far) y = DequantizeLinear(q, far)"), "h")
+        halved(save(tmp_path, "q = QuantizeLinear(c, far) y = DequantizeLinear(q, far)"))
 
 
 def test_a_copy_that_does_not_load_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"(?s)Thing.*leave --half out"):
-        half_path(save(tmp_path, "y = own.Thing(c)"), "h")
+        halved(save(tmp_path, "y = own.Thing(c)"))
 
 
 def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
     path = save(tmp_path)
     monkeypatch.setenv("DETPOST_CACHE", str(path / "cache"))
     with pytest.raises(ModelError, match="set DETPOST_CACHE"):
-        half_path(path, "h")
+        halved(path)
 
 
 @pytest.mark.parametrize("name", ["yolov8n-fp32-dynamic", "ultraface-rfb-320"])
@@ -109,11 +114,11 @@ def test_real_models_find_the_same_boxes(corpus, name):
     photo = cv2.imread(str(corpus / "photos" / "zidane.jpg"))
     if name.startswith("yolo"):
         feeds = {"images": cv2.dnn.blobFromImage(photo, 1 / 255, (320, 320), swapRB=True)}
-        raw = [run(model, feeds)[0][0].T for model in (path, half_path(path, "h"))]
+        raw = [run(model, feeds)[0][0].T for model in (path, halved(path))]
         full, half = [(rows[:, :4], rows[:, 4:].max(1)) for rows in raw]
     else:
         feeds = {"input": cv2.dnn.blobFromImage(photo, 1 / 128, (320, 240), (127, 127, 127), swapRB=True)}
-        raw = [run(model, feeds) for model in (path, half_path(path, "h"))]
+        raw = [run(model, feeds) for model in (path, halved(path))]
         full, half = [(boxes[0] * 320, scores[0, :, 1]) for scores, boxes in raw]
     found = full[1] > 0.25
     assert found.any()

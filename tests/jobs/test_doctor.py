@@ -8,17 +8,17 @@ import pytest
 
 from detpost.errors import DeviceError
 from detpost.gpu import driver
-from detpost.gpu.driver import CardFacts, Driver, ask_driver
+from detpost.gpu.driver import Driver, GpuFacts, ask_driver
 from detpost.jobs.doctor.facts import Cache, Facts, Runtime, inference_error
 from detpost.jobs.doctor.faults import CUPYS, OLD_CUDNN, RUNTIMES, faults_of
 
-CARD = CardFacts("Some card", (8, 6), 8 << 30, 7 << 30)
+GPU = GpuFacts("Some GPU", (8, 6), 8 << 30, 7 << 30)
 PACKAGES = {"onnxruntime-gpu": "1.32.0", "cupy-cuda13x": "14.2.0"}
 SOUND = Facts(
-    *("0.1.0", "3.11.7", "Linux x86_64", PACKAGES, Runtime("1.32.0", 13), Driver((13, 0), (CARD,))),
+    *("0.1.0", "3.11.7", "Linux x86_64", PACKAGES, Runtime("1.32.0", 13), Driver((13, 0), (GPU,))),
     *({"cpu": None, "cuda:0": None}, {"cuda:0": None}, Cache("cache", True)),
 )
-NO_CARD = {"driver": None, "inference": {"cpu": None}, "kernels": {}}
+NO_GPU = {"driver": None, "inference": {"cpu": None}, "kernels": {}}
 CUDA_12 = {"runtime": Runtime("1.26.0", 12), "packages": {"onnxruntime-gpu": "1.26.0", "cupy-cuda12x": "14.2.0"}}
 NO_KERNELS = "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution on the device"
 
@@ -27,8 +27,8 @@ def failing(error):
     return {"inference": {"cpu": None, "cuda:0": error}}
 
 
-def card(*capability):
-    return {"driver": Driver((13, 0), (replace(CARD, capability=capability),))}
+def gpu(*capability):
+    return {"driver": Driver((13, 0), (replace(GPU, capability=capability),))}
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,10 @@ def card(*capability):
     [
         {},
         CUDA_12,
-        CUDA_12 | card(6, 1) | {"cudnn": (9, 10)},
-        CUDA_12 | card(7, 5) | {"cudnn": (9, 11)},
-        NO_CARD | {"packages": {"onnxruntime": "1.32.0"}, "runtime": Runtime("1.32.0")},
-        NO_CARD | {"driver": Driver((11, 4))},
+        CUDA_12 | gpu(6, 1) | {"cudnn": (9, 10)},
+        CUDA_12 | gpu(7, 5) | {"cudnn": (9, 11)},
+        NO_GPU | {"packages": {"onnxruntime": "1.32.0"}, "runtime": Runtime("1.32.0")},
+        NO_GPU | {"driver": Driver((11, 4))},
         {"cache": Cache("cache", True, "Read-only file system")},
     ],
 )
@@ -52,10 +52,10 @@ def test_sound_machines_have_no_fault(changes):
     [
         (failing("the CPU build") | {"runtime": Runtime("1.32.0")}, {"cpu-wheel": RUNTIMES[13]}),
         ({"packages": PACKAGES | {"onnxruntime": "1.32.0"}}, {"both-wheels": RUNTIMES[13]}),
-        (NO_CARD | {"packages": PACKAGES | {"onnxruntime": "1.32.0"}}, {"both-wheels": "pip install onnxruntime"}),
+        (NO_GPU | {"packages": PACKAGES | {"onnxruntime": "1.32.0"}}, {"both-wheels": "pip install onnxruntime"}),
         ({"runtime": Runtime(error="ImportError"), "inference": {}}, {"runtime": RUNTIMES[13]}),
         (
-            failing("CUDA failure 35") | {"driver": Driver((12, 8), (CARD,)), "kernels": {"cuda:0": "cannot start"}},
+            failing("CUDA failure 35") | {"driver": Driver((12, 8), (GPU,)), "kernels": {"cuda:0": "cannot start"}},
             {"cuda-mismatch": RUNTIMES[12], "cupy-mismatch": CUPYS[12]},
         ),
         ({"packages": CUDA_12["packages"]}, {"cupy-mismatch": CUPYS[13]}),
@@ -64,18 +64,18 @@ def test_sound_machines_have_no_fault(changes):
         (failing("did not load (libcudnn.so.9 is missing)") | CUDA_12, {"cudnn": RUNTIMES[12]}),
         (failing("did not load (libcublasLt.so.13 is missing)"), {"cuda-libraries": RUNTIMES[13]}),
         ({"packages": {}, "kernels": {"cuda:0": "CuPy is not installed"}}, {"cupy": CUPYS[13]}),
-        (failing("CUBLAS failure 8") | card(7, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
-        (failing(NO_KERNELS) | card(10, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
-        (failing(NO_KERNELS) | card(5, 0) | CUDA_12, {"card-unsupported": "--device cpu"}),
-        (CUDA_12 | card(7, 0) | {"cudnn": (9, 11)}, {"card-unsupported": OLD_CUDNN}),
-        (card(6, 1), {"card-unsupported": OLD_CUDNN, "cupy-mismatch": CUPYS[12]}),
+        (failing("CUBLAS failure 8") | gpu(7, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
+        (failing(NO_KERNELS) | gpu(10, 0), {"card-unsupported": RUNTIMES[12], "cupy-mismatch": CUPYS[12]}),
+        (failing(NO_KERNELS) | gpu(5, 0) | CUDA_12, {"card-unsupported": "--device cpu"}),
+        (CUDA_12 | gpu(7, 0) | {"cudnn": (9, 11)}, {"card-unsupported": OLD_CUDNN}),
+        (gpu(6, 1), {"card-unsupported": OLD_CUDNN, "cupy-mismatch": CUPYS[12]}),
         ({"packages": PACKAGES | {"cupy-cuda13x": "13.6.0"}}, {"cupy-old": CUPYS[13]}),
         (failing("CUDA failure 2: out of memory"), {"memory": "nvidia-smi"}),
         (failing("something new"), {"inference": RUNTIMES[13]}),
         ({"kernels": {"cuda:0": "the kernels failed their self-test"}}, {"kernels": "--post-device cpu"}),
         ({"kernels": {"cuda:0": "select.cu cannot be compiled"}}, {"cupy-broken": CUPYS[13]}),
-        (NO_CARD | {"driver": Driver((13, 0), error="cuInit gave 803")}, {"driver": "nvidia-smi"}),
-        ({"driver": Driver((11, 8), (CARD,))}, {"old-driver": "--device cpu"}),
+        (NO_GPU | {"driver": Driver((13, 0), error="cuInit gave 803")}, {"driver": "nvidia-smi"}),
+        ({"driver": Driver((11, 8), (GPU,))}, {"old-driver": "--device cpu"}),
         ({"cache": Cache("cache", False, "Permission denied")}, {"cache": "DETPOST_CACHE"}),
     ],
 )
@@ -99,8 +99,8 @@ def put(pointer, value):
 @pytest.mark.parametrize(
     ("started", "context", "expected"),
     [
-        (0, 0, Driver((12, 8), (CARD,))),
-        (0, 2, Driver((12, 8), (replace(CARD, free_bytes=None),))),
+        (0, 0, Driver((12, 8), (GPU,))),
+        (0, 2, Driver((12, 8), (replace(GPU, free_bytes=None),))),
         (100, 0, Driver((12, 8))),
         (34, 0, None),
         (803, 0, Driver((12, 8), error="cuInit gave SOME_NAME (803)")),
@@ -113,7 +113,7 @@ def test_the_driver_is_read_without_cupy(monkeypatch, started, context, expected
         cuDriverGetVersion=lambda version: put(version, 12080),
         cuDeviceGetCount=lambda count: put(count, 1),
         cuDeviceGet=put,
-        cuDeviceGetName=lambda name, size, device: put(name, b"Some card"),
+        cuDeviceGetName=lambda name, size, device: put(name, b"Some GPU"),
         cuDeviceTotalMem_v2=lambda total, device: put(total, 8 << 30),
         cuDeviceGetAttribute=lambda value, which, device: put(value, {75: 8, 76: 6}[which]),
         cuDevicePrimaryCtxRetain=lambda handle, device: context,

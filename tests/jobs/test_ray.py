@@ -16,7 +16,7 @@ import onnx
 import pytest
 
 from detpost.errors import DeviceError
-from detpost.jobs.ray.nodes import Seat, seats_in
+from detpost.jobs.ray.nodes import WorkerSlot, worker_slots
 from detpost.settings import Settings
 from tests import graphs
 
@@ -63,11 +63,11 @@ def cluster():
 
 
 @pytest.fixture
-def photos(cli, picture):
+def photos(cli, write_image):
     Path("private").mkdir()
     graphs.brightness_model("private/model.onnx")
     for number in range(40):
-        picture(f"photos/{number:02}.png", level=100 + 3 * number)
+        write_image(f"photos/{number:02}.png", level=100 + 3 * number)
 
 
 def apart(*args, env=None, before=(), code="pass"):
@@ -118,7 +118,7 @@ def test_ctrl_c_leaves_no_process_and_a_plain_run_goes_on(cli, photos):
 
 
 @needs_ray
-def test_two_nodes_resume_a_plain_run_and_outlive_a_killed_worker(cli, photos, picture, cluster):
+def test_two_nodes_resume_a_plain_run_and_outlive_a_killed_worker(cli, photos, write_image, cluster):
     model = "private/model.onnx"
     onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights.bin")
     Path("private/names.txt").write_text("ant\nbee\ncow\n")
@@ -127,7 +127,7 @@ def test_two_nodes_resume_a_plain_run_and_outlive_a_killed_worker(cli, photos, p
     assert Path("private/weights.bin").stat().st_size
     cli(*COMMAND, "out", *options)
     for number in range(40):
-        picture(f"photos/{number:02}{'once' if number == 20 else 'new'}.png", level=250 - number)
+        write_image(f"photos/{number:02}{'once' if number == 20 else 'new'}.png", level=250 - number)
     plain = cli(*COMMAND, "plain", *options)
     run = apart("out", *options, "--ray", cluster[0], env=cluster[1])
     assert (run.returncode, run.stdout) == (0, plain.out), run.stderr
@@ -138,8 +138,8 @@ def test_two_nodes_resume_a_plain_run_and_outlive_a_killed_worker(cli, photos, p
 
 
 @needs_ray
-def test_a_picture_that_always_kills_its_worker_fails_alone(photos, picture, cluster):
-    picture("photos/fatal.png")
+def test_a_image_that_always_kills_its_worker_fails_alone(photos, write_image, cluster):
+    write_image("photos/fatal.png")
     run = apart("out", "--json", "--ray", cluster[0], env=cluster[1])
     records = [json.loads(line) for line in run.stdout.splitlines()]
     assert run.returncode == 1 and len(records) == 41, run.stderr
@@ -150,8 +150,8 @@ def test_a_picture_that_always_kills_its_worker_fails_alone(photos, picture, clu
 @pytest.mark.parametrize(
     ("code", "told"), [("pass", "cannot see .*unseen.png"), ("detpost.__version__ = '0'", "install detpost 0 there")]
 )
-def test_a_node_that_cannot_do_the_job_is_told_at_the_start(photos, picture, cluster, code, told):
-    picture("photos/sub/unseen.png")
+def test_a_node_that_cannot_do_the_job_is_told_at_the_start(photos, write_image, cluster, code, told):
+    write_image("photos/sub/unseen.png")
     run = apart("out", "--ray", cluster[0], env=cluster[1], code=code)
     assert run.returncode == 2 and re.search(told, run.stderr) and not Path("out").exists(), run.stderr
 
@@ -179,13 +179,13 @@ def test_an_unreachable_address_and_numbered_cards_are_refused(cli, photos):
 def test_without_ray_it_says_what_to_install(cli, photos, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     run = cli(*COMMAND, "out", "--ray")
-    assert run.status == 2 and "pip install ray" in run.err
+    assert run.status == 2 and "ray==2.61.*" in run.err
 
 
 def test_a_worker_for_each_card_or_group_of_cores():
     sizes = {"a": {"CPU": 9}, "b": {"CPU": 4, "GPU": 2}, "head": {}, "dead": {"CPU": 4, "GPU": 1}}
     nodes = [{"NodeID": name, "Resources": size, "Alive": name != "dead"} for name, size in sizes.items()]
-    assert seats_in(nodes, Settings()) == [Seat("b", 2, 1)] * 2
-    assert seats_in(nodes, Settings(device="cpu")) == [Seat("a", 3, 0)] * 3 + [Seat("b", 4, 0)]
+    assert worker_slots(nodes, Settings()) == [WorkerSlot("b", 2, 1)] * 2
+    assert worker_slots(nodes, Settings(device="cpu")) == [WorkerSlot("a", 3, 0)] * 3 + [WorkerSlot("b", 4, 0)]
     with pytest.raises(DeviceError, match="has no GPU"):
-        seats_in(nodes[:1], Settings(device="cuda"))
+        worker_slots(nodes[:1], Settings(device="cuda"))

@@ -15,7 +15,7 @@ from detpost.jobs.detect.video import expected_records
 from detpost.media.video import read_frame
 from detpost.pages.build import thumbnail
 from detpost.runs.journal import Journal
-from detpost.runs.sources import MEDIA_SUFFIXES, collect
+from detpost.runs.sources import collect
 from tests import graphs
 from tests.clips import make_clip, played
 from tests.runs.test_resume import Killed, contents
@@ -43,13 +43,13 @@ def inferred(monkeypatch):
     return seen
 
 
-def test_videos_and_pictures_come_in_key_order(detect, picture):
-    picture("in/a.png"), make_clip("in/b.MOV", 2), make_clip("in/b.MOV.mp4", 1), picture("in/c.png")
+def test_videos_and_images_come_in_key_order(detect, write_image):
+    write_image("in/a.png"), make_clip("in/b.MOV", 2), make_clip("in/b.MOV.mp4", 1), write_image("in/c.png")
     done = detect()
     assert [one.title for one in done.records] == ["a.png", "b.MOV#0", "b.MOV#1", "b.MOV.mp4#0", "c.png"]
     assert done.out == Path("out/report.txt").read_text() and "2 images and 3 video frames" in done.err
     assert sorted(contents("out/images")) == ["a.png", "b.MOV.mp4", "b.MOV~1.mp4", "c.png"]
-    assert expected_records(collect(["in"], MEDIA_SUFFIXES), 1) == 5
+    assert expected_records(collect(["in"], videos=True), 1) == 5
     content = Path("out/images/b.MOV.mp4").read_bytes()
     assert content.index(b"moov") < content.index(b"mdat")
 
@@ -217,15 +217,15 @@ def test_the_bar_counts_frames(detect, monkeypatch):
     assert "0/23 " in detect("--every", 2).err
 
 
-def test_without_pyav(detect, picture, monkeypatch):
+def test_without_pyav(detect, write_image, monkeypatch):
     make_clip("in/v.mp4")
     monkeypatch.setitem(sys.modules, "av", None)
     assert "pip install av" in detect(source="in/v.mp4", status=2).err
     assert "pip install av" in detect(status=2).err
-    picture("in/a.png")
+    write_image("in/a.png")
     assert "skipped 1 video; " in detect().err
 
 
-def test_pictures_alone_never_import_pyav(picture, model, tmp_path):
+def test_images_alone_never_import_pyav(write_image, model, tmp_path):
     code = "import sys; from detpost.cli.main import run; sys.exit(run(sys.argv[1:]) or 'av' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code, picture(), "-m", model], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", code, write_image(), "-m", model], cwd=tmp_path, check=True)

@@ -11,8 +11,9 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
+from detpost.core.suffixes import IMAGE_SUFFIXES
 from detpost.errors import ImageError
-from detpost.media.images import IMAGE_SUFFIXES, encode_image, image_size, picture_name, read_image
+from detpost.media.images import encode_image, image_name, image_size, read_image
 
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 
@@ -75,7 +76,7 @@ def test_content_decides_the_format(stored, kind):
         ("PNG", "P", {"transparency": 3}),
     ],
 )
-def test_everyday_pictures_have_opencvs_pixels(stored, kind, mode, options):
+def test_everyday_images_have_opencvs_pixels(stored, kind, mode, options):
     data = saved(kind, Image.fromarray(PHOTO[:61, :93]).convert(mode), **options)
     assert np.array_equal(read_image(stored(data)), cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR))
 
@@ -87,7 +88,7 @@ def test_cmyk(stored, kind):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
-def test_pictures_come_upright(stored, kind, orientation):
+def test_images_come_upright(stored, kind, orientation):
     upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(saved("PNG", exif=exif(orientation))))))
     path = stored(saved(kind, exif=exif(orientation)))
     assert difference(read_image(path), upright[..., ::-1]) < 6
@@ -123,8 +124,8 @@ def test_harmless_jpeg_quirks_are_read(stored):
     [([0x1000, 0x4000, 0xC000], [0x10, 0x40, 0xC0]), ([300, 400, 800], [0, 51, 255]), ([0, 0, 0], [0, 0, 0])],
 )
 def test_16_bits_are_stretched_only_when_low(stored, suffix, channels, samples, expected):
-    picture = np.repeat(np.array([samples], np.uint16)[..., None], channels, axis=2)
-    assert read_image(stored(cv2.imencode(suffix, picture)[1].tobytes()))[0].T.tolist() == [expected] * 3
+    write_image = np.repeat(np.array([samples], np.uint16)[..., None], channels, axis=2)
+    assert read_image(stored(cv2.imencode(suffix, write_image)[1].tobytes()))[0].T.tolist() == [expected] * 3
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,7 @@ def test_pillows_own_limit_neither_applies_nor_changes(stored, monkeypatch, kind
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_names_that_are_not_utf8(tmp_path):
     path = tmp_path / os.fsdecode(b"caf\xe9.png")
-    path.write_bytes(encode_image(PHOTO, picture_name(path.name)))
+    path.write_bytes(encode_image(PHOTO, image_name(path.name)))
     assert np.array_equal(read_image(path), PHOTO)
 
 
@@ -205,14 +206,14 @@ def test_threads_read_what_one_reads(tmp_path):
             assert np.array_equal(pixels, read_image(path))
 
 
-def test_picture_names():
+def test_image_names():
     keys = ["a/b.PNG", "b.jpeg", "c.heic", "d.png/e"]
-    assert [picture_name(key) for key in keys] == ["a/b.PNG", "b.jpeg", "c.heic.jpg", "d.png/e.jpg"]
+    assert [image_name(key) for key in keys] == ["a/b.PNG", "b.jpeg", "c.heic.jpg", "d.png/e.jpg"]
 
 
 @pytest.mark.parametrize("suffix", sorted(IMAGE_SUFFIXES))
-def test_every_source_has_a_picture_that_matches_its_name(stored, suffix):
-    name = picture_name("photo" + suffix)
+def test_every_source_has_a_image_that_matches_its_name(stored, suffix):
+    name = image_name("photo" + suffix)
     data = encode_image(PHOTO, name)
     assert data == encode_image(PHOTO.copy(), name)
     assert Image.open(io.BytesIO(data)).format == Image.registered_extensions()[name[name.rindex(".") :]]
@@ -220,13 +221,13 @@ def test_every_source_has_a_picture_that_matches_its_name(stored, suffix):
 
 
 @pytest.mark.parametrize(("name", "width"), [("a.jpg", 65_501), ("a.webp", 16_384)])
-def test_a_format_that_cannot_hold_the_picture(name, width):
+def test_a_format_that_cannot_hold_the_image(name, width):
     assert encode_image(np.zeros((1, width - 1, 3), np.uint8), name)
     with pytest.raises(ImageError, match=f"cannot hold a picture of {width} x 1"):
         encode_image(np.zeros((1, width, 3), np.uint8), name)
 
 
-def test_real_awkward_pictures(corpus, capfd):
+def test_real_awkward_images(corpus, capfd):
     folder = corpus / "awkward-images"
     for row in csv.DictReader((folder / "images.tsv").read_text().splitlines(), delimiter="\t"):
         path, size = folder / row["file"], (int(row["upright_w"]), int(row["upright_h"]))

@@ -1,4 +1,4 @@
-"""Exports as their makers write them: names, shapes, types, and where the picture lies in the input."""
+"""Exports as their makers write them: names, shapes, types, and where the image lies in the input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,8 @@ from tests import graphs
 from tests.model import heads as h
 from tests.model.heads import Scene
 
-PICTURE = np.full((480, 800, 3), 128, np.uint8)
-PICTURE_WH = np.array([800, 480] * 2)
+IMAGE = np.full((480, 800, 3), 128, np.uint8)
+IMAGE_WH = np.array([800, 480] * 2)
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,16 @@ class Export:
 
     def expected_boxes(self):
         if self.fit == "stretch":
-            return h.BOXES * PICTURE_WH
+            return h.BOXES * IMAGE_WH
         size = self.scene.scale
-        scale = min(*(size / PICTURE_WH), round(size.max() * 636 / 640) / 800 if self.fit == "636" else np.inf)
-        resized = np.rint(PICTURE_WH * scale)
+        scale = min(*(size / IMAGE_WH), round(size.max() * 636 / 640) / 800 if self.fit == "636" else np.inf)
+        resized = np.rint(IMAGE_WH * scale)
         margin = 0 if self.fit == "top-left" else (size - resized) // 2
-        return ((h.BOXES * size - margin) * PICTURE_WH / resized).clip(0, PICTURE_WH)
+        return ((h.BOXES * size - margin) * IMAGE_WH / resized).clip(0, IMAGE_WH)
 
     def check(self, folder, arrays=None, same_family=True, **options):
         with Detector(self.save(folder / "model.onnx", arrays), **options) as detector:
-            found = detector(PICTURE)
+            found = detector(IMAGE)
             family = detector.card.layout
         assert family == self.family or not same_family, f"read as {family}"
         assert found.class_ids.tolist() == (self.scene.ids + self.first_id).tolist(), f"read as {family}"
@@ -90,7 +90,7 @@ def stretched(family, names, outputs, **how):
 
 def _ppyoloe(s):
     boxes, scores = h.pair(s, fraction=True)
-    return [(boxes * PICTURE_WH).astype("float32"), scores.transpose(0, 2, 1)]
+    return [(boxes * IMAGE_WH).astype("float32"), scores.transpose(0, 2, 1)]
 
 
 _SCALE = (("scale_factor", "float32", [1, 2]),)
@@ -133,7 +133,7 @@ _ALL = [
     stretched(
         "rt-detr-deploy",
         "labels boxes scores",
-        lambda s: h.apart(s, "cbs", 300, PICTURE_WH),
+        lambda s: h.apart(s, "cbs", 300, IMAGE_WH),
         extra=(("orig_target_sizes", "int64", ["batch", 2]),),
         batch="batch",
     ),
@@ -144,7 +144,7 @@ _ALL = [
     stretched(
         "paddle-nms",
         "multiclass_nms3_0.tmp_0 multiclass_nms3_0.tmp_2",
-        lambda s: [*h.flat(s, "csb", PICTURE_WH), np.array([20 if s.noise else 2], "int32")],
+        lambda s: [*h.flat(s, "csb", IMAGE_WH), np.array([20 if s.noise else 2], "int32")],
         input=_PADDLE,
         extra=_SCALE,
     ),

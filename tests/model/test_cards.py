@@ -31,9 +31,9 @@ TENSOR = '[output]\ntensors = [{{ name = "{}", axes = "{}", columns = {} }}]'
         (TENSOR.format("output0", "BCN", ["boxes"]), "must hold boxes and scores"),
     ],
 )
-def test_a_faulty_card_is_refused_with_the_fault(tmp_path, cli, picture, card, words):
+def test_a_faulty_card_is_refused_with_the_fault(tmp_path, cli, write_image, card, words):
     (tmp_path / "model.toml").write_text(card)
-    result = cli("detect", picture(), "-m", EXPORT.save(tmp_path / "model.onnx"))
+    result = cli("detect", write_image(), "-m", EXPORT.save(tmp_path / "model.onnx"))
     assert result.status == 2 and words in result.err
 
 

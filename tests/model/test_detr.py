@@ -9,17 +9,19 @@ from tests.model.tiny_detr import COLUMNS, QUERIES, forward, tiny_weights
 
 
 def assert_matches_plain_forward_pass(model, shape, tolerance, provider="CPUExecutionProvider"):
-    pictures = np.random.default_rng(1).normal(size=shape).astype(np.float32)
+    images = np.random.default_rng(1).normal(size=shape).astype(np.float32)
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[provider])
     assert session.get_providers()[0] == provider
-    logits, boxes = session.run(["logits", "pred_boxes"], {"pixel_values": pictures})
-    expected_logits, expected_boxes = zip(*(forward(tiny_weights(), picture) for picture in pictures), strict=True)
+    logits, boxes = session.run(["logits", "pred_boxes"], {"pixel_values": images})
+    expected_logits, expected_boxes = zip(
+        *(forward(tiny_weights(), write_image) for write_image in images), strict=True
+    )
     np.testing.assert_allclose(logits, expected_logits, atol=tolerance)
     np.testing.assert_allclose(boxes, expected_boxes, atol=tolerance)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 64, 64), (3, 3, 45, 83), (2, 3, 97, 16), (1, 3, 1, 1)])
-def test_graph_matches_a_plain_forward_pass_of_each_picture(shape):
+def test_graph_matches_a_plain_forward_pass_of_each_image(shape):
     assert_matches_plain_forward_pass(build_detr(tiny_weights()), shape, 5e-5)
 
 

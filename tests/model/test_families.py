@@ -1,4 +1,4 @@
-"""Every family, worked out with no flags and decoded on a picture that is not square."""
+"""Every family, worked out with no flags and decoded on an image that is not square."""
 
 from pathlib import Path
 
@@ -8,10 +8,10 @@ import pytest
 from detpost import Detector
 from detpost.model import catalog
 from tests.model import heads as h
-from tests.model.exports import FAMILIES, PICTURE
+from tests.model.exports import FAMILIES, IMAGE
 
 NOISE = pytest.mark.parametrize("noise", [True, False], ids=["noise", "zeros"])
-# Nothing but their names tells these from a family that decodes alike and prepares the picture otherwise.
+# Nothing but their names tells these from a family that decodes alike and prepares the image otherwise.
 BY_NAME_ALONE = {"d-fine-nhwc"}
 
 
@@ -25,7 +25,7 @@ def small(family, **changes):
 
 
 def test_every_family_has_an_export():
-    assert sorted(FAMILIES) == sorted(catalog.layout_names())
+    assert sorted(FAMILIES) == sorted([family.name for family in catalog.families()])
 
 
 def test_the_manual_lists_every_family_and_how_it_was_checked():
@@ -44,7 +44,7 @@ def test_family(tmp_path, family, noise):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_on_a_card(tmp_path, any_card, family):
+def test_family_on_a_card(tmp_path, any_gpu, family):
     small(family, classes=1 if "face" in family else 3).check(tmp_path, device="cuda", layout=family)
 
 
@@ -127,7 +127,7 @@ def test_decoded_yolox_that_sees_nothing_in_the_probe_is_not_a_transposed_yolov8
     arrays["output"][..., 4] = 1e-4
     arrays["output"][..., 5:] = 0.1 + arrays["output"][..., 5:] / 4
     with Detector(export.save(tmp_path / "model.onnx", arrays), device="cpu") as detector:
-        assert (detector.card.layout, len(detector(PICTURE))) == ("yolox-decoded", 0)
+        assert (detector.card.layout, len(detector(IMAGE))) == ("yolox-decoded", 0)
 
 
 @NOISE
@@ -148,7 +148,7 @@ def test_a_box_over_the_edge_is_unpadded_and_then_clipped(tmp_path):
     export = FAMILIES["yolov8"].but(classes=1, noise=False)
     arrays = export.arrays()
     arrays["output0"][0, :4, 3] = 20, 150, 80, 100
-    found = Detector(export.save(tmp_path / "edge.onnx", arrays))(PICTURE)
+    found = Detector(export.save(tmp_path / "edge.onnx", arrays))(IMAGE)
     assert found.boxes[0].tolist() == [0, 0, 75, 90]
 
 

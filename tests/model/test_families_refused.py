@@ -54,16 +54,18 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_refused(tmp_path, cli, picture, case):
+def test_refused(tmp_path, cli, write_image, case):
     build, words = CASES[case]
     arrays = {f"out{i}": array.astype("float32") for i, array in enumerate(build())}
-    result = cli("detect", picture(), "-m", FAMILIES["yolov8"].but(size=SCENE.size).save(tmp_path / "m.onnx", arrays))
+    result = cli(
+        "detect", write_image(), "-m", FAMILIES["yolov8"].but(size=SCENE.size).save(tmp_path / "m.onnx", arrays)
+    )
     assert (result.status, result.out) == (2, "")
     assert words in result.err and f"out0 float32 {arrays['out0'].shape}" in result.err
 
 
 @pytest.mark.parametrize(("layout", "words"), [("detr", "shapes of the detr layout"), ("yolox", "too large")])
-def test_a_layout_that_does_not_fit(tmp_path, cli, picture, layout, words):
+def test_a_layout_that_does_not_fit(tmp_path, cli, write_image, layout, words):
     model = FAMILIES["yolov6"].but(size=SCENE.size).save(tmp_path / "m.onnx")
-    result = cli("detect", picture(), "-m", model, "--layout", layout)
+    result = cli("detect", write_image(), "-m", model, "--layout", layout)
     assert result.status == 2 and words in result.err and "(1, 1680, 85)" in result.err

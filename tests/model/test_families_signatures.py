@@ -95,10 +95,10 @@ def test_damo_yolo_with_the_untrained_last_column(tmp_path):
     export.check(tmp_path, arrays, device="cpu")
 
 
-def test_a_graph_with_a_tensorrt_plugin_is_refused_with_its_name(tmp_path, cli, picture):
+def test_a_graph_with_a_tensorrt_plugin_is_refused_with_its_name(tmp_path, cli, write_image):
     node = onnx.helper.make_node("EfficientNMS_TRT", ["images"], ["num_dets"], domain="TRT")
     ports = [graphs.port("images", "float32", [1, 3, 64, 64])], [graphs.port("num_dets", "int32", [1, 1])]
-    result = cli("detect", picture(), "-m", graphs.save(tmp_path / "plugin.onnx", [node], *ports, {}))
+    result = cli("detect", write_image(), "-m", graphs.save(tmp_path / "plugin.onnx", [node], *ports, {}))
     assert result.status == 2 and "EfficientNMS_TRT" in result.err
 
 

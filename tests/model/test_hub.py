@@ -76,19 +76,19 @@ def with_external_data(folder, location="weights.bin"):
     return model.SerializeToString(), (folder / "weights.bin").read_bytes()
 
 
-def test_only_what_is_needed_is_fetched_and_then_works_offline(hub, cli, picture, tmp_path):
+def test_only_what_is_needed_is_fetched_and_then_works_offline(hub, cli, write_image, tmp_path):
     graph, weights = with_external_data(tmp_path)
     config = json.dumps({"model_type": "detr", "id2label": dict(enumerate(graphs.NAMES))}).encode()
     hub.files = {"onnx/model.onnx": graph, "config.json": config, "onnx/weights.bin": weights}
     needed = list(hub.files)
     hub.files |= {"onnx/model_fp16.onnx": b"x", "model.safetensors": b"x", "onnx/model.toml": b"names = '../x'"}
-    first = cli(picture(), "-m", "hf:me/det")
+    first = cli(write_image(), "-m", "hf:me/det")
     assert first.status == 0 and "dog: 90%" in first.out, first.err
     assert hub.fetched == needed and "downloading onnx/model.onnx, config.json" in first.err
     hub.up = False
     (tmp_path / "card.toml").write_text(cli("inspect", "hf:me/det", "--card").out)
     for model in ("hf:me/det", "hf:me/det/onnx/model.onnx", "card.toml"):
-        again = cli(picture(), "-m", model)
+        again = cli(write_image(), "-m", model)
         assert again.out == first.out and "downloading" not in again.err
 
 

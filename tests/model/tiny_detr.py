@@ -49,8 +49,8 @@ def tiny_weights():
     return {name: values.astype(np.float32) for name, values in weights.items()}
 
 
-def forward(weights, picture):
-    """Return the logits and boxes of one (3, height, width) picture."""
+def forward(weights, write_image):
+    """Return the logits and boxes of one (3, height, width) image."""
 
     def windows(x, side, stride):
         padded = np.pad(x, [(side // 2,) * 2] * 2 + [(0, 0)])
@@ -85,7 +85,7 @@ def forward(weights, picture):
         angles = 2 * np.pi * fraction / 10_000 ** (np.arange(0, WIDTH // 2, 2) / (WIDTH // 2))
         return [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
 
-    x = conv(picture.transpose(1, 2, 0).astype(float), f"{RESNET}.conv1", f"{RESNET}.bn1", 2).clip(0)
+    x = conv(write_image.transpose(1, 2, 0).astype(float), f"{RESNET}.conv1", f"{RESNET}.bn1", 2).clip(0)
     x = windows(x, 3, 2).max((3, 4))
     for name, stage, block in BLOCKS:
         stride = 2 if stage > 1 and block == 0 else 1

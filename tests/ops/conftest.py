@@ -7,7 +7,7 @@ from tests.ops.reference import Side
 
 
 @pytest.fixture
-def on_card(gpu):
+def on_gpu(gpu):
     return Side(gpu)
 
 
@@ -21,6 +21,6 @@ def side(request):
     """Where the operations run: NumPy, and both sides of the `gpu` fixture."""
     if request.param == "emulated":
         return request.getfixturevalue("emulated")
-    if request.param == "card" and not driver.present():
+    if request.param == "GPU" and not driver.present():
         pytest.skip("no NVIDIA GPU")
-    return Side(open_gpu() if request.param == "card" else None)
+    return Side(open_gpu() if request.param == "GPU" else None)

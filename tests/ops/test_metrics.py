@@ -11,7 +11,7 @@ def test_accuracy_agrees_with_top_k(side, dtype):
     labels = np.random.default_rng(0).integers(-1, 21, (3, 15))
     for k in (1, 5, 19, 99):
         check_accuracy(side, awkward((3, 20, 15), dtype).transpose(0, 2, 1), labels, k)
-    labels = np.maximum(awkward(30, dtype, 1), np.zeros(30, dtype))  # a card reads a subnormal label as 0
+    labels = np.maximum(awkward(30, dtype, 1), np.zeros(30, dtype))  # a GPU reads a subnormal label as 0
     check_accuracy(side, awkward((30, 3), "f4"), labels, 2)
 
 
@@ -39,11 +39,11 @@ def test_counts_add_up_over_batches_and_devices(side):
     assert (found.precision, found.recall) == (1 / 3, 1 / 3)
 
 
-def test_counts_go_past_32_bits(on_card):
-    counter, ones = ops.PrecisionRecall(), on_card.put(np.ones(5))
+def test_counts_go_past_32_bits(on_gpu):
+    counter, ones = ops.PrecisionRecall(), on_gpu.put(np.ones(5))
     counter.update(ones, ones)
     counter.result()
-    ((gpu, counts),) = counter._on_cards.values()
+    ((gpu, counts),) = counter._on_gpus.values()
     gpu.upload(counts, np.full(4, 2**32 - 1, np.uint64))
     counter.update(ones, ones)
     assert counter.result().positives_total == 2**32 + 4
@@ -102,10 +102,10 @@ def test_zero_targets_no_samples_and_nan(side, predicted, target, loss, risk, gr
     np.testing.assert_equal([side.get(a).tolist() for a in vars(found).values()], [loss, risk, gradient])
 
 
-def test_on_a_card_a_wrong_quantile_is_nan_and_devices_do_not_mix(on_card):
-    x = on_card.put(np.full((1, 1), 90.0))
-    assert np.isnan(on_card.get(ops.quantile_loss(x, x[0], x[0]).loss))
-    with pytest.raises(UsageError, match="scores on card 0, labels on the host"):
+def test_on_a_gpu_a_wrong_quantile_is_nan_and_devices_do_not_mix(on_gpu):
+    x = on_gpu.put(np.full((1, 1), 90.0))
+    assert np.isnan(on_gpu.get(ops.quantile_loss(x, x[0], x[0]).loss))
+    with pytest.raises(UsageError, match="scores on GPU 0, labels on the host"):
         ops.accuracy(x, [0])
 
 

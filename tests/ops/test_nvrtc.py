@@ -13,7 +13,7 @@ OWN = {cuda.RANKING: f"sizeof(Rival) == {cuda.RIVAL_BYTES} && NMS_THREADS == {cu
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
 @pytest.mark.parametrize("program", OWN, ids=lambda program: program.path)
-def test_the_kernels_compile_cleanly_for_real_cards(program, arch):
+def test_the_kernels_compile_cleanly_for_real_gpus(program, arch):
     compiled, log = compile_for(f"{program.source()}static_assert({SHARED} && {OWN[program]});", arch)
     assert compiled and "warning" not in log, log
     assert set(re.findall(r"entry function '(\w+)'", log)) == set(signatures.kernels(program.source()))

@@ -33,11 +33,11 @@ def test_argmax_of_long_and_short_axes(side, shape, axis):
     check_argmax(side, np.arange(np.prod(shape)).reshape(shape), axis)
 
 
-def test_reversed_views_and_many_axes(on_card):
+def test_reversed_views_and_many_axes(on_gpu):
     x = awkward((6, 40), "f4")
-    found = ops.top_k(on_card.put(x)[::-1, ::-3], 4)[1]
-    np.testing.assert_array_equal(on_card.get(found), ops.top_k(x[::-1, ::-3], 4)[1])
-    check_argmax(on_card, awkward((2,) * 10, "i4").T, 4)
+    found = ops.top_k(on_gpu.put(x)[::-1, ::-3], 4)[1]
+    np.testing.assert_array_equal(on_gpu.get(found), ops.top_k(x[::-1, ::-3], 4)[1])
+    check_argmax(on_gpu, awkward((2,) * 10, "i4").T, 4)
 
 
 @pytest.mark.emulated
@@ -46,9 +46,9 @@ def test_reversed_views_and_many_axes(on_card):
 )
 def test_partial_indices_are_narrow_and_can_be_done_without(emulated, monkeypatch, caplog, shape, busy, dtype):
     x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
-    on_card, refused, empty, calls = emulated.put(x), [], Gpu.empty, emulated.gpu.calls
+    on_gpu, refused, empty, calls = emulated.put(x), [], Gpu.empty, emulated.gpu.calls
     monkeypatch.setattr(cuda, "_BUSY_THREADS", busy)
-    assert (emulated.get(ops.argmax(on_card, 0)) == len(x) - 1).all() and calls["launch"] == 2
+    assert (emulated.get(ops.argmax(on_gpu, 0)) == len(x) - 1).all() and calls["launch"] == 2
 
     def only_results(gpu, shape, dtype):
         if dtype != np.int64:
@@ -58,7 +58,7 @@ def test_partial_indices_are_narrow_and_can_be_done_without(emulated, monkeypatc
 
     monkeypatch.setattr(Gpu, "empty", only_results)
     cuda._warn_of_low_memory.cache_clear()
-    assert (emulated.get(ops.argmax(on_card, 0)) == len(x) - 1).all() and calls["launch"] == 3
+    assert (emulated.get(ops.argmax(on_gpu, 0)) == len(x) - 1).all() and calls["launch"] == 3
     assert refused == [np.dtype(dtype)] and "argmax runs without its workspace" in caplog.text
 
 

@@ -10,7 +10,7 @@ from tests.emulator.nvrtc import compile_for
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("dtype", PROGRAMS, ids=str)
 @pytest.mark.parametrize("programs", [PROGRAMS, NARROW_PROGRAMS], ids=["wide", "narrow"])
-def test_every_variant_compiles_cleanly_for_real_cards(programs, dtype, arch):
+def test_every_variant_compiles_cleanly_for_real_gpus(programs, dtype, arch):
     compiled, log = compile_for(programs[dtype].source() + f"static_assert(sizeof(Job) == {JOB.itemsize});", arch)
     assert compiled and "warning" not in log, log
     assert sorted(re.findall(rf"entry function '(\w+)' for '{arch}'", log)) == ["gate", "suppress"]
@@ -19,7 +19,7 @@ def test_every_variant_compiles_cleanly_for_real_cards(programs, dtype, arch):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 def test_the_preprocessing_kernel_compiles_cleanly(arch):
-    sizes = f"sizeof(Picture) == {staging.PICTURE.itemsize} && sizeof(Canvas) == {staging.CANVAS.itemsize}"
+    sizes = f"sizeof(Picture) == {staging.IMAGE.itemsize} && sizeof(Canvas) == {staging.CANVAS.itemsize}"
     compiled, log = compile_for(f"{staging.PROGRAM.source()}static_assert({sizes});", arch)
     assert compiled and "warning" not in log, log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log

@@ -4,7 +4,7 @@ import pytest
 from detpost.core.candidates import Kept, Selection
 from detpost.core.placement import Placement
 from detpost.errors import ImageError
-from detpost.post.finish import finished
+from detpost.post.finish import finish_boxes
 
 # A 128x64 image in a 64x64 input: rows 16 to 48 hold it.
 LETTERBOX = Placement((128, 64), (64, 64), (64, 32), (0, 16))
@@ -15,7 +15,7 @@ def finish(*rows, labelled=False, top_k=2):
     class_ids, scores = np.full((len(rows), top_k), -1, np.int32), np.zeros((len(rows), top_k), np.float32)
     boxes, class_ids[:, 0], scores[:, 0] = zip(*rows, strict=True)
     kept = Kept(np.array(boxes, np.float32), class_ids, scores, False, 0)
-    return finished(kept, labelled, {}, LETTERBOX, "input", Selection(conf=0.25, floor=0.125, top_k=top_k))
+    return finish_boxes(kept, labelled, {}, LETTERBOX, "input", Selection(conf=0.25, floor=0.125, top_k=top_k))
 
 
 @pytest.mark.parametrize("box", [(8, 2, 24, 14), (8, 2, 24, 16), (8, 48, 24, 60), (64, 20, 70, 30), (8, 20, 8, 30)])

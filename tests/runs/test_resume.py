@@ -14,6 +14,7 @@ import pytest
 
 import detpost
 from detpost.jobs.detect import stages
+from detpost.runs.header import RunHeader
 from detpost.runs.journal import Journal
 from detpost.runs.records import record_line
 from detpost.runs.report import report_block
@@ -23,10 +24,10 @@ COMMAND = ("photos", "-m", "model.onnx", "-o")
 
 
 @pytest.fixture
-def detect(cli, picture):
+def detect(cli, write_image):
     graphs.brightness_model("model.onnx")
-    picture("photos/a.png", level=150)
-    picture("photos/sub/c.png", level=250)
+    write_image("photos/a.png", level=150)
+    write_image("photos/sub/c.png", level=250)
 
     def call(*options, out="out", status=0):
         result = cli(*COMMAND, out, *options)
@@ -38,7 +39,7 @@ def detect(cli, picture):
 
 @pytest.fixture
 def read(monkeypatch):
-    """The names of the pictures that were read."""
+    """The names of the images that were read."""
     names, real = [], stages.read_image
     monkeypatch.setattr(stages, "read_image", lambda path, *rest: names.append(path.name) or real(path, *rest))
     return names
@@ -108,14 +109,14 @@ class Torn:
 @pytest.mark.parametrize(
     ("scene", "kill"), [("first", True), ("first", False), ("resume", True), ("resume", False), ("overwrite", True)]
 )
-def test_a_fault_at_any_step_ends_in_the_same_bytes(detect, picture, monkeypatch, scene, kill):
+def test_a_fault_at_any_step_ends_in_the_same_bytes(detect, write_image, monkeypatch, scene, kill):
     options = ["--workers", "1", *(["--conf", "0.4", "--overwrite"] if scene == "overwrite" else [])]
     Path("before").mkdir()
     if scene != "first":
-        gone = picture("photos/old/deep/b.png")
+        gone = write_image("photos/old/deep/b.png")
         detect(out="before")
         gone.unlink()
-        picture("photos/a.png", level=180)
+        write_image("photos/a.png", level=180)
     if scene == "overwrite":
         shutil.rmtree("before/.detpost")
     detect(*options, out="whole")
@@ -143,9 +144,9 @@ def start(*options):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs signals and a small pipe")
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130), ("head", 0)])
-def test_a_real_process_is_stopped(detect, picture, name, status):
+def test_a_real_process_is_stopped(detect, write_image, name, status):
     for number in range(60):  # more lines than the pipe holds, so the process cannot end before it is stopped
-        picture(f"photos/{number:0200}.png", level=150 + number)
+        write_image(f"photos/{number:0200}.png", level=150 + number)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
     with start() as process:
         signal.signal(signal.SIGINT, handler)
@@ -164,13 +165,13 @@ def test_a_real_process_is_stopped(detect, picture, name, status):
     assert contents("out") == contents("whole")
 
 
-def test_only_changed_new_and_failed_files_are_read_again(detect, picture, read):
-    gone = picture("photos/old/gone.png")
+def test_only_changed_new_and_failed_files_are_read_again(detect, write_image, read):
+    gone = write_image("photos/old/gone.png")
     Path("photos/bad.png").touch()
     detect(status=1)
     gone.unlink()
-    picture("photos/a.png", level=190)
-    picture("photos/new.png")
+    write_image("photos/a.png", level=190)
+    write_image("photos/new.png")
     read.clear()
     again = detect(status=1)
     assert sorted(read) == ["a.png", "bad.png", "new.png"]
@@ -232,23 +233,23 @@ def test_other_peoples_files_are_not_replaced(detect, name):
     assert contents("out") == before
 
 
-def test_a_file_where_a_new_picture_would_go_is_kept(detect, picture):
+def test_a_file_where_a_new_image_would_go_is_kept(detect, write_image):
     detect()
-    picture("photos/b.png")
+    write_image("photos/b.png")
     Path("out/images/b.png").write_text("mine")
     assert "is in the way" in detect("--overwrite", status=2).err
     assert Path("out/images/b.png").read_text() == "mine"
 
 
 def test_a_second_writer_is_refused(detect):
-    with Journal(Path("out"), {}, False):
+    with Journal(Path("out"), RunHeader(), False):
         assert "another detpost is writing to out" in detect("--overwrite", status=2).err
     detect()
 
 
-def test_workers_and_batch_change_nothing_and_records_round_trip(detect, picture):
+def test_workers_and_batch_change_nothing_and_records_round_trip(detect, write_image):
     for number in range(9):
-        picture(f"photos/{number}.png", (100 + number, 90), level=30 * number)
+        write_image(f"photos/{number}.png", (100 + number, 90), level=30 * number)
     Path("photos/4-bad.png").touch()
     detect("--workers", "1", "--batch", "1", out="one", status=1)
     detect("--workers", "3", "--batch", "4", status=1)
@@ -270,7 +271,7 @@ def test_the_device_of_kept_records_outlives_an_interrupted_resume(detect, monke
     assert detpost.read_run("out").header["earlier_devices"] == [header["devices"]]
 
 
-def test_post_has_the_same_guards(detect, cli, picture):
+def test_post_has_the_same_guards(detect, cli, write_image):
     def post(tensors, images, out, *options):
         return cli("post", tensors, "-m", "model.onnx", "--images", images, "-o", out, *options)
 
@@ -282,5 +283,5 @@ def test_post_has_the_same_guards(detect, cli, picture):
     assert contents("out") == before
     assert post("a.npy", "photos", "port").status == post("a.npy", "photos", "port").status == 0
     assert detpost.read_run("port").source_root.samefile("photos")
-    assert "other pictures" in post("a.npy", picture("more/z.png"), "port").err
+    assert "other pictures" in post("a.npy", write_image("more/z.png"), "port").err
     assert "other pictures" in cli("more", "-m", "model.onnx", "-o", "out").err

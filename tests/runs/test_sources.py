@@ -31,9 +31,9 @@ def detect(cli, tmp_path):
 
 
 @pytest.fixture
-def photos(picture):
+def photos(write_image):
     for name in ("a.png", "b.png", "sub/a.png"):
-        picture(f"photos/{name}")
+        write_image(f"photos/{name}")
     return ["a.png", "b.png", "sub/a.png"]
 
 
@@ -42,10 +42,10 @@ def written(out="out"):
     return sorted(path.relative_to(top).as_posix() for path in top.rglob("*") if path.is_file())
 
 
-def test_a_folder_is_mirrored_in_code_point_order(detect, picture):
+def test_a_folder_is_mirrored_in_code_point_order(detect, write_image):
     keys = ["B.JPG", "a-b/x.png", "a.jpg", "a.png", "a/x.Png", "a0.bmp", "z10.png", "z9.png", "고양이.png", "🐈.png"]
     for key in [*reversed(keys), ".hidden.png", ".thumbs/a.png"]:
-        picture(f"photos/{key}")
+        write_image(f"photos/{key}")
     for name in ("notes.txt", "a/README"):
         Path("photos", name).touch()
     result = detect("photos")
@@ -72,9 +72,9 @@ def test_each_way_to_name_the_same_files(detect, photos, sources):
     assert detect(*sources).keys == photos
 
 
-def test_a_pattern_may_match_folders_and_start_in_one_with_brackets(detect, picture):
+def test_a_pattern_may_match_folders_and_start_in_one_with_brackets(detect, write_image):
     for name in ("x/cam/a.png", "y/cam/a.png", "y/other/a.png"):
-        picture(f"trip [2020]/{name}")
+        write_image(f"trip [2020]/{name}")
     assert detect("trip [2020]/**/cam").keys == ["x/cam/a.png", "y/cam/a.png"]
 
 
@@ -122,8 +122,8 @@ def test_sources_that_give_nothing(detect, source, said):
 
 @posix
 @pytest.mark.parametrize("source", ["photos", "photos/**/*.png"])
-def test_links_are_followed_but_not_in_circles(detect, photos, picture, source):
-    picture("elsewhere/c.png")
+def test_links_are_followed_but_not_in_circles(detect, photos, write_image, source):
+    write_image("elsewhere/c.png")
     for link, target in {"photos/self": ".", "photos/sub/up": "..", "photos/more": "../elsewhere"}.items():
         Path(link).symlink_to(target)
     Path("elsewhere/back").symlink_to("../photos")
@@ -132,8 +132,8 @@ def test_links_are_followed_but_not_in_circles(detect, photos, picture, source):
 
 @posix
 @pytest.mark.parametrize("how", ["folder", "pattern", "named"])
-def test_bad_files_fail_one_by_one(detect, picture, how):
-    whole = picture("photos/good.jpg").read_bytes()
+def test_bad_files_fail_one_by_one(detect, write_image, how):
+    whole = write_image("photos/good.jpg").read_bytes()
     Path("photos/half.jpg").write_bytes(whole[:-100])
     Path("photos/empty.png").touch()
     Path("photos/broken.png").symlink_to("nowhere")
@@ -157,8 +157,8 @@ def test_a_folder_that_cannot_be_listed_does_not_stop_the_run(detect, photos, mo
 
 
 @posix
-def test_any_name_gets_its_own_picture_and_is_resumed(detect, picture):
-    content = picture(".a.png").read_bytes()
+def test_any_name_gets_its_own_image_and_is_resumed(detect, write_image):
+    content = write_image(".a.png").read_bytes()
     long = ["x" * 251 + ".png", "x" * 251 + ".gif", "x" * 250 + "y.gif", "猫" * 83 + ".gif"]
     keys = sorted([os.fsdecode(b"caf\xe9.png"), "a\n== b.png", "back\\slash.png", *long])
     Path("photos").mkdir()
@@ -170,7 +170,7 @@ def test_any_name_gets_its_own_picture_and_is_resumed(detect, picture):
     assert "7 kept from before" in detect("photos").err
 
 
-def test_no_two_sources_share_a_picture(detect):
+def test_no_two_sources_share_a_image(detect):
     names = {"a.gif": "a.gif~2.jpg", "a.gif.jpg": "a.gif.jpg", "a.gif~1": "a.gif~1.jpg"}
     for width, key in enumerate(names, 70):
         Image.new("RGB", (width, 64), "white").save(key, "JPEG" if key.endswith("jpg") else "GIF")
@@ -221,8 +221,8 @@ def test_nothing_is_written_through_a_link_out_of_the_run(detect, photos):
 
 
 @posix
-def test_a_list_is_read_in_an_ascii_locale(picture, tmp_path):
-    picture("café.png")
+def test_a_list_is_read_in_an_ascii_locale(write_image, tmp_path):
+    write_image("café.png")
     (tmp_path / "list.txt").write_bytes("café.png\n".encode())
     code = "import os; from detpost.runs.sources import collect; print(*map(os.fsencode, collect(['@list.txt']).keys))"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -231,9 +231,9 @@ def test_a_list_is_read_in_an_ascii_locale(picture, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["photos", "photos/**/*.png"])
-def test_crops_are_skipped_only_where_draw_wrote_them(detect, picture, source):
+def test_crops_are_skipped_only_where_draw_wrote_them(detect, write_image, source):
     for name in ("a.png", "crops/mine.png", "drawn/crops/dog/a.png-1.png", "drawn/images/a.png"):
-        picture(f"photos/{name}")
+        write_image(f"photos/{name}")
     Path("photos/drawn", DRAWN).touch()
     for _ in range(2):
         assert detect(source, out="photos").keys == ["a.png", "crops/mine.png"]

@@ -1,4 +1,4 @@
-"""The engine whose pictures are prepared and post-processed on a card."""
+"""The engine whose images are prepared and post-processed on a GPU."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.candidates import Array, Kept, Selection
+from detpost.core.detections import Pixels
 from detpost.core.signature import ImagePort
 from detpost.detector.cuda.staging import SLOTS, Stager, for_upload, slot_bytes
-from detpost.detector.engine import Engine, Prepared, extra_feeds
+from detpost.detector.engine import Engine, Prepared, extra_feeds, fill_batch
 from detpost.gpu.device import Gpu
 from detpost.gpu.threads import GpuResource, on_own_gpu
 from detpost.model.card import Card
@@ -36,7 +37,7 @@ def own_bytes(
 
 
 class CudaEngine(Engine, GpuResource):
-    """Several threads may call `run`: while one has the card, the next uploads its pictures."""
+    """Several threads may call `run`: while one has the GPU, the next uploads its images."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class CudaEngine(Engine, GpuResource):
         through_host: bool,
         on_shortage: Callable[[int, int], None] | None = None,
     ) -> None:
-        """`bound`: the session shares the card and its stream. `through_host`: its few rows need a look on the host."""
+        """`bound`: the session shares the GPU and its stream. `through_host`: its few rows need a look on the host."""
         super().__init__(session, card)
         self.gpu_index = gpu.gpu_index
         self._buffers = Buffers(gpu)
@@ -58,7 +59,7 @@ class CudaEngine(Engine, GpuResource):
         self._sizes = BatchSizes()
         self._lock = Lock()
 
-    def prepare(self, pixels: NDArray[np.uint8]) -> Prepared:
+    def prepare(self, pixels: Pixels) -> Prepared:
         if self._runner is None:
             return super().prepare(pixels)
         placement = place(self.card.input, (pixels.shape[1], pixels.shape[0]))
@@ -66,7 +67,7 @@ class CudaEngine(Engine, GpuResource):
         # The caller may read its next frame into the same array before the batch is full.
         return Prepared(ready.copy() if ready is pixels else ready, placement)
 
-    def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
+    def _run_full(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         if self._runner is None:
             return self._select_uploaded(self.run_on_host(batch), batch, selection)
         return self._run_bound(self._runner, batch, selection)
@@ -81,7 +82,7 @@ class CudaEngine(Engine, GpuResource):
     @on_own_gpu
     def _run_bound(self, runner: BoundRunner, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         size_wh, signature = batch[0].placement.input_wh, self.session.signature
-        filled = [*batch, *[batch[-1]] * (self._sizes.choose(size_wh, len(batch)) - len(batch))]
+        filled = fill_batch(batch, self._sizes.choose(size_wh, len(batch)))
         feeds = extra_feeds(signature, self.card.input, filled)
         try:
             with self._stager.staged(filled) as slot, self._turn():

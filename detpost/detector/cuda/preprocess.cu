@@ -1,12 +1,12 @@
-// Resizes, pads, swaps channels and normalises a batch of BGR pictures: one thread for each pixel of the input.
+// Resizes, pads, swaps channels and normalises a batch of BGR images: one thread for each pixel of the input.
 // The arithmetic is fixed-point like OpenCV's, so that the CPU path is at most one grey level away.
 
 constexpr int PREPROCESS_THREADS = 256;
 constexpr int WEIGHT_ONE = 2048;
 
-// Mirrored by PICTURE in staging.py.
-struct Picture {
-    long long start;  // of its pixels, in bytes from the first Picture
+// Mirrored by SOURCE in staging.py.
+struct Image {
+    long long start;  // of its pixels, in bytes from the first Image
     double step_x;  // source pixels for each resized one
     double step_y;
     int width;
@@ -19,7 +19,7 @@ struct Picture {
 
 // Mirrored by CANVAS in staging.py.
 struct Canvas {
-    const Picture* pictures;
+    const Image* images;
     const char* tables;  // for each channel, the values of the 256 grey levels
     char* tensor;
     int width;
@@ -68,15 +68,15 @@ __device__ inline void write_level(const Canvas& canvas, long long pixel, int ch
 extern "C" __global__ void __launch_bounds__(PREPROCESS_THREADS) preprocess(const Canvas canvas) {
     unsigned pixel = blockIdx.x * PREPROCESS_THREADS + threadIdx.x;
     if (pixel >= (unsigned)canvas.width * canvas.height) return;
-    const Picture picture = canvas.pictures[blockIdx.y];
-    int x = (int)(pixel % canvas.width) - picture.left, y = (int)(pixel / canvas.width) - picture.top;
+    const Image image = canvas.images[blockIdx.y];
+    int x = (int)(pixel % canvas.width) - image.left, y = (int)(pixel / canvas.width) - image.top;
     int blue = canvas.pad, green = canvas.pad, red = canvas.pad;
-    if (x >= 0 && x < picture.resized_width && y >= 0 && y < picture.resized_height) {
-        const unsigned char* source = (const unsigned char*)canvas.pictures + picture.start;
-        Taps across = taps_for(x, picture.step_x, picture.width), down = taps_for(y, picture.step_y, picture.height);
-        blue = blend(source, picture.width, across, down);
-        green = blend(source + 1, picture.width, across, down);
-        red = blend(source + 2, picture.width, across, down);
+    if (x >= 0 && x < image.resized_width && y >= 0 && y < image.resized_height) {
+        const unsigned char* source = (const unsigned char*)canvas.images + image.start;
+        Taps across = taps_for(x, image.step_x, image.width), down = taps_for(y, image.step_y, image.height);
+        blue = blend(source, image.width, across, down);
+        green = blend(source + 1, image.width, across, down);
+        red = blend(source + 2, image.width, across, down);
     }
     if (canvas.channels == 1) {
         write_level(canvas, pixel, 0, (blue * 3735 + green * 19235 + red * 9798 + 16384) >> 15);  // BT.601

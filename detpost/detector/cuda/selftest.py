@@ -1,4 +1,4 @@
-"""Proves on a card that the kernels give what the CPU gives, before any result depends on them."""
+"""Proves on a GPU that the kernels give what the CPU gives, before any result depends on them."""
 
 import hashlib
 import sys
@@ -13,7 +13,7 @@ from detpost.core.signature import ImagePort
 from detpost.detector.cuda import staging
 from detpost.detector.engine import Prepared
 from detpost.errors import DeviceError, KernelError
-from detpost.gpu.device import Gpu
+from detpost.gpu.device import Gpu, open_gpu
 from detpost.gpu.kernels import OPTIONS
 from detpost.model.card import Input
 from detpost.model.preprocess import place, write_input
@@ -26,8 +26,17 @@ from detpost.runtime.binding import Buffers
 _CACHE_KIND = "selftest"
 
 
+def open_checked(index: int) -> Gpu:
+    try:
+        gpu = open_gpu(index)
+    except DeviceError as error:
+        raise KernelError(str(error)) from error
+    ensure_checked(gpu)
+    return gpu
+
+
 def ensure_checked(gpu: Gpu) -> None:
-    """Check once for each kind of card, state of the kernels and CuPy. Only a pass is remembered."""
+    """Check once for each kind of GPU, state of the kernels and CuPy. Only a pass is remembered."""
     programs = *PROGRAMS.values(), *NARROW_PROGRAMS.values(), staging.PROGRAM
     sources = "".join(program.source() for program in programs)
     key = [gpu.name, hashlib.sha256(sources.encode()).hexdigest(), OPTIONS, _cupy_version()]
@@ -41,7 +50,7 @@ def check_kernels(gpu: Gpu) -> None:
     selector = CudaSelector(gpu)
     for name, candidates, selection in _cases():
         try:
-            found = selector.select(_on_card(gpu, candidates), selection)
+            found = selector.select(_on_gpu(gpu, candidates), selection)
         except KernelError:
             raise
         except DeviceError as error:
@@ -58,10 +67,10 @@ def check_kernels(gpu: Gpu) -> None:
 def _check_preprocessing(gpu: Gpu) -> None:
     spec, port = Input(size=32, divide=1), ImagePort("images", "float32", True, False, None, 3, 32, 32)
     pixels = np.random.default_rng(0).integers(0, 256, (30, 45, 3), np.uint8)
-    picture, wanted = Prepared(pixels, place(spec, (45, 30))), np.empty((3, 32, 32), np.float32)
-    write_input(wanted, pixels, picture.placement, spec, port)
+    image, wanted = Prepared(pixels, place(spec, (45, 30))), np.empty((3, 32, 32), np.float32)
+    write_input(wanted, pixels, image.placement, spec, port)
     stager, found = staging.Stager(Buffers(gpu), spec, port), gpu.pinned(wanted.shape, np.float32)
-    with stager.staged([picture]) as slot:
+    with stager.staged([image]) as slot:
         gpu.download(found, stager.tensor(slot, 1, (32, 32)))
         gpu.wait()
     if not (error := np.abs(found - wanted).max()) <= 1:
@@ -87,9 +96,9 @@ def check_operations(gpu: Gpu) -> None:
                 raise KernelError(_failure(gpu, f"{name} of {dtype}", "the result is not NumPy's"))
 
 
-def difference(on_card: list[Kept], on_cpu: list[Kept]) -> str | None:
+def difference(on_gpu: list[Kept], on_cpu: list[Kept]) -> str | None:
     """Describe the first thing in which two results differ."""
-    for image, (found, wanted) in enumerate(zip(on_card, on_cpu, strict=True)):
+    for image, (found, wanted) in enumerate(zip(on_gpu, on_cpu, strict=True)):
         if len(found.boxes) != len(wanted.boxes):
             return f"image {image} has {len(found.boxes)} boxes, on the CPU {len(wanted.boxes)}"
         for field in fields(Kept):
@@ -138,6 +147,6 @@ def _uploaded(gpu: Gpu, array: Array) -> Array:
     return memory
 
 
-def _on_card(gpu: Gpu, candidates: Candidates) -> Candidates:
+def _on_gpu(gpu: Gpu, candidates: Candidates) -> Candidates:
     arrays = {name: _uploaded(gpu, array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
     return replace(candidates, **arrays)

@@ -1,4 +1,4 @@
-"""Takes uint8 pictures to a card ahead of their turn, and makes the model's input of them there."""
+"""Takes uint8 images to a GPU ahead of their turn, and makes the model's input of them there."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,17 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.candidates import Array
+from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import ImagePort
 from detpost.detector.engine import Prepared
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import Program
 from detpost.model.card import Input
-from detpost.model.preprocess import resized, value_tables
+from detpost.model.preprocess import resize, value_tables
 from detpost.runtime.binding import Buffers
 
 PROGRAM = Program("detector/cuda/preprocess.cu")
-PICTURE = np.dtype(
+SOURCE = np.dtype(
     [
         ("start", "i8"),
         *((name, "f8") for name in ("step_x", "step_y")),
@@ -29,32 +30,32 @@ PICTURE = np.dtype(
 )
 CANVAS = np.dtype(
     [
-        *((name, "u8") for name in ("pictures", "tables", "tensor")),
+        *((name, "u8") for name in ("images", "tables", "tensor")),
         *((name, "i4") for name in ("width", "height", "channels", "channels_last", "value_bytes", "rgb", "pad")),
     ],
     align=True,
 )
 SLOTS = 2
 _THREADS = 256
-# Copying grows with a picture's area and resizing does not. At this many input areas, a picture's bytes near those of
+# Copying grows with an image's area and resizing does not. At this many input areas, an image's bytes near those of
 # the float32 tensor that it stands in for.
 _LARGEST_AREA = 3
 
 
-def for_upload(pixels: NDArray[np.uint8], placement: Placement, spec: Input) -> NDArray[np.uint8]:
+def for_upload(pixels: Pixels, placement: Placement, spec: Input) -> Pixels:
     """Return the pixels as they are if the kernel is to resize them, and resized otherwise."""
     if spec.interpolation == "linear" and prod(pixels.shape[:2]) <= _LARGEST_AREA * prod(placement.input_wh):
         return pixels
-    return resized(pixels, placement.resized_wh, spec.interpolation)
+    return resize(pixels, placement.resized_wh, spec.interpolation)
 
 
 def slot_bytes(batch: int, size_wh: tuple[int, int]) -> int:
-    """Return room for the largest pictures, so that no later batch allocates."""
-    return batch * (PICTURE.itemsize + 3 * _LARGEST_AREA * prod(size_wh))
+    """Return room for the largest images, so that no later batch allocates."""
+    return batch * (SOURCE.itemsize + 3 * _LARGEST_AREA * prod(size_wh))
 
 
 class Slot:
-    """One batch's pictures, in pinned memory and on the card: a table of `PICTURE`, then the pixels."""
+    """One batch's images, in pinned memory and on the GPU: a table of `SOURCE`, then the pixels."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -68,15 +69,15 @@ class Slot:
             self._pinned, self.device = np.empty(0, np.uint8), None
             self.device = self._gpu.empty(room, np.uint8, ahead=True)
             self._pinned = self._gpu.pinned(room, np.uint8)
-        end = len(batch) * PICTURE.itemsize
-        table = self._pinned[:end].view(PICTURE)
-        for index, one in enumerate(batch):
-            if index and one is batch[index - 1]:  # fills up a short batch
+        end = len(batch) * SOURCE.itemsize
+        table = self._pinned[:end].view(SOURCE)
+        for index, image in enumerate(batch):
+            if index and image is batch[index - 1]:  # fills up a short batch
                 table[index] = table[index - 1]
                 continue
-            pixels, size = for_upload(one.pixels, one.placement, spec), one.placement.resized_wh
+            pixels, size = for_upload(image.pixels, image.placement, spec), image.placement.resized_wh
             height, width = pixels.shape[:2]
-            table[index] = (end, width / size[0], height / size[1], width, height, *size, *one.placement.offset_xy)
+            table[index] = (end, width / size[0], height / size[1], width, height, *size, *image.placement.offset_xy)
             self._pinned[end : end + pixels.size].reshape(height, width, 3)[...] = pixels
             end += pixels.size
         self._gpu.upload_ahead(self.device[:end], self._pinned[:end], self.arrived)
@@ -95,7 +96,7 @@ class Stager:
 
     @contextmanager
     def staged(self, batch: Sequence[Prepared]) -> Iterator[Slot]:
-        """Start the upload of pictures that share an input size. The block must end by waiting for the card."""
+        """Start the upload of images that share an input size. The block must end by waiting for the GPU."""
         slot = self._idle.get()
         try:
             slot.send(batch, self._spec)

@@ -99,7 +99,7 @@ def _by_ids(for_right: Callable[[Ints], Ints], for_faulty: Callable[[Ints], Ints
 
 
 def _shifted(shift: int, misses: Ints, scene: Scene) -> Scene:
-    """Ids that fall off the list may have wrapped round, as a negative index does, or have been dropped."""
+    """Undo a shift of ids. Those that fell off the list have wrapped round or been dropped."""
     right, faulty = scene.right, scene.faulty
     if len(lengths := misses[misses > max(right.own_ids.max(), faulty.own_ids.max())]):
         return _by_ids(lambda ids: (ids + shift) % lengths.min(), lambda ids: ids, scene)
@@ -109,7 +109,7 @@ def _shifted(shift: int, misses: Ints, scene: Scene) -> Scene:
 
 def _renamed(mapping: dict[int, int], scene: Scene) -> Scene:
     known, places = np.unique(scene.faulty.classes, return_inverse=True)
-    classes = np.array([mapping.get(one, one) for one in known.tolist()], np.int64)[places]
+    classes = np.array([mapping.get(class_id, class_id) for class_id in known.tolist()], np.int64)[places]
     return replace(scene, faulty=replace(scene.faulty, classes=classes))
 
 

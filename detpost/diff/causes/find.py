@@ -56,7 +56,7 @@ def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, i
 
 def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], changes: int) -> list[Cause]:
     generators: list[_Generator] = [
-        lambda one, _: misplacements(one, inputs_wh),
+        lambda suspected, _: misplacements(suspected, inputs_wh),
         faults.mislabellings,
         faults.misscorings,
         faults.repetitions,
@@ -82,16 +82,16 @@ def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int
     left = {kind.word: count for kind in SERIOUS if (count := after.count(kind))}
     return [
         Cause(
-            one.fault.kind,
-            f"{one.side}'s {one.fault.what}",
-            one.fault.bug,
+            blame.fault.kind,
+            f"{blame.side}'s {blame.fault.what}",
+            blame.fault.bug,
             explained,
             changes,
-            one.side,
-            one.fault.parameters,
+            blame.side,
+            blame.fault.parameters,
             left,
         )
-        for one in blamed
+        for blame in blamed
     ]
 
 
@@ -121,7 +121,7 @@ def _sample(scene: Scene, outcome: Outcome) -> Scene:
 
 
 def _judged(scene: Scene) -> _State:
-    """Place, class and score are charged apart, so that mending one of two faults shows as progress."""
+    """Cost a scene's disagreement: place, class and score apart, so that mending one shows."""
     outcome = scene.outcome()
     a, b = scene.right[outcome.a[outcome.matched]], scene.faulty[outcome.b[outcome.matched]]
     gaps = np.abs(a.scores - b.scores)

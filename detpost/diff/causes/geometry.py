@@ -8,9 +8,9 @@ import numpy as np
 
 from detpost.core.detections import Floats
 
-# Both take (n, 4) boxes and the (n, 2) width and height of each box's picture.
+# Both take (n, 4) boxes and the (n, 2) width and height of each box's image.
 _Map: TypeAlias = Callable[[Floats, Floats], Floats]
-_PerPicture: TypeAlias = Callable[[Floats], Any]
+_PerImage: TypeAlias = Callable[[Floats], Any]
 
 _LETTERBOX = "scaling back must first subtract the padding, and only what was really added"
 _UNSCALED = "the model's output was not scaled back to the picture"
@@ -47,7 +47,7 @@ def warps(hints: Hints, inputs_wh: Sequence[tuple[int, int]]) -> Iterator[Warp]:
     yield from _FIXED
     shapes = dict.fromkeys([(1.0, 1.0), *((width / height, 1.0) for width, height in inputs_wh)])
     padded = [warp for shape in shapes for warp in _letterbox_warps(hints, np.array(shape))]
-    # In pictures of one size, any shift is some letterbox's padding, so only a usual size is believed at once.
+    # In images of one size, any shift is some letterbox's padding, so only a usual size is believed at once.
     yield from filter(_usual, padded)
     yield from _fitted_warps(hints)
     yield from (warp for warp in padded if not _usual(warp))
@@ -57,7 +57,7 @@ def _usual(warp: Warp) -> bool:
     return all(name == "side" and value in _USUAL_SIDES for name, value in warp.parameters)
 
 
-def _affine(kind: str, what: str, bug: str, scale: _PerPicture, shift: _PerPicture, **parameters: float) -> Warp:
+def _affine(kind: str, what: str, bug: str, scale: _PerImage, shift: _PerImage, **parameters: float) -> Warp:
     def both(sizes: Floats) -> list[Floats]:
         return [np.tile(np.broadcast_to(part(sizes), sizes.shape), 2) for part in (scale, shift)]
 
@@ -82,7 +82,7 @@ def _zero(_: Floats) -> float:
 
 def _letterbox_warps(hints: Hints, shape: Floats) -> Iterator[Warp]:
     def unit(sizes: Floats) -> Floats:
-        """The picture's pixels that the input's height spans."""
+        """Return how many of the image's pixels the input's height spans."""
         spanned: Floats = np.max(sizes / shape, axis=1, keepdims=True)
         return spanned
 
@@ -153,7 +153,7 @@ def _fitted_warps(hints: Hints) -> Iterator[Warp]:
 
 
 def _sizeable(values: Floats) -> Floats:
-    """Small divisors give only noise."""
+    """Replace small divisors, which give only noise, with NaN."""
     return np.where(np.abs(values) >= 15, values, np.nan)
 
 

@@ -32,7 +32,7 @@ def misplacements(scene: Scene, inputs_wh: Sequence[tuple[int, int]]) -> Iterato
 
 
 def _astray(side: Table, sizes: Floats) -> float:
-    """Return the share of boxes that are inside out, or reach well out of a picture turned either way."""
+    """Return the share of boxes that are inside out, or reach well out of an image turned either way."""
     longer = sizes[side.image].max(axis=1, keepdims=True)
     outside = np.any(np.abs(side.boxes / longer - 0.5) > 0.55, axis=1)
     return float((outside | np.any(side.boxes[:, 2:] < side.boxes[:, :2], axis=1)).sum() / max(1, len(side)))
@@ -92,7 +92,7 @@ def _unwarped(warp: geometry.Warp, scene: Scene) -> Scene:
 
 
 def _upright(side: Table, boxes: Floats) -> Table:
-    """A clipped box may be restored inside out, and would then overlap nothing."""
+    """Order each box's corners, since a clipped box may be restored inside out."""
     return replace(side, boxes=np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4))
 
 

@@ -2,35 +2,46 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from detpost.core.bands import Bands
+from detpost.core.pipeline import in_batches, in_order
 from detpost.core.record import Record
 from detpost.detector.api import Detector
 from detpost.drawing.draw import Style
 from detpost.errors import ImageError
 from detpost.media.images import read_image
-from detpost.runs.journal import Entry, stamp_of
-from detpost.runs.write import record_of, rendered
+from detpost.runs.ledger import Entry, stamp_of
+from detpost.runs.write import record_of, render
 from detpost.settings import MAX_PIXELS
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is done with each image, beside detecting."""
+
+    style: Style | None = None  # None writes no images
+    bands: Bands | None = None
+    max_pixels: int = MAX_PIXELS
+    every: int = 1  # of a video, every so many frames
 
 
 @dataclass(frozen=True)
 class Task:
     key: str
     path: Path
-    picture: str | None  # the annotated picture's name, if one is wanted
+    annotated: str | None  # the annotated image's name, if one is wanted
 
 
 @dataclass(frozen=True)
 class Done:
     record: Record
     entry: Entry
-    picture: bytes | None
+    annotated: bytes | None
 
 
 Batch: TypeAlias = tuple[list[Done], Counter[str]]  # each task's result, and the seconds by stage
@@ -49,32 +60,34 @@ class Stopwatch:
             self.seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
 
 
-def process(
-    tasks: Sequence[Task],
-    detector: Detector,
-    style: Style | None,
-    max_pixels: int = MAX_PIXELS,
-    bands: Bands | None = None,
-) -> Batch:
-    timed = Stopwatch()
+def process(tasks: Sequence[Task], detector: Detector, recipe: Recipe) -> Batch:
+    timed, style = Stopwatch(), recipe.style
     # Taken first: a file that changes while it is read must look changed next time.
     stamps = {task.key: stamp_of(task.path) for task in tasks}
     records, pixels = {}, {}
     with timed("read"):
         for task in tasks:
             try:
-                pixels[task.key] = read_image(task.path, max_pixels)
+                pixels[task.key] = read_image(task.path, recipe.max_pixels)
             except ImageError as error:
                 records[task.key] = Record(task.key, error=str(error))
     with timed("detect"):
         answers = detector.find(list(pixels.values()))
         for (key, image), found in zip(pixels.items(), answers, strict=True):
-            records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection, bands)
+            records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection, recipe.bands)
     results = []
     for task in tasks:
-        record, picture = records[task.key], None
-        if style is not None and task.picture is not None and record.error is None:
+        record, annotated = records[task.key], None
+        if style is not None and task.annotated is not None and record.error is None:
             with timed("draw"):
-                record, picture = rendered(record, pixels.pop(task.key), task.picture, style)
-        results.append(Done(record, Entry(task.key, stamps[task.key], task.picture if picture else None), picture))
+                record, annotated = render(record, pixels.pop(task.key), task.annotated, style)
+        results.append(
+            Done(record, Entry(task.key, stamps[task.key], task.annotated if annotated else None), annotated)
+        )
     return results, timed.seconds
+
+
+def process_all(
+    tasks: Iterable[Task], detector: Detector, recipe: Recipe, threads: int
+) -> Generator[Batch, None, None]:
+    return in_order(lambda batch: process(batch, detector, recipe), in_batches(tasks, detector.batch), threads)

@@ -3,41 +3,28 @@
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from detpost.core.bands import Bands
+from detpost.core.detections import Pixels
 from detpost.core.files import atomic_writer
 from detpost.core.pipeline import in_batches, in_order
 from detpost.core.record import Record
+from detpost.core.suffixes import is_video
 from detpost.detector.api import Detector
-from detpost.drawing.draw import Style, draw
+from detpost.drawing.draw import draw
 from detpost.errors import ImageError
-from detpost.jobs.detect.stages import Stopwatch, Task
+from detpost.jobs.detect.stages import Recipe, Stopwatch, Task
 from detpost.media.mp4 import Mp4
-from detpost.media.video import Frame, Video, is_video
-from detpost.runs.journal import Entry, Journal, stamp_of
+from detpost.media.video import Frame, Video
+from detpost.runs.journal import Journal
+from detpost.runs.ledger import Entry, stamp_of
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 from detpost.runs.write import record_of
 
 _MOST_COUNTED = 200  # each video must be opened to be counted
-
-
-@dataclass(frozen=True)
-class Clips:
-    """How a job treats its videos."""
-
-    detector: Detector
-    style: Style | None
-    bands: Bands | None
-    every: int
-    workers: int
-    max_pixels: int
 
 
 def expected_records(sources: Sources, every: int) -> int | None:
@@ -54,19 +41,21 @@ def expected_records(sources: Sources, every: int) -> int | None:
     return total
 
 
-def annotate_clip(task: Task, clips: Clips, journal: Journal, tally: Tally) -> Generator[Record, None, None]:
+def annotate_clip(
+    task: Task, detector: Detector, recipe: Recipe, threads: int, journal: Journal, tally: Tally
+) -> Generator[Record, None, None]:
     """Journal and yield a video's records. Those kept from before are drawn again, but not detected again."""
-    entry = Entry(task.key, stamp_of(task.path), task.picture, complete=False)
-    target = None if task.picture is None else journal.vacant_path(task.picture)
+    entry = Entry(task.key, stamp_of(task.path), task.annotated, complete=False)
+    target = None if task.annotated is None else journal.vacant_path(task.annotated)
     journal.note(entry)
     kept, count, timed = journal.kept_frames[task.key], 0, Stopwatch()
     try:
         with journal.writing(), ExitStack() as stack:
-            video, film = stack.enter_context(Video(task.path, clips.max_pixels)), None
+            video, film = stack.enter_context(Video(task.path, recipe.max_pixels)), None
             earlier = journal.earlier_records(task.key)
-            shots = ((frame, next(earlier, None)) for frame in _sampled(video, clips.every, timed))
-            batches = in_batches(shots, clips.detector.batch)
-            work = in_order(lambda batch: _process(task.key, batch, clips), batches, clips.workers)
+            shots = ((frame, next(earlier, None)) for frame in _sampled(video, recipe.every, timed))
+            batches = in_batches(shots, detector.batch)
+            work = in_order(lambda batch: _process(task.key, batch, detector, recipe), batches, threads)
             for done, seconds in stack.enter_context(closing(work)):
                 tally.seconds.update(seconds)
                 for frame, record, drawn in done:
@@ -110,20 +99,20 @@ def _sampled(video: Video, every: int, timed: Stopwatch) -> Iterator[Frame]:
 
 
 def _process(
-    key: str, shots: list[tuple[Frame, Record | None]], clips: Clips
-) -> tuple[list[tuple[Frame, Record, NDArray[np.uint8] | None]], Counter[str]]:
+    key: str, shots: list[tuple[Frame, Record | None]], detector: Detector, recipe: Recipe
+) -> tuple[list[tuple[Frame, Record, Pixels | None]], Counter[str]]:
     """Detect in the frames that have no record yet, and draw all."""
     timed, done = Stopwatch(), []
     with timed("read"):
-        pixels = {frame.number: frame.pixels() for frame, kept in shots if kept is None or clips.style is not None}
+        pixels = {frame.number: frame.pixels() for frame, kept in shots if kept is None or recipe.style is not None}
     with timed("detect"):
-        answers = iter(clips.detector.find([pixels[frame.number] for frame, kept in shots if kept is None]))
+        answers = iter(detector.find([pixels[frame.number] for frame, kept in shots if kept is None]))
     for frame, record in shots:
         if record is None:
             height, width = pixels[frame.number].shape[:2]
-            record = record_of(key, (width, height), next(answers), clips.detector.selection, clips.bands)
+            record = record_of(key, (width, height), next(answers), detector.selection, recipe.bands)
             record = replace(record, frame=frame.number, time=round(float(frame.time), 6))
         with timed("draw"):
-            drawn = None if clips.style is None else draw(pixels.pop(frame.number), record.detections, clips.style)
+            drawn = None if recipe.style is None else draw(pixels.pop(frame.number), record.detections, recipe.style)
         done.append((frame, record, drawn))
     return done, timed.seconds

@@ -21,9 +21,9 @@ from detpost.errors import DetpostError, DeviceError
 from detpost.gpu.device import open_gpu
 from detpost.gpu.driver import Driver, ask_driver
 from detpost.model.detr.download import GRAPH_VERSION
-from detpost.runtime.plan import Plan, device_name
+from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
-from detpost.settings import DEFAULT_MODEL
+from detpost.settings import DEFAULT_MODEL, device_of
 
 _PACKAGES = re.compile(r"numpy|onnx|onnxruntime(-gpu)?|opencv-.*|cupy(-cuda.*)?|nvidia-(cudnn|cublas|cuda-nvrtc).*")
 _ADVICE = re.compile(r"; (run: |see `detpost doctor`).*")
@@ -61,8 +61,8 @@ class Facts:
 
 def gather() -> Facts:
     driver, runtime = ask_driver(), _runtime()
-    cards = range(len(driver.cards) if driver else 0)
-    devices = [] if runtime.error else [None, *cards]
+    gpus = range(len(driver.gpus) if driver else 0)
+    devices = [] if runtime.error else [None, *gpus]
     return Facts(
         __version__,
         platform.python_version(),
@@ -70,22 +70,22 @@ def gather() -> Facts:
         _packages(),
         runtime,
         driver,
-        {device_name(card): inference_error(card) for card in devices},
-        {device_name(card): _error_of(partial(_check_kernels, card)) for card in cards},
+        {str(device_of(index)): inference_error(index) for index in devices},
+        {str(device_of(index)): _error_of(partial(_check_kernels, index)) for index in gpus},
         _cache(),
-        _cudnn() if cards else None,  # only now, since the convolution loads it
+        _cudnn() if gpus else None,  # only now, since the convolution loads it
     )
 
 
-def inference_error(card: int | None) -> str | None:
-    """Say why a model cannot run on a card, or on the CPU. Only a run tells: a listed provider may not load."""
-    return _error_of(partial(_run_convolution, card))
+def inference_error(index: int | None) -> str | None:
+    """Say why a model cannot run on a GPU, or on the CPU. Only a run tells: a listed provider may not load."""
+    return _error_of(partial(_run_convolution, index))
 
 
-def _run_convolution(card: int | None) -> None:
+def _run_convolution(index: int | None) -> None:
     from onnx import parser
 
-    # Conv needs cuDNN; Neg needs the kernels that the wheel itself holds for this card.
+    # Conv needs cuDNN; Neg needs the kernels that the wheel itself holds for this GPU.
     model = parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 13]>
         check (float[1, 1, 4, 4] images) => (float[1, 1, 3, 3] sums) <float[1, 1, 2, 2] weights = {1, 2, 3, 4}> {
@@ -95,13 +95,15 @@ def _run_convolution(card: int | None) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "check.onnx")
         path.write_bytes(model.SerializeToString())
-        sums = Session(path, Plan(card=card)).run(["sums"], {"images": np.ones((1, 1, 4, 4), np.float32)})["sums"]
+        sums = Session(path, Plan(device_of(index))).run(["sums"], {"images": np.ones((1, 1, 4, 4), np.float32)})[
+            "sums"
+        ]
     if not np.allclose(sums, -10, atol=0.01):
         raise DeviceError(f"a convolution gave {sums.ravel().tolist()} instead of -10 throughout")
 
 
-def _check_kernels(card: int) -> None:
-    gpu = open_gpu(card)
+def _check_kernels(index: int) -> None:
+    gpu = open_gpu(index)
     selftest.check_kernels(gpu)
     selftest.check_operations(gpu)
 
@@ -111,7 +113,7 @@ def _error_of(attempt: Callable[[], object]) -> str | None:
         attempt()
     except Exception as error:  # a broken installation can raise anything
         text = " ".join(str(error).split())
-        # The advice in a message is left to the faults, which see the whole picture.
+        # The advice in a message is left to the faults, which see the whole image.
         return _ADVICE.sub("", text) if isinstance(error, DetpostError) else f"{type(error).__name__}: {text}"
     return None
 

@@ -12,7 +12,7 @@ RUNTIMES = {12: "onnxruntime-gpu[cuda,cudnn]>=1.24,<1.27", 13: "onnxruntime-gpu[
 CUPYS = {12: "cupy-cuda12x>=14", 13: "cupy-cuda13x>=14"}
 OLD_CUDNN = "nvidia-cudnn-cu12>=9,<9.11"
 _OLDEST_CUPY = 14
-_OLDEST_CARD = {12: (6, 0), 13: (7, 5)}
+_OLDEST_GPU = {12: (6, 0), 13: (7, 5)}
 _CUDNN_FROM_TURING = (9, 11)
 _WHEELS = ("onnxruntime", "onnxruntime-gpu")
 _NO_KERNELS = re.compile(r"no kernel image|NoKernelImage|ARCH_MISMATCH")
@@ -29,11 +29,11 @@ class Fault:
 
 
 def faults_of(facts: Facts) -> list[Fault]:
-    """A fault that only follows from another one is left out."""
+    """List the faults, without those that only follow from another."""
     driver = facts.driver
     if driver and (fault := _driver_fault(driver)):
         found = [fault, *_installation_faults(facts, None)]
-    elif driver and driver.cards:
+    elif driver and driver.gpus:
         cuda = _suitable_cuda(facts, driver)
         found = list(_installation_faults(facts, cuda)) or list(_inference_faults(facts, driver, cuda))
         found += _kernel_faults(facts, cuda)
@@ -50,18 +50,18 @@ def _driver_fault(driver: Driver) -> Fault | None:
     if driver.error:
         cause = f"the NVIDIA driver does not start ({driver.error}); reboot if it was just updated, else reinstall it"
         return Fault("driver", cause, ("nvidia-smi",))
-    if driver.cards and driver.cuda[0] < min(RUNTIMES):
+    if driver.gpus and driver.cuda[0] < min(RUNTIMES):
         cause = "the driver runs CUDA up to {}.{}, and detpost needs 12; install NVIDIA's driver 525 or later, or use"
         return Fault("old-driver", cause.format(*driver.cuda) + " the CPU", (_USE_CPU,))
     return None
 
 
 def _suitable_cuda(facts: Facts, driver: Driver) -> int:
-    """Keep the installed major version if driver and cards allow it."""
-    old_card = any(card.capability < _OLDEST_CARD[13] for card in driver.cards)
-    if driver.cuda[0] < 13 or old_card:
+    """Keep the installed major version if driver and GPUs allow it."""
+    old_gpu = any(gpu.capability < _OLDEST_GPU[13] for gpu in driver.gpus)
+    if driver.cuda[0] < 13 or old_gpu:
         return 12
-    # The CUDA 12 wheels also hold portable code, which serves cards that they have no kernels for.
+    # The CUDA 12 wheels also hold portable code, which serves GPUs that they have no kernels for.
     if any(_NO_KERNELS.search(error or "") for error in facts.inference.values()):
         return 12
     return facts.runtime.cuda if facts.runtime.cuda in RUNTIMES else 13
@@ -73,14 +73,14 @@ def _reinstall_runtime(cuda: int | None) -> tuple[str, ...]:
 
 
 def _installation_faults(facts: Facts, cuda: int | None) -> Iterator[Fault]:
-    """`cuda` is None on a machine without a usable card."""
+    """Check ONNX Runtime's wheels. `cuda` is None without a usable GPU."""
     mend = _reinstall_runtime(cuda)
     if all(wheel in facts.packages for wheel in _WHEELS):
         yield Fault("both-wheels", "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other", mend)
     elif error := facts.runtime.error or facts.inference.get("cpu"):
         yield Fault("runtime", f"ONNX Runtime does not work ({error})", mend)
     elif cuda and facts.runtime.cuda is None and any(facts.inference.values()):
-        yield Fault("cpu-wheel", "there is a card, but this ONNX Runtime is the CPU build", mend)
+        yield Fault("cpu-wheel", "there is a GPU, but this ONNX Runtime is the CPU build", mend)
 
 
 def _inference_faults(facts: Facts, driver: Driver, cuda: int) -> Iterator[Fault]:
@@ -89,15 +89,15 @@ def _inference_faults(facts: Facts, driver: Driver, cuda: int) -> Iterator[Fault
         cause = "ONNX Runtime is built for CUDA {}, but the driver runs CUDA up to {}.{}"
         yield Fault("cuda-mismatch", cause.format(built_for, *driver.cuda), mend)
         return
-    for index, card in enumerate(driver.cards):
+    for index, gpu in enumerate(driver.gpus):
         error = facts.inference.get(device := f"cuda:{index}") or ""
-        named = "{} ({}, compute capability {}.{})".format(device, card.name, *card.capability)
+        named = "{} ({}, compute capability {}.{})".format(device, gpu.name, *gpu.capability)
         # One small convolution may pass where a model's would not, so these two go by the versions.
-        if _NO_KERNELS.search(error) or card.capability < _OLDEST_CARD.get(built_for, (0, 0)):
+        if _NO_KERNELS.search(error) or gpu.capability < _OLDEST_GPU.get(built_for, (0, 0)):
             cause = f"ONNX Runtime {facts.runtime.version}, built for CUDA {built_for}, has no kernels for {named}"
-            other_wheel_helps = built_for != cuda and card.capability >= _OLDEST_CARD[cuda]
+            other_wheel_helps = built_for != cuda and gpu.capability >= _OLDEST_GPU[cuda]
             yield Fault("card-unsupported", cause, mend if other_wheel_helps else (_USE_CPU,))
-        elif facts.cudnn and facts.cudnn >= _CUDNN_FROM_TURING and card.capability < _OLDEST_CARD[13]:
+        elif facts.cudnn and facts.cudnn >= _CUDNN_FROM_TURING and gpu.capability < _OLDEST_GPU[13]:
             cause = "cuDNN {}.{} does not support {}: 9.11 dropped Pascal and Volta".format(*facts.cudnn, named)
             yield Fault("card-unsupported", cause, (f'pip install "{OLD_CUDNN}"',))
         elif not error:
@@ -119,11 +119,11 @@ def _kernel_faults(facts: Facts, cuda: int) -> Iterator[Fault]:
     replace = (f"pip uninstall -y {' '.join(installed)}", *mend)
     built_for = re.match(r"cupy-cuda(\d\d)", installed[0]) if installed else None
     if not installed and errors:
-        yield Fault("cupy", "CuPy is not installed, so post-processing cannot run on the card", mend)
+        yield Fault("cupy", "CuPy is not installed, so post-processing cannot run on the GPU", mend)
     elif len(installed) > 1:
         yield Fault("both-cupys", f"{' and '.join(installed)} are installed, and overwrite each other", replace)
     elif built_for and int(built_for[1]) != cuda:
-        cause = f"CuPy is built for CUDA {built_for[1]}, but driver, card and ONNX Runtime call for CUDA {cuda}"
+        cause = f"CuPy is built for CUDA {built_for[1]}, but driver, GPU and ONNX Runtime call for CUDA {cuda}"
         yield Fault("cupy-mismatch", cause, replace)
     elif installed and int((version := facts.packages[installed[0]]).partition(".")[0]) < _OLDEST_CUPY:
         yield Fault("cupy-old", f"CuPy {version} is too old; detpost needs {_OLDEST_CUPY} or later", mend)

@@ -8,9 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, lands_inside, sha256_of
-from detpost.core.text import counted
+from detpost.core.text import counted, first_few
 from detpost.errors import UsageError
-from detpost.jobs.export.names import some
 
 MANIFEST = ".detpost-export"
 
@@ -57,7 +56,7 @@ def write_folder(out: Path, files: Iterable[tuple[str, str]], overwrite: bool) -
         if foreign:
             raise UsageError(
                 f"{out} holds {counted(len(foreign), 'file')} that detpost did not write, or that changed since: "
-                f"{some(foreign)}; pass --overwrite, or another --out"
+                f"{first_few(foreign)}; pass --overwrite, or another --out"
             )
         # Both versions are listed while the files move, so an interrupted export can be repeated.
         _write_manifest(root / MANIFEST, [*earlier, *digests.items()])

@@ -1,6 +1,5 @@
 """A run in another tool's format. The records are streamed: once to learn the names, and again to write."""
 
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -13,17 +12,16 @@ import numpy as np
 from detpost.core.detections import Detections
 from detpost.core.labels import class_ids_for
 from detpost.core.record import Record
-from detpost.core.text import counted
-from detpost.errors import FormatError, UsageError
+from detpost.core.text import counted, first_few
+from detpost.errors import FormatError, UsageError, log
 from detpost.formats import coco, csv, darknet, voc, yolo
 from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
 from detpost.jobs.export.ids import own_ids, truth_ids
-from detpost.jobs.export.names import label_paths, some
-from detpost.runs.run import HEADER, PICTURES, RECORDS, REPORT, Run
+from detpost.jobs.export.names import label_paths
+from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
 from detpost.settings import check_fraction
 
-_log = logging.getLogger("detpost")
 _Key: TypeAlias = tuple[str, int | None]
 
 
@@ -55,7 +53,7 @@ class Exported:
 @dataclass
 class _Survey:
     names: dict[int, str]
-    positions: dict[_Key, int] = field(default_factory=dict)  # of each picture's last record
+    positions: dict[_Key, int] = field(default_factory=dict)  # of each image's last record
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # by title, of those that did not fail
     errors: dict[str, str] = field(default_factory=dict)
     boxes: Counter[int] = field(default_factory=Counter)
@@ -65,7 +63,8 @@ def export(run: Run, job: Export) -> Exported:
     survey = _survey(run, job)
     _protect_inputs(run, job, survey)
     _explain_limits(run, job)
-    classes = None if job.classes is None else class_ids_for(job.classes, survey.names, _class_count(run))
+    count = len(run.info.card.names or ()) or None
+    classes = None if job.classes is None else class_ids_for(job.classes, survey.names, count)
     keys = sorted(survey.positions, key=lambda key: (key[0], key[1] or 0))
     ids = None
     if job.to == "coco":
@@ -96,7 +95,7 @@ def export(run: Run, job: Export) -> Exported:
         write_file(job.out, {"csv": csv.table_text, "darknet": darknet.output_text}[job.to](records()), job.overwrite)
     if failed := [f"{title} ({error})" for title, error in survey.errors.items()]:
         fate = "marked as failed" if job.to == "csv" else "left out"
-        _log.warning("%s failed in the run, %s: %s", counted(len(failed), "image"), fate, some(failed, 20))
+        log.warning("%s failed in the run, %s: %s", counted(len(failed), "image"), fate, first_few(failed, 20))
     return Exported(written["images"], written["boxes"], len(failed))
 
 
@@ -133,59 +132,42 @@ def _survey(run: Run, job: Export) -> _Survey:
     if not survey.positions:
         raise FormatError(f"{run.path} holds no records, so there is nothing to export")
     if repeated:
-        _log.warning("recorded more than once, and the last record counts: %s", some(repeated))
+        log.warning("recorded more than once, and the last record counts: %s", first_few(repeated))
     if capped:
-        _log.warning("--max-det cut boxes off in %s of the run", counted(capped, "image"))
+        log.warning("--max-det cut boxes off in %s of the run", counted(capped, "image"))
     return survey
 
 
 def _passing(record: Record, run: Run, conf: float | None) -> Detections:
-    """Return the boxes above `conf`, with one label each."""
-    parts = [(record.detections, run.threshold("conf"))]
-    if conf is not None and len(record.below) and conf < (run.threshold("conf") or 1):
-        parts.append((record.below, run.threshold("floor")))
-    kept = []
-    for found, passed in parts:
-        found = found.flattened() if run.labels_are_detections else found
-        # A stored score may have been rounded down onto the threshold that it passed.
-        kept.append(found if conf is None or (passed is not None and conf <= passed) else found[found.scores > conf])
-    return Detections.of(
-        np.concatenate([found.boxes for found in kept]),
-        np.concatenate([found.scores for found in kept]),
-        np.concatenate([found.class_ids for found in kept]),
-        {**record.below.names, **record.detections.names},
-    ).in_report_order()
-
-
-def _class_count(run: Run) -> int | None:
-    names = run.section("card").get("names")
-    return len(names) if isinstance(names, list) and names else None
+    if run.labels_are_detections:
+        record = replace(record, detections=record.detections.flattened(), below=record.below.flattened())
+    return record.selected(conf, recorded=run.info.thresholds)
 
 
 def _explain_limits(run: Run, job: Export) -> None:
     if job.conf is None:
         return
-    conf, floor = run.threshold("conf"), run.threshold("floor")
+    conf, floor = run.info.settings.conf, run.info.settings.floor
     if floor is not None and job.conf < floor:
-        _log.warning(
+        log.warning(
             "--conf %g is under the run's floor: no box below %g was recorded; detect with a lower --floor for those",
             job.conf,
             floor,
         )
     if conf is not None and job.conf < conf and run.labels_are_detections:
-        _log.warning("a box's further labels were recorded only above %g; detect with a lower --conf for more", conf)
+        log.warning("a box's further labels were recorded only above %g; detect with a lower --conf for more", conf)
     if floor is None:
-        _log.info("these records do not tell their floor, so boxes just above --conf may not have been recorded")
+        log.info("these records do not tell their floor, so boxes just above --conf may not have been recorded")
 
 
 def _protect_inputs(run: Run, job: Export, survey: _Survey) -> None:
-    """No option allows these to be replaced."""
+    """Refuse to replace the run, its images or the truth."""
     folder, out = run.path.parent, job.out.resolve()
     inputs = [run.path, *([job.truth] if job.truth else [])]
     if run.header:
         inputs += [folder / name for name in (HEADER, RECORDS, REPORT)]
     is_own = any(out == path.resolve() for path in inputs)
-    is_own |= bool(run.header) and out.is_relative_to((folder / PICTURES).resolve())
+    is_own |= bool(run.header) and out.is_relative_to((folder / IMAGES).resolve())
     if not is_own and out.is_file():
         root = run.source_root or folder
         inputs += [root / image for image, _ in survey.positions]

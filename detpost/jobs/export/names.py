@@ -1,24 +1,19 @@
-"""A label file's name for each picture: inside the folder, and its own on any file system."""
+"""A label file's name for each image: inside the folder, and its own on any file system."""
 
 import hashlib
-import logging
 import os
 import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from detpost.core.text import counted
+from detpost.core.text import counted, first_few
+from detpost.errors import log
 
 # Surrogates other than those which stand for a byte cannot be part of a name.
 _FORBIDDEN = re.compile(r'[\x00-\x1f<>:"\\|?*]|[. ]$' if os.name == "nt" else r"[\x00\ud800-\udc7f\udd00-\udfff]")
 _MOST_BYTES = 255
-
-
-def some(names: Collection[str], most: int = 5) -> str:
-    listed = ", ".join(name for name, _ in zip(names, range(most), strict=False))
-    return listed + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def label_paths(keys: Sequence[tuple[str, int | None]], suffix: str) -> list[str]:
@@ -40,10 +35,10 @@ def label_paths(keys: Sequence[tuple[str, int | None]], suffix: str) -> list[str
             taken.add(_folded(path))
             wanted[index] = path
     if moved := [f"{key[0]} -> {new}" for key, old, new in zip(keys, usual, wanted, strict=True) if old != new]:
-        logging.getLogger("detpost").warning(
+        log.warning(
             "%s got another name, as the usual one is shared or cannot lie in the folder: %s",
             counted(len(moved), "label file"),
-            some(moved),
+            first_few(moved),
         )
     return wanted
 

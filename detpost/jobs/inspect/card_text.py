@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import tomli_w
+import tomlkit
 
 from detpost.core.text import escape
 from detpost.model import catalog
@@ -80,20 +80,15 @@ def _text(head: list[str], table: Table, facts: Mapping[str, Fact], optional: se
             fact = facts.get(dotted)
             notes = [f"ASSUMED: {escape(fact.evidence)}"] if fact and not fact.known else []
             comment = "; ".join([*notes, _MEANINGS[dotted]] if dotted in _MEANINGS else notes)
-            first, *rest = f"{key} = {_value(value, top_level=True)}".split("\n")
+            first, *rest = tomlkit.dumps({key: _inline(value)}).rstrip("\n").split("\n")
             entry = [f"{first:<28}  # {comment}" if comment else first, *rest]
             lines += [f"# {line}" for line in entry] if dotted in (optional or ()) else entry
     return "\n".join(lines) + "\n"
 
 
-def _value(value: Any, top_level: bool = False) -> str:
-    """tomli_w spells the scalars; it would spread every list over lines and leave no room for comments."""
-    if isinstance(value, dict):
-        pairs = (f"{tomli_w.dumps({key: 0}).removesuffix('0' + chr(10))}{_value(item)}" for key, item in value.items())
-        return "{ " + ", ".join(pairs) + " }" if value else "{}"
-    if not isinstance(value, list):
-        return tomli_w.dumps({"v": value}).removeprefix("v = ").removesuffix("\n")
-    items = [_value(item) for item in value]
-    if top_level and sum(map(len, items)) > 60:
-        return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
-    return f"[{', '.join(items)}]"
+def _inline(value: Any) -> Any:
+    """Keep a value on its key's line, or spread a long list, so that tables get no headings of their own."""
+    holder = tomlkit.array()
+    holder.append(value)
+    item: Any = holder[0] if isinstance(value, list | dict) else value
+    return item.multiline(len(item.as_string()) > 60) if isinstance(value, list) else item

@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
 from detpost.core.signature import Port, Signature
-from detpost.core.text import counted, escape
+from detpost.core.text import aligned_table, counted, escape
 from detpost.detector import budget
 from detpost.detector.api import Detector
-from detpost.detector.choices import first_plan
 from detpost.errors import ModelError
 from detpost.jobs.inspect.trials import Trial
 from detpost.model import catalog
 from detpost.model.card import as_table
 from detpost.model.sources import ModelSource
 from detpost.runtime.memory import in_words
+from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
-from detpost.settings import DEFAULT_MODEL, Settings
+from detpost.settings import CPU, DEFAULT_MODEL, device_of
 
 Data: TypeAlias = dict[str, Any]
 
@@ -37,8 +37,8 @@ def describe(detector: Detector) -> Data:
     values |= {f"input.{key}": value for key, value in card["input"].items()}
     values |= {f"output.{key}": value for key, value in card["output"].items()}
     facts = {key: {"value": value} | _fact(detector, key) for key, value in values.items()}
-    # Planned as for a card, since only that estimate counts the weights.
-    plan = replace(deployment.plan, card=0, post_card=None, batch=1)
+    # Planned as for a GPU, since only that estimate counts the weights.
+    plan = replace(deployment.plan, device=device_of(0), post_device=CPU, batch=1)
     need = budget.estimate(deployment.path, deployment.file.sha256, signature, identity, plan, detector.selection)
     return _head(detector.source, signature) | {
         "sha256": deployment.original.sha256,
@@ -67,7 +67,7 @@ def _fact(detector: Detector, key: str) -> Data:
 def describe_refused(source: ModelSource) -> Data:
     """Return the signature alone; nothing if the file cannot even be loaded."""
     try:
-        return _head(source, Session(source.path, first_plan(Settings(device="cpu"))).signature)
+        return _head(source, Session(source.path, Plan()).signature)
     except ModelError:
         return {}
 
@@ -129,7 +129,7 @@ def _brief(key: str, value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def ranking(trials: Sequence[Trial], pictures: int, by_agreement: bool) -> Data:
+def ranking(trials: Sequence[Trial], images: int, by_agreement: bool) -> Data:
     best, rivals = trials[0], [trial for trial in trials[1:] if trial.close]
     more = "more pictures" if by_agreement else "more pictures, or --like RUN with results that you trust"
     if best.merit == 0:
@@ -142,7 +142,7 @@ def ranking(trials: Sequence[Trial], pictures: int, by_agreement: bool) -> Data:
         verdict = "The current way ranks first." if best.current else f"Best: {best.flags}"
     return {
         "ranked_by": "agreement" if by_agreement else "confidence",
-        "pictures": pictures,
+        "pictures": images,
         "decided": best.merit > 0 and not rivals,
         "verdict": verdict,
         "variants": list(map(asdict, trials)),
@@ -151,10 +151,10 @@ def ranking(trials: Sequence[Trial], pictures: int, by_agreement: bool) -> Data:
 
 def ranking_text(data: Data) -> str:
     rows = [("", data["ranked_by"], "boxes", "flags", "")]
-    for one in data["variants"]:
-        mark = "~" if one["close"] and one["merit"] and not data["decided"] else ""
-        notes = ["(current)"] * one["current"] + [f"(failed: {one['error']})"] * (one["error"] is not None)
-        rows.append((mark, f"{one['merit']:.3f}", str(one["boxes"]), " ".join([one["flags"], *notes]), ""))
+    for variant in data["variants"]:
+        mark = "~" if variant["close"] and variant["merit"] and not data["decided"] else ""
+        notes = ["(current)"] * variant["current"] + [f"(failed: {variant['error']})"] * (variant["error"] is not None)
+        rows.append((mark, f"{variant['merit']:.3f}", str(variant["boxes"]), " ".join([variant["flags"], *notes]), ""))
     title = f"{counted(len(rows) - 1, 'variant')} on {counted(data['pictures'], 'picture')}"
     return f"{title}\n{_table(rows)}\n{textwrap.fill(data['verdict'], 118, break_on_hyphens=False)}\n"
 
@@ -165,17 +165,26 @@ def catalogue() -> Data:
         for name in catalog.known_model_names()
     ]
     layouts = [
-        {"name": one.name, "about": one.match.about, "aliases": one.match.aliases, "trained": one.match.trained}
-        for one in catalog.families()
+        {
+            "name": family.name,
+            "about": family.match.about,
+            "aliases": family.match.aliases,
+            "trained": family.match.trained,
+        }
+        for family in catalog.families()
     ]
     return {"models": models, "layouts": layouts}
 
 
 def catalogue_text(data: Data) -> str:
-    models = [("", one["name"], one["layout"] + " (the default)" * one["default"]) for one in data["models"]]
+    models = [("", model["name"], model["layout"] + " (the default)" * model["default"]) for model in data["models"]]
     layouts = [
-        ("*" * one["trained"], one["name"], one["about"] + f" (also {', '.join(one['aliases'])})" * any(one["aliases"]))
-        for one in data["layouts"]
+        (
+            "*" * family["trained"],
+            family["name"],
+            family["about"] + f" (also {', '.join(family['aliases'])})" * any(family["aliases"]),
+        )
+        for family in data["layouts"]
     ]
     return (
         f"Models, for -m (or an .onnx file, a card, a folder, hf:OWNER/REPO[/FILE]):\n{_table(models)}\n"
@@ -188,6 +197,5 @@ def _labelled(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
-    cells = [list(map(escape, row)) for row in rows]
-    widths = [max(1, *map(len, column)) for column in zip(*cells, strict=True)]
-    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells)
+    lines = aligned_table([[escape(cell) or " " for cell in row] for row in rows], str.ljust)
+    return "".join(line.rstrip() + "\n" for line in lines)

@@ -1,4 +1,4 @@
-"""Run the plausible ways of preparing a picture, and rank them."""
+"""Run the plausible ways of preparing an image, and rank them."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from detpost.core.boxes import overlaps
-from detpost.core.detections import Detections
+from detpost.core.detections import Detections, Pixels
 from detpost.core.record import Record
 from detpost.core.signature import ImagePort
 from detpost.detector.api import Detector
@@ -20,7 +20,7 @@ from detpost.errors import ImageError, ModelError, UsageError
 from detpost.media.images import read_image
 from detpost.model.card import Input
 from detpost.model.preprocess import value_tables
-from detpost.post.finish import in_image, in_model_units, merge_repeats
+from detpost.post.finish import finish_boxes
 
 _VALUES = (
     (255.0, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
@@ -41,9 +41,9 @@ _CLOSE_BY_CONFIDENCE, _CLOSE_BY_AGREEMENT = 0.25, 0.03
 class Trial:
     flags: str
     current: bool  # what detpost does without further flags
-    merit: float  # the mean over the pictures
+    merit: float  # the mean over the images
     boxes: int
-    close: bool  # the pictures cannot tell it from the best
+    close: bool  # the images cannot tell it from the best
     error: str | None
 
 
@@ -55,9 +55,9 @@ def variants(spec: Input, port: ImagePort, held: Collection[str] = ()) -> list[I
     for color, (divide, mean, std), resize in product(colors, (own, *_VALUES), (spec.resize, "letterbox", "stretch")):
         order = 1 if color == "rgb" else -1  # a channel keeps its own mean wherever it goes
         facts = zip(_FACTS, (color, divide, mean[::order], std[::order], resize), strict=True)
-        one = replace(spec, **{key: value for key, value in facts if key not in held})
-        if not any(_feed_alike(one, other, port) for other in found):
-            found.append(one)
+        variant = replace(spec, **{key: value for key, value in facts if key not in held})
+        if not any(_feed_alike(variant, other, port) for other in found):
+            found.append(variant)
     return found
 
 
@@ -75,7 +75,7 @@ def flags_for(spec: Input) -> str:
 
 
 def references_for(paths: Iterable[Path], records: Iterable[Record], run: Path) -> dict[Path, Record]:
-    """Pair each picture with the record whose key is the longest tail of its path."""
+    """Pair each image with the record whose key is the longest tail of its path."""
     by_key = {record.image: record for record in records if record.error is None}
     paired = {}
     for path in paths:
@@ -93,7 +93,9 @@ def rank(detector: Detector, paths: Iterable[Path], references: Mapping[Path, Re
     """Return the variants, the best first: by agreement with the references if given, else by confidence."""
     session, card = detector.deployment.engine.session, detector.card
     held = [key for key in _FACTS if getattr(detector.settings, key) is not None]
-    engines = [Engine(session, replace(card, input=one)) for one in variants(card.input, session.signature.image, held)]
+    engines = [
+        Engine(session, replace(card, input=variant)) for variant in variants(card.input, session.signature.image, held)
+    ]
     rows, boxes, errors = [], np.zeros(len(engines), int), dict[int, str]()
     for path in paths:
         try:
@@ -127,17 +129,17 @@ def rank(detector: Detector, paths: Iterable[Path], references: Mapping[Path, Re
     ]
 
 
-def _detect(detector: Detector, engine: Engine, pixels: NDArray[np.uint8]) -> Detections:
-    picture, selection = engine.prepare(pixels), detector.selection
-    kept = engine.run([picture] * (engine.session.signature.image.batch or 1), selection)[0]
-    if detector.identity.classes is None:
-        kept = merge_repeats(kept, selection)
-    found = in_image(in_model_units(kept, detector.names), picture.placement, engine.card.output.units, selection.conf)
-    return found[found.scores > selection.conf32]
+def _detect(detector: Detector, engine: Engine, pixels: Pixels) -> Detections:
+    image, selection = engine.prepare(pixels), detector.selection
+    kept, labelled = engine.run([image], selection)[0], detector.identity.classes is None
+    found = finish_boxes(kept, labelled, detector.names, image.placement, engine.card.output.units, selection)
+    if isinstance(found, ImageError):
+        raise found
+    return found[selection.above(found.scores)]
 
 
 def confidence(found: Detections, in_mirror: Detections, width: int) -> float:
-    """Sum up the boxes that the mirrored picture confirms: a wrong range makes many confident ones that it does not."""
+    """Sum up the boxes that the mirrored image confirms: a wrong range makes many confident ones that it does not."""
     mirrored = in_mirror.with_boxes(in_mirror.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0])
     pairs = _pairs(found, mirrored)
     confirmed = 2 * len(pairs) / max(1, len(found) + len(mirrored))

@@ -1,23 +1,20 @@
 """From saved tensors to a run folder."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from detpost.core.detections import Pixels
 from detpost.core.record import Record
-from detpost.core.text import counted
+from detpost.core.text import counted, first_few
 from detpost.drawing.draw import Style
-from detpost.errors import FormatError, ImageError, ModelError
+from detpost.errors import FormatError, ImageError, ModelError, log
 from detpost.jobs.post.replay import Replay
-from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_pictures
-from detpost.media.decoders import Pixels
+from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_images
 from detpost.media.images import image_size, read_image
 from detpost.runs.sources import Sources, collect
 from detpost.runs.write import record_of, write_run
-
-log = logging.getLogger("detpost")
 
 _TRIES = 8  # files to tell the layout from, so that one bad file does not stop the run
 
@@ -25,14 +22,14 @@ _TRIES = 8  # files to tell the layout from, so that one bad file does not stop 
 @dataclass(frozen=True)
 class Work:
     groups: list[Group]
-    pictures: Mapping[str, Path]
-    size_wh: tuple[int, int] | None  # of every picture, where none is given
+    image_paths: Mapping[str, Path]
+    size_wh: tuple[int, int] | None  # of every image, where none is given
     unjoined: list[str]
     sources: Sources | None = None
 
     @property
     def expected(self) -> int:
-        """How many records there will be, unless a file without pictures holds a batch."""
+        """How many records there will be, unless a file without images holds a batch."""
         return sum(len(group.keys) for group in self.groups)
 
     def batch_of(self, group: Group) -> int | None:
@@ -42,18 +39,18 @@ class Work:
 def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int, int] | None) -> Work:
     files = find_tensors(tensors)
     if size_wh is not None:
-        return Work(without_pictures(files), {}, size_wh, [])
+        return Work(without_images(files), {}, size_wh, [])
     typed = {os.path.realpath(image): index for index, image in enumerate(images)}
     sources = collect(images)
-    pictures = dict(sorted(sources.items(), key=lambda item: typed.get(os.path.realpath(item[1]), len(typed))))
-    groups, unjoined = join(files, pictures)
+    image_paths = dict(sorted(sources.items(), key=lambda item: typed.get(os.path.realpath(item[1]), len(typed))))
+    groups, unjoined = join(files, image_paths)
     if len(groups[0].keys) > 1:
-        log.warning("the batch is joined to the pictures in this order: %s", _some(groups[0].keys))
+        log.warning("the batch is joined to the pictures in this order: %s", first_few(groups[0].keys, 6))
     if unjoined:
-        log.warning("no picture for %s: %s", counted(len(unjoined), "tensor file"), _some(unjoined))
-    if bare := sorted(pictures.keys() - {key for group in groups for key in group.keys}):
-        log.warning("no tensors for %s: %s", counted(len(bare), "picture"), _some(bare))
-    return Work(groups, pictures, None, unjoined, sources)
+        log.warning("no picture for %s: %s", counted(len(unjoined), "tensor file"), first_few(unjoined, 6))
+    if bare := sorted(image_paths.keys() - {key for group in groups for key in group.keys}):
+        log.warning("no tensors for %s: %s", counted(len(bare), "picture"), first_few(bare, 6))
+    return Work(groups, image_paths, None, unjoined, sources)
 
 
 def decode(work: Work, replay: Replay) -> Iterator[Record]:
@@ -65,9 +62,9 @@ def write(
     records: Sequence[Record], work: Work, replay: Replay, out: Path | None, style: Style | None, overwrite: bool
 ) -> Iterator[Record]:
     """Save records, which come in their keys' order, and pass them on."""
-    style = style if work.pictures else None
-    results = (_with_pixels(record, work.pictures.get(record.image), style is not None) for record in records)
-    return write_run(out, replay.describe(), results, style, overwrite, work.sources)
+    style = style if work.image_paths else None
+    results = (_with_pixels(record, work.image_paths.get(record.image), style is not None) for record in records)
+    return write_run(out, replay.info(), results, style, overwrite, work.sources)
 
 
 def _settle(work: Work, replay: Replay) -> None:
@@ -92,7 +89,7 @@ def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
         try:
             rows = replay.select(arrays, work.batch_of(group))
         except FormatError as error:
-            raise FormatError(f"{_some([path.name for path in group.files.values()])}: {error}") from error
+            raise FormatError(f"{first_few([path.name for path in group.files.values()], 6)}: {error}") from error
     except FormatError as error:
         return [Record(key, error=str(error)) for key in group.keys]
     keys = group.keys
@@ -101,7 +98,7 @@ def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
     records = []
     for key, kept in zip(keys, rows, strict=True):
         try:
-            size_wh = work.size_wh or image_size(work.pictures[key])
+            size_wh = work.size_wh or image_size(work.image_paths[key])
             records.append(record_of(key, size_wh, replay.finish(kept, size_wh), replay.selection))
         except ImageError as error:
             records.append(Record(key, error=str(error)))
@@ -113,7 +110,3 @@ def _with_pixels(record: Record, path: Path | None, drawn: bool) -> tuple[Record
         return record, read_image(path) if drawn and path and record.error is None else None
     except ImageError as error:
         return Record(record.image, error=str(error)), None
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6:,} more" if len(names) > 6 else "")

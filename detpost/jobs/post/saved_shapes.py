@@ -21,7 +21,7 @@ class Wanted:
     name: str
     axes: str
     shape: tuple[int, ...]
-    ragged: bool  # the number of rows depends on the picture
+    ragged: bool  # the number of rows depends on the image
     position: int  # among all the model's outputs
 
 
@@ -33,32 +33,32 @@ def wanted_outputs(output: Output, example: Mapping[str, NDArray[Any]]) -> list[
     ]
 
 
-def matched(arrays: Arrays, wanted: list[Wanted]) -> Arrays:
+def match_arrays(arrays: Arrays, wanted: list[Wanted]) -> Arrays:
     """Match by name, else by shape; among equal shapes, by the number that ends the name."""
     result, left = {}, dict(arrays)
     named = {_plain(label): label for label in arrays}
-    for one in sorted(wanted, key=lambda one: _plain(one.name) not in named):
-        fits = {label: fit for label, array in left.items() if (fit := _fitted(array, one)) is not None}
-        labels = [label for label in fits if label == named.get(_plain(one.name))] or list(fits)
+    for output in sorted(wanted, key=lambda output: _plain(output.name) not in named):
+        fits = {label: fit for label, array in left.items() if (fit := _fitted(array, output)) is not None}
+        labels = [label for label in fits if label == named.get(_plain(output.name))] or list(fits)
         if len(labels) > 1 and all(label[-1:].isdigit() for label in arrays):
-            labels = [label for label in list(arrays)[one.position : one.position + 1] if label in fits] or labels
+            labels = [label for label in list(arrays)[output.position : output.position + 1] if label in fits] or labels
         if not labels:
-            raise ModelError(f"no array fits the output {one.name} {one.shape}; found {described(arrays)}")
+            raise ModelError(f"no array fits the output {output.name} {output.shape}; found {describe_arrays(arrays)}")
         if len(labels) > 1:
             raise ModelError(
-                f"{' and '.join(labels)} both fit the output {one.name}; save each under its output's name"
+                f"{' and '.join(labels)} both fit the output {output.name}; save each under its output's name"
             )
-        result[one.name] = fits[labels[0]]
+        result[output.name] = fits[labels[0]]
         del left[labels[0]]
     return result
 
 
-def described(arrays: Arrays) -> str:
+def describe_arrays(arrays: Arrays) -> str:
     return ", ".join(f"{label} {array.shape}" for label, array in arrays.items())
 
 
 def _plain(name: str) -> str:
-    """A file's name cannot hold the slashes and colons of an output's."""
+    """Drop the slashes and colons that a file's name cannot hold."""
     return re.sub(r"[\W_]+", "_", name).strip("_")
 
 

@@ -1,4 +1,4 @@
-"""Find saved tensors, and tell which picture each belongs to."""
+"""Find saved tensors, and tell which image each belongs to."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from itertools import takewhile
 from operator import eq
 from pathlib import Path
 
+from detpost.core.walk import files_under
 from detpost.errors import FormatError, UsageError
 from detpost.jobs.post.npy import MAX_ARRAYS, SUFFIXES, Arrays, lone_shape, read_tensors
 
@@ -17,7 +18,7 @@ _SEPARATOR = re.compile(r"[_.-]")
 
 @dataclass(frozen=True)
 class Group:
-    """The files that one inference left, by what their names say of the output, and its pictures in batch order."""
+    """The files that one inference left, by what their names say of the output, and its images in batch order."""
 
     files: Mapping[str, Path]
     keys: tuple[str, ...]
@@ -39,11 +40,9 @@ def find_tensors(sources: Sequence[str]) -> dict[str, Path]:
     """Return the files by relative path, with numbers in their natural order."""
     paths, folders = [], []
     for source in sources:
-        path = Path(os.path.abspath(source))  # noqa: PTH100  (a link's own name tells its picture)
+        path = Path(os.path.abspath(source))  # noqa: PTH100  (a link's own name tells its image)
         if path.is_dir():
-            inside = [one for one in path.rglob("*") if one.suffix.lower() in SUFFIXES and one.is_file()]
-            inside = [one for one in inside if not one.name.startswith("._")]  # what macOS leaves on foreign disks
-            if not inside:
+            if not (inside := list(filter(Path.is_file, files_under(path, SUFFIXES, hidden_files=True)))):
                 raise UsageError(f"there are no .npy or .npz files in {source}")
             paths += inside
         elif path.is_file():
@@ -56,18 +55,18 @@ def find_tensors(sources: Sequence[str]) -> dict[str, Path]:
     return {path.relative_to(root).as_posix(): path for path in paths}
 
 
-def join(files: Mapping[str, Path], pictures: Mapping[str, Path]) -> tuple[list[Group], list[str]]:
-    """Return the groups, and the files that belong to no picture. A batch follows the order of `pictures`."""
+def join(files: Mapping[str, Path], images: Mapping[str, Path]) -> tuple[list[Group], list[str]]:
+    """Return the groups, and the files that belong to no image. A batch follows the order of `images`."""
     by_name = defaultdict(list)
-    for key, path in pictures.items():
+    for key, path in images.items():
         for name in {path.name, path.stem}:
             by_name[name].append(key)
     left, groups = dict(files), {}
     for rule in (_whole_name, _folder_name, _leading_name):
         claims: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
         for file, path in left.items():
-            name, label, folder = next((one for one in rule(path) if one[0] in by_name), ("", "", path))
-            ranked = sorted((_shared_folders(folder, pictures[key].parent), key) for key in by_name.get(name, ()))
+            name, label, folder = next((guess for guess in rule(path) if guess[0] in by_name), ("", "", path))
+            ranked = sorted((_shared_folders(folder, images[key].parent), key) for key in by_name.get(name, ()))
             if ranked and (len(ranked) == 1 or ranked[-1][0] > ranked[-2][0]) and ranked[-1][1] not in groups:
                 claims[ranked[-1][1]].append((ranked[-1][0], label, file))
         for key, claimants in claims.items():
@@ -77,15 +76,15 @@ def join(files: Mapping[str, Path], pictures: Mapping[str, Path]) -> tuple[list[
     if groups:
         return list(groups.values()), list(left)
     if len(files) == 1 or _are_outputs_of_one(list(files.values())):
-        return [Group({path.stem: path for path in files.values()}, tuple(pictures))], []
+        return [Group({path.stem: path for path in files.values()}, tuple(images))], []
     raise UsageError(
-        f"no tensor file is named after just one picture (found {next(iter(files))} and {next(iter(pictures))}); "
+        f"no tensor file is named after just one picture (found {next(iter(files))} and {next(iter(images))}); "
         "save dog.npy, dog.jpg.npy or dog.npz for dog.jpg"
     )
 
 
-def without_pictures(files: Mapping[str, Path]) -> list[Group]:
-    """Each file is a picture, unless the shapes show that several are the outputs of one."""
+def without_images(files: Mapping[str, Path]) -> list[Group]:
+    """Make each file an image, unless the shapes show that several are the outputs of one."""
     shapes = {file: lone_shape(path) for file, path in files.items()}
     splits: tuple[Callable[[str], tuple[str, str, str]], ...] = (
         lambda name: name.rpartition("/"),
@@ -112,13 +111,13 @@ def _are_outputs_of_one(paths: Sequence[Path]) -> bool:
     if not 1 < len(paths) <= MAX_ARRAYS or len({path.stem for path in paths}) < len(paths):
         return False
     shapes = Counter(shape for shape in map(lone_shape, paths) if shape is not None)
-    # Finished detections, six or seven columns each, differ in number from picture to picture.
+    # Finished detections, six or seven columns each, differ in number from image to image.
     finished = {shape[-1:] for shape in shapes} in ({(6,)}, {(7,)})
     return len(shapes) > 1 and max(shapes.values()) <= 3 and not finished
 
 
 def _whole_name(path: Path) -> Iterator[tuple[str, str, Path]]:
-    """Each rule yields a picture's possible name, the output's label, and the folder that stands for the picture's."""
+    """Yield, as each rule does, an image's possible name, the output's label and the image's folder."""
     yield path.stem, "", path.parent
 
 
@@ -131,5 +130,5 @@ def _leading_name(path: Path) -> Iterator[tuple[str, str, Path]]:
         yield path.stem[: cut.start()], path.stem[cut.end() :], path.parent
 
 
-def _shared_folders(one: Path, other: Path) -> int:
-    return sum(takewhile(bool, map(eq, reversed(one.parts), reversed(other.parts))))
+def _shared_folders(first: Path, other: Path) -> int:
+    return sum(takewhile(bool, map(eq, reversed(first.parts), reversed(other.parts))))

@@ -5,30 +5,30 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
+from detpost.core.suffixes import is_video
 from detpost.detector.api import Detector
-from detpost.errors import UsageError
+from detpost.errors import UsageError, log
 from detpost.jobs.detect.job import Job
-from detpost.jobs.ray.nodes import check_nodes, seats_in
+from detpost.jobs.ray.nodes import check_nodes, worker_slots
 from detpost.jobs.ray.pool import Pool
 from detpost.jobs.ray.start import connected, require_ray
 from detpost.jobs.ray.worker import pack
-from detpost.media.video import is_video
-from detpost.settings import PathLike, Settings, parse_device
-
-log = logging.getLogger("detpost")
+from detpost.runs.header import DevicesInfo
+from detpost.settings import PathLike, Settings
 
 
 class RayDetector(Detector):
-    """Works out the model on this machine's CPU, and has a job's pictures done by Ray's workers."""
+    """Works out the model on this machine's CPU, and has a job's images done by Ray's workers."""
 
     def __init__(self, address: str | None, model: PathLike | None, per_worker: int | None, **options: Any) -> None:
         require_ray()
         self._address, self._asked = address, Settings.from_options(options)
         self._options = options | {"workers": per_worker}
-        devices = [*self._asked.devices, self._asked.post_device or "auto"]
-        if len(devices) > 2 or any(parse_device(one).index for one in devices):
+        if len(self._asked.devices) > 1 or self._asked.devices[0].number or self._asked.post.number:
             raise UsageError(
-                "with --ray, Ray hands out the cards; use --device cuda, and choose among a node's cards with "
+                "with --ray, Ray hands out the GPUs; use --device cuda, and choose among a node's GPUs with "
                 "CUDA_VISIBLE_DEVICES where its Ray is started"
             )
         self._running = ExitStack()
@@ -40,36 +40,35 @@ class RayDetector(Detector):
             log.removeFilter(_not_of_half)
 
     def enlist(self, job: Job) -> Job:
-        """Start the workers, and return the job with them as its crew."""
+        """Start the workers, and return the job with them as its pool."""
         if any(map(is_video, job.sources.keys)):
             log.warning("--ray spreads pictures only; videos are done on this machine's CPU")
         scratch = self._running.enter_context(connected(self._address))
         import ray
 
-        seats = seats_in(ray.nodes(), self._asked)  # type: ignore[no-untyped-call, unused-ignore]
-        check_nodes(seats, job.sources)
-        self._pool = pool = Pool(pack(job, self, self._options), seats, str(self._asked.device), scratch)
+        slots = worker_slots(ray.nodes(), self._asked)  # type: ignore[no-untyped-call, unused-ignore]
+        check_nodes(slots, job.sources)
+        self._pool = pool = Pool(pack(job, self, self._options), slots, str(self._asked.device), scratch)
         self._running.callback(pool.close)
-        return replace(job, crew=lambda _job, _detector, tasks: pool.results(tasks))
+        return replace(job, pool=pool.results)
 
-    def describe(self) -> dict[str, Any]:
-        header = super().describe()
+    def _devices(self) -> DevicesInfo:
         if self._pool is None:
-            return header
+            return super()._devices()
         workers = [status.devices for status in self._pool.statuses.values()]
 
-        def named(part: str, separator: str) -> str | None:
-            return separator.join(sorted({one[part] for one in workers if one[part]})) or None
+        def named(part: str, separator: str = ",") -> str | None:
+            return separator.join(sorted({getattr(worker, part) for worker in workers} - {None})) or None
 
-        devices = workers[0] | {
-            "device": named("device", ","),
-            "post_device": named("post_device", ","),
-            "gpu": named("gpu", ", "),
-            "batch": max(one["batch"] for one in workers),
-            "steps": [step for one in workers for step in one["steps"]],
-            "ray_workers": workers,
-        }
-        return header | {"devices": devices}
+        return structs.replace(
+            workers[0],
+            device=named("device"),
+            post_device=named("post_device"),
+            gpu=named("gpu", ", "),
+            batch=max(worker.batch or 1 for worker in workers),
+            steps=[step for worker in workers for step in worker.steps],
+            ray_workers=workers,
+        )
 
     def close(self) -> None:
         try:
@@ -79,5 +78,5 @@ class RayDetector(Detector):
 
 
 def _not_of_half(record: logging.LogRecord) -> bool:
-    """The driver is on the CPU whatever the workers have. Those that are too will say this themselves."""
+    """Drop the driver's notice on --half; workers on the CPU give their own."""
     return not record.getMessage().startswith("--half is no faster")

@@ -10,42 +10,44 @@ from typing import Any
 import detpost
 from detpost.errors import DeviceError, UsageError
 from detpost.runs.sources import Sources
-from detpost.settings import Settings, parse_device
+from detpost.settings import Settings
 
 _GROUP = 4  # cores for a worker on the CPU
-_MOST_BESIDE_CARD = 16
+_MOST_BESIDE_GPU = 16
 _SAMPLES = 200
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSlot:
     node: str
     cores: int
-    cards: int
+    gpus: int
 
 
-def seats_in(nodes: Sequence[dict[str, Any]], settings: Settings) -> list[Seat]:
-    """One for each GPU of the cluster; without any, one for each group of cores."""
-    kinds = parse_device(settings.device).kind, parse_device(settings.post_device or "auto").kind
+def worker_slots(nodes: Sequence[dict[str, Any]], settings: Settings) -> list[WorkerSlot]:
+    """Place a worker on each GPU of the cluster or, without any, on each group of cores."""
+    kinds = settings.devices[0].kind, settings.post.kind
     sizes = [
         (node["NodeID"], int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
         for node in nodes
         if node["Alive"]
     ]
-    if any(cards for _, _, cards in sizes) and (kinds[0] != "cpu" or kinds[1] == "cuda"):
+    if any(gpus for _, _, gpus in sizes) and (kinds[0] != "cpu" or kinds[1] == "cuda"):
         return [
-            Seat(node, min(cores // cards, _MOST_BESIDE_CARD), 1) for node, cores, cards in sizes for _ in range(cards)
+            WorkerSlot(node, min(cores // gpus, _MOST_BESIDE_GPU), 1)
+            for node, cores, gpus in sizes
+            for _ in range(gpus)
         ]
     if "cuda" in kinds:
         flag = "--device" if kinds[0] == "cuda" else "--post-device"
         raise DeviceError(f"{flag} cuda: the Ray cluster has no GPU; add a node that has one, or use {flag} cpu")
-    seats = []
+    slots = []
     for node, cores, _ in sizes:
         groups = -(-cores // _GROUP)
-        seats += [Seat(node, (cores + index) // groups, 0) for index in range(groups)]
-    if not seats:
+        slots += [WorkerSlot(node, (cores + index) // groups, 0) for index in range(groups)]
+    if not slots:
         raise UsageError("the Ray cluster has no CPUs to work with; start a node with `ray start --address`")
-    return seats
+    return slots
 
 
 def on_node(node: str) -> Any:
@@ -55,7 +57,7 @@ def on_node(node: str) -> Any:
     return NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def check_nodes(seats: Sequence[Seat], sources: Sources) -> None:
+def check_nodes(slots: Sequence[WorkerSlot], sources: Sources) -> None:
     import ray
 
     # A nested function travels as code, so it also runs where detpost is missing.
@@ -71,7 +73,7 @@ def check_nodes(seats: Sequence[Seat], sources: Sources) -> None:
         return socket.gethostname(), version, None
 
     files, remote = _sample(sources), ray.remote(look)
-    nodes = dict.fromkeys(seat.node for seat in seats)
+    nodes = dict.fromkeys(slot.node for slot in slots)
     looks = [remote.options(num_cpus=0, scheduling_strategy=on_node(node)).remote(files) for node in nodes]
     for host, version, unseen in ray.get(looks):
         if version != detpost.__version__:

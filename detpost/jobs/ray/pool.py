@@ -1,6 +1,5 @@
-"""A job's pictures on Ray's actor pool, with their results in order."""
+"""A job's images on Ray's actor pool, with their results in order."""
 
-import logging
 import pickle
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
@@ -10,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from detpost.core.record import Record
-from detpost.errors import DetpostError, DeviceError
+from detpost.errors import DetpostError, DeviceError, log
 from detpost.jobs.detect.stages import Batch, Done, Task
-from detpost.jobs.ray.nodes import Seat, on_node
-from detpost.jobs.ray.worker import Parcel, Status, Worker
-from detpost.runs.journal import Entry, stamp_of
-
-log = logging.getLogger("detpost")
+from detpost.jobs.ray.nodes import WorkerSlot, on_node
+from detpost.jobs.ray.worker import Payload, Status, Worker
+from detpost.runs.ledger import Entry, stamp_of
 
 _AHEAD = 2  # chunks for each worker, so that it never waits for the driver
 _CHUNK_SECONDS = 1.0  # of one thread's work
@@ -25,20 +22,20 @@ _PATIENCE_SECONDS = 30
 
 
 class Pool:
-    def __init__(self, parcel: Parcel, seats: Sequence[Seat], device: str, scratch: Path | None) -> None:
+    def __init__(self, payload: Payload, slots: Sequence[WorkerSlot], device: str, scratch: Path | None) -> None:
         import ray
 
-        self._shipped = [ray.put(parcel)]
+        self._shipped = [ray.put(payload)]
         remote: Any = ray.remote(Worker)
         self._actors = [
             remote.options(
-                num_cpus=seat.cores,
-                num_gpus=seat.cards,
-                scheduling_strategy=on_node(seat.node),
+                num_cpus=slot.cores,
+                num_gpus=slot.gpus,
+                scheduling_strategy=on_node(slot.node),
                 max_restarts=-1,
                 max_task_retries=1,
-            ).remote(device if seat.cards else "cpu", max(1, seat.cores), scratch)
-            for seat in seats
+            ).remote(device if slot.gpus else "cpu", max(1, slot.cores), scratch)
+            for slot in slots
         ]
         self._told: set[str] = set()
         self.statuses: dict[Any, Status] = {}
@@ -65,7 +62,7 @@ class Pool:
                     break
                 sent.popleft()
                 yield batch
-            # Ray's retry failed too. Only with nothing else in flight can a picture be blamed for that.
+            # Ray's retry failed too. Only with nothing else in flight can an image be blamed for that.
             batches = [None, *(self._take(actor, pool.get_next) for actor, _ in list(sent)[1:])]
             self._roll_call()
             for (_, chunk), batch in zip(sent, batches, strict=True):

@@ -28,12 +28,12 @@ _LONGEST_TEMP = 25  # Ray's sockets lie below it, and a socket's path holds abou
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        raise UsageError('--ray needs Ray, which is not installed; run: pip install ray (or ".[ray]" in the clone)')
+        raise UsageError('--ray needs Ray, which is not installed; run: pip install "ray==2.61.*" (or ".[ray]")')
 
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """Ray's processes that are started in here listen on loopback, and contact nothing else."""
+    """Make the Ray processes that are started in here listen on loopback, and contact nothing else."""
     # Despite its name this holds on Linux too. Without it, Ray finds its address by a socket towards 8.8.8.8.
     with patch.dict(os.environ, _QUIET | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "no_proxy": "*"}):
         for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "grpc_proxy"):
@@ -48,7 +48,7 @@ def loopback_only() -> Iterator[None]:
 
 @contextmanager
 def connected(address: str | None) -> Iterator[Path | None]:
-    """Without an address, start a local Ray, and yield a folder that is removed with it."""
+    """Join a cluster, or start a local Ray and yield a folder that is removed with it."""
     with ExitStack() as stack:
         scratch = None
         how: dict[str, Any] = {"address": address}
@@ -82,7 +82,7 @@ def connected(address: str | None) -> Iterator[Path | None]:
 
 
 def _reachable_host(address: str) -> str:
-    """Ray itself would try for minutes."""
+    """Return the address's host if it answers. Ray itself would try for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port

@@ -55,7 +55,7 @@ class GraphBuilder:
         return output
 
     def reshape(self, value: str, *shape: int) -> str:
-        """A 0 keeps the size that the axis has."""
+        """Reshape; a 0 keeps that axis's size."""
         return self.op("Reshape", value, self.integers(shape))
 
     def _constant(self, values: NDArray[Any]) -> str:
@@ -96,27 +96,27 @@ def _decoder(graph: GraphBuilder, memory: str, keys: str) -> str:
     first, *others = graph.layers("model.decoder.layers.")
     embeddings = graph.weight("model.query_position_embeddings.weight")
 
-    def read_picture(state: str, queries: str, layer: str) -> str:
+    def read_image(state: str, queries: str, layer: str) -> str:
         attended = _attend(graph, queries, keys, memory, f"{layer}.encoder_attn")
         state = _layer_norm(graph, graph.op("Add", attended, state), f"{layer}.encoder_attn_layer_norm")
         return _feed_forward(graph, state, layer)
 
-    # All before the first look at the picture is constant. It gains its batch axis there, by broadcasting.
+    # All before the first look at the image is constant. It gains its batch axis there, by broadcasting.
     start = _starting_state(graph, first)
     weight, bias = _query_projection(graph, f"{first}.encoder_attn")
     by_head = ((start + embeddings) @ weight.T + bias).reshape(1, len(embeddings), _HEADS, -1).transpose(0, 2, 1, 3)
-    state = read_picture(graph.floats(start), graph.floats(by_head), first)
+    state = read_image(graph.floats(start), graph.floats(by_head), first)
 
     positions = graph.floats(embeddings)
     for layer in others:
         state = _self_attention(graph, state, positions, layer)
         queries = _queries(graph, graph.op("Add", state, positions), f"{layer}.encoder_attn")
-        state = read_picture(state, queries, layer)
+        state = read_image(state, queries, layer)
     return _layer_norm(graph, state, "model.decoder.layernorm")
 
 
 def _starting_state(graph: GraphBuilder, layer: str) -> Array:
-    """The decoder starts from zeros, so its first self-attention yields only its biases, for every query alike."""
+    """Return the first self-attention's result: from zeros, only its biases remain."""
     state = _output_bias(graph, f"{layer}.self_attn")
     normed = (state - state.mean()) / np.sqrt(state.var() + _LAYER_NORM_EPSILON)
     norm = f"{layer}.self_attn_layer_norm"
@@ -144,7 +144,7 @@ def _query_projection(graph: GraphBuilder, attention: str) -> tuple[Array, Array
 
 
 def _attend(graph: GraphBuilder, queries: str, keys: str, values: str, attention: str) -> str:
-    """`queries` are projected and split into heads already. `keys` and `values` are plain sequences."""
+    """Add attention. `queries` are projected and split into heads; `keys` and `values` are not."""
     out_weight = graph.weight(f"{attention}.out_proj.weight")
     width = len(out_weight)
     # The keys' bias would add one number to a whole row of scores, which softmax ignores.
@@ -158,7 +158,7 @@ def _attend(graph: GraphBuilder, queries: str, keys: str, values: str, attention
 
 
 def _output_bias(graph: GraphBuilder, attention: str) -> Array:
-    """Shares of attention sum to one, so the values' bias passes through them and joins the output's."""
+    """Fold the values' bias into the output's, as attention weights sum to one."""
     passed = graph.weight(f"{attention}.out_proj.weight") @ graph.weight(f"{attention}.v_proj.bias")
     return passed + graph.weight(f"{attention}.out_proj.bias")
 

@@ -1,13 +1,12 @@
 """The default model: downloaded once, built into an ONNX graph and kept in the cache folder."""
 
 import errno
-import logging
 import os
 import shutil
 from pathlib import Path
 
 from detpost.core.files import cache_folder, sha256_of
-from detpost.errors import ModelError
+from detpost.errors import ModelError, log
 
 REPOSITORY = "facebook/detr-resnet-50"
 REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
@@ -18,8 +17,6 @@ GRAPH_VERSION = 1
 
 _OWN_MODEL = "pass a model of your own with -m MODEL.onnx"
 _DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
-
-log = logging.getLogger("detpost")
 
 
 def default_model_path() -> Path:

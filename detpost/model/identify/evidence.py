@@ -25,7 +25,7 @@ _MARKS = {
 
 @dataclass(frozen=True)
 class Sample:
-    """Outputs to judge by: from the probe picture, or as another runtime saved them."""
+    """Outputs to judge by: from the probe image, or as another runtime saved them."""
 
     arrays: Mapping[str, NDArray[Any]]
     size_wh: tuple[int, int] | None

@@ -11,13 +11,13 @@ from detpost.core.labels import names_from_metadata
 from detpost.core.signature import Signature
 from detpost.errors import FormatError, ModelError
 from detpost.model import catalog
-from detpost.model.card import Card, Fill, Input, Table, as_table, merged, parse_card
+from detpost.model.card import Card, Fill, Input, Table, as_table, merge_tables, parse_card
+from detpost.model.identify.choose import choose_boxes, refuse_other_tasks
 from detpost.model.identify.class_names import fitted_names, usual_names
 from detpost.model.identify.evidence import Clues, Sample, Verdict, fills_for
-from detpost.model.identify.tasks import choose_boxes, refuse_other_tasks
 from detpost.model.sources import Layer, known_layers
 
-# Runs the model on the fixed probe picture, prepared as told.
+# Runs the model on the fixed probe image, prepared as told.
 Probe: TypeAlias = Callable[[Input], Sample]
 
 _PROBE_SIZES = (640, 512, 320, 416, 800, 300)
@@ -43,29 +43,29 @@ class Identity(Struct, frozen=True):
 
 
 def identify(clues: Clues, layers: Sequence[Layer], probe: Probe) -> Identity:
-    """`layers` are the cards and flags, the most trusted last."""
+    """Work out a model's card. `layers` are the cards and flags, the most trusted last."""
     refuse_other_tasks(clues.metadata)
     notices: list[str] = []
     own = _metadata_layer(clues.metadata, notices)
-    given = merged(*(layer.table for layer in layers))
+    given = merge_tables(*(layer.table for layer in layers))
     clues = replace(
         clues, stated_classes=len(own.table.get("names", ())) or None, given_classes=len(given.get("names", ())) or None
     )
     layers = [*known_layers(clues.metadata.get("detpost.card", "")), own, *layers]
     if clues.signature is not None:
         layers += _graph_layers(clues.signature, layers)
-    stated = merged(*(layer.table for layer in layers))
+    stated = merge_tables(*(layer.table for layer in layers))
 
     sample, only_size = _run_probe(probe, stated, clues.signature)
     if only_size:
         layers.append(Layer({"input": {"size": only_size}}, "the graph failed at other sizes"))
-        stated = merged(stated, layers[-1].table)
+        stated = merge_tables(stated, layers[-1].table)
     verdict = choose_boxes(sample, clues, stated.get("layout"), stated.get("output", {}))
     reading = verdict.reading
     if reading.output.skip or clues.metadata.get("task") in ("segment", "pose"):
         notices.append("only the boxes are read, not the masks or key points")
 
-    table = merged(reading.family.table, stated, {"output": as_table(Card(output=reading.output))["output"]})
+    table = merge_tables(reading.family.table, stated, {"output": as_table(Card(output=reading.output))["output"]})
     table.pop("model", None)
     table["layout"] = reading.family.name
     table["input"] = _settled_input(reading.family.table.get("input", {}), stated.get("input", {}), clues.signature)
@@ -94,11 +94,11 @@ def _metadata_layer(metadata: Mapping[str, str], notices: list[str]) -> Layer:
 
 
 def _graph_layers(signature: Signature, layers: Sequence[Layer]) -> list[Layer]:
-    """A fixed size overrules what config files say, and must not be contradicted by a flag."""
+    """Return the graph's fixed size, which overrules configs; a flag may not contradict it."""
     image = signature.image
     if image.width is None and image.height is None:
         return []
-    asked = parse_card(merged(*(layer.table for layer in layers)), "the card").input.size_wh
+    asked = parse_card(merge_tables(*(layer.table for layer in layers)), "the card").input.size_wh
     size = image.width or asked[0], image.height or asked[1]
     if layers[-1].origin == "the options" and "size" in layers[-1].table.get("input", {}) and asked != size:
         raise ModelError(
@@ -127,7 +127,7 @@ def _known_fills() -> dict[str, Fill]:
 def _run_probe(probe: Probe, stated: Table, signature: Signature | None) -> tuple[Sample, int | None]:
     """Return the outputs, and the size at which the graph ran if it refused the first."""
     family = catalog.family(stated["layout"]).table if "layout" in stated else {}
-    spec = merged(family, stated).get("input", {})
+    spec = merge_tables(family, stated).get("input", {})
     spec |= {"resize": "stretch", "extra": _extra_inputs(signature, _known_fills() | spec.get("extra", {}))}
     sizes = [spec["size"]] if "size" in stated.get("input", {}) else [spec.get("size", 640), *_PROBE_SIZES]
     failure = None

@@ -54,7 +54,7 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
 
 
 def _bins_stand_out(boxes: Floats, scores: Floats, output: Output) -> bool:
-    """Every edge has a likely bin, and no class is likely in most cells."""
+    """Tell whether every edge has a likely bin, and no class is likely in most cells."""
     if boxes.min() >= 0 and boxes.max() <= 1:
         return False
     edges = np.median(boxes.reshape(len(boxes), 4, -1).max(axis=2), axis=0)
@@ -134,7 +134,7 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
 
 
 def _ends_in_an_angle(scores: Floats) -> bool:
-    """Class scores are near 0 in most rows, and an angle is not."""
+    """Tell an angle from class scores, which are near 0 in most rows."""
     last, others = scores[:, -1], scores[:, :-1]
     if not others.size or not _within_one(others) or np.abs(last).max() > 3.2:
         return False

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
-from detpost.model.card import Output, Table, Tensor, merged, parse_card
+from detpost.model.card import Output, Table, Tensor, merge_tables, parse_card
 from detpost.model.catalog import Family
 from detpost.model.layouts import column_widths
 from detpost.model.priors import cells, priors_per_cell, row_count, strides_giving
@@ -35,7 +35,7 @@ class Reading:
     @property
     def named_as_usual(self) -> bool:
         named = list(zip(self.family.match.outputs, self.output.tensors, strict=False))
-        return bool(named) and all(re.fullmatch(usual, name, re.I) for usual, one in named for name in one.names)
+        return bool(named) and all(re.fullmatch(usual, name, re.I) for usual, tensor in named for name in tensor.names)
 
     @property
     def spelled_as_usual(self) -> bool:
@@ -67,7 +67,7 @@ def readings(
     picks = sorted(product(*(range(len(values)) for values in choices.values())), key=lambda p: sum(map(bool, p)))
     for pick in picks:
         chosen = {key: values[index] for (key, values), index in zip(choices.items(), pick, strict=True) if index}
-        output = parse_card(merged({"output": usual}, {"output": chosen}, {"output": given}), family.name).output
+        output = parse_card(merge_tables({"output": usual}, {"output": chosen}, {"output": given}), family.name).output
         options = [list(_fits(output, tensor, shapes, size_wh, batch)) for tensor in output.tensors]
         for fits in islice(filter(_agree, product(*options)), _MOST_BINDINGS) if options else ():
             if reading := _reading(family, output, fits, len(chosen), size_wh):
@@ -152,7 +152,7 @@ def _level_fits(found: list[_Fit], tensor: Tensor) -> Iterator[_Fit]:
 
 
 def _spellings(tensor: Tensor) -> list[str]:
-    """Exporters drop the batch axis, drop an axis of one column, or keep a needless one."""
+    """List a tensor's possible axes: exporters drop and add axes of size one."""
     axes = tensor.axes
     if tensor.names:
         return [axes]

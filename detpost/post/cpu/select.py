@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.candidates import Candidates, Kept, Selection
-from detpost.core.detections import Floats, Ints
+from detpost.core.detections import Floats, Ints, Mask
 from detpost.ops.cpu_nms import suppress
 from detpost.post.cpu import few
 from detpost.post.cpu.decode import decode
@@ -86,7 +86,7 @@ def _survivors(boxes: Floats, owners: Ints, class_ids: Ints, selection: Selectio
     return np.flatnonzero(np.isin(owners, owners[firsts[suppress(boxes[firsts], selection.iou, None, most)]]))
 
 
-def _all(mask: NDArray[np.bool_]) -> bool:
+def _all(mask: Mask) -> bool:
     return bool(np.count_nonzero(mask) == mask.size)  # a third of the time of `all` on a small array
 
 

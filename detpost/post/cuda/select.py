@@ -1,6 +1,5 @@
 """The CUDA post-processor: two launches, one pinned copy and one wait for each batch."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
@@ -10,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.candidates import Array, Candidates, Kept, Selection
+from detpost.errors import log
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import view_of
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.cuda import structs
 from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, NARROW_PROGRAMS, PROGRAMS, SUPPRESS_THREADS, VIEWS
-
-log = logging.getLogger("detpost")
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class _Plan:
 
 
 class CudaSelector:
-    """Keeps the contract of `core.candidates` on a card. It owns its buffers, so it serves one call at a time."""
+    """Keeps the contract of `core.candidates` on a GPU. It owns its buffers, so it serves one call at a time."""
 
     def __init__(self, gpu: Gpu, on_shortage: Callable[[int, int], None] | None = None) -> None:
         """`on_shortage` gets the bytes needed and available, the first time that the CPU has to stand in."""
@@ -66,7 +64,7 @@ class CudaSelector:
         return [_unpack(result, plan.labels, selection.top_k) for result in plan.host_results]
 
     def _select_on_host(self, candidates: Candidates, selection: Selection) -> list[Kept]:
-        """Needs no workspace, and the contract makes its result the same."""
+        """Select on the CPU, which needs no workspace and gives the same result."""
         arrays = {name: self._gpu.fetch(array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
         if "owners" in arrays:
             arrays["owners"] = np.broadcast_to(arrays["owners"], arrays["scores"].shape[:2])

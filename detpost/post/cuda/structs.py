@@ -96,7 +96,7 @@ def workspace_bytes(batch: int, sizes: dict[str, int], index_size: int) -> dict[
 
 
 def _check(candidates: Candidates) -> None:
-    """Refuse what would make a kernel read outside an array, since a card would not."""
+    """Refuse what would make a kernel read outside an array, since a GPU would not."""
     scores = candidates.scores
     batch, rows, classes = scores.shape
     if rows * classes > _MAX_SCORES or batch > _MAX_BATCH:

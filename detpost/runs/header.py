@@ -1,0 +1,170 @@
+"""run.json: how a run was made, and how two runs were made differently."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from detpost.core.documents import Finite, json_errors
+from detpost.core.record import Thresholds
+from detpost.core.text import read_text
+from detpost.errors import FormatError
+
+FORMAT = 1
+_MAX_BYTES = 32 * 2**20
+# A key that holds its default is not written. With this default, None is written as null.
+_NULL: Any = msgspec.field(default_factory=type(None))
+# The longest start of a key decides its topic.
+_TOPICS = {
+    "model": "model",
+    "card.input": "preprocessing",
+    "card.layout": "decoding",
+    "card.output": "decoding",
+    "card": "card",
+    "settings": "thresholds",
+    "settings.half": "precision",
+    "settings.tf32": "precision",
+    "drawing": "drawing",
+    "devices": "devices",
+    "versions": "versions",
+}
+
+
+class _Section(Struct, frozen=True, omit_defaults=True):
+    """Any key may be missing, and unknown ones are passed over."""
+
+
+class ModelInfo(_Section, frozen=True):
+    name: str | None = None
+    sha256: str | None = _NULL
+    external: dict[str, str] | None = None  # the SHA-256 of each file of weights beside it
+
+
+class CardInfo(_Section, frozen=True):
+    format: int | None = None
+    layout: str | None = None
+    conf: float | None = None
+    names: list[str] | None = None
+    input: dict[str, Any] = {}
+    output: dict[str, Any] = {}
+
+
+class SettingsInfo(_Section, frozen=True):
+    conf: Finite | None = None
+    floor: Finite | None = None
+    iou: Finite | None = None
+    max_det: int | None = None
+    top_k: int | None = None
+    classes: list[int] | None = _NULL
+    agnostic_nms: bool | None = None
+    multi_label: bool | None = None
+    half: bool | None = None
+    tf32: bool | None = None
+    tile: list[int] | None = None
+    tile_overlap: float | None = None
+    bands: str | None = None  # their SHA-256
+    every: Annotated[int, Meta(ge=1, le=2**63 - 1)] = 1
+
+
+class BakedInfo(Struct, frozen=True):
+    nms: bool = False
+    conf: Finite | None = None
+    iou: Finite | None = None
+
+
+class DevicesInfo(_Section, frozen=True):
+    device: str | None = _NULL  # None for `post`, which runs no model
+    post_device: str | None = None
+    providers: list[str] | None = None
+    gpu: str | None = _NULL
+    batch: int | None = None
+    memory_limit: int | UnsetType | None = UNSET
+    steps: Sequence[dict[str, Any]] = ()  # the fallbacks
+    ray_workers: "Sequence[DevicesInfo]" = ()
+
+
+class DrawingInfo(_Section, frozen=True):
+    images: bool | None = None
+    line_width: int | UnsetType | None = UNSET
+    font_size: int | UnsetType | None = UNSET
+    font: str | UnsetType | None = UNSET
+    captions: bool | None = None
+    scores: bool | None = None
+
+
+class SourcesInfo(_Section, frozen=True):
+    root: str | None = None  # the folder that keys are relative to
+    count: int | None = None
+    from_run: str | None = None  # that folder, seen from the run's
+
+
+class RunHeader(_Section, frozen=True):
+    format: int | None = None
+    finished: bool = True
+    model: ModelInfo = ModelInfo()
+    card: CardInfo = CardInfo()
+    settings: SettingsInfo = SettingsInfo()
+    baked: BakedInfo = BakedInfo()
+    devices: DevicesInfo = DevicesInfo()
+    versions: dict[str, str] = {}
+    drawing: DrawingInfo = DrawingInfo()
+    sources: SourcesInfo = SourcesInfo()
+    earlier_devices: Sequence[DevicesInfo] = ()
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(self.settings.conf, self.settings.floor)
+
+    @property
+    def needs_nms(self) -> bool:
+        return self.card.output.get("nms") is not False
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+
+def parse_header(stored: Mapping[str, Any]) -> RunHeader:
+    return msgspec.convert({key: value for key, value in stored.items() if value is not None}, RunHeader)
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Return run.json as it is stored, once it is known to parse."""
+    with json_errors(path, "the header of a run"):
+        stored = json.loads(read_text(path, _MAX_BYTES))
+        if not isinstance(stored, dict) or not isinstance(version := stored.get("format"), int):
+            raise FormatError(f'{path} is not the header of a run: it has no "format"')
+        if version != FORMAT:
+            raise FormatError(f"{path} has format {version}, and this detpost reads {FORMAT}; upgrade detpost")
+        parse_header(stored)
+    return stored
+
+
+class Difference(NamedTuple):
+    topic: str
+    key: str  # dotted
+    a: Any
+    b: Any
+    missing_in: str  # "a", "b" or ""
+
+
+def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
+    """Compare two headers topic by topic. They are taken as stored, so that a later release's keys count too."""
+    ours, theirs = dict(_flattened(a)), dict(_flattened(b))
+    found = []
+    for key in ours | theirs:
+        starts = [start for start in _TOPICS if f"{key}.".startswith(f"{start}.")]
+        if starts and ours.get(key) != theirs.get(key):
+            missing_in = "a" * (key not in ours) + "b" * (key not in theirs)
+            found.append(Difference(_TOPICS[max(starts, key=len)], key, ours.get(key), theirs.get(key), missing_in))
+    return sorted(found, key=lambda difference: [*_TOPICS.values()].index(difference.topic))
+
+
+def _flattened(table: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict) and (above + name in _TOPICS or name == "external"):
+            yield from _flattened(value, f"{above}{name}.")
+        else:
+            yield above + name, value
