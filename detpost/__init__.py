@@ -4,13 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from detpost.core.detections import Detections as Detections
-    from detpost.core.record import Record as Record
-    from detpost.detector.api import Detector as Detector
-    from detpost.detector.postprocess import postprocess as postprocess
-    from detpost.errors import DetpostError as DetpostError
-    from detpost.runs.run import Run as Run
-    from detpost.runs.run import read_run as read_run
+    from detpost import ops as ops
+    from detpost.core.detections import Detections
+    from detpost.core.record import Record
+    from detpost.detector.api import Detector
+    from detpost.detector.postprocess import postprocess
+    from detpost.errors import DetpostError
+    from detpost.jobs.compare import Diff, compare
+    from detpost.jobs.detect.start import detect
+    from detpost.jobs.draw import draw
+    from detpost.jobs.evaluate import Scores, evaluate
+    from detpost.jobs.export.job import export
+    from detpost.runs.header import RunHeader
+    from detpost.runs.run import Run, read_run
 
 __version__ = "0.1.0"
 
@@ -19,12 +25,36 @@ _HOMES = {
     "Detections": "detpost.core.detections",
     "Detector": "detpost.detector.api",
     "DetpostError": "detpost.errors",
+    "Diff": "detpost.jobs.compare",
     "Record": "detpost.core.record",
     "Run": "detpost.runs.run",
-    "read_run": "detpost.runs.run",
+    "RunHeader": "detpost.runs.header",
+    "Scores": "detpost.jobs.evaluate",
+    "compare": "detpost.jobs.compare",
+    "detect": "detpost.jobs.detect.start",
+    "draw": "detpost.jobs.draw",
+    "evaluate": "detpost.jobs.evaluate",
+    "export": "detpost.jobs.export.job",
     "postprocess": "detpost.detector.postprocess",
+    "read_run": "detpost.runs.run",
 }
-__all__ = ["Detections", "Detector", "DetpostError", "Record", "Run", "postprocess", "read_run"]
+__all__ = [
+    "Detections",
+    "Detector",
+    "DetpostError",
+    "Diff",
+    "Record",
+    "Run",
+    "RunHeader",
+    "Scores",
+    "compare",
+    "detect",
+    "draw",
+    "evaluate",
+    "export",
+    "postprocess",
+    "read_run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Errors and notices for the user. Each message names the thing, what was found and the next step."""
 
 import logging
+import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -27,6 +28,10 @@ class FormatError(DetpostError):
     """A file of detections, labels or names is malformed."""
 
 
+class FileError(DetpostError, OSError):
+    """The system refused to read or write a file."""
+
+
 class DeviceError(DetpostError):
     """The device that was asked for cannot do the work."""
 
@@ -43,3 +48,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return " (did you mean 'x'?)" if a choice resembles the word, else nothing."""
     close = get_close_matches(word, list(choices), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def describe_os_error(error: OSError) -> str:
+    reason = error.strerror or str(error)
+    return f"{os.fsdecode(error.filename)}: {reason}" if error.filename else reason

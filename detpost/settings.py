@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypedDict
 
-from detpost.errors import UsageError, suggestion
+from detpost.errors import UsageError
 
 DEFAULT_MODEL = "detr-resnet-50"
 DEFAULT_CONF = 0.25
@@ -21,6 +22,7 @@ MAX_TOP_K = 2_000
 MAX_BATCH = 1_024
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Classes: TypeAlias = str | int | Sequence[str | int] | None  # names or ids; a string may list several with commas
 Size: TypeAlias = int | str | tuple[int, int]
 
 
@@ -53,6 +55,39 @@ def _parse_device(value: object, flag: str) -> Device:
     raise UsageError(f"{flag} must be auto, cpu, cuda, cuda:N or N, not {value!r}")
 
 
+class DetectorOptions(TypedDict, total=False):
+    """`Settings` as keywords: the options of `detpost detect`, with underscores."""
+
+    conf: float | None
+    floor: float | None
+    iou: float | None
+    max_det: int
+    top_k: int
+    classes: Classes
+    agnostic_nms: bool
+    multi_label: bool
+    card: PathLike | None
+    layout: str | None
+    names: PathLike | Sequence[str] | None
+    imgsz: Size | None
+    resize: str | None
+    interpolation: str | None
+    pad: int | None
+    color: str | None
+    divide: float | None
+    mean: Sequence[float] | None
+    std: Sequence[float] | None
+    tile: Size | bool | None
+    tile_overlap: float
+    device: str | int
+    post_device: str | int | None
+    batch: int | None
+    workers: int | None
+    memory_limit: int | str | None
+    half: bool
+    tf32: bool
+
+
 @dataclass(frozen=True)
 class Settings:
     """None leaves the choice to the model's card or to detpost."""
@@ -62,7 +97,7 @@ class Settings:
     iou: float | None = None
     max_det: int = 300
     top_k: int = 5
-    classes: str | int | Sequence[str | int] | None = None
+    classes: Classes = None
     agnostic_nms: bool = False
     multi_label: bool = False
 
@@ -90,22 +125,15 @@ class Settings:
     tf32: bool = True
 
     @classmethod
-    def from_options(cls, options: dict[str, Any]) -> "Settings":
-        known = [field.name for field in fields(cls)]
-        for name in options:
-            if name not in known:
-                raise UsageError(
-                    f"unknown option {name!r}{suggestion(name, known) or '; the options are ' + ', '.join(known)}"
-                )
-        return cls(**{name: value for name, value in options.items() if value is not None})
+    def from_options(cls, options: Mapping[str, Any]) -> "Settings":
+        """Take the settings among a function's keywords. None stands for the default."""
+        return cls(**{name: options[name] for name in cls.__annotations__ if options.get(name) is not None})
 
     def __post_init__(self) -> None:
         for name in ("conf", "floor", "iou"):
             check_fraction(name, getattr(self, name))
         for name, most in (("max_det", MAX_DET), ("top_k", MAX_TOP_K), ("batch", MAX_BATCH), ("workers", MAX_BATCH)):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and 1 <= int(value) <= most):
-                raise UsageError(f"{_flag(name)} must be a whole number from 1 to {most:,}, not {value!r}")
+            check_count(name, getattr(self, name), most)
         if self.imgsz is not None:
             parse_size(self.imgsz)
         if self.memory_limit is not None:
@@ -163,6 +191,15 @@ def check_fraction(name: str, value: object) -> None:
     percent = isinstance(value, Real) and 1 < float(value) <= 100
     hint = f" (for {value:g}%, write {float(value) / 100:g})" if isinstance(value, Real) and percent else ""
     raise UsageError(f"{_flag(name)} must be a number from 0 to 1, not {value!r}{hint}")
+
+
+def check_count(name: str, value: object, most: int | None = None) -> None:
+    if value is not None and not (isinstance(value, Integral) and 1 <= int(value) <= (most or int(value))):
+        raise UsageError(f"{_flag(name)} must be a whole number from 1{f' to {most:,}' if most else ''}, not {value!r}")
+
+
+def optional_path(value: PathLike | None) -> Path | None:
+    return None if value is None else Path(value)
 
 
 def usable_cores() -> int:

@@ -80,6 +80,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@each_page
+def test_the_source_files_that_are_named_exist(page):
+    tops = ROOT, ROOT / "detpost"
+    names = re.findall(r"`((?:\w+/)+\w+\.(?:py|cuh?|h))`", page.read_text(encoding="utf-8"))
+    assert [name for name in names if "NAME" not in name and not any((top / name).exists() for top in tops)] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -18,7 +18,7 @@ from tests import graphs
 def bench(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
     module = importlib.import_module("gpu")
-    for name, value in {"BATCHES": (1, 2), "WARM_UP_ROUNDS": 0, "END_TO_END_PICTURES": 3}.items():
+    for name, value in {"BATCHES": (1, 2), "WARM_UP_ROUNDS": 0, "END_TO_END_IMAGES": 3}.items():
         monkeypatch.setattr(module, name, value)
     return module
 

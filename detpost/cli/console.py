@@ -4,13 +4,12 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import click
 
-from detpost.errors import UsageError, log
+from detpost.errors import log
 
 
 class _Notices(logging.Handler):
@@ -68,27 +67,6 @@ def result(text: str) -> bool:
 
 def wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def save(path: Path, text: str, inputs: Iterable[Path]) -> None:
-    """Write a file that the user asked for, unless that would replace what was read."""
-    from detpost.core.files import write_atomically
-    from detpost.runs.run import HEADER, RECORDS, REPORT
-
-    read = (file for source in inputs for file in (source, source / HEADER, source / RECORDS, source / REPORT))
-    if path.exists() and any(file.exists() and path.samefile(file) for file in read):
-        raise UsageError(f"{path} is one of the inputs; choose another name")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        content = text.encode(errors="backslashreplace")
-        # A device or a pipe, such as /dev/stdout, must be written to and not replaced.
-        if path.exists() and (path.is_symlink() or not path.is_file()):
-            path.write_bytes(content)
-        else:
-            write_atomically(path, content)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
-    note(f"saved {path}")
 
 
 def silence_stdout() -> None:

@@ -8,8 +8,6 @@ import click
 
 from detpost.cli import console, options
 from detpost.cli.options import PATH, option
-from detpost.errors import UsageError
-from detpost.settings import check_fraction
 
 
 @click.command("eval", cls=options.GroupedCommand, short_help="Score a run against ground truth.")
@@ -24,7 +22,7 @@ from detpost.settings import check_fraction
 @option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)
 @option("Output", "--save-bands", "FILE", "Store the error bands, for `detect --bands`.", type=PATH)
 @options.debug
-def evaluate(run: Path, truth: Path, as_json: bool, html: Path | None, save_bands: Path | None, **more: Any) -> int:
+def evaluate(run: Path, as_json: bool, **keywords: Any) -> int:
     """Give COCO's figures, precision and recall, the best thresholds, confusions and error bands.
 
     RUN is anything that `diff` reads. For a mAP that compares with published ones, make it with --conf 0.001.
@@ -34,38 +32,11 @@ def evaluate(run: Path, truth: Path, as_json: bool, html: Path | None, save_band
       detpost eval runs/1 --truth instances.json
       detpost eval runs/1 --truth data.yaml --html eval.html --min-ap 0.35
     """
-    from detpost.evaluation import bands, text
-    from detpost.evaluation import evaluate as evaluation
-    from detpost.formats.load import load_results, load_truth
+    from detpost.jobs import evaluate as job
 
-    for name in ("conf", "min_ap"):
-        check_fraction(name, more[name])
-    images = more["images"]
-    labels = load_truth(truth, images=images, names=more["truth_names"])
-    results = load_results(run, images=images, names=more["names"])
-    scored = evaluation.evaluate(results, labels, more["conf"], more["ignore_difficult"])
-    study = bands.study(scored)
-    for warning in scored.joined.warnings:
-        console.note(f"warning: {warning}")
-    if html is not None:
-        from detpost.evaluation.page import page
-
-        console.save(
-            html, page(scored, images if images and images.is_dir() else None, study.lines()), inputs=(run, truth)
-        )
-    if save_bands is not None:
-        if study.fit is None:
-            raise UsageError(f"there are no bands to save: {study.reason}")
-        console.save(save_bands, study.fit.to_json(), inputs=(run, truth))
-
-    ap, least = scored.coco.figures["AP"], more["min_ap"]
-    passed = least is None or (ap is not None and ap >= least)
-    if as_json:
-        figures = evaluation.as_json(scored) | {"bands": study.as_json(), "passed": passed}
-        # JSON has no infinity, which is the q-risk of boxes without any error.
-        console.result(json.dumps(json.loads(json.dumps(figures), parse_constant=lambda _: None)) + "\n")
-    else:
-        console.result("".join(line + "\n" for line in text.text_lines(scored, study.lines())))
-    if not passed:
-        console.note(f"MISSED: --min-ap {least:g}: AP is {ap if ap is None else round(ap, 4)}")
-    return int(not passed or bool(scored.joined.unjoined["images_failed"]))
+    scores = job.evaluate(run, **keywords)
+    console.result(f"{json.dumps(scores.to_dict()) if as_json else scores}\n")
+    if not scores.passed:
+        ap = scores.coco["AP"]
+        console.note(f"MISSED: --min-ap {keywords['min_ap']:g}: AP is {ap if ap is None else round(ap, 4)}")
+    return int(not scores.passed or bool(scores.failed_images))

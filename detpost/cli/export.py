@@ -30,11 +30,7 @@ def export(run: Path, **choices: Any) -> int:
       detpost export runs/1 --to yolo -o dataset --conf 0.5
       detpost export runs/1 --to coco -o results.json --truth instances_val2017.json
     """
-    from detpost.core.text import counted
-    from detpost.jobs.export import job as exporting
-    from detpost.runs.run import read_run
+    from detpost.jobs.export import job
 
-    job = exporting.Export(**choices)
-    done = exporting.export(read_run(run), job)
-    console.note(f"exported {counted(done.boxes, 'box', 'boxes')} of {counted(done.images, 'image')} to {job.out}")
+    console.note(str(done := job.export(run, **choices)))
     return int(done.failed > 0)

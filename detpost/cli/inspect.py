@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from detpost.cli import console, options
+from detpost.cli import console, options, progress
 from detpost.errors import ModelError
 
 
@@ -52,14 +52,17 @@ def inspect(
             raise click.UsageError("--try needs a model, given first: detpost inspect MODEL --try IMAGE...")
         _without_model(as_card, as_json, settings)
     elif images:
-        _try(model, images, like, as_json, settings)
+        from detpost.jobs.inspect import job
+
+        data = job.try_preprocessing(model, images, like, progress.with_bar, **settings)
+        console.result(_json(data) if as_json else job.ranking_text(data))
     else:
         _describe(model, as_card, as_json, settings)
     return 0
 
 
 def _without_model(as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
-    from detpost.jobs.inspect import job as inspection
+    from detpost.jobs.inspect import job
     from detpost.jobs.inspect.card_text import family_card
 
     given = [key for key, value in settings.items() if value is not None and key != "device"]
@@ -68,13 +71,13 @@ def _without_model(as_card: bool, as_json: bool, settings: dict[str, Any]) -> No
     elif as_card or given:
         raise click.UsageError("give a MODEL; without one there is only the list, or `--layout NAME --card`")
     else:
-        data = inspection.catalogue()
-        console.result(_json(data) if as_json else inspection.catalogue_text(data))
+        data = job.catalogue()
+        console.result(_json(data) if as_json else job.catalogue_text(data))
 
 
 def _describe(model: str, as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
     from detpost.detector.api import Detector
-    from detpost.jobs.inspect import job as inspection
+    from detpost.jobs.inspect import job
     from detpost.jobs.inspect.card_text import model_card
     from detpost.model.sources import find_model
 
@@ -82,36 +85,15 @@ def _describe(model: str, as_card: bool, as_json: bool, settings: dict[str, Any]
     try:
         detector = Detector(model, post_device="cpu", **settings)
     except ModelError as error:
-        if not as_card and (data := inspection.describe_refused(source)):
-            console.result(_json(data | {"error": str(error)}) if as_json else inspection.signature_text(data))
+        if not as_card and (data := job.describe_refused(source)):
+            console.result(_json(data | {"error": str(error)}) if as_json else job.signature_text(data))
         raise
     with detector:
         if as_card:
             console.result(model_card(detector.source, detector.identity, settings["conf"]))
         else:
-            data = inspection.describe(detector)
-            console.result(_json(data) if as_json else inspection.description_text(data))
-
-
-def _try(model: str, images: tuple[str, ...], like: Path | None, as_json: bool, settings: dict[str, Any]) -> None:
-    from tqdm import tqdm
-
-    from detpost.detector.api import Detector
-    from detpost.jobs.inspect import job as inspection
-    from detpost.jobs.inspect import trials
-    from detpost.runs.run import read_run
-    from detpost.runs.sources import collect
-
-    paths, references = [path for _, path in collect(images).items()], None
-    if like is not None:
-        run = read_run(like)
-        references = trials.references_for(paths, run.records, like)
-        if settings["conf"] is None:
-            settings["conf"] = run.info.settings.conf
-    with Detector(model, post_device="cpu", **settings) as detector:
-        ranked = trials.rank(detector, tqdm(paths, unit="image", leave=False, disable=None), references)
-    data = inspection.ranking(ranked, len(paths), references is not None)
-    console.result(_json(data) if as_json else inspection.ranking_text(data))
+            data = job.describe(detector)
+            console.result(_json(data) if as_json else job.description_text(data))
 
 
 def _json(data: dict[str, Any]) -> str:

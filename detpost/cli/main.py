@@ -21,7 +21,7 @@ from detpost.cli.eval import evaluate
 from detpost.cli.export import export
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
-from detpost.errors import DetpostError
+from detpost.errors import DetpostError, describe_os_error
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -120,7 +120,7 @@ def _explained(error: Exception) -> str:
     if isinstance(error, DetpostError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error.strerror
+        return describe_os_error(error)
     if isinstance(error, MemoryError):
         return "this machine ran out of memory"
     return f"unexpected {type(error).__name__}: {error}\nthis is a fault of detpost; --debug shows where"

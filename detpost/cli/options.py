@@ -192,13 +192,3 @@ foreign_formats = together(
     option("Other formats", "--images", "PATH", "The images, where a format lacks their sizes or names.", type=PATH),
     option("Other formats", "--names", "FILE", "Class names, for a side that has only ids; or coco80, coco91."),
 )
-
-
-def take_style(options: dict[str, Any]) -> Any:
-    """Remove the drawing options from a command's keywords, and return them as a checked Style."""
-    from detpost.drawing.draw import Style, check_style
-
-    taken = (options.pop(name) for name in ("line_width", "font_size", "font"))
-    chosen = Style(*taken, captions=not options.pop("no_captions"), scores=not options.pop("no_scores"))  # type: ignore[misc]
-    check_style(chosen)
-    return chosen

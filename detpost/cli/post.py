@@ -1,17 +1,10 @@
 """detpost post"""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from detpost.cli import options, progress
-from detpost.errors import UsageError
-from detpost.settings import Settings, parse_size
-
-if TYPE_CHECKING:
-    from detpost.core.record import Record
 
 
 @click.command(cls=options.GroupedCommand, short_help="Post-process outputs that another runtime saved.")
@@ -26,17 +19,7 @@ if TYPE_CHECKING:
 @options.style
 @options.post_device
 @options.debug
-def post(
-    tensors: tuple[str, ...],
-    images: tuple[str, ...],
-    size: str | None,
-    model: str | None,
-    out: Path | None,
-    no_images: bool,
-    overwrite: bool,
-    as_json: bool,
-    **settings: Any,
-) -> int:
+def post(tensors: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     """Turn raw outputs in .npy or .npz files into the report and run folder that `detect` gives.
 
     \b
@@ -45,22 +28,7 @@ def post(
       detpost post out.npy --layout yolov8 --size 1280x720
     """
     from detpost.jobs.post import job
-    from detpost.jobs.post.replay import Replay
 
-    if bool(images) == (size is not None):
-        raise UsageError("pass either the pictures with --images PATH... or their size with --size WxH")
-    style = options.take_style(settings)
-    work = job.plan_work(tensors, images, None if size is None else parse_size(size, "--size", 1_000_000))
-    replay = Replay(model, Settings.from_options(settings))
-    failed = len(work.unjoined)
-    # Records are small, and a batch's order need not be that of the keys.
-    records = sorted(progress.with_bar(job.decode(work, replay), work.expected), key=lambda record: record.image)
-
-    def written() -> Iterator["Record"]:
-        nonlocal failed
-        for record in job.write(records, work, replay, out, None if no_images else style, overwrite):
-            failed += record.error is not None
-            yield record
-
-    progress.show(written(), len(records), as_json, stop_unread=False)
-    return int(failed > 0)
+    printer = progress.Printer(as_json)
+    unjoined = job.post(tensors, decoding=progress.with_bar, writing=printer, **keywords)
+    return int(bool(unjoined or printer.failed))

@@ -2,51 +2,51 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from detpost.cli import console
 
 if TYPE_CHECKING:
     from detpost.core.record import Record
-    from detpost.runs.sources import Sources
 
 _MOST_LISTED = 20
 
 
-def total_of(sources: "Sources", every: int) -> int | None:
-    """Count images and frames, if a bar can be shown at all."""
-    from detpost.jobs.detect.video import expected_records
-
-    return expected_records(sources, every) if sys.stderr.isatty() else None
-
-
-def with_bar(records: Iterable["Record"], total: int | None) -> Iterator["Record"]:
-    """Pass records on, with a progress bar if stderr is a terminal."""
+def with_bar(items: Iterable[Any], /, *, total: int | None) -> Iterator[Any]:
+    """Pass records or paths on, with a progress bar if stderr is a terminal."""
     if not sys.stderr.isatty():
-        yield from records
+        yield from items
         return
     from tqdm import tqdm
 
     with tqdm(total=total, unit=" images", leave=False, dynamic_ncols=True, smoothing=0.05) as bar:
-        for record in records:
-            yield record
-            bar.unit = " images" if record.frame is None else " frames"
+        for item in items:
+            yield item
+            bar.unit = " images" if getattr(item, "frame", None) is None else " frames"
             bar.update()
 
 
-def show(records: Iterable["Record"], total: int | None, as_json: bool, stop_unread: bool) -> bool:
-    """Print the report or the records. Return False if `stop_unread` ended the work because the reader left."""
-    from detpost.runs.records import record_line
-    from detpost.runs.report import report_block
+@dataclass
+class Printer:
+    """Prints the report or the records as they come, and counts the failed ones."""
 
-    many = total is None or total > _MOST_LISTED
-    on_screen = sys.stdout.isatty()
-    listing = as_json or not (many and on_screen and sys.stderr.isatty())
-    if not (listing and on_screen) and total != 1:
-        records = with_bar(records, total)
-    for record in records:
-        if listing and not console.result(record_line(record) + "\n" if as_json else report_block(record)):
-            if stop_unread:
-                return False
-            listing = False
-    return True
+    as_json: bool
+    stop_unread: bool = False  # end the job when nobody reads stdout any more
+    failed: int = 0
+
+    def __call__(self, records: Iterable["Record"], /, *, total: int | None) -> Iterator["Record"]:
+        from detpost.runs.records import record_line
+        from detpost.runs.report import report_block
+
+        many = total is None or total > _MOST_LISTED
+        on_screen = sys.stdout.isatty()
+        listing = self.as_json or not (many and on_screen and sys.stderr.isatty())
+        if not (listing and on_screen) and total != 1:
+            records = with_bar(records, total=total)
+        for record in records:
+            self.failed += record.error is not None
+            listing = listing and console.result(record_line(record) + "\n" if self.as_json else report_block(record))
+            if self.stop_unread and not listing and not on_screen:
+                raise BrokenPipeError
+            yield record

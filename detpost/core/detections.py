@@ -8,12 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.text import counted, html_table
+
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
 Pixels: TypeAlias = NDArray[np.uint8]  # (height, width, 3) BGR
 
 BOX_DECIMALS = 2
+EDGES = ("left", "top", "right", "bottom")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +98,11 @@ class Detections:
     def with_boxes(self, boxes: Floats) -> "Detections":
         """Return a copy with other boxes, and without the old edges' bands."""
         return replace(self, boxes=boxes, bands=None)
+
+    def _repr_html_(self) -> str:
+        rows = zip(self.labels, self.scores.tolist(), self.boxes.tolist(), strict=True)
+        cells = [(label, f"{score:.3f}", *(f"{edge:.1f}" for edge in box)) for label, score, box in rows]
+        return html_table([counted(len(self), "box", "boxes")], [("label", "score", *EDGES), *cells])
 
     def in_report_order(self) -> "Detections":
         if len(self.boxes) < 2:

@@ -1,5 +1,6 @@
 """Users' text in files and in line-based output."""
 
+import html
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,17 @@ def aligned_table(rows: Sequence[Sequence[str]], justify: Callable[[str, int], s
     """Lay out rows with the first column to the left and the others, by default, to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(justify, row[1:], widths[1:])]) for row in rows]
+
+
+def html_table(lines: Sequence[str], rows: Sequence[Sequence[object]], most: int = 20) -> str:
+    """Return lines above a table, for a notebook. The first row is the heading."""
+
+    def tagged(tag: str, texts: Sequence[object]) -> str:
+        return "".join(f"<{tag}>{html.escape(escape(str(text)))}</{tag}>" for text in texts)
+
+    body = "".join(f"<tr>{tagged('td' if at else 'th', row)}</tr>" for at, row in enumerate(rows[: most + 1]))
+    more = [f"... and {len(rows) - most - 1:,} more"] * (len(rows) > most + 1)
+    return f"<div>{tagged('div', lines)}{f'<table>{body}</table>' * (len(rows) > 1)}{tagged('div', more)}</div>"
 
 
 def decode_text(file: BinaryIO, errors: str = "strict", piece_bytes: int = 2**18) -> Iterator[str]:

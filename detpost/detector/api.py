@@ -3,15 +3,16 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, Unpack
 
 import cv2
 import numpy as np
 from msgspec.structs import replace
+from PIL.Image import Image
 
 from detpost.core.candidates import Kept
 from detpost.core.detections import Detections, Pixels
+from detpost.core.keywords import public
 from detpost.core.ort import onnxruntime
 from detpost.core.pipeline import in_batches, in_order
 from detpost.detector import tiling
@@ -23,15 +24,13 @@ from detpost.detector.postprocess import warn_of_losses
 from detpost.detector.probe import assumptions
 from detpost.errors import ImageError, UsageError, log
 from detpost.graph.baked import baked_thresholds, idle_options
-from detpost.media.images import read_image
+from detpost.media.images import ImageLike, to_pixels
 from detpost.model.card import Card
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
 from detpost.post.finish import finish_boxes
 from detpost.runs.header import BakedInfo, DevicesInfo, ModelInfo, RunHeader
-from detpost.settings import PathLike, Settings, parse_size
-
-ImageLike: TypeAlias = PathLike | Pixels
+from detpost.settings import DetectorOptions, PathLike, Settings, parse_size
 
 
 class Detector:
@@ -41,7 +40,8 @@ class Detector:
     Notices go to the logger "detpost".
     """
 
-    def __init__(self, model: PathLike | None = None, **options: Any) -> None:
+    @public
+    def __init__(self, model: PathLike | None = None, **options: Unpack[DetectorOptions]) -> None:
         self.settings = Settings.from_options(options)
         flags = flag_layer(self.settings)
         self.source = find_model(model, self.settings.card)
@@ -87,15 +87,15 @@ class Detector:
         return self.identity.card
 
     def __call__(self, image: ImageLike) -> Detections:
-        """Return the boxes above `conf` in an image's file or an (H, W, 3) uint8 BGR array, in the report's order."""
+        """Return the boxes above `conf` in a file, a PIL image or a uint8 BGR array, in the report's order."""
         return self.detect([image])[0]
 
     def detect(self, images: Iterable[ImageLike]) -> list[Detections]:
         """Return the detections of many images, which are run in batches."""
-        if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim != 4):
+        if isinstance(images, str | os.PathLike | Image) or (isinstance(images, np.ndarray) and images.ndim != 4):
             raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
         results = []
-        for answers in in_order(self.find, in_batches(map(_pixels, images), self.batch), self.lanes):
+        for answers in in_order(self.find, in_batches(map(to_pixels, images), self.batch), self.lanes):
             for found in answers:
                 if isinstance(found, ImageError):
                     raise found
@@ -161,15 +161,3 @@ class Detector:
 
     def _devices(self) -> DevicesInfo:
         return self._fleet.describe()
-
-
-def _pixels(image: ImageLike) -> Pixels:
-    if isinstance(image, str | os.PathLike):
-        try:
-            return read_image(Path(image))
-        except ImageError as error:
-            raise ImageError(f"{os.fspath(image)}: {error}") from error
-    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
-        found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
-        raise UsageError(f"expected a path or an (H, W, 3) uint8 BGR array, found {found}")
-    return image.copy()  # a generator may refill its array while this image waits for its batch

@@ -21,7 +21,7 @@ def text_lines(
     sides = [
         f"{name}: {side.path} ({side.format})" for name, side in zip("AB", (comparison.a, comparison.b), strict=True)
     ]
-    rows, hidden = _class_rows(comparison, None if most_images is None else _MOST_CLASSES)
+    rows, hidden = class_rows(comparison, None if most_images is None else _MOST_CLASSES)
     blocks = [
         [*sides, *summary.settings_lines(comparison), *(f"note: {note}" for note in comparison.notes)],
         [summary.verdict(comparison), summary.scope(comparison), *summary.causes_block(comparison.causes)],
@@ -37,7 +37,7 @@ def text_lines(
 def markdown(
     comparison: Comparison, checks: Sequence[Check], most_images: int | None, extra: Sequence[str] = ()
 ) -> str:
-    rows, hidden = _class_rows(comparison, _MOST_CLASSES)
+    rows, hidden = class_rows(comparison, _MOST_CLASSES)
     facts = [
         f"A: {comparison.a.path}; B: {comparison.b.path}",
         summary.scope(comparison),
@@ -74,7 +74,7 @@ def _fenced(lines: Sequence[str], language: str) -> list[str]:
     return [fence + language, *lines, fence] if lines else []
 
 
-def _class_rows(comparison: Comparison, most: int | None) -> tuple[list[list[str]], list[str]]:
+def class_rows(comparison: Comparison, most: int | None) -> tuple[list[list[str]], list[str]]:
     kinds = [kind.word for kind in (*SERIOUS, *HARMLESS) if comparison.counts[kind.word]]
     classes = by_class(comparison)
     shown = classes[:most]

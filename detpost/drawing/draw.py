@@ -1,9 +1,12 @@
 """Draw boxes and their captions."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Integral
 from pathlib import Path
+from typing import Any, TypedDict
 
 import cv2
 import numpy as np
@@ -16,8 +19,7 @@ from detpost.drawing.captions import Box, CaptionPlacer, Ink, caption_mask
 from detpost.drawing.colors import class_color, text_color
 from detpost.drawing.fonts import check_font, line_height
 from detpost.errors import UsageError
-
-__all__ = ["Style", "check_style", "class_color", "draw"]
+from detpost.settings import PathLike, optional_path
 
 MAX_STYLE_PIXELS = 1000
 _MIN_FONT_SIZE = 7
@@ -33,10 +35,28 @@ class Style:
     scores: bool = True
 
 
+class StyleOptions(TypedDict, total=False):
+    line_width: int | None
+    font_size: int | None
+    font: PathLike | None
+    no_captions: bool
+    no_scores: bool
+
+
+def style_of(options: Mapping[str, Any]) -> Style:
+    """Take the style among a function's keywords, and check it."""
+    sizes = options.get("line_width"), options.get("font_size")
+    style = Style(
+        *sizes, optional_path(options.get("font")), not options.get("no_captions"), not options.get("no_scores")
+    )
+    check_style(style)
+    return style
+
+
 def check_style(style: Style) -> None:
     """Raise UsageError if the style cannot be drawn."""
     for option, value in ("--line-width", style.line_width), ("--font-size", style.font_size):
-        if value is not None and not 1 <= value <= MAX_STYLE_PIXELS:
+        if value is not None and not (isinstance(value, Integral) and 1 <= value <= MAX_STYLE_PIXELS):
             raise UsageError(f"{option} must be from 1 to {MAX_STYLE_PIXELS} pixels, found {value}")
     if style.font is not None:
         check_font(Path(style.font))

@@ -18,8 +18,8 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
     blocks = [
         [f"run: {results.path} ({results.format})", f"truth: {truth.path} ({truth.format}); {scope}"],
         aligned_table([list(KEYS), [figure(evaluation.coco.figures[key]) for key in KEYS]]),
-        _operating_points(evaluation),
-        _class_table(evaluation),
+        operating_points(evaluation),
+        aligned_table(class_rows(evaluation)),
         _confusions(evaluation),
         extra,
         [f"note: {note}" for note in evaluation.notes],
@@ -27,7 +27,7 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
     return [escape(line) for block in blocks if block for line in ("", *block)][1:]
 
 
-def _operating_points(evaluation: Evaluation) -> list[str]:
+def operating_points(evaluation: Evaluation) -> list[str]:
     counts, best, top_k = evaluation.counts, evaluation.best_f1, evaluation.top_k
     at = "all boxes" if evaluation.conf is None else f"above {evaluation.conf:g}"
     lines = [
@@ -41,7 +41,7 @@ def _operating_points(evaluation: Evaluation) -> list[str]:
     return [*lines, f"class accuracy of the boxes on an object: top-1 {figure(top_k['1'])}, top-5 {figure(top_k['5'])}"]
 
 
-def _class_table(evaluation: Evaluation) -> list[str]:
+def class_rows(evaluation: Evaluation) -> list[list[str]]:
     rows = [["class", "objects", "AP", "AP50", "precision", "recall", "best F1", "at conf"]]
     for of_class in sorted(evaluation.classes, key=lambda of_class: (-of_class.objects, of_class.label)):
         if of_class.objects or of_class.counts.fp:
@@ -61,7 +61,7 @@ def _class_table(evaluation: Evaluation) -> list[str]:
                     f"{best.conf:g}" if best else "-",
                 ]
             )
-    return aligned_table(rows)
+    return rows
 
 
 def _confusions(evaluation: Evaluation) -> list[str]:

@@ -1,4 +1,4 @@
-"""Draw a run again from its records."""
+"""Draw boxes on an image, or a run again from its records."""
 
 import json
 import os
@@ -10,24 +10,30 @@ from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from math import ceil
 from pathlib import Path, PurePosixPath
-from typing import TextIO
+from typing import TextIO, Unpack, overload
 
 import numpy as np
 
 from detpost.core.detections import Detections, Pixels
 from detpost.core.files import atomic_writer, lands_inside, write_atomically
+from detpost.core.keywords import public
+from detpost.core.labels import class_ids_for
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
-from detpost.drawing.draw import Style, draw
-from detpost.errors import ImageError, UsageError
-from detpost.media.images import encode_image, image_name, read_image
+from detpost.core.suffixes import is_image
+from detpost.drawing.draw import Style, StyleOptions, style_of
+from detpost.drawing.draw import draw as draw_boxes
+from detpost.errors import ImageError, UsageError, log
+from detpost.jobs.progress import Progress, unwatched
+from detpost.media.images import ImageLike, encode_image, image_name, read_image, to_pixels
 from detpost.media.mp4 import Mp4
-from detpost.media.video import Video
+from detpost.media.video import INSTALL, Video, has_pyav
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.image_names import annotated_name, free_name
-from detpost.runs.run import IMAGES, Run
+from detpost.runs.run import IMAGES, Run, path_of, read_run
 from detpost.runs.sources import CROPS, DRAWN, Sources
-from detpost.settings import MAX_PIXELS, usable_cores
+from detpost.runs.tally import Tally
+from detpost.settings import MAX_PIXELS, Classes, PathLike, check_count, check_fraction, optional_path, usable_cores
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,70 @@ class Redraw:
     crops: bool = False
     overwrite: bool = False
     max_pixels: int = MAX_PIXELS
+
+
+@dataclass(frozen=True)
+class Drawn:
+    path: Path  # holds images/ and crops/
+    images: int
+    failed: int
+
+
+class RedrawOptions(StyleOptions, total=False):
+    conf: float | None
+    classes: Classes
+    out: PathLike | None
+    images: PathLike | None
+    crops: bool
+    overwrite: bool
+    max_pixels: int | None
+    progress: Progress | None
+
+
+@overload
+def draw(source: ImageLike, found: Detections, **options: Unpack[StyleOptions]) -> Pixels: ...
+@overload
+def draw(source: Run | PathLike, found: None = None, **options: Unpack[RedrawOptions]) -> Drawn: ...
+@public
+def draw(source: ImageLike | Run, found: Detections | None = None, **options: Unpack[RedrawOptions]) -> Pixels | Drawn:
+    """With an image and its detections, return a new BGR array. With a run, draw it again into `out`."""
+    style = style_of(options)
+    if found is None and isinstance(source, Run | str | os.PathLike) and not is_image(path_of(source).name):
+        return _draw_run(read_run(source), style, options)
+    if not isinstance(found, Detections) or isinstance(source, Run):
+        raise UsageError("draw() takes an image and its Detections, or a run alone")
+    if for_runs := sorted(options.keys() - StyleOptions.__annotations__.keys()):
+        raise UsageError(f"{for_runs[0]} is an option for runs; to draw fewer boxes, index the Detections")
+    return draw_boxes(to_pixels(source), found, style)
+
+
+def _draw_run(run: Run, style: Style, options: RedrawOptions) -> Drawn:
+    conf, classes, max_pixels = options.get("conf"), options.get("classes"), options.get("max_pixels")
+    check_fraction("conf", conf)
+    check_count("max_pixels", max_pixels)
+    root = optional_path(options.get("images")) or run.source_root
+    if root is None:
+        raise UsageError(f"{path_of(run)}: pass the pictures' folder with --images")
+    if not root.is_dir():
+        raise UsageError(f"there is no folder {root}")
+    keys, names, total = set(), run.names, 0
+    for record in run:
+        if record.frame is not None and record.image not in keys and not has_pyav():
+            raise UsageError(f"{record.image}: {INSTALL}")
+        keys.add(record.image)
+        names = {**record.below.names, **record.detections.names} | names
+        total += 1
+    if conf is not None and conf < (floor := run.info.settings.floor or 0):
+        log.warning("--conf %g is below the run's floor; no boxes under %g were recorded", conf, floor)
+    wanted = None if classes is None else class_ids_for(classes, names)
+    out = Path(options.get("out") or run.path.parent / "drawn")
+    switches = options.get("crops", False), options.get("overwrite", False)
+    job = Redraw(run, Sources(root, sorted(keys)), out, style, conf, wanted, *switches, max_pixels or MAX_PIXELS)
+    tally = Tally(folder=out)
+    for record in (options.get("progress") or unwatched)(redraw(job), total=total):
+        tally.add(record)
+    tally.log_summary()
+    return Drawn(out, tally.images - tally.failed, tally.failed)
 
 
 def redraw(job: Redraw) -> Iterator[Record]:
@@ -90,7 +160,7 @@ def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: Tex
                 if film is None:
                     partial = stack.enter_context(atomic_writer(_claimed(f"{IMAGES}/{name}", job, manifest)))
                     film = stack.enter_context(Mp4(Path(partial.name), video, key))
-                film.add(frame, draw(pixels, found, job.style))
+                film.add(frame, draw_boxes(pixels, found, job.style))
                 if job.crops:
                     for crop, content in crops_of(pixels, found, f"{name}-{frame.number:06}.jpg").items():
                         write_atomically(_claimed(crop, job, manifest), content)
@@ -138,7 +208,7 @@ def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
         pixels = read_image(_source(record.image, job), job.max_pixels)
         _check_size(pixels, record)
         name = free_name(image_name(record.image), record.image, job.sources)
-        files = {f"{IMAGES}/{name}": encode_image(draw(pixels, found, job.style), name)}
+        files = {f"{IMAGES}/{name}": encode_image(draw_boxes(pixels, found, job.style), name)}
         files |= crops_of(pixels, found, name) if job.crops else {}
     except ImageError as error:
         return Record(record.image, error=str(error)), {}

@@ -12,7 +12,7 @@ from PIL import Image
 
 from detpost.core.detections import Pixels
 from detpost.errors import ImageError
-from detpost.media.headers import Header, decoding, ends_early, load_pixels, png_pixel_chunks
+from detpost.media.headers import Header, decoding, ends_early, load_pixels, orientation_of, png_pixel_chunks
 
 # Sensors of up to 14 bits store their values in 16. The top byte of those is a nearly black image.
 _LOW_RANGE = 1 << 14
@@ -26,15 +26,26 @@ _SILENT = 0
 
 def decode(file: BinaryIO, header: Header) -> Pixels:
     with decoding(header.format):
-        samples = _DECODERS.get(header.format, _with_pillow)(file, header.image)
-        pixels: NDArray[Any] = _to_8_bits(samples)
-        if pixels.ndim == 2:
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
-        if header.orientation >= 5:
-            pixels = cv2.transpose(pixels)
-        if header.orientation in _FLIPS:
-            pixels = cv2.flip(pixels, _FLIPS[header.orientation])
-        return pixels
+        return _upright_bgr(_DECODERS.get(header.format, _with_pillow)(file, header.image), header.orientation)
+
+
+def from_pillow(image: Image.Image) -> Pixels:
+    """Convert a caller's image as its file would be read: turned by its EXIF orientation, and without alpha."""
+    with decoding(name := image.format or "PIL"):
+        load_pixels(image)
+        own = image.copy()
+        return _upright_bgr(_with_pillow(io.BytesIO(), own), orientation_of(name, own))
+
+
+def _upright_bgr(samples: NDArray[Any], orientation: int) -> Pixels:
+    pixels: NDArray[Any] = _to_8_bits(samples)
+    if pixels.ndim == 2:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+    if orientation >= 5:
+        pixels = cv2.transpose(pixels)
+    if orientation in _FLIPS:
+        pixels = cv2.flip(pixels, _FLIPS[orientation])
+    return pixels
 
 
 def _jpeg(file: BinaryIO, image: Image.Image) -> NDArray[Any]:

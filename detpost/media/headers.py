@@ -63,7 +63,7 @@ def read_header(file: BinaryIO) -> Header:
             file.seek(0)
             with decoding(name):
                 image = _open(opener, io.BytesIO(_png_metadata(file)) if name == "PNG" else file)
-            return Header(name, image, _orientation(name, image))
+            return Header(name, image, orientation_of(name, image))
     raise ImageError(f"not a picture in a known format ({', '.join(row[0] for row in _FORMATS)})")
 
 
@@ -153,7 +153,7 @@ def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
         position += size
 
 
-def _orientation(format_name: str, image: Image.Image) -> int:
+def orientation_of(format_name: str, image: Image.Image) -> int:
     if format_name in ("TIFF", "HEIF"):  # their readers turn the pixels themselves
         return 1
     if format_name == "JPEG":  # viewers heed only EXIF here

@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeAlias
 
 import cv2
+import numpy as np
+from PIL.Image import Image
 
 from detpost.core.detections import Pixels
-from detpost.errors import ImageError
-from detpost.media.decoders import decode
+from detpost.errors import ImageError, UsageError
+from detpost.media.decoders import decode, from_pillow
 from detpost.media.headers import read_header
-from detpost.settings import MAX_PIXELS
+from detpost.settings import MAX_PIXELS, PathLike
+
+ImageLike: TypeAlias = PathLike | Pixels | Image
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,21 @@ def read_image(path: str | os.PathLike[str], max_pixels: int = MAX_PIXELS) -> Pi
                 "raise it with --max-pixels"
             )
         return decode(file, header)
+
+
+def to_pixels(image: ImageLike) -> Pixels:
+    """Return a new, upright BGR array."""
+    if isinstance(image, str | os.PathLike):
+        try:
+            return read_image(image)
+        except ImageError as error:
+            raise ImageError(f"{os.fspath(image)}: {error}") from error
+    if isinstance(image, Image) and image.width and image.height:
+        return from_pillow(image)
+    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
+        found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise UsageError(f"expected a path, a PIL image or an (H, W, 3) uint8 BGR array, found {found}")
+    return image.copy()  # a generator may refill its array while this image waits for its batch
 
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:

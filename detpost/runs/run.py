@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from detpost.core.record import Record
-from detpost.errors import FormatError, log
+from detpost.errors import FormatError, UsageError, log
 from detpost.runs.header import RunHeader, parse_header, read_header
 from detpost.runs.records import read_records
+from detpost.runs.table import box_columns, summary_html
 from detpost.settings import PathLike
 
 HEADER, RECORDS, REPORT, IMAGES = "run.json", "detections.jsonl", "report.txt", "images"
@@ -22,7 +23,7 @@ class Run:
     """Iterate over it to stream the records in the file's order, or take `records` for all of them, sorted."""
 
     path: Path  # of the records
-    header: dict[str, Any]  # run.json; empty for records on their own
+    header: dict[str, Any] = field(repr=False)  # run.json; empty for records on their own
 
     def __iter__(self) -> Iterator[Record]:
         return read_records(self.path, may_be_torn=not self.finished)
@@ -54,6 +55,14 @@ class Run:
         """Whether a box's further labels count on their own: they went through NMS, or the model needs none."""
         return not self.info.needs_nms or bool(self.info.settings.multi_label)
 
+    def to_table(self) -> dict[str, list[Any]]:
+        """Return {column: values} with a row a box, for pandas.DataFrame or polars.DataFrame."""
+        return box_columns(self)
+
+    def _repr_html_(self) -> str:
+        facts = path_of(self), self.info.model.name, None if self.finished else "unfinished"
+        return summary_html(", ".join(map(str, filter(None, facts))), self)
+
     def section(self, name: str) -> dict[str, Any]:
         section = self.header.get(name)
         return section if isinstance(section, dict) else {}
@@ -70,9 +79,18 @@ class Run:
         return next((place for place in places if os.path.isdir(place)), None)  # noqa: PTH112 (never raises)
 
 
-def read_run(path: PathLike) -> Run:
+def path_of(run: Run | PathLike) -> Path:
+    """Return the path that a command would be given."""
+    if isinstance(run, Run):
+        return run.path.parent if run.header else run.path
+    if not isinstance(run, str | os.PathLike):
+        raise UsageError(f"expected a Run or a path, found {type(run).__name__}")
+    return Path(run)
+
+
+def read_run(path: Run | PathLike) -> Run:
     """Open a run folder, or a detections.jsonl on its own."""
-    path = Path(path)
+    path = path_of(path)
     records = path / RECORDS if path.is_dir() else path.with_name(RECORDS) if path.name == HEADER else path
     if not records.is_file():
         raise FormatError(

@@ -59,7 +59,7 @@ class Tally:
             rows, images = counted(self.invalid_rows, "row"), counted(self.invalid_images, "image")
             log.warning("%s of the model's output held NaN or infinity, in %s; boxes may be missing", rows, images)
 
-    def summary(self) -> list[str]:
+    def log_summary(self) -> None:
         notes = {"with nothing found": self.empty, "failed": self.failed, "kept from before": self.reused}
         details = ", ".join(f"{count:,} {what}" for what, count in notes.items() if count)
         ranked = sorted(self.boxes.items(), key=lambda item: (-item[1], item[0]))
@@ -70,4 +70,4 @@ class Tally:
         lines[0] += ", " + counted(self.boxes.total(), "box", "boxes") + (f": {classes}" if classes else "")
         if self.seconds:
             lines.append("time: " + ", ".join(f"{stage} {spent:.2f} s" for stage, spent in self.seconds.items()))
-        return [*lines, f"saved in {self.folder}"]
+        log.info("%s", "\n".join([*lines, f"saved in {self.folder}"]))

@@ -15,7 +15,7 @@ from detpost.core.detections import Detections, Pixels
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.drawing.draw import Style, draw
-from detpost.errors import ImageError, log
+from detpost.errors import ImageError
 from detpost.media.images import encode_image, image_name
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.header import DrawingInfo, RunHeader, SourcesInfo
@@ -76,8 +76,7 @@ def write_run(
         journal.finish(header)
     tally.warn_of_losses(header.settings.max_det or 0)
     tally.folder = journal.folder
-    for line in tally.summary():
-        log.info("%s", line)
+    tally.log_summary()
 
 
 def record_of(

@@ -110,6 +110,6 @@ def test_what_eval_saves_is_what_detect_applies(cli, write_image, model, tmp_pat
     assert found["right"] == pytest.approx([48] * 3, abs=0.05)
 
 
-def test_a_image_without_boxes_needs_no_bands(cli, write_image, model, bands):
+def test_an_image_without_boxes_needs_no_bands(cli, write_image, model, bands):
     done = cli(write_image(), "-m", model, "--bands", bands(), "--conf", 0.99, "--floor", 0.98, "--json")
     assert done.status == 0 and json.loads(done.out)["detections"] == []

@@ -110,7 +110,7 @@ def test_bad_files_fail_alone(cli, write_image, model):
     assert cli("post", "saved/a.npy", "--size", "64").status == 1
 
 
-def test_files_without_a_image_are_told(cli, write_image, model):
+def test_files_without_an_image_are_told(cli, write_image, model):
     save("saved/a.npy")
     save("saved/stray.npy")
     done = cli("post", "saved", "-m", model, "--images", write_image())

@@ -21,7 +21,7 @@ def test_a_bar_replaces_a_long_report_only_on_a_terminal(
     assert f"{count} images, {2 * count} boxes: dog {count}, fox {count}\ntime: read " in done.err
 
 
-def test_a_image_past_the_pixel_limit_fails_alone(cli, write_image, model):
+def test_an_image_past_the_pixel_limit_fails_alone(cli, write_image, model):
     done = cli(write_image("a.png", (20, 20)), write_image("b.png", (30, 30)), "-m", model, "--max-pixels", 500)
     assert done.status == 1 and done.out.count("failed") == 1 and "--max-pixels" in done.out
 

@@ -10,8 +10,8 @@ import pytest
 
 from detpost.core.detections import Detections
 from detpost.drawing import captions, fonts
-from detpost.drawing.colors import text_color
-from detpost.drawing.draw import Style, check_style, class_color, draw
+from detpost.drawing.colors import class_color, text_color
+from detpost.drawing.draw import Style, check_style, draw
 from detpost.errors import UsageError
 
 NAMES = {0: "person", 1: "bicycle", 2: "car"}

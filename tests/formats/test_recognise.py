@@ -8,10 +8,9 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.errors import FormatError, UsageError
 from detpost.formats.load import load_results
-from detpost.jobs.export.job import Export, export
+from detpost.jobs.export.job import export
 from detpost.runs.records import record_line
 from detpost.runs.report import report_block
-from detpost.runs.run import read_run
 
 NAMES = ["cat", "traffic light", "dog"]
 BOXES = [[10.25, 20.5, 110.75, 90.0], [150.0, 5.13, 200.0, 100.0]]
@@ -35,7 +34,7 @@ def test_exports_come_back_within_their_stated_rounding(tmp_path, to, options):
     assert load_results(source).format == "records"
     for one in records:
         Image.new("RGB", (200, 100)).save(tmp_path / one.image)
-    export(read_run(source), Export(to=to, out=tmp_path / "out", **options))
+    export(source, to=to, out=tmp_path / "out", **options)
     results = load_results(tmp_path / "out", images=tmp_path, names=NAMES)
     first = results.records[0]
     assert (first.image, first.width, first.height, results.fractions) == ("a.jpg", 200, 100, False)

@@ -138,7 +138,7 @@ def test_two_nodes_resume_a_plain_run_and_outlive_a_killed_worker(cli, photos, w
 
 
 @needs_ray
-def test_a_image_that_always_kills_its_worker_fails_alone(photos, write_image, cluster):
+def test_an_image_that_always_kills_its_worker_fails_alone(photos, write_image, cluster):
     write_image("photos/fatal.png")
     run = apart("out", "--json", "--ray", cluster[0], env=cluster[1])
     records = [json.loads(line) for line in run.stdout.splitlines()]

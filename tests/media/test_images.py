@@ -212,7 +212,7 @@ def test_image_names():
 
 
 @pytest.mark.parametrize("suffix", sorted(IMAGE_SUFFIXES))
-def test_every_source_has_a_image_that_matches_its_name(stored, suffix):
+def test_every_source_has_an_image_that_matches_its_name(stored, suffix):
     name = image_name("photo" + suffix)
     data = encode_image(PHOTO, name)
     assert data == encode_image(PHOTO.copy(), name)

@@ -170,7 +170,7 @@ def test_any_name_gets_its_own_image_and_is_resumed(detect, write_image):
     assert "7 kept from before" in detect("photos").err
 
 
-def test_no_two_sources_share_a_image(detect):
+def test_no_two_sources_share_an_image(detect):
     names = {"a.gif": "a.gif~2.jpg", "a.gif.jpg": "a.gif.jpg", "a.gif~1": "a.gif~1.jpg"}
     for width, key in enumerate(names, 70):
         Image.new("RGB", (width, 64), "white").save(key, "JPEG" if key.endswith("jpg") else "GIF")

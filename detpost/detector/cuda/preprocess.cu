@@ -5,8 +5,8 @@ constexpr int PREPROCESS_THREADS = 256;
 constexpr int WEIGHT_ONE = 2048;
 
 // Mirrored by SOURCE in staging.py.
-struct Image {
-    long long start;  // of its pixels, in bytes from the first Image
+struct Source {
+    long long start;  // of its pixels, in bytes from the first Source
     double step_x;  // source pixels for each resized one
     double step_y;
     int width;
@@ -19,7 +19,7 @@ struct Image {
 
 // Mirrored by CANVAS in staging.py.
 struct Canvas {
-    const Image* images;
+    const Source* images;
     const char* tables;  // for each channel, the values of the 256 grey levels
     char* tensor;
     int width;
@@ -68,7 +68,7 @@ __device__ inline void write_level(const Canvas& canvas, long long pixel, int ch
 extern "C" __global__ void __launch_bounds__(PREPROCESS_THREADS) preprocess(const Canvas canvas) {
     unsigned pixel = blockIdx.x * PREPROCESS_THREADS + threadIdx.x;
     if (pixel >= (unsigned)canvas.width * canvas.height) return;
-    const Image image = canvas.images[blockIdx.y];
+    const Source image = canvas.images[blockIdx.y];
     int x = (int)(pixel % canvas.width) - image.left, y = (int)(pixel / canvas.width) - image.top;
     int blue = canvas.pad, green = canvas.pad, red = canvas.pad;
     if (x >= 0 && x < image.resized_width && y >= 0 && y < image.resized_height) {

@@ -1,5 +1,8 @@
 """How many images to work on at once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import cv2
 
 from detpost.detector.api import Detector
@@ -14,11 +17,15 @@ def inferences_at_once(images: int | None, limited: bool) -> int:
     return 1 if limited else max(1, min(images or cores, cores if cores <= 4 else cores // 2, _MOST))
 
 
-def threads_for(detector: Detector, asked: int | None) -> int:
+@contextmanager
+def threads_for(detector: Detector, asked: int | None) -> Iterator[int]:
     """Choose the number of threads. Where inferences take turns, further ones read and draw."""
     plan = detector.deployment.plan
     waiting = plan.device != CPU or plan.limit is not None
     threads = asked or (max(2, detector.lanes, min(usable_cores(), _MOST)) if waiting else plan.lanes)
-    if threads > 1:
-        cv2.setNumThreads(1)  # every core is busy already
-    return 1 if detector.tile_wh else threads  # a large image is held alone, and its tiles share the cores
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(1 if threads > 1 else before)  # every core is busy already
+    try:
+        yield 1 if detector.tile_wh else threads  # a large image is held alone, and its tiles share the cores
+    finally:
+        cv2.setNumThreads(before)

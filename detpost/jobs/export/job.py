@@ -10,33 +10,38 @@ from typing import TypeAlias
 import numpy as np
 
 from detpost.core.detections import Detections
+from detpost.core.keywords import public
 from detpost.core.labels import class_ids_for
 from detpost.core.record import Record
-from detpost.core.text import counted, first_few
-from detpost.errors import FormatError, UsageError, log
+from detpost.core.text import counted, first_few, html_table
+from detpost.errors import FormatError, UsageError, log, suggestion
 from detpost.formats import coco, csv, darknet, voc, yolo
 from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
 from detpost.jobs.export.ids import own_ids, truth_ids
 from detpost.jobs.export.names import label_paths
-from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
-from detpost.settings import check_fraction
+from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run, read_run
+from detpost.settings import Classes, PathLike, check_fraction, optional_path
+
+FORMATS = ("coco", "yolo", "voc", "csv", "darknet")
 
 _Key: TypeAlias = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
 class Export:
-    to: str  # coco, yolo, voc, csv or darknet
+    to: str
     out: Path
     conf: float | None = None
-    classes: str | None = None
+    classes: Classes = None
     truth: Path | None = None
     dataset: bool = False
     scores: bool = False
     overwrite: bool = False
 
     def __post_init__(self) -> None:
+        if self.to not in FORMATS:
+            raise UsageError(f"--to must be one of {', '.join(FORMATS)}, not {self.to!r}{suggestion(self.to, FORMATS)}")
         check_fraction("conf", self.conf)
         for name, formats in (("truth", ["coco"]), ("dataset", ["coco"]), ("scores", ["yolo", "voc"])):
             if getattr(self, name) and self.to not in formats:
@@ -45,9 +50,16 @@ class Export:
 
 @dataclass(frozen=True)
 class Exported:
+    path: Path
     images: int
     boxes: int
-    failed: int
+    failed: int  # images of the run
+
+    def __str__(self) -> str:
+        return f"exported {counted(self.boxes, 'box', 'boxes')} of {counted(self.images, 'image')} to {self.path}"
+
+    def _repr_html_(self) -> str:
+        return html_table([str(self)], [])
 
 
 @dataclass
@@ -59,7 +71,25 @@ class _Survey:
     boxes: Counter[int] = field(default_factory=Counter)
 
 
-def export(run: Run, job: Export) -> Exported:
+@public
+def export(
+    run: Run | PathLike,
+    to: str,
+    out: PathLike,
+    *,
+    conf: float | None = None,
+    classes: Classes = None,
+    truth: PathLike | None = None,
+    dataset: bool = False,
+    scores: bool = False,
+    overwrite: bool = False,
+) -> Exported:
+    """Write a run as "coco", "csv" or "darknet" to a file, or as "yolo" or "voc" to a folder."""
+    job = Export(str(to).lower(), Path(out), conf, classes, optional_path(truth), dataset, scores, overwrite)
+    return _export(read_run(run), job)
+
+
+def _export(run: Run, job: Export) -> Exported:
     survey = _survey(run, job)
     _protect_inputs(run, job, survey)
     _explain_limits(run, job)
@@ -96,7 +126,7 @@ def export(run: Run, job: Export) -> Exported:
     if failed := [f"{title} ({error})" for title, error in survey.errors.items()]:
         fate = "marked as failed" if job.to == "csv" else "left out"
         log.warning("%s failed in the run, %s: %s", counted(len(failed), "image"), fate, first_few(failed, 20))
-    return Exported(written["images"], written["boxes"], len(failed))
+    return Exported(job.out, written["images"], written["boxes"], len(failed))
 
 
 def _label_files(

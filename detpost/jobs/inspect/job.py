@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from detpost.core.signature import Port, Signature
@@ -10,10 +11,13 @@ from detpost.core.text import aligned_table, counted, escape
 from detpost.detector import budget
 from detpost.detector.api import Detector
 from detpost.errors import ModelError
-from detpost.jobs.inspect.trials import Trial
+from detpost.jobs.inspect.trials import Trial, rank, references_for
+from detpost.jobs.progress import Progress
 from detpost.model import catalog
 from detpost.model.card import as_table
 from detpost.model.sources import ModelSource
+from detpost.runs.run import read_run
+from detpost.runs.sources import collect
 from detpost.runtime.memory import in_words
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
@@ -127,6 +131,18 @@ def _brief(key: str, value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(f"[{_brief('', item)}]" if isinstance(item, list) else _brief("", item) for item in value)
     return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def try_preprocessing(model: str, images: Sequence[str], like: Path | None, progress: Progress, **options: Any) -> Data:
+    """Rank the ways of preprocessing: by agreement with the run `like`, or else by confidence."""
+    paths, references = [path for _, path in collect(images).items()], None
+    if like is not None:
+        run = read_run(like)
+        references = references_for(paths, run.records, like)
+        if options.get("conf") is None:
+            options["conf"] = run.info.settings.conf
+    with Detector(model, post_device="cpu", **options) as detector:
+        return ranking(rank(detector, progress(paths, total=len(paths)), references), len(paths), like is not None)
 
 
 def ranking(trials: Sequence[Trial], images: int, by_agreement: bool) -> Data:

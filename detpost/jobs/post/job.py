@@ -1,20 +1,24 @@
 """From saved tensors to a run folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from detpost.core.detections import Pixels
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
-from detpost.drawing.draw import Style
-from detpost.errors import FormatError, ImageError, ModelError, log
+from detpost.drawing.draw import style_of
+from detpost.errors import FormatError, ImageError, ModelError, UsageError, log
 from detpost.jobs.post.replay import Replay
 from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_images
+from detpost.jobs.progress import Progress, unwatched
 from detpost.media.images import image_size, read_image
 from detpost.runs.sources import Sources, collect
 from detpost.runs.write import record_of, write_run
+from detpost.settings import Settings, Size, parse_size
 
 _TRIES = 8  # files to tell the layout from, so that one bad file does not stop the run
 
@@ -36,7 +40,35 @@ class Work:
         return None if self.size_wh else len(group.keys)
 
 
-def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int, int] | None) -> Work:
+def post(
+    tensors: Sequence[str],
+    model: str | None = None,
+    *,
+    images: Sequence[str] = (),
+    size: Size | None = None,
+    out: Path | None = None,
+    no_images: bool = False,
+    overwrite: bool = False,
+    decoding: Progress = unwatched,
+    writing: Progress = unwatched,
+    **options: Any,
+) -> list[str]:
+    """Write a run from saved tensors, and return the files that belong to no image."""
+    if bool(images) == (size is not None):
+        raise UsageError("pass either the pictures with --images PATH... or their size with --size WxH")
+    chosen = style_of(options)
+    work = _plan_work(tensors, images, None if size is None else parse_size(size, "--size", 1_000_000))
+    replay, style = Replay(model, Settings.from_options(options)), chosen if images and not no_images else None
+    _settle(work, replay)
+    decoded = (record for group in work.groups for record in _records(group, work, replay))
+    # Records are small, and a batch's order need not be that of the keys.
+    records = sorted(decoding(decoded, total=work.expected), key=lambda record: record.image)
+    results = (_with_pixels(record, work.image_paths.get(record.image), style is not None) for record in records)
+    deque(writing(write_run(out, replay.info(), results, style, overwrite, work.sources), total=len(records)), 0)
+    return work.unjoined
+
+
+def _plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int, int] | None) -> Work:
     files = find_tensors(tensors)
     if size_wh is not None:
         return Work(without_images(files), {}, size_wh, [])
@@ -51,20 +83,6 @@ def plan_work(tensors: Sequence[str], images: Sequence[str], size_wh: tuple[int,
     if bare := sorted(image_paths.keys() - {key for group in groups for key in group.keys}):
         log.warning("no tensors for %s: %s", counted(len(bare), "picture"), first_few(bare, 6))
     return Work(groups, image_paths, None, unjoined, sources)
-
-
-def decode(work: Work, replay: Replay) -> Iterator[Record]:
-    _settle(work, replay)
-    return (record for group in work.groups for record in _records(group, work, replay))
-
-
-def write(
-    records: Sequence[Record], work: Work, replay: Replay, out: Path | None, style: Style | None, overwrite: bool
-) -> Iterator[Record]:
-    """Save records, which come in their keys' order, and pass them on."""
-    style = style if work.image_paths else None
-    results = (_with_pixels(record, work.image_paths.get(record.image), style is not None) for record in records)
-    return write_run(out, replay.info(), results, style, overwrite, work.sources)
 
 
 def _settle(work: Work, replay: Replay) -> None:

@@ -33,9 +33,10 @@ class RayDetector(Detector):
             )
         self._running = ExitStack()
         self._pool: Pool | None = None
+        on_cpu: dict[str, Any] = options | {"device": "cpu", "post_device": None, "batch": None}
         log.addFilter(_not_of_half)
         try:
-            super().__init__(model, **options | dict.fromkeys(("post_device", "batch")) | {"device": "cpu"})
+            super().__init__(model, **on_cpu)
         finally:
             log.removeFilter(_not_of_half)
 

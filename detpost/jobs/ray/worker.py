@@ -112,7 +112,7 @@ class Worker:
         lanes = asked or (1 if payload.options.get("memory_limit") else self._cores)
         # A detector divides all of the machine's cores among `workers`, and only some of them are this worker's.
         workers = min(max(1, usable_cores() * lanes // self._cores), 1024)
-        options = payload.options | {"card": card, "device": self._device, "workers": workers}
+        options: dict[str, Any] = payload.options | {"card": card, "device": self._device, "workers": workers}
         detector = Detector(folder / payload.model, **options)
         deployment = detector.deployment
         if deployment.plan.device == CPU:

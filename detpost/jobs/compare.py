@@ -1,0 +1,148 @@
+"""`detpost diff`"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from detpost.core.keywords import public
+from detpost.core.text import html_table
+from detpost.diff import compare as comparing
+from detpost.diff import fixes, summary, text
+from detpost.diff.classify import Rules
+from detpost.diff.gates import Check, check_gates, parse_gates, passes
+from detpost.errors import UsageError, log
+from detpost.formats.load import Names, load_results, load_truth
+from detpost.jobs.outputs import save_output
+from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
+from detpost.settings import PathLike, check_fraction, optional_path
+
+Limits: TypeAlias = int | str | Sequence[int | str] | None  # such as 3, "2%" or ["2%", "person=0"]
+
+_LISTED_IMAGES = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diff:
+    """What changed from A to B. `str()` gives what `detpost diff` prints."""
+
+    _comparison: comparing.Comparison
+    _checks: list[Check]
+    _judged: list[fixes.Judged] | None  # against the truth
+    _image_folder: Path | None
+    _most_images: int | None
+
+    @property
+    def same(self) -> bool:
+        return self._comparison.same
+
+    @property
+    def passed(self) -> bool:
+        """Whether every gate holds; without gates, `same`."""
+        return passes(self._comparison, self._checks)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        judged = {} if self._judged is None else fixes.as_json(self._judged)
+        return dict(json.loads(json.dumps(summary.as_json(self._comparison, self._checks) | judged)))
+
+    def to_html(self) -> str:
+        """Return the self-contained page."""
+        from detpost.diff.page import page
+
+        return page(self._comparison, summary.verdict(self._comparison), self._image_folder)
+
+    def to_markdown(self) -> str:
+        return text.markdown(self._comparison, self._checks, self._most_images, self._truth_lines())
+
+    def __str__(self) -> str:
+        return "\n".join(text.text_lines(self._comparison, self._checks, self._most_images, self._truth_lines()))
+
+    def __repr__(self) -> str:
+        return f"<Diff {summary.verdict(self._comparison)}>"
+
+    def _repr_html_(self) -> str:
+        comparison = self._comparison
+        lines = [summary.verdict(comparison), summary.scope(comparison), *summary.settings_lines(comparison)]
+        lines += [*summary.causes_block(comparison.causes), *map(str, self._checks), *self._truth_lines()[:1]]
+        return html_table([*lines, *comparison.warnings], text.class_rows(comparison, None)[0])
+
+    def _truth_lines(self) -> list[str]:
+        return [] if self._judged is None else fixes.lines(self._judged, self._most_images)
+
+
+@public
+def compare(
+    a: Run | PathLike | None = None,
+    b: Run | PathLike | None = None,
+    *,
+    match_iou: float = 0.5,
+    box_tol: float | str = "2,2%",
+    score_tol: float = 0.05,
+    conf: float | None = None,
+    strict: bool = False,
+    max_lost: Limits = None,
+    max_gained: Limits = None,
+    max_relabelled: Limits = None,
+    max_moved: Limits = None,
+    max_rescored: Limits = None,
+    max_changed: Limits = None,
+    truth: PathLike | None = None,
+    truth_names: Names = None,
+    images: PathLike | None = None,
+    names: Names = None,
+    markdown: PathLike | None = None,
+    html: PathLike | None = None,
+    all: bool = False,
+) -> Diff:
+    """Compare two runs, or files of any format that `detpost diff` reads. Without them, the last two of runs/."""
+    for name, value in {"match_iou": match_iou, "score_tol": score_tol, "conf": conf}.items():
+        check_fraction(name, value)
+    rules = Rules(match_iou, *_box_tolerance(str(box_tol)), score_tol, conf)
+    limits = {"lost": max_lost, "gained": max_gained, "relabelled": max_relabelled, "moved": max_moved}
+    limits |= {"rescored": max_rescored, "changed": max_changed}
+    gates = parse_gates({kind: _as_texts(given) for kind, given in limits.items()})
+    paths, source = _two_paths(a, b), optional_path(images)
+    first, second = (load_results(path, images=source, names=names) for path in paths)
+    comparison = comparing.compare(first, second, rules, strict)
+    checks, judged, warnings = check_gates(comparison, gates), None, list[str]()
+    if truth is not None:
+        judged, warnings = fixes.judge_changes(comparison, load_truth(Path(truth), images=source, names=truth_names))
+    for warning in (*comparison.warnings, *warnings):
+        log.warning("warning: %s", warning)
+    result = Diff(
+        comparison, checks, judged, source if source and source.is_dir() else None, None if all else _LISTED_IMAGES
+    )
+    for file, content in (html, result.to_html), (markdown, result.to_markdown):
+        if file is not None:
+            save_output(Path(file), content(), [*paths, *filter(None, [optional_path(truth)])])
+    return result
+
+
+def _as_texts(limits: Limits) -> list[str]:
+    return [] if limits is None else list(map(str, limits if isinstance(limits, list | tuple) else [limits]))
+
+
+def _two_paths(a: Run | PathLike | None, b: Run | PathLike | None) -> list[Path]:
+    given = [path_of(side) for side in (a, b) if side is not None]
+    paths = given or [run for run in numbered_runs() if (run / RECORDS).exists()][-2:]
+    if len(paths) != 2:
+        found = "1 was given" if given else f"runs/ holds {len(paths)}"
+        raise UsageError(f"two runs are needed, and {found}; use: detpost diff A B")
+    return paths
+
+
+def _box_tolerance(text: str) -> tuple[float, float]:
+    """Return pixels and share. The one that is left out stays at 2, or follows the other down, so 0 means exact."""
+    try:
+        given = {
+            word.strip().endswith("%"): float(word.strip().removesuffix("%").removesuffix("px"))
+            for word in text.split(",")
+        }
+    except ValueError:
+        given = {}
+    if not given or not all(0 <= value < 1e6 for value in given.values()):
+        raise UsageError(f"--box-tol takes pixels, a percentage or both, as in 3, 5% or 3,5%, not {text!r}")
+    pixels = given.get(False, min(2, given.get(True, 0)))
+    return pixels, given.get(True, min(2, pixels)) / 100

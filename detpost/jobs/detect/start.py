@@ -1,0 +1,94 @@
+"""From the options of `detect` to a finished run: check them, find the sources and load the model."""
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from contextlib import closing
+from importlib import import_module
+from threading import Thread
+from typing import Any, Unpack
+
+from detpost.core.bands import read_bands
+from detpost.core.keywords import public
+from detpost.core.suffixes import is_image, is_video
+from detpost.detector.api import Detector
+from detpost.drawing.draw import StyleOptions, style_of
+from detpost.errors import UsageError, log
+from detpost.jobs.detect.workers import inferences_at_once, threads_for
+from detpost.jobs.progress import Progress, unwatched
+from detpost.runs.run import Run, read_run
+from detpost.runs.sources import collect
+from detpost.runs.tally import Tally
+from detpost.settings import MAX_PIXELS, DetectorOptions, PathLike, Settings, check_count, optional_path
+
+
+class DetectOptions(DetectorOptions, StyleOptions, total=False):
+    pass
+
+
+@public
+def detect(
+    sources: PathLike | Iterable[PathLike],
+    model: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    no_images: bool = False,
+    overwrite: bool = False,
+    bands: PathLike | None = None,
+    every: int = 1,
+    ray: str | bool | None = None,
+    max_pixels: int = MAX_PIXELS,
+    progress: Progress = unwatched,
+    **options: Unpack[DetectOptions],
+) -> Run:
+    """Run a model on files, folders or patterns, and return the run that is saved in `out`.
+
+    The same call continues an interrupted run. An image that fails gets a record with `error`, and raises nothing.
+    `ray` is a cluster's address, or True for a local one. `progress` is handed the records; try `progress=tqdm`.
+    """
+    folder = optional_path(out)
+    if folder is not None and (is_image(folder.name) or is_video(folder.name)) and not folder.is_dir():
+        raise UsageError(f"--out takes a folder, not a file such as {out}; annotated files go to its images/")
+    check_count("every", every)
+    check_count("max_pixels", max_pixels)
+    style, asked = style_of(options), Settings.from_options(options)  # checked before a large folder is listed
+    fit = None if (file := optional_path(bands)) is None else read_bands(file)
+    found, tally = collect(_paths(sources), videos=True), Tally()
+    images = None if asked.tile or any(map(is_video, found.keys)) else len(found)
+    settings: dict[str, Any] = {name: value for name, value in options.items() if name in Settings.__annotations__}
+    settings["workers"] = asked.workers or inferences_at_once(images, asked.memory_limit is not None)
+    if ray:
+        from detpost.jobs.ray.detector import RayDetector
+    # ONNX Runtime loads a model without Python's lock, so the rest of the job can be imported meanwhile.
+    Thread(target=import_module, args=["detpost.jobs.detect.job"]).start()
+    address = ray if isinstance(ray, str) else None
+    detector = RayDetector(address, model, asked.workers, **settings) if ray else Detector(model, **settings)
+    with detector, threads_for(detector, asked.workers) as threads:
+        from detpost.jobs.detect.job import Job, annotate
+        from detpost.jobs.detect.stages import Recipe
+        from detpost.jobs.detect.video import expected_records
+
+        job = Job(found, folder, Recipe(None if no_images else style, fit, max_pixels, int(every)), overwrite, threads)
+        if ray and isinstance(detector, RayDetector):
+            job = detector.enlist(job)
+        try:
+            with closing(annotate(job, detector, tally)) as records:
+                deque(progress(records, total=None if progress is unwatched else expected_records(found, every)), 0)
+        except KeyboardInterrupt:
+            if out is None and tally.folder:  # the same command would start a new folder
+                log.warning("to continue, repeat the command with -o %s", tally.folder)
+            raise
+    tally.log_summary()
+    assert tally.folder is not None
+    return read_run(tally.folder)
+
+
+def _paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
+    given = [sources] if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable) else list(sources)
+    if not given or not all(isinstance(source, str | os.PathLike) for source in given):
+        raise UsageError("expected one path or several; for images in memory, use detpost.Detector")
+    paths = [os.fspath(source) for source in given]
+    for path in paths:
+        if path.lower().endswith(".onnx") and not path.startswith("@") and not os.path.isdir(path):  # noqa: PTH112
+            raise UsageError(f"{path} is a model, not a picture; pass it with -m {path}")
+    return paths
