@@ -69,8 +69,8 @@ def raw_outputs(model, folder):
     count, why = max(BATCHES), "no model was given"
     if model:
         with detpost.Detector(model, device="cpu") as detector:
-            why = f"{model.name} is read as {detector.gpu.layout}, not yolov8"
-            if detector.gpu.layout == "yolov8":
+            why = f"{model.name} is read as {detector.card.layout}, not yolov8"
+            if detector.card.layout == "yolov8":
                 engine, images = detector.deployment.engine, photos(folder)[:count]
                 copies = engine.session.signature.image.batch or 1
                 answers = [engine.run_on_host([detector.prepare(pixels)] * copies) for pixels in images]

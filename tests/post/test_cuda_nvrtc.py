@@ -19,7 +19,7 @@ def test_every_variant_compiles_cleanly_for_real_gpus(programs, dtype, arch):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
 def test_the_preprocessing_kernel_compiles_cleanly(arch):
-    sizes = f"sizeof(Picture) == {staging.SOURCE.itemsize} && sizeof(Canvas) == {staging.CANVAS.itemsize}"
+    sizes = f"sizeof(Source) == {staging.SOURCE.itemsize} && sizeof(Canvas) == {staging.CANVAS.itemsize}"
     compiled, log = compile_for(f"{staging.PROGRAM.source()}static_assert({sizes});", arch)
     assert compiled and "warning" not in log, log
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
