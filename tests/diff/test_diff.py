@@ -253,3 +253,16 @@ def test_nms_is_blamed_only_where_it_runs_and_the_settings_agree(cli, tmp_path, 
         (tmp_path / name / "run.json").write_text(json.dumps({"format": 1, **header}))
     result = json.loads(cli("diff", "A", "B", "--json").out)
     assert [name for name in KINDS if result[name]] == [kind]
+
+
+def test_max_changed_counts_harmless_changes_only_when_strict(diff):
+    a = [record(box(score=0.26), box([300, 0, 400, 50]), box([500, 0, 600, 50]))]
+    b = [record(box([300, 0, 400, 50], 0.5), below=[box(score=0.24)])]
+    assert diff(a, b).changes == {"flicker": 1, "rescored": 1, "lost": 1}
+    assert [diff(a, b, "--max-changed", limit).status for limit in "12"] == [1, 0]
+    assert [diff(a, b, "--strict", "--max-changed", limit).status for limit in "23"] == [1, 0]
+
+
+def test_a_weak_box_of_another_class_is_not_the_lost_box(diff):
+    done = diff([record(box())], [record(below=[box(score=0.15, class_id=0)])], text=True)
+    assert done.status == 1 and "in B]" not in done.out

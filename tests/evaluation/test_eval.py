@@ -212,3 +212,8 @@ def test_an_overlap_of_exactly_a_half_is_a_hit(cli, files, right, hits):
 def test_a_box_that_a_crowd_covers_by_exactly_a_half_is_ignored(cli, files, left, false):
     files([(HERE, 1, 1), (AWAY, 1, 0)], run=[box([left, 0, left + 50, 10], "cat", 0.9)])
     assert scores(cli, "run", "--truth", "truth.json")["counts"]["fp"] == false
+
+
+def test_the_first_object_is_found_even_inside_a_crowd(cli, files):
+    files([(HERE, 1, 0), (HERE, 1, 1)], run=[box(HERE, "cat", 0.9)])
+    assert scores(cli, "run", "--truth", "truth.json")["counts"]["tp"] == 1

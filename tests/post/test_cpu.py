@@ -57,3 +57,10 @@ def test_thirty_thousand_copies_of_a_box_leave_the_first():
     scores = np.full((30_000, 1), 0.5)
     (kept,) = select_on_cpu(one_image(np.tile([0, 0, 9, 9], (30_000, 1)), scores), Selection())
     assert (len(kept.boxes), kept.capped) == (1, False)
+
+
+@pytest.mark.parametrize(("score", "capped"), [(0.5, False), (0.51, True)])
+def test_only_a_box_above_conf_is_lost_to_the_cap(score, capped):
+    boxes = np.array([[0, 0, 9, 9], [20, 0, 29, 9]], np.float32)
+    kept = few.select_few(boxes, [(-0.9, 0, 0), (-score, 1, 0)], Selection(0.5, 0.1, max_det=1), nms=True)
+    assert kept.capped == capped
