@@ -20,6 +20,10 @@ class ModelError(DetpostError):
     """A model or its card cannot be found, loaded or understood."""
 
 
+class PluginError(ModelError):
+    """A graph holds an operator that only its own runtime has."""
+
+
 class ImageError(DetpostError):
     """One image cannot be used. The message holds no path, since it goes into reports."""
 

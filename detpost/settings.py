@@ -69,6 +69,7 @@ class DetectorOptions(TypedDict, total=False):
     card: PathLike | None
     layout: str | None
     names: PathLike | Sequence[str] | None
+    anchors: str | Sequence[Any] | None
     imgsz: Size | None
     resize: str | None
     interpolation: str | None
@@ -104,6 +105,7 @@ class Settings:
     card: PathLike | None = None
     layout: str | None = None
     names: PathLike | Sequence[str] | None = None
+    anchors: str | Sequence[Any] | None = None
     imgsz: Size | None = None
     resize: str | None = None
     interpolation: str | None = None

@@ -1,10 +1,12 @@
 """Seeded post-processing cases that crowd the edges: ties, thresholds, NaN, float16 and strided views."""
 
+from typing import get_args
+
 import numpy as np
 
-from detpost.core.candidates import Candidates, Selection
+from detpost.core.candidates import GRID_CODINGS, Candidates, Coding, Selection
 
-CODINGS = ["xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution"]
+CODINGS = get_args(Coding)
 
 
 def strided(rng, array):
@@ -18,7 +20,7 @@ def strided(rng, array):
 
 
 def random_boxes(rng, shape, coding):
-    if coding == "prior":
+    if coding in ("prior", "anchor", "anchor-exp"):
         return rng.normal(0, 0.5, (*shape, 4))
     if coding == "distribution":
         return rng.uniform(0, 4, (*shape, 4 * rng.choice([1, 8])))
@@ -28,7 +30,7 @@ def random_boxes(rng, shape, coding):
 
 
 def random_scores(rng, shape, activation):
-    if activation != "none":
+    if activation not in ("none", "sqrt"):
         values = rng.normal(-1, 3, shape)
         return np.round(values) if rng.random() < 0.5 else values
     values = rng.random(shape) ** rng.choice([1, 6, 30])
@@ -50,7 +52,7 @@ def random_case(seed, rows=None):
     coding = str(rng.choice(CODINGS))
     labelled = rng.random() < 0.2
     classes = 1 if labelled else int(rng.choice([1, 2, 7, 33, 80]))
-    activation = str(rng.choice(["none", "none", "sigmoid"] + ([] if labelled else ["softmax"])))
+    activation = str(rng.choice(["none", "none", "sigmoid", "sqrt"] + ([] if labelled else ["softmax"])))
     extras = {}
     if labelled:
         ids = rng.integers(-1, 6, (batch, rows))
@@ -62,8 +64,8 @@ def random_case(seed, rows=None):
     elif rng.random() < 0.4:
         raw = random_scores(rng, (batch, rows, 1), "sigmoid" if activation == "sigmoid" else "none")
         extras["objectness"] = strided(rng, spoil(rng, raw).astype(dtype))[:, :, 0]
-    if coding in ("prior", "distribution"):
-        extras["priors"] = np.hstack([rng.integers(0, 40, (rows, 2)), rng.choice([4, 8], (rows, 2))]).astype(np.float32)
+    if coding in GRID_CODINGS:
+        extras["priors"] = np.hstack([rng.integers(0, 40, (rows, 2)), rng.choice([4, 8], (rows, 3))]).astype(np.float32)
         extras["variances"] = (0.1, 0.2) if rng.random() < 0.5 else (1.0, 1.0)
     if rng.random() < (0.8 if activation == "softmax" else 0.15):
         extras["background"] = int(rng.choice([0, classes - 1]))
@@ -71,6 +73,7 @@ def random_case(seed, rows=None):
         boxes=strided(rng, spoil(rng, random_boxes(rng, (batch, rows), coding)).astype(dtype)),
         scores=strided(rng, spoil(rng, random_scores(rng, (batch, rows, classes), activation)).astype(dtype)),
         coding=coding,
+        y_first=bool(rng.random() < 0.2),
         activation=activation,
         nms=bool(rng.random() < 0.8),
         **extras,

@@ -17,6 +17,10 @@ def sigmoid(value):
     return F(1 / (1 + exp(-float(value))))
 
 
+def root(value):
+    return F(math.sqrt(min(max(value, 0), 1)))
+
+
 def overlap(a, b):
     shared = max(min(a[2], b[2]) - max(a[0], b[0]), F(0)) * max(min(a[3], b[3]) - max(a[1], b[1]), F(0))
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
@@ -35,6 +39,12 @@ def nms(boxes, scores, iou, class_ids=None):
 def decode(candidates, image, row):
     v = candidates.boxes[image, row].astype(F)
     coding = candidates.coding
+    if len(v) > 4:
+        runs = v.astype(np.float64).reshape(4, -1)
+        weights = np.exp(runs - runs.max(axis=1, keepdims=True))
+        v = ((weights * np.arange(runs.shape[1])).sum(axis=1) / weights.sum(axis=1)).astype(F)
+    if candidates.y_first:
+        v = v[[1, 0, 3, 2]]
     if coding == "xyxy":
         return v
     if coding == "yxyx":
@@ -42,14 +52,17 @@ def decode(candidates, image, row):
     if coding == "xywh":
         return np.array([v[0], v[1], v[0] + v[2], v[1] + v[3]])
     if coding != "cxcywh":
-        x, y, w, h = candidates.priors[row]
+        x, y, w, h, stride = candidates.priors[row]
     if coding == "distribution":
-        d = v
-        if len(v) > 4:
-            runs = v.astype(np.float64).reshape(4, -1)
-            weights = np.exp(runs - runs.max(axis=1, keepdims=True))
-            d = ((weights * np.arange(runs.shape[1])).sum(axis=1) / weights.sum(axis=1)).astype(F)
-        return np.array([x - d[0] * w, y - d[1] * h, x + d[2] * w, y + d[3] * h])
+        return np.array([x - v[0] * w, y - v[1] * h, x + v[2] * w, y + v[3] * h])
+    s = [sigmoid(value) if candidates.activation == "sigmoid" else value for value in v]
+    if coding == "offset":
+        v = [v[0] * w + x, v[1] * h + y, v[2] * w, v[3] * h]
+    if coding == "anchor":
+        d = [value * F(2) for value in s]
+        v = [(d[0] - F(0.5)) * stride + x, (d[1] - F(0.5)) * stride + y, d[2] * d[2] * w, d[3] * d[3] * h]
+    if coding == "anchor-exp":
+        v = [s[0] * stride + x, s[1] * stride + y, F(exp(v[2])) * w, F(exp(v[3])) * h]
     if coding == "prior":
         centre, size = map(F, candidates.variances)
         v = [v[0] * centre * w + x, v[1] * centre * h + y, F(exp(v[2] * size)) * w, F(exp(v[3] * size)) * h]
@@ -70,16 +83,18 @@ def row_scores(candidates, image, row, floor):
         objectness = F(c.objectness[image, row])
         if not np.isfinite(objectness):
             return {}, True
-        objectness = sigmoid(objectness) if c.activation == "sigmoid" else objectness
+        objectness = {"sigmoid": sigmoid, "sqrt": root}.get(c.activation, F)(objectness)
         if not objectness > floor:
             return {}, False
     if c.class_ids is not None and not np.isfinite(c.class_ids[image, row]):
         return {}, True
     raw = c.scores[image, row].astype(float).tolist()
-    invalid = any(not math.isfinite(v) and (v != -math.inf or c.activation == "none") for v in raw)
+    invalid = any(not math.isfinite(v) and (v != -math.inf or c.activation in ("none", "sqrt")) for v in raw)
     values = {k: v for k, v in enumerate(raw) if math.isfinite(v)}
     if c.activation == "sigmoid":
         values = {k: sigmoid(v) for k, v in values.items()}
+    elif c.activation == "sqrt":
+        values = {k: root(v) for k, v in values.items()}
     elif c.activation == "softmax" and values:
         top = max(values.values())
         total = sum(math.exp(v - top) for v in values.values())

@@ -8,13 +8,17 @@ import pytest
 MODELS = """darknet-yolo-fastest-xl deimv2-atto detr-resnet-50 nanodet-m-320 picodet-xs-320-nms ssd-mobilenet-v1-uint8
 ultraface-rfb-320 yolo26n-e2e-int8 yolov5n-fp16 yolov5n-v7end2end yolov8n-fp32 yolov8n-fp32-dynamic yolov8n-int8
 yolox-nano"""
+WILD = """blazeface-back-e2e blazeface-front-base centerface-deface fruit-int8 nanodet-hpc-320 picodet-layout-cdla
+retinaface-mnet025 scrfd-500m-kps v5lite-e-320 yolo5face-500m-320 yolox-handsign yolox-handsign-post
+yunet-2021-120x160"""
 
 
-@pytest.mark.parametrize("name", MODELS.split())
+@pytest.mark.parametrize("name", [*MODELS.split(), *WILD.split()])
 def test_agrees_with_the_models_own_code(name, corpus, monkeypatch):
     if name == "detr-resnet-50":
         monkeypatch.delenv("DETPOST_CACHE")  # downloaded once, not for every run of the tests
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     script = corpus.parent / "tools" / "parity.py"
-    done = subprocess.run([sys.executable, script, name], capture_output=True, text=True, check=False)
+    which = ["--set", "wild"] * (name in WILD.split())
+    done = subprocess.run([sys.executable, script, *which, name], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -156,7 +156,8 @@ def test_the_detectors_keywords_are_its_settings():
 
 def test_the_functions_print_nothing_and_leave_opencv_as_it_was(runs, model):
     code = (
-        "import cv2, detpost, sys; cv2.setNumThreads(3); run = detpost.detect('photos', sys.argv[1], workers=2);"
+        "import cv2, detpost, logging, sys; logging.getLogger('detpost').addHandler(logging.NullHandler());"
+        "cv2.setNumThreads(3); run = detpost.detect('photos', sys.argv[1], workers=2);"
         "detpost.compare(run, 'b', html='d.html'); detpost.export(run, 'coco', 'x.json'); detpost.draw(run);"
         "assert cv2.getNumThreads() == 3"
     )

@@ -134,6 +134,9 @@ model = option(
 card_facts = together(
     option("Model", "--layout", "NAME", "How to read the outputs, if that cannot be worked out."),
     option("Model", "--names", "FILE", "Class names: a list, a data.yaml, or coco80, coco91."),
+    option(
+        "Model", "--anchors", "W,H,...", "For undecoded heads: in pixels, three a stride, or with / between strides."
+    ),
     option("Model", "--imgsz", "N|WxH", "Input size, for a model whose size is not fixed."),
     option("Preprocessing", "--resize", "HOW", "letterbox, stretch or shortest-edge."),
     option("Preprocessing", "--interpolation", "FILTER", "linear, antialias, area, cubic or nearest."),

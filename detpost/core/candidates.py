@@ -8,7 +8,7 @@ For each image, on either device and to the byte:
 3. A class value that is NaN or infinite makes its row invalid and is skipped; the other classes still count.
    A logit of minus infinity is only a probability of zero. A class id that is not finite drops its row as invalid.
 4. score = float32(activation, computed in float64) * objectness, the product in float32. The background class takes
-   part in the softmax sum and in nothing else.
+   part in the softmax sum and in nothing else. sqrt takes probabilities, not logits, and clips them to 0..1 first.
 5. An entry is a row with its best class (the lowest on a tie), or with `multi_label` a row with any class. It passes
    if its score is above the floor and its class is wanted. If its decoded box is not finite, the row is invalid and
    dropped. A row counts as invalid once at most.
@@ -32,16 +32,23 @@ from detpost.core.detections import Floats, Mask
 # A NumPy or a CuPy array, with any strides.
 Array: TypeAlias = Any
 
-Activation: TypeAlias = Literal["none", "sigmoid", "softmax"]
+Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "sqrt"]
 
-# With v the row's box values, p its prior (x, y, w, h) and all arithmetic in float32 unless said:
+# With v the row's box values (each pair swapped if `y_first`), p its prior (x, y, w, h, stride) and all arithmetic in
+# float32 unless said:
 #   xyxy, yxyx     corners as given
 #   xywh           v0, v1, v0 + v2, v1 + v3
 #   cxcywh         v0 -+ v2 * 0.5, v1 -+ v3 * 0.5
 #   prior          cxcywh of: (v0 * variance0) * p.w + p.x, likewise y, float32(exp64(v2 * variance1)) * p.w, likewise h
 #   distribution   four runs of K logits; d = float32(sum of k * softmax64 over a run), or the value itself if K is 1;
 #                  p.x - d0 * p.w, p.y - d1 * p.h, p.x + d2 * p.w, p.y + d3 * p.h
-Coding: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution"]
+#   offset         cxcywh of: v0 * p.w + p.x, likewise y, v2 * p.w, likewise h
+#   anchor         with s = v, or its sigmoid if that is the activation, cxcywh of:
+#                  (s0 * 2 - 0.5) * p.stride + p.x, likewise y, (s2 * 2) * (s2 * 2) * p.w, likewise h
+#   anchor-exp     with s likewise, cxcywh of: s0 * p.stride + p.x, likewise y, float32(exp64(v2)) * p.w, likewise h
+Coding: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution", "offset", "anchor", "anchor-exp"]
+GRID_CODINGS = ("prior", "distribution", "offset", "anchor", "anchor-exp")  # these need priors
+ON_LOGITS = ("sigmoid", "softmax")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +61,10 @@ class Candidates:
     class_ids: Array | None = None  # (B, N), any real type
     counts: Array | None = None  # (B,), any real type: how many leading rows are real
     owners: Array | None = None  # (B, N), any real type: the image that each row belongs to
-    priors: NDArray[np.float32] | None = None  # (N, 4), on the host; the same object while the input size stays
+    priors: NDArray[np.float32] | None = None  # (N, 5), on the host; the same object while the input size stays
     variances: tuple[float, float] = (1.0, 1.0)
     coding: Coding = "cxcywh"
+    y_first: bool = False
     activation: Activation = "none"
     background: int | None = None  # a column of the scores (never negative), or a class id, that means "no object"
     nms: bool = True
@@ -105,3 +113,8 @@ _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 def _threshold(value: float) -> np.float32:
     # CuPy's kernels flush subnormal numbers to zero, so neither device lets them pass.
     return np.float32(max(value, _SMALLEST_NORMAL))
+
+
+def is_whole(values: Floats) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool((finite == np.rint(finite)).all())

@@ -34,7 +34,7 @@ def names_from_value(value: Any) -> tuple[str, ...]:
 
 
 def names_from_metadata(text: str) -> tuple[str, ...]:
-    """Read the JSON or the Python literal that exporters store. Nothing is evaluated."""
+    """Read the JSON, Python literal or plain list that exporters store. Nothing is evaluated."""
     if len(text) > MAX_NAMES_BYTES:
         raise FormatError(f"the text is longer than {MAX_NAMES_BYTES // 2**20} MiB")
     for parse in (json.loads, ast.literal_eval):
@@ -42,7 +42,11 @@ def names_from_metadata(text: str) -> tuple[str, ...]:
             return names_from_value(parse(text.strip()))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    raise FormatError("it is neither a JSON nor a Python list or dictionary of names")
+    if not text.lstrip().startswith(("[", "{", "(")) and (
+        separator := next((s for s in "\n,;" if s in text.strip()), "")
+    ):
+        return names_from_value([name.strip() for name in text.strip().split(separator)])
+    raise FormatError("it is neither a JSON nor a Python list or dictionary of names, nor a name a line")
 
 
 def read_names(path: Path) -> tuple[str, ...]:

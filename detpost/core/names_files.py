@@ -13,11 +13,16 @@ Names: TypeAlias = list[str] | dict[int, str]
 
 _KEYS = ("names", "id2label", "categories", "label2id", "class_names", "classes", "labels")
 _NUMBERED = re.compile(r"([0-9]{1,9})(\s*:\s+|:(?=\D)|\s+)(\S.*)")
+_PBTXT = re.compile(
+    r"""#.*|(?P<brace>[{}])|\b(?P<key>\w++)\s*+:\s*+(?P<value>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|\w++)"""
+)
 _FORMS = f"a list of names, class ids with a name each, or one of these under {', '.join(_KEYS)}"
 
 
 def from_lines(text: str, path: Path) -> Names:
     """Read one name a line; an empty line between names is a class without a name."""
+    if re.search(r"^\s*item\s*:?\s*\{", text, re.M):
+        return _from_label_map(text, path)
     lines = [line.strip() for line in text.split("\n")]
     filled = [(number, line) for number, line in enumerate(lines, 1) if line]
     if not filled:
@@ -37,6 +42,27 @@ def from_lines(text: str, path: Path) -> Names:
         gap = filled[0][0] + names.index("")
         log.warning("%s, line %d: an empty line counts as a class without a name", path, gap)
     return names
+
+
+def _from_label_map(text: str, path: Path) -> Names:
+    """Read TensorFlow's label_map.pbtxt. An item's display_name goes before its name."""
+    items: list[dict[str, str]] = []
+    depth = 0
+    for token in _PBTXT.finditer(text):
+        if token["brace"]:
+            depth += 1 if token["brace"] == "{" else -1
+            items += [{}] * (depth == 1 and token["brace"] == "{")
+        elif token["key"] and depth == 1:
+            items[-1][token["key"]] = token["value"]
+    entries = []
+    for number, item in enumerate(items, 1):
+        name = item.get("display_name") or item.get("name") or ""
+        if depth or not _is_id(item.get("id")) or name[:1] not in ("'", '"'):
+            raise FormatError(f"{path}, item {number}: expected an id and a name in quotes, between braces")
+        # Escapes stand for the bytes of UTF-8.
+        raw = name[1:-1].encode().decode("unicode_escape", "replace").encode("latin-1", "replace")
+        entries.append((f"{path}, item {number}", item["id"], raw.decode(errors="replace")))
+    return _by_id(entries)
 
 
 def from_json(text: str, path: Path) -> Names:

@@ -47,6 +47,11 @@ class Signature:
         for port in sorted(self.inputs, key=lambda port: (3 not in port.shape, -len(port.shape))):
             if found := _as_image(port):
                 return found
+        for port in self.inputs:
+            if _as_image(Port(port.name, "float32", port.shape)):
+                raise ModelError(
+                    f"the input {port} is of a type that detpost cannot feed; export it as float or 8 bits"
+                )
         inputs = "; ".join(map(str, self.inputs)) or "none"
         raise ModelError(f"no input takes a picture with 1 or 3 channels, so this is no detector. Inputs: {inputs}")
 
@@ -56,7 +61,7 @@ class Signature:
 
 
 def _as_image(port: Port) -> ImagePort | None:
-    if len(port.shape) not in (3, 4) or port.dtype not in ("float32", "float16", "float64", "uint8"):
+    if len(port.shape) not in (3, 4) or port.dtype not in ("float32", "float16", "float64", "uint8", "int8"):
         return None
     batched = len(port.shape) == 4
     batch = port.shape[0] if batched else 1

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import cv2
@@ -19,13 +20,13 @@ from detpost.detector import tiling
 from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
-from detpost.detector.header import header_for
+from detpost.detector.header import header_for, reading_info
 from detpost.detector.postprocess import warn_of_losses
-from detpost.detector.probe import assumptions
 from detpost.errors import ImageError, UsageError, log
 from detpost.graph.baked import baked_thresholds, idle_options
 from detpost.media.images import ImageLike, to_pixels
 from detpost.model.card import Card
+from detpost.model.identity import assumptions
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
 from detpost.post.finish import finish_boxes
@@ -37,22 +38,27 @@ class Detector:
     """Loads a model once and finds objects in images. Threads may share one.
 
     `model` and the keywords are those of `detpost detect`, with underscores: conf, iou, max_det, device and so on.
+    `examples` are images with the model's objects, to test its reading on if it sees nothing in detpost's own.
     Notices go to the logger "detpost".
     """
 
     @public
-    def __init__(self, model: PathLike | None = None, **options: Unpack[DetectorOptions]) -> None:
+    def __init__(
+        self, model: PathLike | None = None, *, examples: Iterable[PathLike] = (), **options: Unpack[DetectorOptions]
+    ) -> None:
         self.settings = Settings.from_options(options)
         flags = flag_layer(self.settings)
         self.source = find_model(model, self.settings.card)
-        self._fleet = Fleet(self.source, [*self.source.layers, flags], self.settings)
+        self._fleet = Fleet(self.source, [*self.source.layers, flags], self.settings, list(map(Path, examples)))
         self.identity = identity = self.deployment.identity
         self.names = identity.names
         self.selection = self.deployment.selection
         tile = self.settings.tile
         self.tile_wh = identity.card.input.size_wh if tile is True else parse_size(tile, "--tile") if tile else None
         self.baked = baked_thresholds(self.deployment.path, self.deployment.file)
-        idle = idle_options(self.settings, self.selection.conf, identity.card.output.nms, self.baked)
+        idle = idle_options(
+            self.settings, self.selection.conf, self.card.output.nms, self.baked, self.card.input.extra.values()
+        )
         self.notices = [notice for notice in (*identity.notices, assumptions(identity), *idle) if notice]
         for notice in self.notices:
             log.warning("%s: %s", self.source.name, notice)
@@ -153,6 +159,7 @@ class Detector:
         model, devices = ModelInfo(self.source.name, file.sha256, dict(file.external) or None), self._devices()
         header = header_for(model, self.card, self.selection, devices, half=settings.half, tf32=settings.tf32, **tiles)
         versions = {"detpost": "", "onnxruntime": onnxruntime().__version__} | header.versions
+        header = replace(header, reading=reading_info(self.identity))
         return replace(header, baked=BakedInfo(**asdict(self.baked)), versions=versions | {"opencv": cv2.__version__})
 
     def describe(self) -> dict[str, Any]:

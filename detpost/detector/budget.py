@@ -12,7 +12,7 @@ from detpost.errors import DeviceError
 from detpost.gpu.device import open_gpu
 from detpost.graph.footprint import footprint
 from detpost.model.card import Input
-from detpost.model.identify.identify import Identity
+from detpost.model.identity import Identity
 from detpost.runtime.memory import Shortage, Shortfall, free_host_memory, in_words
 from detpost.runtime.plan import Plan
 from detpost.settings import CPU

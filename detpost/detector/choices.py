@@ -4,7 +4,7 @@ from detpost.core.signature import Signature
 from detpost.errors import DeviceError, log
 from detpost.gpu import driver
 from detpost.graph.scan import BATCH_WIDE, GraphFile
-from detpost.model.identify.identify import Identity
+from detpost.model.identity import Identity
 from detpost.runtime.plan import Plan
 from detpost.settings import AUTO, CPU, Device, Settings, device_of, parse_bytes, usable_cores
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from detpost.core.signature import Signature
 from detpost.detector import budget
 from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
+from detpost.detector.identities import identity_of
 from detpost.detector.postprocess import selection_for
-from detpost.detector.probe import identity_of
 from detpost.errors import DeviceError, KernelError, OutOfMemory, log
 from detpost.gpu.device import Gpu
+from detpost.graph.adapt import adapt, cached_copy
+from detpost.graph.half import half_path
 from detpost.graph.scan import RAGGED, describe_file
-from detpost.model.identify.identify import Identity
+from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in
 from detpost.runtime.plan import Plan, leaner_plan
@@ -33,16 +36,15 @@ class Deployment:
     identity: Identity
     selection: Selection
 
-    def __init__(self, source: ModelSource, layers: Sequence[Layer], settings: Settings, device: Device) -> None:
+    def __init__(
+        self, source: ModelSource, layers: Sequence[Layer], settings: Settings, device: Device, examples: Sequence[Path]
+    ) -> None:
         self._source, self._layers, self._settings, self._asked = source, layers, settings, device
         self.plan = plan = first_plan(settings, device)
         self.original = self.file = describe_file(source.path)
-        self.path = source.path
-        if settings.half:
-            from detpost.graph.half import half_path
-
-            self.path = half_path(source.path, self.original)
-            self.file = describe_file(self.path)
+        self._examples = examples
+        self._adapted = cached_copy(self.original)
+        self._choose_file()
         self.steps: list[Step] = []
         self.gpu: Gpu | None = None
         self._engine: Engine | None = None
@@ -107,6 +109,13 @@ class Deployment:
         selection = self.selection if self._known else Selection()
         return budget.estimate(self.path, self.file.sha256, self._signature, self._known, self.plan, selection)
 
+    def _choose_file(self) -> None:
+        self.path = self._adapted or self._source.path
+        self.file = describe_file(self.path) if self._adapted else self.original
+        if self._settings.half:
+            self.path = half_path(self.path, self.file)
+            self.file = describe_file(self.path)
+
     def _reload(self, shortage: Shortage, batch: int) -> None:
         self._reloading = True
         try:
@@ -148,13 +157,20 @@ class Deployment:
         capped = bound and plan.limit is not None
         self.plan = plan = replace(plan, reserved=self.estimate().own if capped and self._known else 0)
         session = Session(self.path, plan, self.gpu.stream_ptr if self.gpu and bound else None)
+        if self._known is None and not self._adapted:
+            self._adapted = adapt(self._source.path, self.original, session.signature)
+            if self._adapted:
+                self._choose_file()
+                return None
         self._signature = session.signature
         if session.assignment and session.assignment.belongs_on_cpu and self._may_leave_gpu():
             self._move_to_cpu()
             self._tell(Step("running on the CPU", str(session.assignment.shortfall())))
             return None
         if self._known is None:
-            self._known = self.identity = identity = identity_of(self._source, self.file, self._layers, session)
+            self._known = self.identity = identity = identity_of(
+                self._source, self.file, self._layers, session, self._examples
+            )
             self.selection = selection_for(self._settings, identity.names, identity.classes, identity.card.conf)
             self.plan = replace(plan, batch=batch_for(self._settings, plan, session.signature, self.file, identity))
             if self._fit_estimate() or capped:
@@ -164,7 +180,7 @@ class Deployment:
         if self.gpu is not None:
             from detpost.detector.cuda.engine import CudaEngine
 
-            ragged = bool(self.file.operators & RAGGED) and self.identity.classes is None
+            ragged = bool(self.file.operators & RAGGED) and (self.identity.classes is None or not card.output.nms)
             noted = partial(note_no_workspace, self.steps)
             engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind, noted)
         if self.gpu is not None or plan.device != CPU or plan.limit is not None:

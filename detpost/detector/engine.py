@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.candidates import Candidates, Kept, Selection
+from detpost.core.candidates import Candidates, Kept, Selection, is_whole
 from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import Signature
 from detpost.errors import ModelError
 from detpost.model.card import Card, Input
-from detpost.model.identify.plausible import is_whole
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import extra_input, place, resize, write_input
 from detpost.post.cpu.select import select_on_cpu
@@ -38,22 +37,29 @@ def fill_batch(batch: Sequence[Prepared], size: int | None) -> list[Prepared]:
     return [*batch, *[batch[-1]] * ((size or 0) - len(batch))]
 
 
-def extra_feeds(signature: Signature, spec: Input, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
+def extra_feeds(
+    signature: Signature, spec: Input, batch: Sequence[Prepared], selection: Selection
+) -> dict[str, NDArray[Any]]:
     placements = [image.placement for image in batch]
-    return {port.name: extra_input(port, spec.extra[port.name], placements) for port in signature.other_inputs}
+    return {
+        port.name: extra_input(port, spec.extra[port.name], placements, selection) for port in signature.other_inputs
+    }
 
 
-def host_feeds(signature: Signature, spec: Input, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
+def host_feeds(
+    signature: Signature, spec: Input, batch: Sequence[Prepared], selection: Selection
+) -> dict[str, NDArray[Any]]:
     port, batch = signature.image, fill_batch(batch, signature.image.batch)
     tensor = np.empty(port.shape(len(batch), batch[0].placement.input_wh), port.dtype)
     for slot, image in zip(tensor if port.batched else [tensor], batch, strict=True):
         write_input(slot, image.pixels, image.placement, spec, port)
-    return {port.name: tensor} | extra_feeds(signature, spec, batch)
+    return {port.name: tensor} | extra_feeds(signature, spec, batch, selection)
 
 
-def all_outputs(session: Session, spec: Input, pixels: Pixels) -> dict[str, NDArray[Any]]:
-    signature = session.signature
-    return session.run([port.name for port in signature.outputs], host_feeds(signature, spec, [prepare(pixels, spec)]))
+def all_outputs(session: Session, spec: Input, image: Prepared) -> dict[str, NDArray[Any]]:
+    """Run one image, with a low threshold where the graph takes one."""
+    feeds = host_feeds(session.signature, spec, [image], Selection(floor=0.05))
+    return session.run([port.name for port in session.signature.outputs], feeds)
 
 
 class Engine:
@@ -71,10 +77,10 @@ class Engine:
         return self._run_full(fill_batch(batch, self.session.signature.image.batch), selection)[: len(batch)]
 
     def _run_full(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        return select_on_cpu(self.host_candidates(self.run_on_host(batch), batch), selection)
+        return select_on_cpu(self.host_candidates(self.run_on_host(batch, selection), batch), selection)
 
-    def run_on_host(self, batch: Sequence[Prepared]) -> dict[str, NDArray[Any]]:
-        return self.session.run(self.names, host_feeds(self.session.signature, self.card.input, batch))
+    def run_on_host(self, batch: Sequence[Prepared], selection: Selection) -> dict[str, NDArray[Any]]:
+        return self.session.run(self.names, host_feeds(self.session.signature, self.card.input, batch, selection))
 
     def host_candidates(self, arrays: Mapping[str, NDArray[Any]], batch: Sequence[Prepared]) -> Candidates:
         candidates = read_candidates(self.card.output, arrays, batch[0].placement.input_wh, len(batch))

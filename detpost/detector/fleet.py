@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 from detpost.core.candidates import Kept, Selection
 from detpost.detector.deployment import Deployment
@@ -13,12 +14,14 @@ from detpost.settings import Settings
 
 
 class Fleet:
-    def __init__(self, source: ModelSource, layers: Sequence[Layer], settings: Settings) -> None:
+    def __init__(
+        self, source: ModelSource, layers: Sequence[Layer], settings: Settings, examples: Sequence[Path]
+    ) -> None:
         self._deployments: list[Deployment] = []
         self._lock = threading.Lock()
         try:
             for device in settings.devices:
-                self._deployments.append(Deployment(source, layers, settings, device))
+                self._deployments.append(Deployment(source, layers, settings, device, examples))
         except BaseException:
             self.close()
             raise

@@ -8,7 +8,8 @@ import numpy as np
 from detpost import __version__
 from detpost.core.candidates import Selection
 from detpost.model.card import Card, as_table
-from detpost.runs.header import CardInfo, DevicesInfo, ModelInfo, RunHeader, SettingsInfo
+from detpost.model.identity import Identity
+from detpost.runs.header import CardInfo, DevicesInfo, ModelInfo, ReadingInfo, RunHeader, SettingsInfo
 
 
 def header_for(
@@ -24,3 +25,7 @@ def header_for(
         devices=devices,
         versions={"detpost": __version__, "numpy": np.__version__},
     )
+
+
+def reading_info(identity: Identity) -> ReadingInfo:
+    return ReadingInfo(identity.status, identity.facts["test"].evidence)

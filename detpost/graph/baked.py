@@ -1,6 +1,6 @@
 """Thresholds that were fixed when a model was exported, and the options that they leave without effect."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -27,12 +27,22 @@ def baked_thresholds(path: Path, file: GraphFile) -> Baked:
     return Baked(**known)
 
 
-def idle_options(settings: Settings, conf: float, needs_nms: bool, baked: Baked) -> Iterator[str]:
+def idle_options(
+    settings: Settings, conf: float, needs_nms: bool, baked: Baked, fed: Container[object]
+) -> Iterator[str]:
+    """Yield a notice for each option without effect. `fed` holds the thresholds that the graph takes as inputs."""
     if baked.conf is not None and conf < baked.conf - 1e-6:
         yield f"--conf {conf:g} has no effect below {baked.conf:g}, the threshold that is baked into the graph"
-    elif baked.nms and baked.conf is None and settings.conf is not None and conf < 0.25 and not needs_nms:
+    elif (
+        baked.nms
+        and baked.conf is None
+        and settings.conf is not None
+        and conf < 0.25
+        and not needs_nms
+        and "floor" not in fed
+    ):
         yield f"--conf {conf:g} may have no effect: NMS is baked into the graph, with a threshold that cannot be read"
-    given = {"--iou": settings.iou is not None, "--agnostic-nms": settings.agnostic_nms}
+    given = {"--iou": settings.iou is not None and "iou" not in fed, "--agnostic-nms": settings.agnostic_nms}
     for flag in (flag for flag in given if given[flag] and not needs_nms):
         at = f", at an overlap of {baked.iou:g}" if baked.iou is not None else ""
         yield f"{flag} has no effect: " + (

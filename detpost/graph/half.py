@@ -57,7 +57,7 @@ def _convert(path: Path) -> bytes | None:
     from detpost.graph.half_graph import Halving
     from detpost.graph.shapes import INTEGER_PRODUCTS, nested
 
-    model = _load(path)
+    model = load_whole(path)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     if any(node.op_type in INTEGER_PRODUCTS or node.op_type == "DequantizeLinear" for node in nested(model.graph.node)):
@@ -72,7 +72,8 @@ def _convert(path: Path) -> bytes | None:
     return content
 
 
-def _load(path: Path) -> "ModelProto":
+def load_whole(path: Path) -> "ModelProto":
+    """Parse a model with its external weights inside."""
     import onnx
     from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 

@@ -17,7 +17,7 @@ RAGGED = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Loop", "If", "U
 # They take their scale from the whole batch, so an image's result would depend on its batch mates.
 BATCH_WIDE = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 QUANTISED = BATCH_WIDE | {"QuantizeLinear", "DequantizeLinear", "QLinearConv"}
-_TELLING = RAGGED | QUANTISED | {"TopK", "GridSample", "RoiAlign", "Exp", "Softmax"}
+_TELLING = RAGGED | QUANTISED | {"Conv", "TopK", "GridSample", "RoiAlign", "Exp", "Softmax"}
 # An entry of a tensor's external_data: the key "location", then the value's tag and length.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x07])")
 

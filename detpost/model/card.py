@@ -21,12 +21,17 @@ MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of their nu
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
 
 Table: TypeAlias = dict[str, Any]  # a card, or part of one, as TOML gives it
-Role: TypeAlias = Literal["boxes", "scores", "objectness", "class_ids", "counts", "owners", "unused"]
-Fill: TypeAlias = Literal["image-wh", "image-hw", "input-wh", "input-hw", "scale-xy", "scale-yx", "ones"]
+Role: TypeAlias = Literal[
+    "boxes", "centres", "sizes", "scores", "objectness", "class_ids", "counts", "owners", "keypoints", "unused"
+]
+Fill: TypeAlias = Literal[
+    "image-wh", "image-hw", "input-wh", "input-hw", "scale-xy", "scale-yx", "ones", "floor", "iou", "max-det"
+]
 _Side: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 _Number: TypeAlias = Annotated[float, Meta(ge=-1e6, le=1e6)]
 _Positive: TypeAlias = Annotated[float, Meta(ge=1e-6, le=1e6)]
 _Fraction: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Anchors: TypeAlias = tuple[Annotated[tuple[tuple[_Positive, _Positive], ...], Meta(min_length=1, max_length=16)], ...]
 
 
 class Input(Struct, frozen=True, forbid_unknown_fields=True):
@@ -44,7 +49,7 @@ class Input(Struct, frozen=True, forbid_unknown_fields=True):
     divide: _Positive = 255.0
     mean: tuple[_Number, _Number, _Number] = (0.0, 0.0, 0.0)
     std: tuple[_Positive, _Positive, _Positive] = (1.0, 1.0, 1.0)
-    extra: dict[str, Fill] = {}  # the model's other inputs, by name
+    extra: dict[str, Fill | _Number] = {}  # the model's other inputs, by name
 
     @property
     def size_wh(self) -> tuple[int, int]:
@@ -52,9 +57,9 @@ class Input(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Tensor(Struct, frozen=True, forbid_unknown_fields=True):
-    """One output, or one output per level. Axes: Batch, N rows (or H and W cells), Columns, and 1."""
+    """One output, or one output per level. Axes: Batch, N rows (or H and W cells), Anchors, Columns, and 1."""
 
-    axes: Annotated[str, Meta(pattern=r"^[BNCHW1]{0,6}$")]
+    axes: Annotated[str, Meta(pattern=r"^[BNCHWA1]{0,7}$")]
     columns: Annotated[tuple[Role, ...], Meta(min_length=1, max_length=8)]
     name: str | tuple[str, ...] | None = None
 
@@ -67,17 +72,23 @@ class Output(Struct, frozen=True, forbid_unknown_fields=True):
     tensors: Annotated[tuple[Tensor, ...], Meta(max_length=8)] = ()
     levels: bool = False  # each tensor comes as one output per stride
     coding: Coding = "cxcywh"
+    y_first: bool = False  # each pair of box values gives y before x
     units: Units = "input"
     activation: Activation = "none"
     background: Literal["none", "first", "last"] = "none"
     nms: bool = True
-    skip: Annotated[int, Meta(ge=0)] = 0  # trailing columns beside the boxes: masks or key points
+    skip: Annotated[int, Meta(ge=0)] = 0  # columns of masks or key points: at "keypoints", or else last
     bins: Annotated[int, Meta(ge=1, le=256)] = 1  # per edge of a distribution box
     strides: Annotated[tuple[_Side, ...], Meta(max_length=8)] = ()
     cell_offset: _Fraction = 0.0  # a prior's centre is (cell + cell_offset) * stride + pixel_offset
     pixel_offset: _Number = 0.0
     even_cells: bool = False  # cells share the input evenly, also where the stride does not divide it
     prior_sizes: tuple[Annotated[tuple[_Positive, ...], Meta(min_length=1, max_length=16)], ...] = ()  # per stride
+    per_cell: Annotated[int, Meta(ge=1, le=16)] = 1  # priors of the stride's size, where no sizes are given
+    anchors: Anchors = ()  # per stride, the width and height of each prior
+    anchor_side: Annotated[int, Meta(ge=0, le=MAX_SIDE)] = 0  # if set, anchors are for this input and scale with it
+    anchor_major: bool = False  # a level's rows go anchor by anchor, not cell by cell
+    cell_rounding: Literal["ceil", "floor"] = "ceil"  # of a side over its stride
     variances: tuple[_Positive, _Positive] = (1.0, 1.0)
 
     @property
@@ -128,12 +139,17 @@ def parse_card(table: Table, source: str) -> Card:
     except UsageError as error:
         raise ModelError(f"{source}: {error}") from error
     roles = card.output.roles
-    if roles and (len(roles) != len(set(roles)) or not {"boxes", "scores"} <= set(roles)):
+    placed = {"boxes", "centres", "sizes"} & {*roles} in ({"boxes"}, {"centres", "sizes"})
+    if roles and (len(roles) != len(set(roles)) or not placed or "scores" not in roles):
         raise ModelError(f"{source}: output.tensors must hold boxes and scores, and no column twice; found {roles}")
     for tensor in card.output.tensors:
         letters = tensor.axes.replace("1", "")
         rows = "".join(letter for letter in letters if letter in "NHW")
-        if len(set(letters)) != len(letters) or rows not in ([""] if "counts" in tensor.columns else ["N", "HW"]):
+        if (
+            len(set(letters)) != len(letters)
+            or ("A" in letters and rows != "HW")
+            or rows not in ([""] if "counts" in tensor.columns else ["N", "HW"])
+        ):
             raise ModelError(f"{source}: axes {tensor.axes!r} must have N or HW (counts: neither), and no letter twice")
     return card
 
@@ -167,4 +183,5 @@ def _choices(keys: list[str]) -> list[str]:
     for key in keys:
         kind = next((field.type for field in getattr(kind, "fields", ()) if field.name == key), None)
         kind = getattr(kind, "item_type", getattr(kind, "value_type", kind))
+        kind = next((member for member in getattr(kind, "types", ()) if hasattr(member, "values")), kind)
     return [field.name for field in getattr(kind, "fields", ())] or list(getattr(kind, "values", ()))

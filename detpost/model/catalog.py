@@ -30,8 +30,11 @@ class Match(Struct, frozen=True, forbid_unknown_fields=True):
     classes: tuple[int, ...] = ()  # usual numbers of score columns
     rows_per_cell: int = 0
     rows: tuple[int, ...] = ()  # usual numbers of rows
+    strides: tuple[int, ...] = ()  # the usual ones
     marks: tuple[str, ...] = ()  # of the values: constant_objectness, gated, corners or offsets
     needs: tuple[str, ...] = ()  # kinds of evidence without which it is not considered; "a|b" for either
+    first_id: int | None = None  # the first class's id, for a family that gives ids and always starts there
+    spare_slot: bool = False  # a fine-tuned model has one score column more than classes
     rank: int = 0  # among families that decode alike and fit equally well, the lowest is assumed
 
 
@@ -39,7 +42,7 @@ class Family(Struct, frozen=True):
     name: str
     table: Table
     match: Match
-    alternatives: dict[str, list[Any]]  # further values that keys of [output] may take
+    alternatives: dict[str, list[Any]]  # further values for keys of [output], or tables of several; "input" likewise
 
 
 CUSTOM = Family("custom", {}, Match("described in full by a card"), {})

@@ -1,4 +1,4 @@
-"""Fetch `hf:OWNER/REPO[/FILE]`: one ONNX file, its external data and its configs, once."""
+"""Fetch `hf:OWNER/REPO[@REVISION][/FILE]`: one ONNX file, its external data and its configs, once."""
 
 import hashlib
 import json
@@ -7,15 +7,18 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path, PurePosixPath
 
-from detpost.core.files import cache_folder
+from detpost.core.files import cache_folder, write_atomically
 from detpost.errors import ModelError, log, suggestion
 from detpost.graph.scan import weight_files
 from detpost.model.configs import CONFIG_FILES, config_folders
 
 HUB_PREFIX = "hf:"
-_REFERENCE = re.compile(r"hf:(?://)?(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?", re.ASCII)
+_REFERENCE = re.compile(
+    r"hf:(?://)?(\w[\w.-]*/\w[\w.-]*)(?:@((?:refs/\w+/)?[\w.-]+))?(?:/(.*?))??(?:(?<=\.onnx)@([\w./-]+))?", re.ASCII
+)
 _USUAL = ("model.onnx", "onnx/model.onnx")
 _MOST_LISTED = 20
 
@@ -38,15 +41,15 @@ def _is_hidden(file: str) -> bool:
 def hub_model_path(reference: str) -> Path:
     """Return the cached file. The hub is asked only the first time, so a result never changes by itself."""
     if not (match := _REFERENCE.fullmatch(reference.rstrip("/"))):
-        raise ModelError(f"{reference} is no repository; write hf:OWNER/REPO or hf:OWNER/REPO/FILE.onnx")
-    repository, wanted = match[1], match[2] or ""
+        raise ModelError(f"{reference} is no repository; write hf:OWNER/REPO[@REVISION][/FILE.onnx]")
+    repository, revision, wanted = match[1], match[2] or match[4], match[3] or ""
     home = cache_folder() / "hub" / repository
     with suppress(OSError, ValueError):
-        paths = [home / file for file in json.loads(_receipt(home, wanted).read_bytes())]
+        paths = [home / file for file in json.loads(_receipt(home, wanted, revision).read_bytes())]
         if all(path.is_file() for path in paths):
             return Path(paths[0])
 
-    commit, sizes = _listing(repository)
+    commit, sizes = _listing(repository, revision)
     place = HUB_PREFIX + repository
     model = _chosen(sizes, wanted, place)
     folders = config_folders(PurePosixPath(model))
@@ -56,22 +59,26 @@ def hub_model_path(reference: str) -> Path:
     if missing := [file for file in data if file not in sizes]:
         raise ModelError(f"{place}: {model} keeps its weights in {missing[0]}, which the repository lacks")
     _download(repository, commit, {file: sizes[file] for file in data}, home / commit)
-    for spelling in {wanted, model}:
-        _receipt(home, spelling).write_text(json.dumps([f"{commit}/{file}" for file in (model, *configs, *data)]))
+    receipt = json.dumps([f"{commit}/{file}" for file in (model, *configs, *data)]).encode()
+    for spelling, version in product({wanted, model}, {revision, commit}):
+        write_atomically(_receipt(home, spelling, version), receipt)
     return home / commit / model
 
 
-def _receipt(home: Path, wanted: str) -> Path:
+def _receipt(home: Path, wanted: str, revision: str | None) -> Path:
     """Return the path of the list of a finished download's files, the model first."""
-    return home / f"{hashlib.sha256(os.fsencode(wanted)).hexdigest()[:16]}.json"
+    asked = wanted if revision is None else f"{wanted}\0{revision}"
+    return home / f"{hashlib.sha256(os.fsencode(asked)).hexdigest()[:16]}.json"
 
 
-def _listing(repository: str) -> tuple[str, dict[str, int]]:
+def _listing(repository: str, revision: str | None) -> tuple[str, dict[str, int]]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it when imported.
     from huggingface_hub import HfApi, constants
 
     with _explained(repository):
-        info = HfApi().model_info(repository, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = HfApi().model_info(
+            repository, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
+        )
     if not info.sha or not re.fullmatch(r"[0-9a-f]{40}", info.sha):
         raise ModelError(f"{constants.ENDPOINT} names no valid commit for {repository}; check HF_ENDPOINT")
     return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or () if _stays_inside(file.rfilename)}
@@ -126,6 +133,8 @@ def _explained(repository: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError as error:
         raise ModelError(f"{name} is gated; accept its terms at {source}/{repository} and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} has no such revision at {source}; check what follows the @") from error
     except errors.RepositoryNotFoundError as error:
         raise ModelError(f"{name} was not found at {source}; check the name, or set HF_TOKEN if private") from error
     except errors.HFValidationError as error:

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, cycle, pairwise, starmap
 from typing import TypeAlias
 
 import numpy as np
 
-from detpost.core.candidates import Array, Candidates
+from detpost.core.candidates import GRID_CODINGS, Array, Candidates
 from detpost.errors import ModelError
 from detpost.model.card import Output, Tensor
-from detpost.model.priors import prior_table
+from detpost.model.priors import prior_table, priors_per_cell, row_count
 
 # Joins (B, n, C) arrays along n into one of the given type. The first argument tells the uses apart.
 Join: TypeAlias = Callable[[str, Sequence[Array], str], Array]
@@ -23,8 +23,10 @@ def join_on_host(_use: str, parts: Sequence[Array], dtype: str) -> Array:
 def column_widths(output: Output, tensor: Tensor, total: int) -> list[int] | None:
     """Share a tensor's columns among its roles, or return None if they do not add up."""
     open_ended = "scores" in tensor.columns and "class_ids" not in output.roles
-    widths = [4 * output.bins if role == "boxes" else 1 for role in tensor.columns]
-    spare = total - sum(widths) - (output.skip if "boxes" in tensor.columns else 0)
+    sizes = {"boxes": 4 * output.bins, "centres": 2, "sizes": 2, "keypoints": output.skip}
+    widths = [sizes.get(role, 1) for role in tensor.columns]
+    trailing = "boxes" in tensor.columns and "keypoints" not in output.roles
+    spare = total - sum(widths) - output.skip * trailing
     if spare < 0 or (spare and not open_ended):
         return None
     if open_ended:
@@ -40,16 +42,13 @@ def read_candidates(
     join: Join = join_on_host,
 ) -> Candidates:
     """Apply a card whose tensors are named. `size_wh` is the input's, which priors need."""
-    parts: dict[str, Array] = {}
-    for tensor in output.tensors:
-        levels = [_as_batch_rows_columns(arrays[name], name, tensor.axes) for name in tensor.names]
-        whole = levels[0] if len(levels) == 1 else join(tensor.names[0], levels, _score_type(levels[0]))
-        for role, columns in _column_slices(output, tensor, whole.shape[2]):
-            parts[role] = whole[:, :, columns]
-
+    parts = _by_role(output, arrays, join)
     rows = {role: part.shape[1] for role, part in parts.items() if role not in ("counts", "unused")}
     if len(set(rows.values())) > 1:
         raise ModelError(f"the outputs differ in their number of rows: {rows}")
+    if "centres" in parts:
+        halves = [parts.pop(role).transpose(0, 2, 1) for role in ("centres", "sizes")]
+        parts["boxes"] = join("boxes", halves, "float32").transpose(0, 2, 1)
     score_type = _score_type(parts["scores"])
     for role in ("scores", "objectness"):
         if role in parts and parts[role].dtype.char != ("e" if score_type == "float16" else "f"):
@@ -67,14 +66,32 @@ def read_candidates(
         boxes=parts["boxes"],
         scores=parts["scores"],
         counts=parts["counts"][:, 0, 0] if "counts" in parts else None,
-        priors=_priors(output, size_wh, rows["boxes"]) if output.coding in ("prior", "distribution") else None,
+        priors=_priors(output, size_wh, rows["scores"]) if output.coding in GRID_CODINGS else None,
         variances=output.variances,
         coding=output.coding,
+        y_first=output.y_first,
         activation=output.activation,
         background={"none": None, "first": 0, "last": last}[output.background],
         nms=output.nms,
         **single,
     )
+
+
+def named_columns(output: Output, arrays: Mapping[str, Array], role: str) -> Array:
+    """Return the (B, N, C) columns of one role, on the host."""
+    return _by_role(output, arrays, join_on_host)[role]
+
+
+def _by_role(output: Output, arrays: Mapping[str, Array], join: Join) -> dict[str, Array]:
+    parts: dict[str, Array] = {}
+    for tensor in output.tensors:
+        named = zip(tensor.names, cycle(priors_per_cell(output, 1)))
+        levels = [part for name, anchors in named for part in _by_anchor(arrays[name], name, tensor.axes, anchors)]
+        whole = levels[0] if len(levels) == 1 else join(tensor.names[0], levels, _score_type(levels[0]))
+        for role, columns in _column_slices(output, tensor, whole.shape[2]):
+            parts[role] = whole[:, :, columns]
+
+    return parts
 
 
 @lru_cache(maxsize=64)
@@ -93,6 +110,19 @@ def _repeated(role: str, part: Array, times: int, join: Join) -> Array:
 
 def _score_type(array: Array) -> str:
     return "float16" if array.dtype.char == "e" else "float32"
+
+
+def _by_anchor(array: Array, name: str, axes: str, anchors: int) -> list[Array]:
+    """Return (B, N, C) views of an output: of a map, one for each anchor."""
+    if "A" in axes and len(array.shape) == len(axes):
+        at = axes.index("A")
+        slices = (array[(slice(None),) * at + (anchor,)] for anchor in range(array.shape[at]))
+        return [_as_batch_rows_columns(part, name, axes.replace("A", "")) for part in slices]
+    whole = _as_batch_rows_columns(array, name, axes)
+    if "H" not in axes or anchors == 1:
+        return [whole]
+    width = whole.shape[2] // anchors
+    return [whole[:, :, anchor * width : (anchor + 1) * width] for anchor in range(anchors)]
 
 
 def _as_batch_rows_columns(array: Array, name: str, axes: str) -> Array:
@@ -115,6 +145,8 @@ def _as_batch_rows_columns(array: Array, name: str, axes: str) -> Array:
 def _priors(output: Output, size_wh: tuple[int, int] | None, rows: int) -> Array:
     if size_wh is None or not output.strides:
         raise ModelError(f"{output.coding} boxes need the input's size (imgsz) and the card's output.strides")
+    if row_count(output, output.strides, size_wh) is None:
+        raise ModelError(f"the anchors or prior sizes are not for the {len(output.strides)} strides")
     table = prior_table(output, size_wh)
     if len(table) != rows:
         grid = f"strides {list(output.strides)} at {size_wh[0]}x{size_wh[1]} give {len(table)}"

@@ -7,11 +7,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.candidates import Selection
 from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import ImagePort, Port
 from detpost.model.card import Fill, Input
 
+BYTE_TYPES = ("uint8", "int8")
 _FILTERS = {"linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA, "cubic": cv2.INTER_CUBIC, "nearest": cv2.INTER_NEAREST}
 
 
@@ -52,8 +54,8 @@ def resize(pixels: Pixels, size_wh: tuple[int, int], interpolation: str) -> Pixe
 def value_tables(spec: Input, port: ImagePort) -> NDArray[Any]:
     """Return (channels, 256): the input value of each grey level, in the model's channel order and type."""
     levels = np.arange(256, dtype=np.float32)
-    if port.dtype == "uint8":
-        return np.tile(levels.astype(np.uint8), (port.channels, 1))
+    if port.dtype in BYTE_TYPES:  # a quantised input spans the pixels' whole range
+        return np.tile((levels + np.iinfo(port.dtype).min).astype(port.dtype), (port.channels, 1))
     mean, std = (np.array(values[: port.channels], np.float32)[:, None] for values in (spec.mean, spec.std))
     tables: NDArray[Any] = ((levels / np.float32(spec.divide) - mean) / std).astype(port.dtype)
     return tables
@@ -79,8 +81,12 @@ def write_input(target: NDArray[Any], pixels: Pixels, placement: Placement, spec
             cv2.LUT(plane, table, dst=slots[channel])
 
 
-def extra_input(port: Port, fill: Fill, placements: Sequence[Placement]) -> NDArray[Any]:
+def extra_input(port: Port, fill: Fill | float, placements: Sequence[Placement], selection: Selection) -> NDArray[Any]:
     """Return the value of an input beside the image, for a batch."""
+    # One box more than --max-det shows whether that cut any off.
+    limits = {"floor": selection.floor, "iou": selection.iou, "max-det": selection.max_det + 1}
+    if not isinstance(fill, str) or fill in limits:
+        return np.full([size or 1 for size in port.shape], limits[fill] if isinstance(fill, str) else fill, port.dtype)
     if fill == "ones":
         width, height = placements[0].input_wh
         free = (len(placements), *[1] * (len(port.shape) - 3), height, width)

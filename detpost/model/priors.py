@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,34 +12,44 @@ from detpost.model.card import Output
 _USUAL_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16, 32, 64, 128), (4, 8, 16, 32, 64))
 
 
-def cells(size_wh: tuple[int, int], stride: int) -> tuple[int, int]:
-    return -(-size_wh[0] // stride), -(-size_wh[1] // stride)
+def cells(size_wh: tuple[int, int], stride: int, rounding: str = "ceil") -> tuple[int, int]:
+    spare = stride - 1 if rounding == "ceil" else 0
+    return (size_wh[0] + spare) // stride, (size_wh[1] + spare) // stride
 
 
-def row_count(size_wh: tuple[int, int], strides: tuple[int, ...], per_cell: tuple[int, ...]) -> int:
-    grids = (cells(size_wh, stride) for stride in strides)
-    return sum(across * down * count for (across, down), count in zip(grids, per_cell, strict=True))
+def priors_per_cell(output: Output, levels: int) -> tuple[int, ...]:
+    return tuple(map(len, output.anchors or output.prior_sizes)) or (output.per_cell,) * levels
 
 
-def priors_per_cell(output: Output) -> tuple[int, ...]:
-    return tuple(map(len, output.prior_sizes)) or (1,) * len(output.strides)
+def row_count(output: Output, strides: tuple[int, ...], size_wh: tuple[int, int]) -> int | None:
+    """Count the priors at these strides; None if the card has priors for another number of levels."""
+    counts = priors_per_cell(output, len(strides))
+    grids = (prod(cells(size_wh, stride, output.cell_rounding)) for stride in strides)
+    return sum(map(prod, zip(grids, counts, strict=True))) if len(counts) == len(strides) else None
 
 
-def strides_giving(rows: int, size_wh: tuple[int, int], per_cell: int = 1) -> Iterator[tuple[int, ...]]:
-    """Yield the usual sets of strides whose grids have this many rows in all."""
-    return (strides for strides in _USUAL_STRIDES if row_count(size_wh, strides, (per_cell,) * len(strides)) == rows)
+def strides_giving(rows: int, size_wh: tuple[int, int], output: Output) -> Iterator[tuple[int, ...]]:
+    """Yield the usual sets of strides whose grids have this many priors in all."""
+    return (strides for strides in _USUAL_STRIDES if row_count(output, strides, size_wh) == rows)
 
 
 @lru_cache(maxsize=16)
 def prior_table(output: Output, size_wh: tuple[int, int]) -> NDArray[np.float32]:
-    """Return (N, 4) centres and sizes in input pixels: level by level, row by row, size by size."""
+    """Return (N, 5) centres, sizes and strides in input pixels, level by level and row by row."""
+    squares = output.prior_sizes or [(stride,) * output.per_cell for stride in output.strides]
+    anchors = output.anchors or [[(side, side) for side in sides] for sides in squares]
+    # `layouts` takes a map's anchors one after another.
+    anchor_major = output.anchor_major or any("H" in tensor.axes for tensor in output.tensors)
     levels = []
-    for stride, sizes in zip(output.strides, output.prior_sizes or [(s,) for s in output.strides], strict=True):
-        across, down = cells(size_wh, stride)
-        y, x, size = np.meshgrid(np.arange(down), np.arange(across), sizes, indexing="ij")
+    for stride, sizes in zip(output.strides, anchors, strict=True):
+        across, down = cells(size_wh, stride, output.cell_rounding)
         pitch = np.divide(size_wh, (across, down)) if output.even_cells else stride
-        centres = (np.stack([x, y], axis=-1) + output.cell_offset) * pitch + output.pixel_offset
-        levels.append(np.concatenate([centres, np.stack([size, size], axis=-1)], axis=-1).reshape(-1, 4))
+        level = np.empty((down, across, len(sizes), 5))
+        cell_xy = np.indices((down, across))[::-1].transpose(1, 2, 0)[:, :, None]
+        level[..., :2] = (cell_xy + output.cell_offset) * pitch + output.pixel_offset
+        level[..., 2:4] = np.multiply(sizes, np.divide(size_wh, output.anchor_side) if output.anchor_side else 1)
+        level[..., 4] = stride
+        levels.append((level.transpose(2, 0, 1, 3) if anchor_major else level).reshape(-1, 5))
     table = np.concatenate(levels).astype(np.float32)
     table.flags.writeable = False
     return table

@@ -1,9 +1,13 @@
 """Find a model's file, and the cards and flags that say something about it."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from detpost.core.labels import names_from_value
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
@@ -13,6 +17,7 @@ from detpost.model.configs import read_configs
 from detpost.model.hub import HUB_PREFIX, choose_onnx, hub_model_path
 from detpost.settings import DEFAULT_MODEL, PathLike, Settings, parse_size
 
+FLAGS = "the options"  # the origin of their layer
 _OTHER_FORMATS = {
     ".pt": "a PyTorch checkpoint",
     ".pth": "a PyTorch checkpoint",
@@ -114,12 +119,29 @@ def flag_layer(settings: Settings) -> Layer:
         facts["size"] = "{}x{}".format(*parse_size(settings.imgsz))
     names = os.fspath(settings.names) if isinstance(settings.names, os.PathLike) else settings.names
     table = {"layout": settings.layout, "names": names, "input": {k: v for k, v in facts.items() if v is not None}}
+    if settings.anchors is not None:
+        table["output"] = {"anchors": parse_anchors(settings.anchors)}
     if not isinstance(names, str | None):
         table["names"] = list(names_from_value(names))
     try:
-        return _checked({key: value for key, value in table.items() if value is not None}, "the options", Path())
+        return _checked({key: value for key, value in table.items() if value is not None}, FLAGS, Path())
     except ModelError as error:
         raise UsageError(str(error)) from error
+
+
+def parse_anchors(given: str | Sequence[Any]) -> list[list[list[float]]]:
+    """Read widths and heights, finest stride first: three pairs a stride, unless "/" or nested lists group them."""
+    text = given if isinstance(given, str) else "/".join(map(str, given)) if np.ndim(given[:1]) > 1 else str(given)
+    groups = [[float(number) for number in re.findall(r"[0-9]*\.?[0-9]+", part)] for part in re.split("[/;]", text)]
+    if len(groups) == 1 and len(groups[0]) % 6 == 0:
+        groups = [groups[0][at : at + 6] for at in range(0, len(groups[0]), 6)]
+    elif len(groups) == 1:
+        groups = []
+    if not groups or not all(group and len(group) % 2 == 0 for group in groups) or "-" in text:
+        raise UsageError(
+            f"--anchors takes widths and heights, three pairs a stride or with / between strides, not {given!r}"
+        )
+    return [[group[at : at + 2] for at in range(0, len(group), 2)] for group in groups]
 
 
 def _checked(table: Table, origin: str, folder: Path) -> Layer:

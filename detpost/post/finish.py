@@ -52,6 +52,8 @@ def in_image(found: Detections, placement: Placement, units: Units, conf: float)
     if impossible.any():
         box = ", ".join(f"{value:.4g}" for value in confident[impossible.any(axis=1)][0] * extent)
         raise ImageError(f"the model gave the impossible box ({box}); check its layout")
+    if len(confident) and extent >= 32 and np.abs(confident * extent).max() <= 1.5:
+        raise ImageError("the model's boxes are fractions, and its layout takes them for pixels; check its layout")
     boxes = placement.to_image(found.boxes, units)
     # What lies wholly in the padding is not in the image.
     inside = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)

@@ -52,6 +52,11 @@ class CardInfo(_Section, frozen=True):
     output: dict[str, Any] = {}
 
 
+class ReadingInfo(_Section, frozen=True):
+    status: str | None = None  # of the card's test: "passed", "assumed", "given" or "failed"
+    evidence: str | None = None
+
+
 class SettingsInfo(_Section, frozen=True):
     conf: Finite | None = None
     floor: Finite | None = None
@@ -106,6 +111,7 @@ class RunHeader(_Section, frozen=True):
     finished: bool = True
     model: ModelInfo = ModelInfo()
     card: CardInfo = CardInfo()
+    reading: ReadingInfo = ReadingInfo()
     settings: SettingsInfo = SettingsInfo()
     baked: BakedInfo = BakedInfo()
     devices: DevicesInfo = DevicesInfo()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from detpost.core.ort import onnxruntime
 from detpost.core.signature import Port, Signature
-from detpost.errors import DeviceError, ModelError, OutOfMemory
+from detpost.errors import DeviceError, ModelError, OutOfMemory, PluginError
 from detpost.gpu.threads import GpuResource, on_own_gpu
 from detpost.runtime import provider_log
 from detpost.runtime.assignment import Assignment
@@ -30,7 +30,7 @@ _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cu
 class Session(GpuResource):
     def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None) -> None:
         self.gpu_index = plan.device.gpu
-        self._path = path
+        self.path = path
         self._binding: Any = None
         try:
             self._session = self._open(plan, stream_ptr)
@@ -70,8 +70,8 @@ class Session(GpuResource):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = not plan.tight
         if plan.device == CPU:
-            return _open_on_cpu(self._path, options, plan)
-        return _open_on_cuda(self._path, options, plan, stream_ptr)
+            return _open_on_cpu(self.path, options, plan)
+        return _open_on_cuda(self.path, options, plan, stream_ptr)
 
     @on_own_gpu
     def _infer(self, inference: Callable[[], _Result], what: str) -> _Result:
@@ -98,10 +98,11 @@ class Session(GpuResource):
             culprit = f"cuDNN failed with {cudnn_status}" if cudnn_status else "CUDA failed"
             raise DeviceError(f"{culprit}: {text}; see `detpost doctor`") from error
         if "INVALID_PROTOBUF" in str(error) or "No graph was found" in text or "does not have a graph" in text:
-            raise ModelError(_not_a_model(self._path)) from error
+            raise ModelError(_not_a_model(self.path)) from error
         if "is not a registered function/op" in text or "No Op registered" in text:
-            text += "; export it without plugins, or run it in its own runtime and pass the outputs to `detpost post`"
-        raise ModelError(f"{self._path} {what}: {text}") from error
+            cure = "export it without plugins, or run it in its own runtime and pass the outputs to `detpost post`"
+            raise PluginError(f"{self.path} {what}: {text}; {cure}") from error
+        raise ModelError(f"{self.path} {what}: {text}") from error
 
 
 def brief(message: str) -> str:

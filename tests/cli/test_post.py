@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from detpost.core.candidates import Selection
 from detpost.detector.api import Detector
 from detpost.detector.engine import host_feeds
 from detpost.media.images import read_image
@@ -133,9 +134,37 @@ def test_saved_outputs_of_real_models_give_the_report_of_detect(cli, corpus, nam
     with Detector(model, device="cpu") as detector:
         session = detector.deployment.engine.session
         for photo in photos:
-            feeds = host_feeds(session.signature, detector.card.input, [detector.prepare(read_image(photo))])
+            batch = [detector.prepare(read_image(photo))]
+            feeds = host_feeds(session.signature, detector.card.input, batch, Selection())
             np.savez(
                 f"{photo.stem}.npz", *session.run([port.name for port in session.signature.outputs], feeds).values()
             )
     wanted = cli(*photos, "-m", model, "--no-images", "--device", "cpu").out
     assert "%" in wanted and cli("post", ".", "-m", model, "--no-images", "--images", *photos).out == wanted
+
+
+def as_fractions():
+    return OUTPUT / np.r_[[64] * 4, [1] * 3].astype("float32")[:, None]
+
+
+def by_class():
+    boxes = np.zeros((1, 3, 5, 20), "float32")
+    boxes[0, 1, :, 0], boxes[0, 2, :, 0] = (
+        [20 / 64, 8 / 64, 40 / 64, 24 / 64, 0.9],
+        [18 / 64, 36 / 64, 44 / 64, 60 / 64, 0.6],
+    )
+    return boxes
+
+
+@pytest.mark.parametrize("make", [as_fractions, by_class, lambda: OUTPUT[:, None]])
+def test_outputs_as_other_runtimes_save_them(cli, write_image, model, make):
+    save("a.npy", make())
+    assert cli("post", "a.npy", "-m", model, "--images", write_image()).out == block("a.png")
+
+
+def test_the_arrays_of_efficient_nms(cli, write_image, model):
+    boxes = np.zeros((1, 10, 4), "float32")
+    boxes[0, :2] = [8, 20, 24, 40], [36, 18, 60, 44]
+    scores, classes = np.array([[0.9, 0.6] + [0] * 8], "float32"), np.array([[1, 2] + [0] * 8], "int32")
+    np.savez("a.npz", num_dets=np.array([[2]], "int32"), det_boxes=boxes, det_scores=scores, det_classes=classes)
+    assert cli("post", "a.npz", "-m", model, "--images", write_image()).out == block("a.png")

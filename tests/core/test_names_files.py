@@ -13,6 +13,12 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("txt", "\ufeffcat\r\nguinea pig \r\n猫\r\n\r\n\r\n", PETS),
         ("names", "0 cat\n1  guinea pig\n\n2\t猫", PETS),
         ("txt", "2: 猫\n0: cat\n1: guinea pig", PETS),
+        (
+            "pbtxt",
+            'item {\n name: "/m/01"\n id: 1\n display_name: "cat" }\nitem { id: 3 name: \'{x}\' }',
+            ("", "cat", "", "{x}"),
+        ),
+        ("pbtxt", 'item { id: 0 name: "\\347\\214\\253" keypoints { id: 5 label: "ear" } } # id: 9', ("猫",)),
         ("txt", "0 cat\n2 dog", ("cat", "", "dog")),
         ("txt", "30 km/h\n50 km/h", ("30 km/h", "50 km/h")),
         ("txt", "0\n1\n16:9", ("0", "1", "16:9")),

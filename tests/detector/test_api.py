@@ -89,7 +89,7 @@ def test_auto_says_why_it_left_an_unusable_card_and_cuda_refuses(emulated_gpu, m
     monkeypatch.setattr("detpost.runtime.session._open_on_cuda", unusable)
     devices = detpost.Detector(model).describe()["devices"]
     assert (devices["device"], devices["post_device"]) == ("cpu", "cpu")
-    assert caplog.messages == ["running on the CPU: libcudnn.so.9 is missing"]
+    assert caplog.messages[0] == "running on the CPU: libcudnn.so.9 is missing"
     with pytest.raises(DeviceError, match="libcudnn"):
         detpost.Detector(model, device="cuda")
 

@@ -8,6 +8,7 @@ import numpy as np
 from detpost import Detector
 from tests import graphs
 from tests.model import heads as h
+from tests.model import raw_heads as raw
 from tests.model.heads import Scene
 
 IMAGE = np.full((480, 800, 3), 128, np.uint8)
@@ -51,7 +52,7 @@ class Export:
             return h.BOXES * IMAGE_WH
         size = self.scene.scale
         scale = min(*(size / IMAGE_WH), round(size.max() * 636 / 640) / 800 if self.fit == "636" else np.inf)
-        resized = np.rint(IMAGE_WH * scale)
+        resized = (np.floor if self.fit == "floor" else np.rint)(IMAGE_WH * scale)
         margin = 0 if self.fit == "top-left" else (size - resized) // 2
         return ((h.BOXES * size - margin) * IMAGE_WH / resized).clip(0, IMAGE_WH)
 
@@ -98,6 +99,7 @@ _PADDLE, _PIXELS, _BYTES = "image float32 BCHW", "pixel_values float32 BCHW", "i
 _FACE = {"classes": 1, "size": (320, 240), "first_id": 1, "input": "input float32 BCHW"}
 _NAS = "graph2_num_predictions graph2_pred_boxes graph2_pred_scores graph2_pred_classes"
 _TFLITE = " ".join(f"TFLite_Detection_PostProcess{end}" for end in ("", ":1", ":2", ":3"))
+_YUNET = " ".join(f"{kind}_{stride}" for kind in ("cls", "obj", "bbox") for stride in (8, 16, 32))
 _NANODET = " ".join(f"{kind}_pred_stride_{stride}" for kind in ("cls", "dis") for stride in (8, 16, 32))
 
 _ALL = [
@@ -162,5 +164,21 @@ _ALL = [
     stretched("ssd", "scores boxes", h.ssd, classes=20, size=(300, 300), first_id=1),
     stretched("ultraface", "scores boxes", lambda s: h.ssd(s, 4420), **_FACE),
     stretched("ultraface-raw", "scores boxes", h.ultraface_raw, **_FACE),
+    Export("yolov5-raw", "a b c", raw.yolov5),
+    Export("yolov5-face", "output", raw.yolov5_face).but(classes=1),
+    Export("yolov5-face-raw", "a b c", lambda s: raw.yolov5(s, raw.FACE_ANCHORS, 10)).but(classes=1),
+    stretched("darknet-raw", "a b", raw.darknet, size=(416, 416)),
+    Export("scrfd", "s8 s16 s32 b8 b16 b32", raw.scrfd, "top-left").but(classes=1),
+    Export("retinaface", "loc conf landmarks", raw.retinaface, "top-left", first_id=1).but(classes=1),
+    Export("yunet", _YUNET, raw.yunet, "top-left").but(classes=1),
+    stretched("yunet-2021", "loc conf iou", raw.yunet_2021, **_FACE | {"size": (320, 256)}),
+    Export("mediapipe", "regressors classificators", raw.mediapipe, "floor").but(classes=1, size=(128, 128)),
+    Export("mediapipe-nms", "detections", raw.mediapipe_nms, "floor").but(classes=1, size=(128, 128)),
+    Export("centernet", "hm wh reg", raw.centernet).but(size=(512, 512)),
+    stretched("centerface", "a b c d", raw.centerface, classes=1, size=(320, 256)),
+    stretched("ssd-raw", "scores boxes", raw.pytorch_ssd, classes=20, size=(300, 300), first_id=1),
+    stretched("tf-ssd-raw", "boxes scores", raw.tensorflow_ssd, classes=90, size=(300, 300), first_id=1),
+    Export("spelled", "batchno_classid_score_y1x1y2x2", lambda s: [h.flat(s, "icsb")[0][:, [0, 1, 2, 4, 3, 6, 5]]]),
+    Export("boxes-with-score", "faces", lambda s: h.flat(s, "bs")).but(classes=1),
 ]
 FAMILIES = {export.family: export for export in _ALL}

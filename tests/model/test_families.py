@@ -12,20 +12,19 @@ from tests.model.exports import FAMILIES, IMAGE
 
 NOISE = pytest.mark.parametrize("noise", [True, False], ids=["noise", "zeros"])
 # Nothing but their names tells these from a family that decodes alike and prepares the image otherwise.
-BY_NAME_ALONE = {"d-fine-nhwc"}
+BY_NAME_ALONE = {"d-fine-nhwc", "spelled"}
+# Only the experiment tells which output is which, and these models' outputs are constants.
+BY_EXPERIMENT = {"centernet", "centerface", "yunet", "boxes-with-score"}
+OF_ONE_SIZE = {"nanodet-plus", "ssd-raw", "tf-ssd-raw", "yunet-2021", "mediapipe", "mediapipe-nms"}
 
 
 def small(family, **changes):
-    export = FAMILIES[family]
-    return (
-        export.but(**changes)
-        if "face" in family or family == "nanodet-plus"
-        else export.but(**{"size": (160, 128)} | changes)
-    )
+    size = {} if "face" in family or family in OF_ONE_SIZE else {"size": (160, 128)}
+    return FAMILIES[family].but(**size | changes)
 
 
 def test_every_family_has_an_export():
-    assert sorted(FAMILIES) == sorted([family.name for family in catalog.families()])
+    assert sorted([*FAMILIES, "hailo-nms"]) == sorted([family.name for family in catalog.families()])
 
 
 def test_the_manual_lists_every_family_and_how_it_was_checked():
@@ -40,15 +39,16 @@ def test_the_manual_lists_every_family_and_how_it_was_checked():
 @NOISE
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(tmp_path, family, noise):
-    FAMILIES[family].but(noise=noise).check(tmp_path, device="cpu")
+    layout = family if family == "boxes-with-score" else None  # known by the NMS in its graph
+    FAMILIES[family].but(noise=noise).check(tmp_path, device="cpu", layout=layout)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_on_a_card(tmp_path, any_gpu, family):
-    small(family, classes=1 if "face" in family else 3).check(tmp_path, device="cuda", layout=family)
+    small(family, classes=min(FAMILIES[family].scene.classes, 3)).check(tmp_path, device="cuda", layout=family)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - BY_NAME_ALONE))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - BY_NAME_ALONE - BY_EXPERIMENT))
 def test_meaningless_names_in_reverse_order(tmp_path, family):
     export = small(family)
     # Only the order tells YOLO-NAS from DAMO-YOLO.

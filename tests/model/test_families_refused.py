@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.model import heads as h
+from tests.model import raw_heads as raw
 from tests.model.exports import FAMILIES
 
 SCENE = h.Scene(20, (320, 256))
@@ -11,10 +12,6 @@ SCENE = h.Scene(20, (320, 256))
 
 def normal(*shape, mean=0.0, spread=1.0):
     return np.random.default_rng(0).normal(mean, spread, shape)
-
-
-def per_level(shape_of, values=lambda logits: logits):
-    return [values(normal(*shape_of(256 // s, 320 // s), mean=-4, spread=2)) for s in (8, 16, 32)]
 
 
 def sigmoid(logits):
@@ -33,13 +30,7 @@ def with_angles():
 
 
 CASES = {
-    "anchors, five axes": (lambda: per_level(lambda *cells: (1, 3, *cells, 85)), "three anchors a cell"),
-    "anchors, channels first": (lambda: per_level(lambda *cells: (1, 255, *cells)), "three anchors a cell"),
-    "anchors, channels last": (lambda: per_level(lambda *cells: (1, *cells, 255)), "three anchors a cell"),
-    "anchors, one class": (lambda: per_level(lambda *cells: (1, 18, *cells)), "three anchors a cell"),
-    "anchors, activated": (lambda: per_level(lambda *cells: (1, 255, *cells), sigmoid), "three anchors a cell"),
-    "anchors, zeros": (lambda: per_level(lambda *cells: (1, 255, *cells), np.zeros_like), "three anchors a cell"),
-    "YOLOX per level": (lambda: per_level(lambda *cells: (1, 85, *cells)), "where the boxes end"),
+    "a level missing": (lambda: raw.scrfd(SCENE)[1:], "no known layout"),
     "SSD offsets": (lambda: [h.ssd(SCENE)[0], normal(1, 3000, 4)], "prior_sizes"),
     "segmentation": (lambda: [normal(1, 21, 256, 320)], "segmentation or depth"),
     "matte": (lambda: [sigmoid(normal(1, 1, 256, 320, mean=-6, spread=2))], "segmentation or depth"),

@@ -29,7 +29,8 @@ def hub(monkeypatch, tmp_path):
             name, status = path.removeprefix(f"/me/det/resolve/{COMMIT}/"), 200
             if not hub.up:
                 return
-            if path == "/api/models/me/det":
+            if path in ("/api/models/me/det", "/api/models/me/det/revision/v2"):
+                hub.listed = path
                 siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
                 body = json.dumps({"id": "me/det", "sha": hub.commit, "siblings": siblings}).encode()
             elif name in hub.files:
@@ -131,3 +132,12 @@ def test_offline_and_not_cached(hub):
     hub.up = False
     with pytest.raises(ModelError, match=r"not cached yet.*offline"):
         find_model("hf:me/det")
+
+
+@pytest.mark.parametrize("reference", ["hf:me/det@v2", "hf:me/det@v2/m.onnx", "hf:me/det/m.onnx@v2"])
+def test_a_revision_is_asked_for_once_and_then_works_offline(hub, tmp_path, reference):
+    hub.files = {"m.onnx": graphs.constant_model(tmp_path / "m.onnx", graphs.detr_outputs()).read_bytes()}
+    path = find_model(reference).path
+    assert hub.listed.endswith("/revision/v2")
+    hub.up = False
+    assert find_model(reference).path == find_model(f"hf:me/det@{COMMIT}/m.onnx").path == path

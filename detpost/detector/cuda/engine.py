@@ -69,7 +69,7 @@ class CudaEngine(Engine, GpuResource):
 
     def _run_full(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         if self._runner is None:
-            return self._select_uploaded(self.run_on_host(batch), batch, selection)
+            return self._select_uploaded(self.run_on_host(batch, selection), batch, selection)
         return self._run_bound(self._runner, batch, selection)
 
     @on_own_gpu
@@ -83,7 +83,7 @@ class CudaEngine(Engine, GpuResource):
     def _run_bound(self, runner: BoundRunner, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         size_wh, signature = batch[0].placement.input_wh, self.session.signature
         filled = fill_batch(batch, self._sizes.choose(size_wh, len(batch)))
-        feeds = extra_feeds(signature, self.card.input, filled)
+        feeds = extra_feeds(signature, self.card.input, filled, selection)
         try:
             with self._stager.staged(filled) as slot, self._turn():
                 feeds[signature.image.name] = self._stager.tensor(slot, len(filled), size_wh)

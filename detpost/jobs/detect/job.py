@@ -14,7 +14,6 @@ from detpost.core.suffixes import is_video
 from detpost.core.text import counted
 from detpost.detector.api import Detector
 from detpost.errors import ImageError, OutOfMemory, log
-from detpost.jobs.detect.empty_run import explain_empty_run
 from detpost.jobs.detect.stages import Batch, Done, Recipe, Stopwatch, Task, process_all
 from detpost.jobs.detect.video import annotate_clip
 from detpost.media.images import read_image
@@ -141,4 +140,6 @@ def _explain(job: Job, detector: Detector, tally: Tally) -> None:
                 ).pixels
 
     with suppress(OutOfMemory):
+        from detpost.jobs.detect.empty_run import explain_empty_run
+
         log.warning("%s", explain_empty_run(detector, list(images()), tally.best_below))

@@ -21,6 +21,8 @@ from detpost.runs.sources import collect
 from detpost.runs.tally import Tally
 from detpost.settings import MAX_PIXELS, DetectorOptions, PathLike, Settings, check_count, optional_path
 
+_EXAMPLES = 8  # sources, evenly spread, for a model that sees nothing in the probe image
+
 
 class DetectOptions(DetectorOptions, StyleOptions, total=False):
     pass
@@ -57,6 +59,8 @@ def detect(
     images = None if asked.tile or any(map(is_video, found.keys)) else len(found)
     settings: dict[str, Any] = {name: value for name, value in options.items() if name in Settings.__annotations__}
     settings["workers"] = asked.workers or inferences_at_once(images, asked.memory_limit is not None)
+    stills = [key for key in found.keys[:: -(-len(found) // _EXAMPLES)] if not is_video(key)]
+    settings["examples"] = [found.root / key for key in stills or found.keys[:2]]
     if ray:
         from detpost.jobs.ray.detector import RayDetector
     # ONNX Runtime loads a model without Python's lock, so the rest of the job can be imported meanwhile.

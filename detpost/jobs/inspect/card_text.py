@@ -9,7 +9,7 @@ from detpost.core.text import escape
 from detpost.model import catalog
 from detpost.model.card import Table, as_table, parse_card
 from detpost.model.hub import HUB_PREFIX
-from detpost.model.identify.identify import Fact, Identity
+from detpost.model.identity import Fact, Identity
 from detpost.model.sources import ModelSource
 from detpost.settings import DEFAULT_MODEL
 
@@ -32,11 +32,16 @@ _MEANINGS = {
     "output.tensors": "axes: Batch, N rows (or H and W cells), Columns",
     "output.levels": "one output per stride",
     "output.coding": "how a box is written",
+    "output.y_first": "each pair of box values gives y before x",
+    "output.per_cell": "priors of the stride's size in a cell",
+    "output.anchors": "per stride, each prior's width and height",
+    "output.anchor_side": "if set, the input side that the anchors are for",
+    "output.anchor_major": "rows go anchor by anchor, not cell by cell",
     "output.units": "input, fraction or image",
     "output.activation": "applied to the scores",
     "output.background": "a no-object column: none, first or last",
     "output.nms": "whether detpost suppresses overlaps",
-    "output.skip": "trailing columns of masks or key points",
+    "output.skip": "columns of masks or key points",
     "output.bins": "per edge of a distribution box",
     "output.cell_offset": "a prior's centre is (cell + cell_offset) * stride + pixel_offset",
 }
@@ -61,7 +66,9 @@ def family_card(layout: str) -> str:
     table = as_table(parse_card(family.table | {"layout": family.name}, family.name))
     # What is stated is no longer worked out, so the model's own shapes are left to settle the rest.
     stated = family.table.get("output", {})
-    open_keys = {key for key in table["output"] if key not in stated} | {"tensors", *family.alternatives}
+    others = (other for key, values in family.alternatives.items() if key != "input" for other in values)
+    grouped = [key for other in others if isinstance(other, dict) for key in other]
+    open_keys = {key for key in table["output"] if key not in stated} | {"tensors", *family.alternatives, *grouped}
     optional = {f"output.{key}" for key in open_keys} | {"input.size", "input.longest", "model", "names"}
     head = [
         f"# A starting card for {family.name}: {family.match.about}.",

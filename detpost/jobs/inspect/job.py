@@ -26,6 +26,7 @@ from detpost.settings import CPU, DEFAULT_MODEL, device_of
 Data: TypeAlias = dict[str, Any]
 
 _NAMES_SHOWN = 8
+_DEFAULTS = (("bins", 1), ("per_cell", 1), ("cell_rounding", "ceil"))
 # Facts that do nothing under a way of resizing.
 _IDLE = {
     "stretch": ("longest", "multiple", "place", "rounding", "pad"),
@@ -37,7 +38,7 @@ _IDLE = {
 def describe(detector: Detector) -> Data:
     deployment, identity = detector.deployment, detector.identity
     signature, card = deployment.engine.session.signature, as_table(identity.card)
-    values = {"layout": card["layout"], "names": card.get("names")}
+    values = {"layout": card["layout"], "test": identity.status, "names": card.get("names")}
     values |= {f"input.{key}": value for key, value in card["input"].items()}
     values |= {f"output.{key}": value for key, value in card["output"].items()}
     facts = {key: {"value": value} | _fact(detector, key) for key, value in values.items()}
@@ -120,12 +121,14 @@ def _matters(key: str, value: Any, card: Data) -> bool:
     if section == "input":
         return value != {} and name not in _IDLE[card["input"]["resize"]]
     always = section != "output" or name in ("coding", "units", "activation", "background", "nms")
-    return always or (name != "tensors" and value not in (0, [], [1, 1]) and (name, value) != ("bins", 1))
+    return always or (name != "tensors" and value not in (0, [], [1, 1]) and (name, value) not in _DEFAULTS)
 
 
 def _brief(key: str, value: Any) -> str:
     if key == "names":
         return counted(len(value), "name") if value else "none"
+    if key == "output.anchors":
+        return counted(sum(map(len, value)), "anchor")
     if isinstance(value, dict):
         return ", ".join(f"{name}: {fill}" for name, fill in value.items())
     if isinstance(value, list):
@@ -141,7 +144,7 @@ def try_preprocessing(model: str, images: Sequence[str], like: Path | None, prog
         references = references_for(paths, run.records, like)
         if options.get("conf") is None:
             options["conf"] = run.info.settings.conf
-    with Detector(model, post_device="cpu", **options) as detector:
+    with Detector(model, examples=paths[:8], post_device="cpu", **options) as detector:
         return ranking(rank(detector, progress(paths, total=len(paths)), references), len(paths), like is not None)
 
 

@@ -9,23 +9,33 @@ from pathlib import Path
 import numpy as np
 from msgspec import structs
 
-from detpost.core.candidates import Kept
+from detpost.core.candidates import Kept, is_whole
 from detpost.core.detections import Detections
 from detpost.detector.choices import first_plan
-from detpost.detector.engine import all_outputs
-from detpost.detector.header import header_for
+from detpost.detector.engine import all_outputs, prepare
+from detpost.detector.header import header_for, reading_info
+from detpost.detector.identities import identity_of
 from detpost.detector.postprocess import selection_for
-from detpost.detector.probe import assumptions, identity_of
-from detpost.errors import DeviceError, FormatError, ImageError, ModelError, log
+from detpost.detector.probe import strongest_rows
+from detpost.errors import DeviceError, FormatError, ImageError, ModelError, PluginError, log
 from detpost.gpu.device import Gpu
+from detpost.graph.adapt import adapt, cached_copy
 from detpost.graph.scan import describe_file
 from detpost.jobs.post.npy import Arrays
-from detpost.jobs.post.saved_shapes import Wanted, describe_arrays, match_arrays, size_from_grid, wanted_outputs
+from detpost.jobs.post.saved_shapes import (
+    Wanted,
+    as_rows,
+    match_arrays,
+    size_from_grid,
+    wanted_outputs,
+)
 from detpost.model import catalog
-from detpost.model.card import as_table, merge_tables
-from detpost.model.identify.evidence import Clues, Sample
-from detpost.model.identify.identify import Identity, identify
-from detpost.model.identify.plausible import is_whole
+from detpost.model.card import Output, as_table, merge_tables
+from detpost.model.identify.evidence import Clues
+from detpost.model.identify.experiment import Lab, Sample, Scene
+from detpost.model.identify.identify import identify, layers_without_session
+from detpost.model.identify.plausible import examine
+from detpost.model.identity import Identity, assumptions
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import place
 from detpost.model.priors import strides_giving
@@ -61,29 +71,36 @@ class Replay:
             self._selector = CudaSelector(self._gpu, partial(note_no_workspace, self._steps))
             self._buffers = Buffers(self._gpu)
 
-    def _load(self, source: ModelSource) -> Identity:
+    def _load(self, source: ModelSource) -> Identity | None:
         from detpost.runtime.session import Session
 
         file = describe_file(source.path)
         self._about = ModelInfo(source.name, file.sha256)
-        session = Session(source.path, Plan(threads=usable_cores()))
+        try:
+            session = Session(cached_copy(file) or source.path, plan := Plan(threads=usable_cores()))
+        except PluginError:  # its size and metadata can still be read, and the arrays tell the rest
+            self._layers = [*layers_without_session(source.path), *self._layers]
+            return None
+        if adapted := None if cached_copy(file) else adapt(source.path, file, session.signature):
+            session = Session(adapted, plan)
         identity = identity_of(source, file, [*self._layers, self._flags], session)
         # A signature leaves sizes open that one run tells.
         spec = identity.card.input
-        example = all_outputs(session, spec, np.zeros((*spec.size_wh[::-1], 3), np.uint8))
+        example = all_outputs(session, spec, prepare(np.zeros((*spec.size_wh[::-1], 3), np.uint8), spec))
         self._wanted = wanted_outputs(identity.card.output, example)
         return identity
 
     def settle(self, arrays: Arrays) -> None:
         """Work out the layout. Raises FormatError for useless arrays, and ModelError for an unknown layout."""
-        _refuse_quantised(arrays)
+        _refuse_quantised(arrays := as_rows(arrays))
         identity, notices = self._of_model, []
         if identity is not None:
             try:
-                match_arrays(arrays, self._wanted)
+                _check_values(identity, match_arrays(arrays, self._wanted))
             except ModelError as error:
                 identity = self._as_other_head(identity, arrays, error)
-                notices.append(f"the arrays are not the model's outputs, and are read as {identity.card.layout}")
+                units = ", with boxes as fractions" * (identity.card.output.units == "fraction")
+                notices.append(f"the arrays are not the model's outputs, and are read as {identity.card.layout}{units}")
         else:
             identity = self._identify(arrays, [*self._layers, self._flags], notices)
         self.identity = identity
@@ -97,8 +114,10 @@ class Replay:
         before = self._wanted
         with suppress(ModelError):
             found = self._identify(arrays, [Layer(table, "the model")], [])
-            if (found.rows, found.classes) == (model.rows, model.classes) and model.classes:
-                return structs.replace(found, facts=model.facts | {"layout": found.facts["layout"]})
+            # A list with class ids has been through the port's own NMS.
+            if found.classes is None or (found.rows, found.classes) == (model.rows, model.classes):
+                own = {key: fact for key, fact in found.facts.items() if key in ("layout", "test", "output.anchors")}
+                return structs.replace(found, facts=model.facts | own)
         self._wanted = before
         raise ModelError(f"{misfit}; check --imgsz, or pass --layout instead of the model") from misfit
 
@@ -108,24 +127,24 @@ class Replay:
         if not stated and (size := size_from_grid(array.shape for array in arrays.values())):
             layers.insert(0, Layer({"input": {"size": "{}x{}".format(*size)}}, "the grid"))
             notices.append("took the input size {}x{} from the grid; --imgsz sets another".format(*size))
-        identity = identify(Clues(), layers, lambda spec: Sample(arrays, spec.size_wh))
+        nothing = Scene("saved tensors", np.zeros((1, 1, 3), np.uint8))
+        lab = Lab(lambda spec, _: Sample(arrays, spec.size_wh), strongest_rows, nothing, live=False)
+        identity = identify(Clues(), layers, lab, lambda: iter([nothing]))
         card = identity.card
         per_cell = catalog.family(card.layout or "custom").match.rows_per_cell
         if (
             per_cell
             and not card.output.strides
-            and not any(strides_giving(identity.rows, card.input.size_wh, per_cell))
+            and not any(strides_giving(identity.rows, card.input.size_wh, Output(per_cell=per_cell)))
         ):
             size_text = "{}x{}".format(*card.input.size_wh)
             notices.append(f"{identity.rows:,} rows are no usual grid of a {size_text} input; check --imgsz")
         self._wanted = wanted_outputs(card.output, arrays)
-        if unread := {name: arrays[name] for name in arrays if all(output.name != name for output in self._wanted)}:
-            notices.append(f"not read: {describe_arrays(unread)}")
         return identity
 
     def select(self, arrays: Arrays, batch: int | None) -> list[Kept]:
         """Return the kept rows of each image. Raises FormatError if the arrays are not like the settled ones."""
-        _refuse_quantised(arrays)
+        _refuse_quantised(arrays := as_rows(arrays))
         assert self.identity is not None
         output, size_wh = self.identity.card.output, self.identity.card.input.size_wh
         try:
@@ -159,7 +178,8 @@ class Replay:
         devices = DevicesInfo(
             None, str(device_of(gpu.gpu_index if gpu else None)), gpu=gpu.name if gpu else None, steps=steps
         )
-        return header_for(self._about, self.identity.card if self.identity else None, self.selection, devices)
+        header = header_for(self._about, self.identity.card if self.identity else None, self.selection, devices)
+        return structs.replace(header, reading=reading_info(self.identity)) if self.identity else header
 
 
 def _given(model: str | None, settings: Settings) -> tuple[ModelSource | None, Sequence[Layer]]:
@@ -184,6 +204,13 @@ def _without_foreign_names(layer: Layer, arrays: Arrays) -> Layer:
         return layer
     unnamed = [{key: value for key, value in tensor.items() if key != "name"} for tensor in tensors]
     return Layer(merge_tables(layer.table, {"output": {"tensors": unnamed}}), layer.origin)
+
+
+def _check_values(model: Identity, arrays: Arrays) -> None:
+    """Raise ModelError unless arrays of the model's shapes also hold values that its reading allows."""
+    output, size_wh = model.card.output, model.card.input.size_wh
+    if impossible := examine(read_candidates(output, arrays, size_wh), output, size_wh).impossible:
+        raise ModelError(f"read as the model's outputs, {impossible[0]}")
 
 
 def _refuse_quantised(arrays: Arrays) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import isqrt
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from detpost.errors import ModelError
@@ -23,6 +24,21 @@ class Wanted:
     shape: tuple[int, ...]
     ragged: bool  # the number of rows depends on the image
     position: int  # among all the model's outputs
+
+
+def as_rows(arrays: Arrays) -> Arrays:
+    """Lay out Hailo's NMS by class, (classes, 5, boxes) or (classes, boxes, 5), as rows that end in their class."""
+    array = next(iter(arrays.values()))
+    if len(arrays) > 1 or array.ndim not in (3, 4) or 5 not in array.shape[-2:] or array.dtype.kind != "f":
+        return arrays
+    boxes = array.reshape(-1, *array.shape[-3:])
+    boxes = boxes.swapaxes(2, 3) if boxes.shape[2] == 5 else boxes
+    # Each class's boxes come first, and zeros fill the rest. A dense head has no such gaps, and far more rows.
+    used = np.count_nonzero(boxes, axis=3) > 0
+    if boxes.shape[2] > 1000 or (used[..., 1:] > used[..., :-1]).any() or used.all() or not (np.abs(boxes) <= 2).all():
+        return arrays
+    class_ids = np.broadcast_to(np.arange(boxes.shape[1], dtype=np.float32)[:, None, None], (*boxes.shape[:3], 1))
+    return {"nms by class": np.concatenate([boxes, class_ids], axis=3).reshape(len(boxes), -1, 6)}
 
 
 def wanted_outputs(output: Output, example: Mapping[str, NDArray[Any]]) -> list[Wanted]:

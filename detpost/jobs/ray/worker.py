@@ -23,7 +23,21 @@ from detpost.runs.header import DevicesInfo
 from detpost.settings import CPU, usable_cores
 
 # The resolved card holds what these said, and they may name files that only the driver has.
-_IN_CARD = ("card", "names", "layout", "imgsz", "resize", "interpolation", "pad", "color", "divide", "mean", "std")
+_IN_CARD = (
+    "examples",
+    "anchors",
+    "card",
+    "names",
+    "layout",
+    "imgsz",
+    "resize",
+    "interpolation",
+    "pad",
+    "color",
+    "divide",
+    "mean",
+    "std",
+)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-from detpost.core.signature import Signature
+from detpost.core.candidates import GRID_CODINGS
+from detpost.core.signature import Port, Signature
 from detpost.errors import ModelError
-from detpost.model.card import Fill
+from detpost.model.card import Output
+from detpost.model.identify.experiment import Sample
 from detpost.model.identify.plausible import Findings, examine
 from detpost.model.identify.readings import Reading
-from detpost.model.layouts import read_candidates
+from detpost.model.layouts import named_columns, read_candidates
 from detpost.model.priors import strides_giving
 
 _MARKS = {
@@ -20,19 +23,9 @@ _MARKS = {
     "gated": "only the objectness keeps empty rows down",
     "corners": "the boxes are ordered corners",
     "offsets": "the box values are no corners",
+    "one_class": "the only class is near 1 wherever there is an object",
+    "points": "the columns of key points hold pixels",
 }
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Outputs to judge by: from the probe image, or as another runtime saved them."""
-
-    arrays: Mapping[str, NDArray[Any]]
-    size_wh: tuple[int, int] | None
-    batch: int | None = None
-
-    def describe(self) -> str:
-        return "; ".join(f"{name} {array.dtype} {array.shape}" for name, array in self.arrays.items())
 
 
 @dataclass(frozen=True)
@@ -44,6 +37,12 @@ class Clues:
     operators: frozenset[str] = frozenset()
     stated_classes: int | None = None  # by the model itself
     given_classes: int | None = None  # by the user, who may have picked the wrong file
+
+    @property
+    def key_points(self) -> int:
+        """The columns of key points that the metadata states."""
+        sides = re.findall(r"[0-9]{1,4}", self.metadata.get("kpt_shape", "")[:40])
+        return prod(map(int, sides)) if sides else 0
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,9 @@ class Verdict:
         return bool(self.reasons.keys() - {"values", "input", "operators", "spelling"})
 
 
-def fills_for(names: list[str], patterns: Mapping[str, Fill]) -> dict[str, Fill | None]:
-    def fill(name: str) -> Fill | None:
-        return patterns.get(name) or next((how for key, how in patterns.items() if _fits(key, name)), None)
+def fills_for(names: list[str], patterns: Mapping[str, Any]) -> dict[str, Any]:
+    def fill(name: str) -> Any:
+        return patterns.get(name, next((how for key, how in patterns.items() if _fits(key, name)), None))
 
     return {name: fill(name) for name in names}
 
@@ -86,14 +85,18 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
     reasons = (
         _from_metadata(reading, clues, findings) | _from_names(reading, clues) | _from_shapes(reading, sample, clues)
     )
+    if reading.output.skip and "keypoints" in reading.output.roles and _holds_points(reading, sample):
+        findings.marks.add("points")
     if findings.whole_classes:
         reasons["whole"] = "the class column holds whole numbers"
     if match.operators and set(match.operators) <= clues.operators:
         reasons["operators"] = f"the graph holds {', '.join(match.operators)}"
     reasons |= {mark: _MARKS[mark] for mark in match.marks if mark in findings.marks}
-    sizes = [port.name for port in clues.signature.other_inputs if len(port.shape) < 3] if clues.signature else []
+    sizes = [port.name for port in clues.signature.other_inputs if _is_size(port)] if clues.signature else []
     if sizes and "extra" not in reasons:
         findings.doubts.append(f"the input {sizes[0]} may change the boxes' units")
+    if len(reading.claimed) < len(sample.arrays):
+        findings.marks.add("partial")
     if reading.spelled_as_usual:
         reasons["spelling"] = "the usual axes"
     if findings.support:
@@ -102,7 +105,11 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
         findings.unproven.extend(_unread_boxes(reading, sample))
     # Raw heads with anchors are as wide as any, so the width alone does not say where the boxes end.
     fused = reading.output.levels and len(reading.output.tensors) == 1
-    if fused and "bins" not in findings.marks and not reasons.keys() & {"metadata", "stated_classes", "classes"}:
+    if (
+        fused
+        and "bins" not in findings.marks
+        and not reasons.keys() & {"metadata", "stated_classes", "classes", "one_class"}
+    ):
         findings.unproven.append("nothing shows where the boxes end and the scores begin")
 
     def has(*kinds: str) -> int:
@@ -112,9 +119,10 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
     weight = (
         has("metadata"),
         -len(findings.doubts),
+        -reading.assumes_anchors,
         len(reading.claimed),
         2 * has("stated_classes", "rows_per_cell", "extra")
-        + has("whole", "rows", "constant_objectness", "gated", "offsets"),
+        + has("whole", "rows", "constant_objectness", "gated", "offsets", "one_class", "points"),
         2 * has("outputs") + has("input"),
         has("operators"),
         len(findings.support),
@@ -126,6 +134,15 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
         int(order == sorted(order)),
     )
     return Verdict(reading, findings, reasons, weight)
+
+
+def _is_size(port: Port) -> bool:
+    return len(port.shape) in (1, 2) and port.shape != (1,)
+
+
+def _holds_points(reading: Reading, sample: Sample) -> bool:
+    points = named_columns(reading.output, sample.arrays, "keypoints")
+    return bool(points.size and np.median(points[0, :, [0, 1, -2, -1]], axis=1).min() > 2)
 
 
 def _unread_boxes(reading: Reading, sample: Sample) -> list[str]:
@@ -165,11 +182,17 @@ def _from_shapes(reading: Reading, sample: Sample, clues: Clues) -> dict[str, st
     match, reasons = reading.family.match, {}
     per_cell = match.rows_per_cell
     if per_cell and sample.size_wh:
-        strides = reading.output.strides or next(strides_giving(reading.rows, sample.size_wh, per_cell), ())
+        strides = reading.output.strides or next(
+            strides_giving(reading.rows, sample.size_wh, Output(per_cell=per_cell)), ()
+        )
         if strides:
             reasons["rows_per_cell"] = f"{reading.rows} rows are {per_cell} a cell at strides {list(strides)}"
+    elif reading.output.coding in GRID_CODINGS and sample.size_wh:
+        reasons["rows_per_cell"] = f"{reading.rows} rows are the priors of strides {list(reading.output.strides)}"
     if reading.rows in match.rows:
         reasons["rows"] = f"{reading.rows} rows, as is usual"
+    if match.strides and match.strides == reading.output.strides:
+        reasons["rows"] = "the usual strides"
     if reading.classes in match.classes:
         reasons["classes"] = f"{reading.classes} score columns, as is usual"
     if clues.stated_classes is not None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from detpost.core.candidates import Candidates
+from detpost.core.candidates import GRID_CODINGS, ON_LOGITS, Candidates, is_whole
 from detpost.core.detections import Floats
 from detpost.core.labels import MAX_CLASSES
 from detpost.model.card import Output
@@ -37,7 +37,7 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
     if candidates.class_ids is not None:
         _examine_class_ids(candidates, found)
         real &= (candidates.class_ids >= 0) & (candidates.scores[:, :, 0] != -1) & candidates.boxes.any(axis=2)
-        found.blind = not real.any()
+    found.blind = not real.any() and (candidates.class_ids is not None or not real.size)
     if real.any():
         objectness = None if candidates.objectness is None else candidates.objectness[real].astype(np.float32)
         _examine_scores(candidates.scores[real].astype(np.float32), objectness, candidates, found)
@@ -66,11 +66,6 @@ def _ordered(boxes: Floats) -> float:
     return float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
 
 
-def is_whole(values: Floats) -> bool:
-    finite = values[np.isfinite(values)]
-    return bool((finite == np.rint(finite)).all())
-
-
 def _span(values: Floats) -> str:
     return f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}"
 
@@ -86,15 +81,17 @@ def _examine_class_ids(candidates: Candidates, found: Findings) -> None:
         found.marks.add("small_ids")
 
 
-def _within_one(values: Floats) -> bool:
-    return not ((values < -SCORE_SLACK) | (values > 1 + SCORE_SLACK)).any()
+def _within_one(values: Floats, slack: float = SCORE_SLACK) -> bool:
+    return not ((values < -slack) | (values > 1 + slack)).any()
 
 
 def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candidates, found: Findings) -> None:
     activation, background = candidates.activation, candidates.background
-    if activation == "none":
+    if activation not in ON_LOGITS:
         for name, values in (("scores", scores), ("objectness values", objectness)):
-            if values is not None and not _within_one(values):
+            if values is not None and not _within_one(
+                values, 9 if activation == "sqrt" and values is objectness else SCORE_SLACK
+            ):
                 found.impossible.append(f"the {name} run from {_span(values)}, outside 0..1")
     elif _within_one(scores):
         found.doubts.append(f"the logits lie within 0..1, as if {activation} had been applied already")
@@ -126,6 +123,8 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
         # Such a head learns its class scores on objects alone, so they do not fall to 0 elsewhere.
         if not found.impossible and np.median(best) > max(0.005, 100 * np.median(objectness)):
             found.marks.add("gated")
+        if scores.shape[1] == 1 and np.median(best[objectness >= np.quantile(objectness, 0.99)]) > 0.9:
+            found.marks.add("one_class")
         best = best * objectness
     if len(best) >= _MANY and (best > 0.4).mean() > 0.5:
         found.doubts.append("most rows would be confident detections")
@@ -153,9 +152,13 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
         found.marks.add("corners")
     elif ordered < 0.8 or (boxes[:, 2:] < 0).any(axis=1).mean() > 0.1:
         found.marks.add("offsets")
-    if output.coding in ("prior", "distribution"):
-        if bulk > (20 if output.coding == "prior" else 100):
+    if output.coding in GRID_CODINGS:
+        if bulk > {"distribution": 100, "offset": 4 * max(size_wh or (4096,))}.get(output.coding, 20):
             found.impossible.append(f"{span} are too large for offsets from a grid")
+        elif output.coding == "anchor" and output.activation != "sigmoid" and not _within_one(boxes):
+            found.impossible.append(f"{span} are not the results of a sigmoid")
+        elif output.coding == "offset" and (boxes[:, 2:] < 0).any(axis=1).mean() > 0.6:
+            found.unproven.append(f"{span} are mostly negative, unlike sizes")
         elif output.coding == "distribution" and (boxes < 0).any(axis=1).mean() > 0.1:
             found.unproven.append(f"{span} are often negative, unlike distances from a cell")
         return

@@ -18,6 +18,10 @@ def take_rows(table: Array, rows: Ints) -> Array:
 def decode(candidates: Candidates, image: int, rows: Ints) -> NDArray[np.float32]:
     """Return the corners of some rows, in the model's units."""
     values = take_rows(candidates.boxes[image], rows).astype(np.float32, copy=False)
+    if values.shape[1] > 4:
+        values = _expectations(values)
+    if candidates.y_first:
+        values = values[:, [1, 0, 3, 2]]
     corners: Floats
     match candidates.coding:
         case "xyxy":
@@ -28,22 +32,40 @@ def decode(candidates: Candidates, image: int, rows: Ints) -> NDArray[np.float32
             corners = corners_from_xywh(values)
         case "cxcywh":
             corners = corners_from_cxcywh(values)
-        case "prior":
-            centres, sizes = _priors(candidates, rows)
-            shift, growth = np.float32(candidates.variances[0]), np.float32(candidates.variances[1])
-            factors = np.exp(values[:, 2:] * growth, dtype=np.float64).astype(np.float32)
-            corners = corners_from_cxcywh(np.hstack([values[:, :2] * shift * sizes + centres, factors * sizes]))
-        case "distribution":
-            centres, sizes = _priors(candidates, rows)
-            distances = values if values.shape[1] == 4 else _expectations(values)
-            corners = np.hstack([centres - distances[:, :2] * sizes, centres + distances[:, 2:] * sizes])
+        case _:
+            assert candidates.priors is not None
+            corners = _from_priors(values, candidates.priors[rows], candidates)
     return corners.astype(np.float32, copy=False)
 
 
-def _priors(candidates: Candidates, rows: Ints) -> tuple[Floats, Floats]:
-    assert candidates.priors is not None
-    priors = candidates.priors[rows]
-    return priors[:, :2], priors[:, 2:]
+def sigmoid(logits: Floats) -> NDArray[np.float32]:
+    return (1 / (1 + np.exp(-logits, dtype=np.float64))).astype(np.float32)  # type: ignore[no-any-return]
+
+
+def _from_priors(values: Floats, priors: Floats, candidates: Candidates) -> Floats:
+    centres, sizes, strides = priors[:, :2], priors[:, 2:4], priors[:, 4:]
+    shifts, factors = values[:, :2], values[:, 2:]
+    match candidates.coding:
+        case "distribution":
+            return np.hstack([centres - shifts * sizes, centres + factors * sizes])
+        case "offset":
+            shifts = shifts * sizes
+        case "prior":
+            first, second = map(np.float32, candidates.variances)
+            shifts, factors = shifts * first * sizes, _exp(factors * second)
+        case "anchor":
+            doubled = (sigmoid(values) if candidates.activation == "sigmoid" else values) * np.float32(2)
+            shifts, factors = (doubled[:, :2] - np.float32(0.5)) * strides, doubled[:, 2:] * doubled[:, 2:]
+        case "anchor-exp":
+            shifts, factors = (
+                (sigmoid(shifts) if candidates.activation == "sigmoid" else shifts) * strides,
+                _exp(factors),
+            )
+    return corners_from_cxcywh(np.hstack([shifts + centres, factors * sizes]))
+
+
+def _exp(values: Floats) -> Floats:
+    return np.exp(values, dtype=np.float64).astype(np.float32)
 
 
 def _expectations(logits: Floats) -> Floats:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.candidates import Array, Candidates
+from detpost.core.candidates import ON_LOGITS, Array, Candidates
 from detpost.core.detections import Floats, Ints
-from detpost.post.cpu.decode import take_rows
+from detpost.post.cpu.decode import sigmoid, take_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +24,10 @@ class Scored:
 def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
     values, activation = candidates.scores[image], candidates.activation
     gate = values if candidates.objectness is None else candidates.objectness[image][:, None]
-    if activation == "none" or (activation == "softmax" and candidates.objectness is not None):
-        rows = _gate_probabilities(gate, floor, candidates.background if gate is values else None)
+    logits = activation in ON_LOGITS
+    if not logits or (activation == "softmax" and candidates.objectness is not None):
+        least = floor * floor * np.float32(0.99) if activation == "sqrt" else floor
+        rows = _gate_probabilities(gate, least, candidates.background if gate is values else None)
     else:
         rows = _gate_logits(gate, floor, candidates.background if activation == "softmax" else None, activation)
     if candidates.class_ids is not None:
@@ -38,18 +40,18 @@ def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
         objectness = candidates.objectness[image][rows].astype(np.float32)
         finite = np.isfinite(objectness)
         invalid.append(rows[~finite])
-        objectness = _sigmoid(objectness) if activation == "sigmoid" else objectness
+        objectness = _activated(objectness, activation)
         likely = finite & (objectness > floor)
         rows, objectness = rows[likely], objectness[likely]
 
     table = take_rows(values, rows).astype(np.float32, copy=False)
     finite = np.isfinite(table)
     if np.count_nonzero(finite) < finite.size:
-        broken = ~finite if activation == "none" else ~finite & (table != -np.inf)
+        broken = ~finite & (table != -np.inf) if logits else ~finite
         invalid.append(rows[broken.any(axis=1)])
-        table[~finite] = 0 if activation == "none" else -np.inf
+        table[~finite] = -np.inf if logits else 0
     if activation != "none":
-        table = _sigmoid(table) if activation == "sigmoid" else _softmax(table)
+        table = _softmax(table) if activation == "softmax" else _activated(table, activation)
     if objectness is not None:
         table *= objectness[:, None]
 
@@ -119,8 +121,12 @@ def _without_padding(candidates: Candidates, image: int, rows: Ints) -> Ints:
     return rows
 
 
-def _sigmoid(logits: Floats) -> NDArray[np.float32]:
-    return (1 / (1 + np.exp(-logits, dtype=np.float64))).astype(np.float32)  # type: ignore[no-any-return]
+def _activated(values: Floats, activation: str) -> Floats:
+    """Apply an activation that takes each value alone."""
+    if activation == "sqrt":  # CuPy's kernels flush subnormal numbers to zero
+        clipped = np.where(values < np.finfo(np.float32).tiny, 0, np.minimum(values, 1))
+        return np.sqrt(clipped, dtype=np.float64).astype(np.float32)
+    return sigmoid(values) if activation == "sigmoid" else values
 
 
 def _softmax(logits: Floats) -> NDArray[np.float32]:

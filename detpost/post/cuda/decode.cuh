@@ -22,7 +22,8 @@ __device__ inline Box decode(const Job& job, int image, int row) {
     float v[4];
 #pragma unroll
     for (int side = 0; side < 4; side++) {
-        v[side] = job.bins > 1 ? expected_distance(job, image, row, side) : element32(job.boxes, image, row, side);
+        int column = side ^ job.y_first;
+        v[side] = job.bins > 1 ? expected_distance(job, image, row, column) : element32(job.boxes, image, row, column);
     }
     switch (job.coding) {
         case XYXY: return {v[0], v[1], v[2], v[3]};
@@ -30,9 +31,24 @@ __device__ inline Box decode(const Job& job, int image, int row) {
         case XYWH: return {v[0], v[1], v[0] + v[2], v[1] + v[3]};
         case CXCYWH: return from_centre(v[0], v[1], v[2], v[3]);
     }
-    const float* prior = job.priors + 4ll * row;
-    float x = prior[0], y = prior[1], width = prior[2], height = prior[3];
+    const float* prior = job.priors + 5ll * row;
+    float x = prior[0], y = prior[1], width = prior[2], height = prior[3], stride = prior[4];
     if (job.coding == DISTRIBUTION) return {x - v[0] * width, y - v[1] * height, x + v[2] * width, y + v[3] * height};
+    if (job.coding == OFFSET) return from_centre(v[0] * width + x, v[1] * height + y, v[2] * width, v[3] * height);
+    if (job.coding == ANCHOR || job.coding == ANCHOR_EXP) {
+        float s[4];
+#pragma unroll
+        for (int side = 0; side < 4; side++) s[side] = job.activation == SIGMOID ? sigmoid(v[side]) : v[side];
+        if (job.coding == ANCHOR_EXP) {
+            float wide = (float)exp((double)v[2]), high = (float)exp((double)v[3]);
+            return from_centre(s[0] * stride + x, s[1] * stride + y, wide * width, high * height);
+        }
+        return from_centre(
+            (s[0] * 2 - 0.5f) * stride + x,
+            (s[1] * 2 - 0.5f) * stride + y,
+            (s[2] * 2) * (s[2] * 2) * width,
+            (s[3] * 2) * (s[3] * 2) * height);
+    }
     return from_centre(
         v[0] * job.variances[0] * width + x,
         v[1] * job.variances[0] * height + y,

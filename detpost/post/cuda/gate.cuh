@@ -16,7 +16,7 @@ __device__ inline RowState open_row(const Job& job, int image, int row, float& o
     if (job.objectness.data) {
         objectness = load<SCORE_TYPE>(address(job.objectness, image, row));
         if (!is_finite(objectness)) return BROKEN;
-        if (job.activation == SIGMOID) objectness = sigmoid(objectness);
+        objectness = activated(job, objectness);
         if (!(objectness > job.floor)) return SKIPPED;
     }
     if (!(id < 2147483648.0)) return BROKEN;
@@ -37,7 +37,7 @@ __device__ inline bool scan_classes(const Job& job, const char* scores, int lane
 #pragma unroll
         for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
             int column = first + i * job.lanes;
-            if (!is_finite(raw[i])) invalid |= job.activation == NO_ACTIVATION || raw[i] != -infinity();
+            if (!is_finite(raw[i])) invalid |= !takes_logits(job) || raw[i] != -infinity();
             else if (column < job.class_count && column != job.background_column) leader.offer(raw[i], column);
         }
     }

@@ -3,8 +3,8 @@
 #include "ops/reduce.cuh"
 
 // In the order of the literals in core/candidates.py.
-enum Activation { NO_ACTIVATION, SIGMOID, SOFTMAX };
-enum Coding { XYXY, YXYX, XYWH, CXCYWH, PRIOR, DISTRIBUTION };
+enum Activation { NO_ACTIVATION, SIGMOID, SOFTMAX, SQRT };
+enum Coding { XYXY, YXYX, XYWH, CXCYWH, PRIOR, DISTRIBUTION, OFFSET, ANCHOR, ANCHOR_EXP };
 
 // Turns one row's raw values into scores.
 struct Scorer {
@@ -55,6 +55,7 @@ struct Job {
     int background_column;  // -1: none
     int background_id;
     int coding;
+    int y_first;
     int activation;
     int nms;
     int agnostic;
@@ -67,20 +68,28 @@ struct Job {
 
 __device__ inline float sigmoid(float logit) { return (float)(1 / (1 + exp(-(double)logit))); }
 
+__device__ inline bool takes_logits(const Job& job) { return job.activation == SIGMOID || job.activation == SOFTMAX; }
+
+// The activations that take each value alone.
+__device__ inline float activated(const Job& job, float raw) {
+    if (job.activation == SQRT) return raw < 1.17549435e-38f ? 0 : (float)sqrt((double)fminf(raw, 1));
+    return job.activation == SIGMOID ? sigmoid(raw) : raw;
+}
+
 __device__ inline float raw_score(const Job& job, const char* row_scores, int column) {
     return load<SCORE_TYPE>(row_scores + column * job.scores.strides[2]);
 }
 
 // Never falls as the raw value rises.
 __device__ inline float score_of(const Job& job, const Scorer& scorer, float raw) {
-    if (job.activation == SIGMOID) raw = sigmoid(raw);
+    raw = activated(job, raw);
     if (job.activation == SOFTMAX) raw = (float)(exp((double)raw - scorer.top) / scorer.total);
     return raw * scorer.objectness;
 }
 
 // Spares most values the float64 work: either activation is at most exp(raw - top). Errs towards true.
 __device__ inline bool may_pass(const Job& job, const Scorer& scorer, float raw, float threshold) {
-    return job.activation == NO_ACTIVATION || raw - scorer.top > logf(threshold / scorer.objectness) - 0.01f;
+    return !takes_logits(job) || raw - scorer.top > logf(threshold / scorer.objectness) - 0.01f;
 }
 
 // The score if it is above the threshold, else 0.

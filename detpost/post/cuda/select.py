@@ -143,7 +143,7 @@ class CudaSelector:
 def _key(c: Candidates, selection: Selection) -> tuple[Any, ...]:
     arrays = (c.boxes, c.scores, c.objectness, c.class_ids, c.counts, c.owners)
     places = [None if a is None else (a.data.ptr, a.shape, a.strides, a.dtype) for a in arrays]
-    return places, id(c.priors), c.variances, c.coding, c.activation, c.background, c.nms, selection
+    return places, id(c.priors), c.variances, c.coding, c.y_first, c.activation, c.background, c.nms, selection
 
 
 def _unpack(result: NDArray[np.int32], labels: int, top_k: int) -> Kept:

@@ -4,7 +4,7 @@ from typing import get_args
 
 import numpy as np
 
-from detpost.core.candidates import Activation, Candidates, Coding, Selection
+from detpost.core.candidates import GRID_CODINGS, Activation, Candidates, Coding, Selection
 from detpost.errors import ModelError
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import VIEW
@@ -24,7 +24,7 @@ HEADER = 3
 VIEWS = ("boxes", "scores", "objectness", "class_ids", "counts", "owners")
 _POINTERS = ("priors", "wanted", "tallies", "keys", "rows", "kept", "pending", "results")
 _SIZES = ("row_count", "class_count", "entries_per_row", "slots", "labels", "bins", "lanes", "wanted_count")
-_SWITCHES = ("background_column", "background_id", "coding", "activation", "nms", "agnostic", "multi_label")
+_SWITCHES = ("background_column", "background_id", "coding", "y_first", "activation", "nms", "agnostic", "multi_label")
 JOB = np.dtype(
     [
         *((name, VIEW) for name in VIEWS),
@@ -75,6 +75,7 @@ def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str
         "background_column": background if candidates.class_ids is None and background < classes else -1,
         "background_id": background,
         "coding": get_args(Coding).index(candidates.coding),
+        "y_first": candidates.y_first,
         "activation": get_args(Activation).index(candidates.activation),
         "nms": candidates.nms,
         "agnostic": selection.agnostic,
@@ -112,11 +113,11 @@ def _check(candidates: Candidates) -> None:
         "class_ids": [(batch, rows)],
         "counts": [(batch,)],
         "owners": [(batch, rows), (1, rows)],
-        "priors": [(rows, 4)],
+        "priors": [(rows, 5)],
     }
     for name, shapes in expected.items():
         array = getattr(candidates, name)
         if array is not None and array.shape not in shapes:
             raise ModelError(f"expected {name} of shape {shapes[0]}, found {array.shape}")
-    if candidates.priors is None and candidates.coding in ("prior", "distribution"):
+    if candidates.priors is None and candidates.coding in GRID_CODINGS:
         raise ModelError(f"the box coding {candidates.coding!r} needs priors")
