@@ -2,18 +2,21 @@
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from detpost.core.suffixes import IMAGE_SUFFIXES
+from detpost.core.suffixes import IMAGE_SUFFIXES, is_video
 
 _Parts: TypeAlias = tuple[str, ...]
+_Item = TypeVar("_Item")
 
 _DEEPEST_TAIL = 32
 # Only these end a stem: in "shot.001" the number belongs to the name.
 _STEM_ENDS = (*IMAGE_SUFFIXES, ".txt", ".xml", ".json", ".npy", ".npz")
 _EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, _STEM_ENDS))})$", re.I)
+_FRAME_TITLE = re.compile(r"(.+)#([0-9]{1,9})")
+_NUMBERED = re.compile(r"(?:(?P<name>.*?)[-_ .#])??(?P<word>frame[-_ ]?)?(?P<number>[0-9]{1,9})", re.I)
 _SPELLINGS = {
     "aeroplane": "airplane",
     "motorbike": "motorcycle",
@@ -60,6 +63,82 @@ def join_images(left_keys: Iterable[str], right_keys: Iterable[str]) -> dict[str
             if ours[number] not in joined and theirs[number] not in taken:
                 joined[ours[number]] = theirs[number]
     return {key: joined[key] for key in lefts if key in joined}
+
+
+def join_frames(titles: Iterable[str], keys: Iterable[str], every: int = 1) -> tuple[dict[str, str], list[str]]:
+    """Pair titles such as clip.mp4#12 with images such as clip_000012.jpg or clip/frame_000012.png.
+
+    Return the pairs, and warnings where the images may not count from 0. `every` is the step between the titles.
+    """
+    videos: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    for title in titles:
+        if (match := _FRAME_TITLE.fullmatch(title)) and (is_video(match[1]) or "://" in match[1]):
+            videos[match[1]][int(match[2])] = title
+    if not videos:
+        return {}, []
+    sequences = _sequences(keys)
+    owners = _owners(list(videos), list(sequences))
+    joined: dict[str, str] = {}
+    warnings = []
+    for sequence, video in owners.items():
+        frames, images = videos[video], sequences[sequence]
+        first, beyond = min(images), max(images) - (max(frames) + every - 1)
+        if beyond > 1 and not sequence.name and not sequence.says_frame:
+            continue  # bare numbers that outrun the video are photos, as COCO's are
+        # FFmpeg and MOT count from 1, which is sure only where the last number would be past the video's end.
+        start = int(first == 1 and beyond == 1)
+        if first == 1:
+            why = "as they end one past the video" if start else "although there is no 0; FFmpeg counts from 1"
+            warnings.append(f"{images[1]} is taken for frame {1 - start} of {video}: numbers count from {start}, {why}")
+        joined |= {frames[number - start]: key for number, key in images.items() if number - start in frames}
+    return joined, warnings
+
+
+class _Sequence(NamedTuple):
+    """What numbered images share."""
+
+    folder: _Parts
+    name: str  # before the number and the word "frame"; may be empty
+    says_frame: bool
+
+
+def _sequences(keys: Iterable[str]) -> dict[_Sequence, dict[int, str]]:
+    """Group numbered images. A number that two images of a sequence have belongs to neither."""
+    numbered = []
+    for key in keys:
+        if (parts := _parts(key, True)) and (match := _NUMBERED.fullmatch(parts[-1])):
+            numbered.append(
+                (_Sequence(parts[:-1], match["name"] or "", bool(match["word"])), int(match["number"]), key)
+            )
+    counts = Counter((sequence, number) for sequence, number, _ in numbered)
+    sequences: defaultdict[_Sequence, dict[int, str]] = defaultdict(dict)
+    for sequence, number, key in numbered:
+        if counts[sequence, number] == 1:
+            sequences[sequence][number] = key
+    return sequences
+
+
+def _owners(videos: list[str], sequences: list[_Sequence]) -> dict[_Sequence, str]:
+    """Find each sequence's video: by its name, or else by a folder's, the nearest first, or else as the only one."""
+    owners: dict[_Sequence, str] = {}
+    for up in range(min(_DEEPEST_TAIL, max((len(sequence.folder) for sequence in sequences), default=0)) + 1):
+        paths = {
+            sequence: (*sequence.folder, sequence.name) if sequence.name else sequence.folder[: -up or None]
+            for sequence in sequences
+        }
+        for ours in ({video: video for video in videos}, {video: video.rpartition(".")[0] for video in videos}):
+            by_video, by_path = _inverted(ours), _inverted({one: "/".join(path) for one, path in paths.items() if path})
+            for stem, path in join_images(by_video, by_path).items():
+                if by_video[stem] not in owners.values():
+                    owners.setdefault(by_path[path], by_video[stem])
+    nameless = [sequence for sequence in sequences if not sequence.name]
+    return {nameless[0]: videos[0]} if not owners and len(videos) == len(nameless) == 1 else owners
+
+
+def _inverted(names: Mapping[_Item, str]) -> dict[str, _Item]:
+    """Look items up by the names that only one of them has."""
+    counts = Counter(names.values())
+    return {name: item for item, name in names.items() if counts[name] == 1}
 
 
 def _by_number(keys: Iterable[str]) -> dict[str, str]:

@@ -1,14 +1,14 @@
 """Bring detections and ground truth onto common images, classes and pixels."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from detpost.core.boxes import areas, pixels_from_fractions
 from detpost.core.detections import Floats, Ints, Mask
-from detpost.core.joining import canonical_label, join_images, join_labels
+from detpost.core.joining import canonical_label, join_frames, join_images, join_labels
 from detpost.core.record import Labels, Record, all_labels
 from detpost.core.text import counted
 from detpost.errors import UsageError
@@ -39,18 +39,22 @@ class Joined:
     objects: Objects
     class_names: list[str]
     sized: bool  # False if boxes are only fractions
+    true_keys: list[str]  # by image index, what the truth calls it
+    absent: Mask  # by image index: the results' format omits empty images, and this one is not there
+    own_ids: Ints  # by row of the labels, the class id as the results have it
+    class_of_id: dict[int, int]  # from such an id to its index in class_names
     unjoined: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
 def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Joined:
     unjoined: dict[str, list[str]] = {}
-    pairs = _paired_images(results, truth, unjoined)
+    warnings = list(truth.notes)
+    pairs = _paired_images(results, truth, unjoined, warnings)
     records, annotated = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     sizes = np.array(
         [next(((side.width, side.height) for side in pair if side.width), (np.nan,) * 2) for pair in pairs], float
     )
-    warnings = list(truth.notes)
     if other := [r.title for r, a in pairs if r.width and a.width and (r.width, r.height) != (a.width, a.height)]:
         warnings.append(f"{_some(other, 'image')} of another size in the truth, so their boxes may not line up")
 
@@ -74,7 +78,9 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
         raise UsageError(
             f"{truth.path} has no object in the {counted(len(pairs), 'image')} that it shares with {results.path}"
         )
-    classes = _joined_classes(results, truth, labels.class_ids, known, ids, unjoined, warnings)
+    own, places = np.unique(labels.class_ids, return_inverse=True)
+    class_of_id = _joined_classes(results, truth, own, known, ids, unjoined, warnings)
+    classes = np.array([class_of_id.get(class_id, -1) for class_id in own.tolist()], int)[places]
     objects = Objects(
         image,
         boxes,
@@ -85,8 +91,20 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
     )
     names = [truth.names.get(class_id) or results.names.get(class_id) or str(class_id) for class_id in known.tolist()]
     warnings += [f"{_some(keys, *_WORDS[what][0])} {_WORDS[what][1]}" for what, keys in unjoined.items() if keys]
+    listed = set(results.records)
     return Joined(
-        records, sizes, labels._replace(boxes=found, class_ids=classes), objects, names, sized, unjoined, warnings
+        records,
+        sizes,
+        labels._replace(boxes=found, class_ids=classes),
+        objects,
+        names,
+        sized,
+        [labelled.key for labelled in annotated],
+        np.array([record not in listed for record in records], bool),
+        labels.class_ids,
+        class_of_id,
+        unjoined,
+        warnings,
     )
 
 
@@ -105,7 +123,9 @@ def _some(names: Sequence[str], *noun: str) -> str:
     return f"{counted(len(names), *noun)} ({', '.join(names[:_EXAMPLES])}{', ...' * (len(names) > _EXAMPLES)})"
 
 
-def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]]) -> list[tuple[Record, Annotated]]:
+def _paired_images(
+    results: Results, truth: Truth, unjoined: dict[str, list[str]], warnings: list[str]
+) -> list[tuple[Record, Annotated]]:
     records = {record.title: record for record in results.records}
     if len(records) < len(results.records):
         raise UsageError(f"{results.path} holds an image more than once, so there is no telling which record counts")
@@ -116,7 +136,8 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
         titles = {by_id[title]: title for title in records if title in by_id}
     else:
         by_key = {labelled.key: index for index, labelled in enumerate(truth.images)}
-        uses, keys = Counter(labelled.key for labelled in truth.images), join_images(records, by_key)
+        uses = Counter(labelled.key for labelled in truth.images)
+        keys = _true_keys(records, by_key, results.info.settings.every, warnings)
         ambiguous = {key: title for title, key in keys.items() if uses[key] > 1}
         titles = {by_key[key]: title for title, key in keys.items() if key not in ambiguous}
     if ambiguous and not titles:
@@ -124,7 +145,11 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
     usable = [(index, labelled) for index, labelled in enumerate(truth.images) if labelled.key not in ambiguous]
     if not titles and (records or results.lists_empty):
         first = next(iter(records), "no image"), truth.images[0].key if truth.images else "no image"
-        raise UsageError(f"no image is in common: {results.path} has {first[0]}, and {truth.path} has {first[1]}")
+        of_video = any(record.frame is not None for record in results.records)
+        advice = "; the truth for frame 12 of clip.mp4 is named clip_000012 or clip/frame_000012" * of_video
+        raise UsageError(
+            f"no image is in common: {results.path} has {first[0]}, and {truth.path} has {first[1]}{advice}"
+        )
     pairs = [
         (records[titles[index]] if index in titles else Record(labelled.key), labelled)
         for index, labelled in usable
@@ -146,16 +171,29 @@ def _paired_images(results: Results, truth: Truth, unjoined: dict[str, list[str]
     return pairs
 
 
+def _true_keys(titles: Collection[str], keys: Collection[str], every: int, warnings: list[str]) -> dict[str, str]:
+    """Give each title its key in the truth. Either side may have a video's frames where the other has images."""
+    paired = join_images(titles, keys)
+    taken = set(paired.values())
+    free_titles, free_keys = [one for one in titles if one not in paired], [key for key in keys if key not in taken]
+    frames, doubts = join_frames(free_titles, free_keys, every)
+    if not frames:
+        reverse, doubts = join_frames(free_keys, free_titles)
+        frames = {title: key for key, title in reverse.items()}
+    warnings += doubts[:_EXAMPLES]
+    return paired | frames
+
+
 def _joined_classes(
     results: Results,
     truth: Truth,
-    used: Ints,
+    own: Ints,
     known: Ints,
     true_ids: Ints,
     unjoined: dict[str, list[str]],
     warnings: list[str],
-) -> Ints:
-    own, places = np.unique(used, return_inverse=True)
+) -> dict[int, int]:
+    """Give the results' class ids their places in `known`. `own` are the ids that have boxes."""
     if results.names and truth.names:
         joined = join_labels(results.names, truth.names)
         if results.header:  # only then is the list of names whole
@@ -180,11 +218,12 @@ def _joined_classes(
             _listed(unjoined["classes_without_truth"]),
             _listed(truth.names.get(class_id, str(class_id)) for class_id in known.tolist()),
         )
+        shifted = not (results.names and truth.names) and any(np.isin(own + step, known).all() for step in (1, -1))
+        advice = f"the ids may be off by one, as the truth's start at {known[0]}; " * shifted
         raise UsageError(
-            f"no class is in common: {results.path} has {ours}, and {truth.path} has {theirs}; see --names"
+            f"no class is in common: {results.path} has {ours}, and {truth.path} has {theirs}; {advice}see --names"
         )
-    indices = [int(np.searchsorted(known, joined[class_id])) if class_id in joined else -1 for class_id in own.tolist()]
-    return np.array(indices, int)[places]
+    return {class_id: int(np.searchsorted(known, true_id)) for class_id, true_id in joined.items()}
 
 
 def _listed(names: Iterable[str]) -> str:

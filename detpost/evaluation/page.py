@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from detpost.core.detections import Floats, Ints
-from detpost.core.joining import join_images
 from detpost.errors import ImageError
 from detpost.evaluation.evaluate import Evaluation, commonest_confusions
 from detpost.evaluation.join import STAND_IN_SIDE
@@ -162,18 +161,13 @@ def _image(evaluation: Evaluation, index: int) -> dict[str, Any]:
 def _add_images(evaluation: Evaluation, worst: list[dict[str, Any]], indices: Ints, images: Path | None) -> None:
     results, truth, joined = evaluation.results, evaluation.truth, evaluation.joined
     folders = list(dict.fromkeys(filter(None, (images, results.source_root, truth.image_root))))
-    # The truth may have another key for the image, and COCO results have only its id.
-    true_keys = join_images(
-        {record.title: record for record in joined.records}, {labelled.key: labelled for labelled in truth.images}
-    )
-    if results.format.startswith("COCO"):
-        true_keys |= {labelled.image_id: labelled.key for labelled in truth.images if labelled.image_id is not None}
     for image, index in zip(worst, indices.tolist(), strict=False):
         record, size = joined.records[index], joined.sizes[index]
         sizes = [] if np.isnan(size).any() else [(int(size[0]), int(size[1]))]
         stand_in = not sizes and not joined.sized
         image |= {"thumbnail": None, "size": sizes[0] if sizes else [STAND_IN_SIDE] * 2 if stand_in else None}
-        keys = list(dict.fromkeys((record.image, true_keys.get(record.title, record.image))))
+        # The truth may have another key for the image, and COCO results have only its id.
+        keys = list(dict.fromkeys((record.image, joined.true_keys[index])))
         try:
             found = find_thumbnail(folders, keys, sizes, _IMAGE_BYTES, record.frame)
         except ImageError as error:
