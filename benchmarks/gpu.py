@@ -73,7 +73,9 @@ def raw_outputs(model, folder):
             if detector.card.layout == "yolov8":
                 engine, images = detector.deployment.engine, photos(folder)[:count]
                 copies = engine.session.signature.image.batch or 1
-                answers = [engine.run_on_host([detector.prepare(pixels)] * copies) for pixels in images]
+                answers = [
+                    engine.run_on_host([detector.prepare(pixels)] * copies, detector.selection) for pixels in images
+                ]
                 outputs = [answer[engine.names[0]][0] for answer in answers]
                 origin = f"outputs of {model.name} on {len(images)} pictures"
                 return np.stack(list(islice(cycle(outputs), count))).astype(np.float32), origin

@@ -23,6 +23,7 @@ MAX_BATCH = 1_024
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Classes: TypeAlias = str | int | Sequence[str | int] | None  # names or ids; a string may list several with commas
+Numbers: TypeAlias = str | int | Sequence[float]  # a string lists them with commas
 Size: TypeAlias = int | str | tuple[int, int]
 
 
@@ -55,6 +56,30 @@ def _parse_device(value: object, flag: str) -> Device:
     raise UsageError(f"{flag} must be auto, cpu, cuda, cuda:N or N, not {value!r}")
 
 
+@dataclass(frozen=True)
+class Levels:
+    """How an instrument's image becomes 8-bit colour. None leaves the choice to detpost."""
+
+    bands: tuple[int, ...] | None = None  # counted from 1: grey, or red, green and blue
+    range: tuple[float, ...] | None = None  # the values that become black and white
+
+
+def parse_levels(bands: Numbers | None, values: Numbers | None) -> Levels:
+    chosen, ends = _numbers(bands), _numbers(values)
+    if bands is not None and not (len(chosen) in (1, 3) and all(band >= 1 and band.is_integer() for band in chosen)):
+        raise UsageError(f"--image-bands must be one band or three, counted from 1, such as 4,3,2; not {bands!r}")
+    if values is not None and not (len(ends) == 2 and -1e30 < ends[0] < ends[1] < 1e30):
+        raise UsageError(f"--value-range must be LOW,HIGH with LOW below HIGH, such as 0,4095; not {values!r}")
+    return Levels(tuple(map(int, chosen)) or None, ends or None)
+
+
+def _numbers(value: Numbers | None) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, value if isinstance(value, tuple | list) else str(value).split(",")))
+    except (TypeError, ValueError):
+        return ()
+
+
 class DetectorOptions(TypedDict, total=False):
     """`Settings` as keywords: the options of `detpost detect`, with underscores."""
 
@@ -78,6 +103,8 @@ class DetectorOptions(TypedDict, total=False):
     divide: float | None
     mean: Sequence[float] | None
     std: Sequence[float] | None
+    image_bands: Numbers | None
+    value_range: Numbers | None
     tile: Size | bool | None
     tile_overlap: float
     device: str | int
@@ -115,6 +142,9 @@ class Settings:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
+    image_bands: Numbers | None = None
+    value_range: Numbers | None = None
+
     tile: Size | bool | None = None  # True for the model's input size
     tile_overlap: float = 0.2
 
@@ -147,7 +177,11 @@ class Settings:
         gpus = {device.gpu for device in self.devices} - {None}
         if len(self.devices) > max(len(gpus), 1):
             raise UsageError(f"--device takes one device or several different GPUs, not {self.device!r}")
-        _ = self.post
+        _ = self.post, self.levels
+
+    @cached_property
+    def levels(self) -> Levels:
+        return parse_levels(self.image_bands, self.value_range)
 
     @cached_property
     def devices(self) -> list[Device]:

@@ -16,11 +16,14 @@ from detpost.errors import UsageError
 @options.card_facts
 @options.selection
 @options.run_folder
+@options.option("Output", "--add", None, "Keep the run's earlier images, and add these to them.")
+@options.option("Output", "--prune", None, "Delete the work on images that are no longer among the sources.")
 @options.option(
     "Output", "--bands", "FILE", "Record and draw error bands, from `eval --save-bands`.", type=options.PATH
 )
 @options.style
 @options.tiles
+@options.levels
 @options.option("Output", "--every", "N", "Take every Nth frame of a video.", type=click.IntRange(min=1), default=1)
 @options.hardware
 @options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster, or start a local one.")

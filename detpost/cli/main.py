@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -126,11 +127,25 @@ def _explained(error: Exception) -> str:
     return f"unexpected {type(error).__name__}: {error}\nthis is a fault of detpost; --debug shows where"
 
 
+def _interrupt(*_: object) -> NoReturn:
+    signal.signal(signal.SIGINT, _quit)
+    raise KeyboardInterrupt
+
+
+def _quit(*_: object) -> NoReturn:
+    """A second Ctrl-C waits for nothing. Every file is written so that a kill does it no harm."""
+    os._exit(130)
+
+
 def main() -> NoReturn:
     # These three shorten a run on one image. Nothing here multiplies large matrices, so BLAS needs no
     # threads; the collector finds nothing while modules load; and at the end, the system frees memory faster.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)
+    if handled := signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     status = run(sys.argv[1:])
+    if handled:
+        signal.signal(signal.SIGINT, _quit)
     gc.freeze()
     sys.exit(status)

@@ -170,6 +170,11 @@ hardware = together(
     option("Hardware", "--tf32/--no-tf32", None, "Let a GPU round float32 products.  [default: on]", default=True),
 )
 
+levels = together(
+    option("Instruments", "--image-bands", "R,G,B", "The bands to look at, counted from 1; or one, as grey."),
+    option("Instruments", "--value-range", "LOW,HIGH", "The values that become black and white."),
+)
+
 tiles = together(
     option("Large images", "--tile", "[N]", "Also look at tiles of N or WxH pixels.  [default N: the model's input]"),
     option("Large images", "--tile-overlap", "X", "The share by which tiles overlap.  [default: 0.2]", type=float),

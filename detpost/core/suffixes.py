@@ -7,6 +7,7 @@ IMAGE_SUFFIXES = (
 VIDEO_SUFFIXES = (
     *(".3gp", ".asf", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"),
     *(".ogv", ".ts", ".webm", ".wmv"),
+    *(".264", ".265", ".h264", ".h265", ".hevc"),
 )
 
 

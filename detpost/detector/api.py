@@ -101,7 +101,8 @@ class Detector:
         if isinstance(images, str | os.PathLike | Image) or (isinstance(images, np.ndarray) and images.ndim != 4):
             raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
         results = []
-        for answers in in_order(self.find, in_batches(map(to_pixels, images), self.batch), self.lanes):
+        decoded = (to_pixels(image, self.settings.levels) for image in images)
+        for answers in in_order(self.find, in_batches(decoded, self.batch), self.lanes):
             for found in answers:
                 if isinstance(found, ImageError):
                     raise found
@@ -156,8 +157,10 @@ class Detector:
         """Return what a run's header says of this detector."""
         file, settings = self.deployment.original, self.settings
         tiles = {"tile": list(self.tile_wh), "tile_overlap": settings.tile_overlap} if self.tile_wh else {}
+        levels = {"image_bands": settings.levels.bands, "value_range": settings.levels.range}
+        more = tiles | {key: list(values) for key, values in levels.items() if values}
         model, devices = ModelInfo(self.source.name, file.sha256, dict(file.external) or None), self._devices()
-        header = header_for(model, self.card, self.selection, devices, half=settings.half, tf32=settings.tf32, **tiles)
+        header = header_for(model, self.card, self.selection, devices, half=settings.half, tf32=settings.tf32, **more)
         versions = {"detpost": "", "onnxruntime": onnxruntime().__version__} | header.versions
         header = replace(header, reading=reading_info(self.identity))
         return replace(header, baked=BakedInfo(**asdict(self.baked)), versions=versions | {"opencv": cv2.__version__})

@@ -1,21 +1,19 @@
 """Draw boxes on an image, or a run again from its records."""
 
-import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from math import ceil
 from pathlib import Path, PurePosixPath
-from typing import TextIO, Unpack, overload
+from typing import Unpack, overload
 
 import numpy as np
 
 from detpost.core.detections import Detections, Pixels
-from detpost.core.files import atomic_writer, lands_inside, write_atomically
 from detpost.core.keywords import public
 from detpost.core.labels import class_ids_for
 from detpost.core.pipeline import in_order
@@ -25,13 +23,15 @@ from detpost.drawing.draw import Style, StyleOptions, style_of
 from detpost.drawing.draw import draw as draw_boxes
 from detpost.errors import ImageError, UsageError, log
 from detpost.jobs.progress import Progress, unwatched
-from detpost.media.images import ImageLike, encode_image, image_name, read_image, to_pixels
+from detpost.media.images import ImageLike, encode_image, image_name, read_photo, to_pixels
 from detpost.media.mp4 import Mp4
 from detpost.media.video import INSTALL, Video, has_pyav
 from detpost.runs.claim import refuse_sources_inside
+from detpost.runs.drawn import DrawnFolder
 from detpost.runs.image_names import annotated_name, free_name
+from detpost.runs.ledger import Entry, digest_of, read_ledger, stamp_of
 from detpost.runs.run import IMAGES, Run, path_of, read_run
-from detpost.runs.sources import CROPS, DRAWN, Sources
+from detpost.runs.sources import CROPS, LEDGER, Sources
 from detpost.runs.tally import Tally
 from detpost.settings import MAX_PIXELS, Classes, PathLike, check_count, check_fraction, optional_path, usable_cores
 
@@ -117,35 +117,42 @@ def redraw(job: Redraw) -> Iterator[Record]:
     """Yield each record with the boxes that were drawn, or with the reason why it was not drawn."""
     for name in (IMAGES, CROPS):
         refuse_sources_inside(job.out / name, job.sources)
+    stored, failed = {entry.key: entry for entry in read_ledger(job.run.path.parent / LEDGER)}, set()
     try:
-        job.out.mkdir(parents=True, exist_ok=True)
-        _remove_earlier(job.out)
-        with (job.out / DRAWN).open("w", encoding="ascii", buffering=1) as manifest:
+        with DrawnFolder(job.out, job.overwrite) as folder:
             for clip, records in groupby(job.run, lambda record: None if record.frame is None else record.image):
-                if clip is not None:
-                    yield from _redraw_clip(clip, records, job, manifest)
-                    continue
-                with closing(in_order(lambda record: _files_of(record, job), records, usable_cores())) as results:
-                    for record, files in results:
-                        for name, content in files.items():
-                            write_atomically(_claimed(name, job, manifest), content)
+                if clip is None:
+                    drawn = _redraw_images(records, job, folder)
+                else:
+                    drawn = _redraw_clip(clip, records, job, folder)
+                with closing(drawn):
+                    for record in drawn:
+                        if record.error is not None:
+                            failed.add(record.image)
+                        elif (entry := stored.pop(record.image, None)) and _has_changed(entry, job):
+                            log.warning("%s has changed since the run, so its boxes may not fit it", record.image)
                         yield record
+            folder.finish(failed)
     except OSError as error:
         raise UsageError(f"cannot write to {job.out}: {error.strerror}; choose another --out") from error
 
 
-def _claimed(name: str, job: Redraw, manifest: TextIO) -> Path:
-    path = job.out / name
-    if not lands_inside(path, job.out):
-        raise UsageError(f"{path.parent} leads out of {job.out}; choose another --out")
-    if os.path.lexists(path) and not job.overwrite:
-        raise UsageError(f"{path} is in the way; pass --overwrite, or another --out")
-    manifest.write(json.dumps(name) + "\n")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+def _has_changed(entry: Entry, job: Redraw) -> bool:
+    path = _source(entry.key, job)
+    return entry.digest is not None and stamp_of(path) != entry.stamp and digest_of(path) != entry.digest
 
 
-def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: TextIO) -> Iterator[Record]:
+def _redraw_images(records: Iterator[Record], job: Redraw, folder: DrawnFolder) -> Generator[Record, None, None]:
+    with closing(in_order(lambda record: _files_of(record, job), records, usable_cores())) as results:
+        for record, files in results:
+            for name, content in files.items():
+                folder.write(name, record.image, content)
+            yield record
+
+
+def _redraw_clip(
+    key: str, records: Iterator[Record], job: Redraw, folder: DrawnFolder
+) -> Generator[Record, None, None]:
     film = None
     try:
         with ExitStack() as stack:
@@ -155,15 +162,16 @@ def _redraw_clip(key: str, records: Iterator[Record], job: Redraw, manifest: Tex
                 frame = next((decoded for decoded in frames if decoded.number == record.frame), None)
                 if frame is None:
                     raise ImageError(video.damage or f"the video has no frame {record.frame}")
-                pixels, found = frame.pixels(), record.selected(job.conf, job.classes, job.run.info.thresholds)
+                pixels = frame.pixels(job.run.info.levels)
+                found = record.selected(job.conf, job.classes, job.run.info.thresholds)
                 _check_size(pixels, record)
                 if film is None:
-                    partial = stack.enter_context(atomic_writer(_claimed(f"{IMAGES}/{name}", job, manifest)))
-                    film = stack.enter_context(Mp4(Path(partial.name), video, key))
+                    partial = stack.enter_context(folder.writing(f"{IMAGES}/{name}", key))
+                    film = stack.enter_context(Mp4(partial, video, key))
                 film.add(frame, draw_boxes(pixels, found, job.style))
                 if job.crops:
                     for crop, content in crops_of(pixels, found, f"{name}-{frame.number:06}.jpg").items():
-                        write_atomically(_claimed(crop, job, manifest), content)
+                        folder.write(crop, key, content)
                 yield replace(record, detections=found)
             # The last sampled frame stands for those that follow it.
             deque(islice(frames, job.run.info.settings.every), 0)
@@ -188,34 +196,22 @@ def _check_size(pixels: Pixels, record: Record) -> None:
         raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
 
 
-def _remove_earlier(out: Path) -> None:
-    """Remove an earlier drawing, whose crops would pass for this one's."""
-    with suppress(FileNotFoundError), (out / DRAWN).open(encoding="ascii") as manifest:
-        for line in manifest:
-            with suppress(ValueError, TypeError, OSError):
-                name = PurePosixPath(json.loads(line))
-                if lands_inside(out / name, out):
-                    (out / name).unlink()
-                    for parent in name.parents[:-1]:
-                        (out / parent).rmdir()
-
-
 def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
     if record.error is not None:
         return record, {}
     found = record.selected(job.conf, job.classes, job.run.info.thresholds)
     try:
-        pixels = read_image(_source(record.image, job), job.max_pixels)
+        pixels, exif = read_photo(_source(record.image, job), job.max_pixels, job.run.info.levels)
         _check_size(pixels, record)
         name = free_name(image_name(record.image), record.image, job.sources)
-        files = {f"{IMAGES}/{name}": encode_image(draw_boxes(pixels, found, job.style), name)}
-        files |= crops_of(pixels, found, name) if job.crops else {}
+        files = {f"{IMAGES}/{name}": encode_image(draw_boxes(pixels, found, job.style), name, exif)}
+        files |= crops_of(pixels, found, name, exif) if job.crops else {}
     except ImageError as error:
         return Record(record.image, error=str(error)), {}
     return replace(record, detections=found), files
 
 
-def crops_of(pixels: Pixels, found: Detections, name: str) -> dict[str, bytes]:
+def crops_of(pixels: Pixels, found: Detections, name: str, exif: bytes | None = None) -> dict[str, bytes]:
     """Return crops/LABEL/NAME-N.EXT for each box, numbered in the report's order."""
     files = {}
     for number, (box, label) in enumerate(zip(found.boxes.clip(0).tolist(), found.labels, strict=True), 1):
@@ -223,5 +219,5 @@ def crops_of(pixels: Pixels, found: Detections, name: str) -> dict[str, bytes]:
         if crop.size:
             folder = re.sub(r'[\x00-\x1f\ud800-\udfff/\\:*?"<>|]|^[. ]|[. ]$', "_", label[:60])
             own = free_name(f"{name}-{number}{PurePosixPath(name).suffix}", name, None)
-            files[f"{CROPS}/{folder}/{own}"] = encode_image(np.ascontiguousarray(crop), own)
+            files[f"{CROPS}/{folder}/{own}"] = encode_image(np.ascontiguousarray(crop), own, exif)
     return files

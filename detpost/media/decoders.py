@@ -1,8 +1,7 @@
 """Decode an image whose header has been read, to upright 8-bit BGR."""
 
 import io
-import threading
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
@@ -12,35 +11,30 @@ from PIL import Image
 
 from detpost.core.detections import Pixels
 from detpost.errors import ImageError
-from detpost.media.headers import Header, decoding, ends_early, load_pixels, orientation_of, png_pixel_chunks
+from detpost.media.headers import Header, decoding, load_pixels, orientation_of, png_pixel_chunks
+from detpost.media.levels import with_levels
+from detpost.settings import Levels
 
-# Sensors of up to 14 bits store their values in 16. The top byte of those is a nearly black image.
-_LOW_RANGE = 1 << 14
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code; 5 to 8 transpose first
-_BITS_PER_SAMPLE = 258
-_TIFF_EXTENT_TAGS = ((273, 279), (324, 325))  # offsets and byte counts of strips, and of tiles
-_OPENCV_LOG: Any = getattr(cv2.utils, "logging", cv2)  # where setLogLevel lives depends on the version
-_OPENCV_LOG_LOCK = threading.Lock()
-_SILENT = 0
 
 
-def decode(file: BinaryIO, header: Header) -> Pixels:
+def decode(file: BinaryIO, header: Header, levels: Levels) -> Pixels:
     with decoding(header.format):
-        return _upright_bgr(_DECODERS.get(header.format, _with_pillow)(file, header.image), header.orientation)
+        if not isinstance(header.image, Image.Image):
+            return _upright(header.image.decode(levels), header.orientation)
+        samples = _DECODERS.get(header.format, _with_pillow)(file, header.image)
+        return _upright(with_levels(samples, levels), header.orientation)
 
 
-def from_pillow(image: Image.Image) -> Pixels:
+def from_pillow(image: Image.Image, levels: Levels) -> Pixels:
     """Convert a caller's image as its file would be read: turned by its EXIF orientation, and without alpha."""
     with decoding(name := image.format or "PIL"):
         load_pixels(image)
         own = image.copy()
-        return _upright_bgr(_with_pillow(io.BytesIO(), own), orientation_of(name, own))
+        return _upright(with_levels(_with_pillow(io.BytesIO(), own), levels), orientation_of(name, own))
 
 
-def _upright_bgr(samples: NDArray[Any], orientation: int) -> Pixels:
-    pixels: NDArray[Any] = _to_8_bits(samples)
-    if pixels.ndim == 2:
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+def _upright(pixels: NDArray[Any], orientation: int) -> Pixels:
     if orientation >= 5:
         pixels = cv2.transpose(pixels)
     if orientation in _FLIPS:
@@ -62,30 +56,9 @@ def _jpeg(file: BinaryIO, image: Image.Image) -> NDArray[Any]:
 
 
 def _png(file: BinaryIO, image: Image.Image) -> NDArray[Any]:
-    return _with_opencv(png_pixel_chunks(file), "PNG")
-
-
-def _tiff(file: BinaryIO, image: Image.Image) -> NDArray[Any]:
-    tags = cast(Any, image).tag_v2
-    end = file.seek(0, io.SEEK_END)
-    for offsets, counts in _TIFF_EXTENT_TAGS:  # checked here because libtiff prints its complaints
-        if any(sum(extent) > end for extent in zip(tags.get(offsets, ()), tags.get(counts, ()), strict=False)):
-            raise ends_early("TIFF")
-    if image.mode not in ("RGB", "RGBA") or 16 not in tags.get(_BITS_PER_SAMPLE, ()):
-        return _with_pillow(file, image)
-    file.seek(0)
-    with _OPENCV_LOG_LOCK:  # Pillow keeps only the top byte of colour; OpenCV logs every tag it does not know
-        level = _OPENCV_LOG.setLogLevel(_SILENT)
-        try:
-            return _with_opencv(file.read(), "TIFF")
-        finally:
-            _OPENCV_LOG.setLogLevel(level)
-
-
-def _with_opencv(data: bytes, format_name: str) -> NDArray[Any]:
-    samples = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    samples = cv2.imdecode(np.frombuffer(png_pixel_chunks(file), np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
     if samples is None:
-        raise ImageError(f"the {format_name} data is damaged")
+        raise ImageError("the PNG data is damaged")
     return samples
 
 
@@ -97,22 +70,4 @@ def _with_pillow(file: BinaryIO, image: Image.Image) -> NDArray[Any]:
     return cv2.cvtColor(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), cv2.COLOR_RGB2BGR)
 
 
-def _to_8_bits(samples: NDArray[Any]) -> Pixels:
-    """Scale samples that use their type's usual range; stretch the others from darkest to brightest."""
-    if samples.dtype == np.uint8:
-        return samples
-    is_float = samples.dtype.kind == "f"
-    known = samples[np.isfinite(samples)] if is_float else samples
-    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
-    if not is_float and low >= 0 and high < 1 << 16 and (high >= _LOW_RANGE or low == high):
-        return np.asarray(samples >> 8, np.uint8)
-    if (is_float and low >= 0 and high <= 1) or low == high:
-        low, high = 0.0, 1.0
-    scaled = np.nan_to_num(samples.astype(np.float32), copy=False, nan=low).clip(low, high)
-    scaled -= low
-    scaled *= 255 / (high - low)
-    pixels: Pixels = np.rint(scaled, out=scaled).astype(np.uint8)
-    return pixels
-
-
-_DECODERS = {"JPEG": _jpeg, "PNG": _png, "TIFF": _tiff}
+_DECODERS = {"JPEG": _jpeg, "PNG": _png}

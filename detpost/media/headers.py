@@ -10,11 +10,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from PIL import Image
 
 from detpost.errors import ImageError
+from detpost.settings import Levels
+
+if TYPE_CHECKING:
+    from detpost.media.rasters import Raster
 
 # Format, how its files start, and the Pillow class that reads it. Image.open would import every plug-in
 # and apply Pillow's pixel limit in place of ours.
@@ -42,29 +46,42 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.\w+ImagePl
 @dataclass(frozen=True)
 class Header:
     format: str
-    image: Image.Image  # opened, not yet decoded
+    image: "Image.Image | Raster"  # opened, not yet decoded
+    size_wh: tuple[int, int]
     orientation: int  # the EXIF turn, 1 to 8, that the decoded pixels still need
 
     @property
     def upright_size(self) -> tuple[int, int]:
-        width, height = self.image.size
+        width, height = self.size_wh
         return (height, width) if self.orientation >= 5 else (width, height)
 
 
-def read_header(file: BinaryIO) -> Header:
+def read_header(file: BinaryIO, levels: Levels = Levels()) -> Header:
     """Parse the header. The file must stay open for as long as the header's image is used."""
     start = file.read(64)
     if not start:
         raise ImageError("the file is empty")
     for name, signature, reader in _FORMATS:
         if re.match(signature, start, re.DOTALL):
+            if name == "TIFF" and (raster := _raster(file, levels)):
+                return Header(name, raster, raster.size_wh, raster.orientation)
             module, _, attribute = reader.partition(":")
             opener = getattr(import_module(module), attribute)
             file.seek(0)
             with decoding(name):
                 image = _open(opener, io.BytesIO(_png_metadata(file)) if name == "PNG" else file)
-            return Header(name, image, orientation_of(name, image))
+            return Header(name, image, image.size, orientation_of(name, image))
     raise ImageError(f"not a picture in a known format ({', '.join(row[0] for row in _FORMATS)})")
+
+
+def _raster(file: BinaryIO, levels: Levels) -> "Raster | None":
+    from detpost.media.rasters import Raster
+
+    file.seek(0)
+    with decoding("TIFF"):
+        if (raster := Raster(file)).is_cut_short():  # checked here because libtiff prints its complaints
+            raise ends_early("TIFF")
+        return raster if raster.is_readable and (levels.bands or not raster.is_everyday) else None
 
 
 @contextmanager

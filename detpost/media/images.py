@@ -1,22 +1,25 @@
 """Read images as upright 8-bit BGR arrays, and encode them again."""
 
+import io
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import cv2
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 
 from detpost.core.detections import Pixels
 from detpost.errors import ImageError, UsageError
+from detpost.media.capture_time import capture_time
 from detpost.media.decoders import decode, from_pillow
-from detpost.media.headers import read_header
-from detpost.settings import MAX_PIXELS, PathLike
+from detpost.media.headers import decoding, read_header
+from detpost.media.levels import with_levels
+from detpost.settings import MAX_PIXELS, Levels, PathLike
 
 ImageLike: TypeAlias = PathLike | Pixels | Image
 
@@ -27,45 +30,62 @@ class _Encoding:
     suffix: str
     max_side: int
     options: tuple[int, ...] = ()
+    with_exif: dict[str, Any] | None = None  # Pillow's options, since OpenCV writes no metadata
 
 
 _JPEG = _Encoding("JPEG", ".jpg", 65_500, (cv2.IMWRITE_JPEG_QUALITY, 92))
-_TIFF = _Encoding("TIFF", ".tif", 2**31 - 1)
+_TIFF = _Encoding("TIFF", ".tif", 2**31 - 1, with_exif={})
 _ENCODINGS = {
     **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif"), _JPEG),
     **dict.fromkeys((".tif", ".tiff"), _TIFF),
-    ".png": _Encoding("PNG", ".png", 1_000_000),  # with no options OpenCV uses its quickest settings
-    ".webp": _Encoding("WebP", ".webp", 16_383, (cv2.IMWRITE_WEBP_QUALITY, 90)),
+    ".png": _Encoding("PNG", ".png", 1_000_000, with_exif={"compress_level": 1}),  # OpenCV's default is as quick
+    ".webp": _Encoding("WebP", ".webp", 16_383, (cv2.IMWRITE_WEBP_QUALITY, 90), {"quality": 90}),
     ".bmp": _Encoding("BMP", ".bmp", 2**31 - 1),
 }
 
 
-def read_image(path: str | os.PathLike[str], max_pixels: int = MAX_PIXELS) -> Pixels:
+class Photo(NamedTuple):
+    pixels: Pixels
+    exif: bytes | None = None  # when it was taken
+
+
+def read_image(path: PathLike, max_pixels: int = MAX_PIXELS, levels: Levels = Levels()) -> Pixels:
     """Return the first frame as (height, width, 3) BGR, upright. The content decides the format, not the name."""
+    return read_photo(path, max_pixels, levels, timed=False).pixels
+
+
+def read_photo(path: PathLike, max_pixels: int = MAX_PIXELS, levels: Levels = Levels(), timed: bool = True) -> Photo:
     with file_errors(Path(path)), Path(path).open("rb") as file:
-        header = read_header(file)
+        header = read_header(file, levels)
         width, height = header.upright_size
         if width * height > max_pixels:
             raise ImageError(
                 f"the picture has {width * height:,} pixels ({width} x {height}) and the limit is {max_pixels:,}; "
                 "raise it with --max-pixels"
             )
-        return decode(file, header)
+        exif = None
+        if not isinstance(header.image, Image):
+            header.image.check_size(max_pixels)
+            with decoding(header.format):
+                exif = header.image.capture_time()
+        elif timed:
+            exif = capture_time(header.image)
+        return Photo(decode(file, header, levels), exif)
 
 
-def to_pixels(image: ImageLike) -> Pixels:
+def to_pixels(image: ImageLike, levels: Levels = Levels()) -> Pixels:
     """Return a new, upright BGR array."""
     if isinstance(image, str | os.PathLike):
         try:
-            return read_image(image)
+            return read_image(image, levels=levels)
         except ImageError as error:
             raise ImageError(f"{os.fspath(image)}: {error}") from error
     if isinstance(image, Image) and image.width and image.height:
-        return from_pillow(image)
+        return from_pillow(image, levels)
     if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
         found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
         raise UsageError(f"expected a path, a PIL image or an (H, W, 3) uint8 BGR array, found {found}")
-    return image.copy()  # a generator may refill its array while this image waits for its batch
+    return with_levels(image.copy(), levels)  # a generator may refill its array while this image waits for its batch
 
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
@@ -79,8 +99,8 @@ def image_name(key: str) -> str:
     return key if _suffix(key) in _ENCODINGS else key + ".jpg"
 
 
-def encode_image(pixels: Pixels, name: str | os.PathLike[str]) -> bytes:
-    """Encode BGR pixels, with no metadata, in the format of the name's suffix."""
+def encode_image(pixels: Pixels, name: PathLike, exif: bytes | None = None) -> bytes:
+    """Encode BGR pixels in the format of the name's suffix."""
     encoding = _ENCODINGS.get(_suffix(name))
     if encoding is None:
         raise ImageError(f"pictures cannot be written as {_suffix(name)!r}; use one of {', '.join(_ENCODINGS)}")
@@ -88,12 +108,19 @@ def encode_image(pixels: Pixels, name: str | os.PathLike[str]) -> bytes:
     refusal = f"{encoding.format} cannot hold a picture of {width} x {height} pixels"
     if max(width, height) > encoding.max_side:
         raise ImageError(f"{refusal}; its longest side is {encoding.max_side}")
+    if exif and encoding.with_exif is not None:
+        file = io.BytesIO()
+        fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)).save(file, encoding.format, exif=exif, **encoding.with_exif)
+        return file.getvalue()
     try:
         done, data = cv2.imencode(encoding.suffix, pixels, encoding.options)
     except cv2.error as error:
         raise ImageError(refusal) from error
     if not done:
         raise ImageError(refusal)
+    if exif and encoding is _JPEG:  # a segment after the JFIF one, since Pillow would encode more slowly
+        at = 4 + int.from_bytes(data[4:6].tobytes())
+        return b"".join([data[:at].data, b"\xff\xe1", (len(exif) + 2).to_bytes(2), exif, data[at:].data])
     return data.tobytes()
 
 

@@ -78,6 +78,8 @@ class Mp4:
             raise ImageError(f"H.264 cannot hold frames of {width} x {height} pixels; pass --no-images")
         options = {"movflags": "+faststart", "fflags": "+bitexact", "movie_timescale": str(_TICK.denominator)}
         self._output = self._files.enter_context(av.open(f"file:{self._path}", "w", "mp4", container_options=options))
+        if self._source.recorded:
+            self._output.metadata["creation_time"] = self._source.recorded
         self._stream = stream = self._output.add_stream("libx264", self._source.rate, options=dict(_X264))
         self._converter = av.video.reformatter.VideoReformatter()
         codec, aspect = stream.codec_context, self._source.pixel_aspect

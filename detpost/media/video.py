@@ -12,15 +12,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from detpost.core.detections import Pixels
-from detpost.errors import ImageError
+from detpost.errors import ImageError, log
 from detpost.media.containers import is_cut_short
 from detpost.media.images import file_errors
-from detpost.settings import MAX_PIXELS
+from detpost.media.levels import with_levels
+from detpost.settings import MAX_PIXELS, Levels
 
 INSTALL = "videos need PyAV: run `pip install av`, or install detpost with its `video` extra"
 
 # The content picks the demuxer, so playlists and the like, which open other files, must not be among them.
-_LOCAL_ONLY = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf"}
+_LOCAL_ONLY = {
+    "protocol_whitelist": "file",
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,h264,hevc",
+}
+_BARE = "h264", "hevc"
 _UNSPECIFIED = 2  # FFmpeg's colour space
 _HD_ROWS = 720
 _SLACK_SECONDS = 0.5  # stated durations are rough
@@ -57,12 +62,15 @@ class Frame:
     stored: Any  # PyAV's frame
     turn: Turn
 
-    def pixels(self) -> Pixels:
+    def pixels(self, levels: Levels = Levels()) -> Pixels:
         """Return (height, width, 3) BGR, upright. Frames that are passed over never pay for this."""
         stored = self.stored
         # Players take untagged HD for BT.709.
         space = "itu709" if stored.colorspace == _UNSPECIFIED and min(stored.width, stored.height) >= _HD_ROWS else None
-        pixels = stored.to_ndarray(format="bgr24", src_colorspace=space, threads=1)
+        if stored.format.name.startswith("gray16"):  # a thermal camera's
+            pixels = with_levels(stored.to_ndarray(format="gray16le", threads=1), levels)
+        else:
+            pixels = with_levels(stored.to_ndarray(format="bgr24", src_colorspace=space, threads=1), levels)
         pixels = pixels.swapaxes(0, 1) if self.turn.transpose else pixels
         return np.ascontiguousarray(pixels[:: -1 if self.turn.flip_y else 1, :: -1 if self.turn.flip_x else 1])
 
@@ -89,6 +97,10 @@ class Video:
         self._stream.codec_context.thread_count = 1  # with more, where damage shows would depend on the machine
         self.time_base: Fraction = self._stream.time_base
         self.rate: Fraction = self._stream.guessed_rate or self._stream.average_rate or Fraction(25)
+        if self._container.format.name in _BARE:
+            self.rate = self._stream.codec_context.framerate or Fraction(25)
+            log.warning("a bare stream stores no times; its frames are taken to come at %.4g a second", self.rate)
+        self.recorded: str | None = self._container.metadata.get("creation_time")
         self.pixel_aspect: Fraction = self._stream.sample_aspect_ratio or Fraction(1)  # as stored
         self.start = Fraction(0)  # of the first frame, on the file's clock
         self.end = Fraction(0)  # of the last frame read, since `start`
@@ -173,14 +185,14 @@ class Video:
             )
 
 
-def read_frame(path: Path, number: int, most_pixels: int = MAX_PIXELS) -> Pixels:
+def read_frame(path: Path, number: int, most_pixels: int = MAX_PIXELS, levels: Levels = Levels()) -> Pixels:
     """Return one frame, unless more than `most_pixels` must be decoded to reach it."""
     with Video(path) as video:
         for frame in video.frames():
             if number * frame.stored.width * frame.stored.height > most_pixels:
                 raise ImageError("the frame lies too far into the video to be shown")
             if frame.number == number:
-                return frame.pixels()
+                return frame.pixels(levels)
         raise ImageError(video.damage or f"the video has no frame {number}")
 
 

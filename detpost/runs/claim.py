@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from detpost.errors import FormatError, UsageError, log
-from detpost.runs.header import RunHeader, differences, read_header
+from detpost.runs.header import NewerFormat, RunHeader, differences, read_header
 from detpost.runs.run import DEFAULT_PARENT, HEADER, IMAGES, RECORDS, REPORT, numbered_runs
 from detpost.runs.sources import LEDGER, Sources
 
@@ -36,22 +36,31 @@ def lock(path: Path, folder: Path, held: ExitStack) -> None:
         log.warning("cannot lock %s (%s); start no second run on it", folder, getattr(error, "strerror", error))
 
 
-def earlier_header(folder: Path) -> dict[str, Any] | None:
+def earlier_header(folder: Path, overwrite: bool) -> dict[str, Any] | None:
     """Return the header of a run that is there; empty if it is lost. Raises if others' files are in the way."""
-    has_header = (folder / HEADER).exists()
-    is_ours = (folder / LEDGER).is_file() and (folder / RECORDS).is_file()
-    if is_ours and not (has_header and (folder / HEADER).stat().st_size):
-        return {}
-    if has_header:
+    header, has_ledger = folder / HEADER, (folder / LEDGER).is_file()
+    if header.exists():
         try:
-            return read_header(folder / HEADER)
+            return read_header(header)
         except FormatError as error:
-            raise UsageError(f"{error}; choose another --out") from error
+            # A power cut leaves a file empty, or full of zeros.
+            if not (has_ledger or ((folder / RECORDS).is_file() and _is_blank(header))):
+                raise UsageError(f"{error}; choose another --out") from error
+            if isinstance(error, NewerFormat) and not overwrite:
+                raise UsageError(f"{error}, or choose another --out") from error
+            return {}
+    if has_ledger:
+        return {}
     for name in (RECORDS, REPORT, IMAGES):
         path = folder / name
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             raise UsageError(f"{path} was not written by detpost, and is in the way; choose another --out")
     return None
+
+
+def _is_blank(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not file.read(64).strip(b"\0")
 
 
 def refuse_sources_inside(images: Path, sources: Sources) -> None:

@@ -1,6 +1,7 @@
 """run.json: how a run was made, and how two runs were made differently."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,6 +13,7 @@ from detpost.core.documents import Finite, json_errors
 from detpost.core.record import Thresholds
 from detpost.core.text import read_text
 from detpost.errors import FormatError
+from detpost.settings import Levels, parse_levels
 
 FORMAT = 1
 _MAX_BYTES = 32 * 2**20
@@ -25,12 +27,18 @@ _TOPICS = {
     "card.output": "decoding",
     "card": "card",
     "settings": "thresholds",
+    "settings.image_bands": "preprocessing",
+    "settings.value_range": "preprocessing",
     "settings.half": "precision",
     "settings.tf32": "precision",
     "drawing": "drawing",
     "devices": "devices",
     "versions": "versions",
 }
+
+
+class NewerFormat(FormatError):
+    """The header is sound, but a later detpost wrote it."""
 
 
 class _Section(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +78,8 @@ class SettingsInfo(_Section, frozen=True):
     tf32: bool | None = None
     tile: list[int] | None = None
     tile_overlap: float | None = None
+    image_bands: Sequence[int] | None = None
+    value_range: Sequence[Finite] | None = None
     bands: str | None = None  # their SHA-256
     every: Annotated[int, Meta(ge=1, le=2**63 - 1)] = 1
 
@@ -105,6 +115,17 @@ class SourcesInfo(_Section, frozen=True):
     count: int | None = None
     from_run: str | None = None  # that folder, seen from the run's
 
+    def roots(self, run_folder: Path, key: str = "") -> list[Path]:
+        """Return the folders that `root` may be by now, the likeliest first: a copy of a project has its own."""
+        places = [run_folder / place for place in (self.root, self.from_run) if place]
+        found = {os.path.realpath(place): place for place in reversed(places) if os.path.isdir(place)}
+        roots = [place if str(place) == self.root else Path(real) for real, place in found.items()]
+        return sorted(roots, key=lambda root: not os.path.lexists(root / key))
+
+    def likeliest_root(self, run_folder: Path, key: str = "") -> Path | None:
+        """Return the first of `roots`, or else where the folder was."""
+        return next(iter(self.roots(run_folder, key)), Path(self.root) if self.root else None)
+
 
 class RunHeader(_Section, frozen=True):
     format: int | None = None
@@ -119,10 +140,15 @@ class RunHeader(_Section, frozen=True):
     drawing: DrawingInfo = DrawingInfo()
     sources: SourcesInfo = SourcesInfo()
     earlier_devices: Sequence[DevicesInfo] = ()
+    records: int | None = None  # how many a finished run has
 
     @property
     def thresholds(self) -> Thresholds:
         return Thresholds(self.settings.conf, self.settings.floor)
+
+    @property
+    def levels(self) -> Levels:
+        return parse_levels(self.settings.image_bands, self.settings.value_range)
 
     @property
     def needs_nms(self) -> bool:
@@ -143,7 +169,7 @@ def read_header(path: Path) -> dict[str, Any]:
         if not isinstance(stored, dict) or not isinstance(version := stored.get("format"), int):
             raise FormatError(f'{path} is not the header of a run: it has no "format"')
         if version != FORMAT:
-            raise FormatError(f"{path} has format {version}, and this detpost reads {FORMAT}; upgrade detpost")
+            raise NewerFormat(f"{path} has format {version}, and this detpost reads {FORMAT}; upgrade detpost")
         parse_header(stored)
     return stored
 

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Generator, Iterator
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,15 @@ def record_line(record: Record) -> str:
     return json.dumps(fields)
 
 
+def is_too_large(record: Record) -> bool:
+    """Tell whether a reader would refuse the record."""
+    cells = record.detections.top_classes.size + record.below.top_classes.size
+    longest = max(map(len, record.detections.names.values()), default=0) if cells > 1000 else 0
+    # A box with its bands takes under 500 bytes, and an escaped character 12.
+    may_be = cells * (500 + 12 * longest) >= MAX_LINE_BYTES
+    return cells > MAX_LABEL_CELLS or (may_be and len(record_line(record)) + 100 >= MAX_LINE_BYTES)
+
+
 def _entries(found: Detections) -> list[dict[str, Any]]:
     entries = []
     for box, classes, scores in zip(
@@ -155,7 +164,7 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
     return Detections(boxes, classes, scores, names, capped, invalid, bands)
 
 
-def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
+def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, None, None]:
     """Yield records in the file's order. An interrupted run's last line `may_be_torn`."""
     with opened(path) as file:
         try:
@@ -171,6 +180,12 @@ def read_records(path: Path, may_be_torn: bool = False) -> Iterator[Record]:
             if not may_be_torn or line.endswith("\n"):
                 raise FormatError(f"{path}, line {number}: {error}") from error
             log.warning("%s: the unfinished last line is left out", path)
+
+
+def count_records(path: Path) -> int:
+    with opened(path) as file:
+        lines = _lines(decode_text(file, "replace"))
+        return sum(not line.isspace() for line in takewhile(lambda line: len(line) < MAX_LINE_BYTES, lines))
 
 
 def _lines(pieces: Iterator[str]) -> Iterator[str]:

@@ -13,8 +13,8 @@ from detpost.core.text import escape, read_text
 from detpost.errors import FormatError
 from detpost.runs.records import MAX_LABEL_CELLS
 from detpost.runs.results import MAX_TEXT_BYTES, Results, blank_record, number_labels
+from detpost.settings import MAX_TOP_K
 
-MAX_LABELS = 1000  # of one box
 _SIZED = re.compile(r"(.+) ([0-9]{1,9})x([0-9]{1,9})")
 _EDGES = r"\s+".join(rf"{edge}:\s*(-?[0-9]{{1,15}})" for edge in ("left", "right", "top", "bottom"))
 _BOX = re.compile(rf"(.+): ([0-9]{{1,9}})%\s+\({_EDGES}\)")
@@ -89,8 +89,8 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
             rows.append(([int(box[group]) for group in (3, 5, 4, 6)], [(_label(box[1]), int(box[2]) / 100)]))
         elif rows and (further := _FURTHER.fullmatch(line)):
             rows[-1][1].append((_label(further[1]), int(further[2]) / 100))
-            if len(rows[-1][1]) > MAX_LABELS:
-                raise FormatError(f"{path}, line {number}: a box may have {MAX_LABELS:,} labels at most")
+            if len(rows[-1][1]) > MAX_TOP_K:
+                raise FormatError(f"{path}, line {number}: a box may have {MAX_TOP_K:,} labels at most")
         else:
             example = "dog: 98%  (left: 1  right: 9  top: 2  bottom: 8)"
             raise FormatError(f'{path}, line {number}: expected a box such as "{example}", found {line[:80]!r}')

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from detpost.core.record import Record
+from detpost.core.text import counted
 from detpost.errors import FormatError, UsageError, log
 from detpost.runs.header import RunHeader, parse_header, read_header
-from detpost.runs.records import read_records
+from detpost.runs.records import count_records, read_records
 from detpost.runs.table import box_columns, summary_html
 from detpost.settings import PathLike
 
@@ -43,7 +45,14 @@ class Run:
     @property
     def finished(self) -> bool:
         """If not, the images without a record were not run."""
-        return self.info.finished
+        return self.info.finished and not self.lacking
+
+    @cached_property
+    def lacking(self) -> int:
+        """How many records a finished run has lost since. Without their number, each source had one at least."""
+        info = self.info
+        stated = info.sources.count if info.records is None and info.devices.device else info.records
+        return max(0, stated - count_records(self.path)) if stated and info.finished else 0
 
     @property
     def names(self) -> dict[int, str]:
@@ -72,11 +81,16 @@ class Run:
         value = self.section("settings").get(name)
         return float(value) if isinstance(value, int | float) else None
 
-    @property
+    @cached_property
     def source_root(self) -> Path | None:
         """The folder that the keys are relative to, also if it has moved together with the run."""
-        places = (self.path.parent / place for place in (self.info.sources.root, self.info.sources.from_run) if place)
-        return next((place for place in places if os.path.isdir(place)), None)  # noqa: PTH112 (never raises)
+        first = ""
+        with suppress(FormatError), closing(read_records(self.path)) as records:
+            first = next((record.image for record in records), "")
+        roots = self.info.sources.roots(self.path.parent, first)
+        if len(roots) > 1:
+            log.warning("taking the run's pictures from %s, not from %s; --images chooses", *roots)
+        return next(iter(roots), None)
 
 
 def path_of(run: Run | PathLike) -> Path:
@@ -98,7 +112,12 @@ def read_run(path: Run | PathLike) -> Run:
         )
     beside = records.with_name(HEADER)
     run = Run(records, read_header(beside) if records.name == RECORDS and beside.exists() else {})
-    if not run.finished:
+    if run.lacking:
+        lost = counted(run.lacking, "record")
+        log.warning(
+            "%s is not whole: it lacks %s that it once had; repeat its command to mend it", records.parent, lost
+        )
+    elif not run.finished:
         log.warning("%s is unfinished, so some pictures were not run; repeat its command to finish it", records.parent)
     return run
 

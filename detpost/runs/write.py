@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from detpost.core.bands import Bands
 from detpost.core.candidates import Selection
-from detpost.core.detections import Detections, Pixels
+from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.drawing.draw import Style, draw
 from detpost.errors import ImageError
-from detpost.media.images import encode_image, image_name
+from detpost.media.images import Photo, encode_image, image_name
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.header import DrawingInfo, RunHeader, SourcesInfo
 from detpost.runs.image_names import free_name
 from detpost.runs.journal import Journal
 from detpost.runs.ledger import Entry
-from detpost.runs.records import as_stored
+from detpost.runs.records import MAX_LINE_BYTES, as_stored, is_too_large
 from detpost.runs.run import IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
@@ -40,10 +40,10 @@ def with_output(header: RunHeader, style: Style | None, sources: Sources | None,
     return replace(header, sources=SourcesInfo(str(sources.root), len(sources), way))
 
 
-def render(record: Record, pixels: Pixels, name: str, style: Style) -> tuple[Record, bytes | None]:
+def render(record: Record, photo: Photo, name: str, style: Style) -> tuple[Record, bytes | None]:
     """Return the record and its image, or a failed record if the format cannot hold the image."""
     try:
-        return record, encode_image(draw(pixels, record.detections, style), name)
+        return record, encode_image(draw(photo.pixels, record.detections, style), name, photo.exif)
     except ImageError as error:
         return Record(record.image, error=str(error)), None
 
@@ -51,25 +51,25 @@ def render(record: Record, pixels: Pixels, name: str, style: Style) -> tuple[Rec
 def write_run(
     out: Path | None,
     header: RunHeader,
-    results: Iterable[tuple[Record, Pixels | None]],
+    results: Iterable[tuple[Record, Photo | None]],
     style: Style | None,
     overwrite: bool,
     sources: Sources | None = None,
 ) -> Iterator[Record]:
-    """Write records, which come in their keys' order with their pixels, and pass them on."""
+    """Write records, which come in their keys' order with their images, and pass them on."""
     header = with_output(header, style, sources, out)
     if sources is not None and out is not None:
         refuse_sources_inside(out / IMAGES, sources)
     tally = Tally()
-    with Journal(out, header, overwrite) as journal:
+    with Journal(out, header, overwrite, None if sources is None else sources.root) as journal:
         journal.refuse_detected()
         if sources is not None:
-            journal.refuse_other_sources(sources)
-        journal.start(lambda key: Entry(key, None))
-        for record, pixels in results:
+            journal.refuse_other_sources(sources, "--overwrite")
+        journal.start({})
+        for record, photo in results:
             name, annotated = free_name(image_name(record.image), record.image, sources), None
-            if style is not None and pixels is not None and record.error is None:
-                record, annotated = render(record, pixels, name, style)
+            if style is not None and photo is not None and record.error is None:
+                record, annotated = render(record, photo, name, style)
             journal.add(record, Entry(record.image, None, name if annotated else None), annotated)
             tally.add(record)
             yield record
@@ -90,4 +90,8 @@ def record_of(
         return Record(key, error=f"{counted(found.invalid, 'row')} of the model's output held NaN or infinity")
     if bands is not None:
         found = bands.predict(found, size_wh)
-    return Record(key, *size_wh, as_stored(found[above]), as_stored(found[~above]))
+    record = Record(key, *size_wh, as_stored(found[above]), as_stored(found[~above]))
+    if is_too_large(record):
+        size = f"{len(found):,} boxes with their labels pass a record's limit of {MAX_LINE_BYTES // 2**20} MiB"
+        return Record(key, error=f"{size}; lower --top-k or --max-det, or raise --conf")
+    return record

@@ -110,7 +110,7 @@ def test_ctrl_c_leaves_no_process_and_a_plain_run_goes_on(cli, photos):
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=60)[1]
-    assert (process.returncode, errors.strip()) == (130, b"interrupted; what was finished is kept")
+    assert (process.returncode, errors.splitlines()[1:]) == (130, [b"", b"interrupted; what was finished is kept"])
     alive = psutil.wait_procs(children, timeout=1)[1]
     assert children and not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
     resumed = cli(*COMMAND, "out", "--no-images")
@@ -163,7 +163,7 @@ def test_a_lost_node_changes_nothing(cli, photos, cluster):
         path.rename(path.with_stem(f"{path.stem}node"))
     run = apart("out", "--ray", cluster[0], env=cluster[1])
     assert (run.returncode, run.stdout) == (0, cli(*COMMAND, "plain").out), run.stderr
-    assert "a Ray worker is lost" in run.stderr and len(run.stderr.splitlines()) == 4, run.stderr
+    assert "a Ray worker is lost" in run.stderr and len(run.stderr.splitlines()) == 5, run.stderr
 
 
 @needs_ray

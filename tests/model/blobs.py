@@ -1,4 +1,4 @@
-"""A tiny detector that really looks: it boxes the brightest blob of pure magenta, which the probe image lacks."""
+"""A tiny detector that really looks: it boxes one shade of magenta, which the probe image lacks in any range."""
 
 import cv2
 import numpy as np
@@ -8,8 +8,9 @@ SIDE = 256
 _GRAPH = """
 <ir_version: 8, opset_import: ["": 13]>
 blobs (float[1, 3, 256, 256] images) => (float[1, 5, 1344] output0) {{
-    capped = Min(images, one)
-    tinted = Conv(capped, tint, bias)
+    offset = Sub(images, magenta)
+    distance = Abs(offset)
+    tinted = Conv(distance, tint, bias)
     lit = Clip(tinted, zero, one)
     columns = ReduceMax<axes = [0, 1, 2], keepdims = 0>(lit)
     rows = ReduceMax<axes = [0, 1, 3], keepdims = 0>(lit)
@@ -31,8 +32,9 @@ def save(path, order="x, y, w, h", box_scale=1.0):
     weights = np.full((5, 1344), box_scale, "float32")
     weights[4] = np.r_[0.9, 0.85, 0.8, 0.75, np.zeros(1340)]
     constants = {
-        "tint": np.array([4, -8, 4], "float32").reshape(1, 3, 1, 1),
-        "bias": np.array([-6], "float32"),
+        "tint": np.full((1, 3, 1, 1), -8, "float32"),
+        "magenta": np.array([0.75, 0, 0.75], "float32").reshape(1, 3, 1, 1),
+        "bias": np.array([2], "float32"),
         "zero": np.array(0, "float32"),
         "one": np.array(1, "float32"),
         "places": np.arange(SIDE, dtype="float32") + 0.5,
@@ -46,6 +48,6 @@ def save(path, order="x, y, w, h", box_scale=1.0):
 
 def photo(path, box=(30, 120, 130, 180)):
     pixels = np.full((SIDE, SIDE, 3), 60, np.uint8)
-    pixels[box[1] : box[3], box[0] : box[2]] = 255, 0, 255
+    pixels[box[1] : box[3], box[0] : box[2]] = 191, 0, 191
     cv2.imwrite(str(path), pixels)
     return path

@@ -40,8 +40,8 @@ def detect(cli, write_image):
 @pytest.fixture
 def read(monkeypatch):
     """The names of the images that were read."""
-    names, real = [], stages.read_image
-    monkeypatch.setattr(stages, "read_image", lambda path, *rest: names.append(path.name) or real(path, *rest))
+    names, real = [], stages.read_photo
+    monkeypatch.setattr(stages, "read_photo", lambda path, *rest: names.append(path.name) or real(path, *rest))
     return names
 
 

@@ -1,5 +1,7 @@
 """The everyday job: files in, a run folder out, continued wherever it stopped."""
 
+import dataclasses
+import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from detpost.core.record import Record
 from detpost.core.suffixes import is_video
 from detpost.core.text import counted
 from detpost.detector.api import Detector
-from detpost.errors import ImageError, OutOfMemory, log
+from detpost.errors import ImageError, OutOfMemory, UsageError, log
 from detpost.jobs.detect.stages import Batch, Done, Recipe, Stopwatch, Task, process_all
 from detpost.jobs.detect.video import annotate_clip
 from detpost.media.images import read_image
@@ -22,7 +24,7 @@ from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.header import DevicesInfo, RunHeader
 from detpost.runs.image_names import annotated_name
 from detpost.runs.journal import Journal
-from detpost.runs.ledger import Entry, stamp_of
+from detpost.runs.resume import grown, keys_of, reusable
 from detpost.runs.run import IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
@@ -38,18 +40,14 @@ class Job:
     recipe: Recipe
     overwrite: bool = False
     workers: int = 1
+    add: bool = False
+    prune: bool = False
     # Does the tasks in place of this process's threads, and yields their results in order.
     pool: Callable[[Iterator[Task]], Generator[Batch, None, None]] | None = None
 
     def task(self, key: str) -> Task:
         name = None if self.recipe.style is None else annotated_name(key, self.sources)
         return Task(key, self.sources.root / key, name)
-
-    def expected(self, key: str) -> Entry | None:
-        if key not in self.sources:
-            return None
-        task = self.task(key)
-        return Entry(key, stamp_of(task.path), task.annotated)
 
 
 def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, None, None]:
@@ -59,15 +57,10 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
     if job.recipe.bands is not None:
         _check_bands(job.recipe.bands, detector)
     timed = Stopwatch()
-    with Journal(job.out, _header(job, detector, None), job.overwrite) as journal:
+    root, root_then = job.sources.root, job.sources.root.stat() if job.sources.root.is_dir() else None
+    with Journal(job.out, _header(job, detector, None), job.overwrite, root) as journal:
         earlier = None if job.overwrite else journal.earlier
-        journal.refuse_other_sources(job.sources)
-        journal.start(job.expected, _header(job, detector, earlier))
-        tally.folder = journal.folder
-        if journal.dropped:
-            log.warning(
-                "dropped %s no longer among the sources", counted(journal.dropped, "file that is", "files that are")
-            )
+        job, tally.folder = _resume(job, journal, detector, earlier), journal.folder
         with closing(_results(job, detector, journal, tally)) as results:
             for key in job.sources.keys:
                 if journal.is_done(key):
@@ -76,6 +69,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
                         tally.add(record)
                         yield record
                     continue
+                _check_sources(root, root_then)
                 if is_video(key):
                     with closing(
                         annotate_clip(job.task(key), detector, job.recipe, job.workers, journal, tally)
@@ -90,11 +84,33 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
                 tally.add(done.record)
                 yield done.record
         with timed("write"):
-            journal.finish(_header(job, detector, earlier if tally.reused else None))
+            journal.finish(_header(job, detector, earlier if tally.reused else None), job.prune)
     tally.seconds.update(timed.seconds)
     tally.warn_of_losses(detector.selection.max_det)
     if tally.found_nothing:
         _explain(job, detector, tally)
+
+
+def _resume(job: Job, journal: Journal, detector: Detector, earlier: RunHeader | None) -> Job:
+    """Start the journal with what need not be done again, and return the job with all of its sources."""
+    if job.add:
+        sources, kept = grown(journal.work, journal.failed_before, job.sources)
+        job = dataclasses.replace(job, sources=sources)
+    else:
+        journal.refuse_other_sources(job.sources, "--add or --overwrite")
+        kept = reusable(journal.work, job.sources)
+    left = journal.start(kept, _header(job, detector, earlier))
+    if gone := sum(not any(key in job.sources for key in keys_of(work, job.sources.root)) for work in left):
+        fate = "deleted once the run is finished" if job.prune else "set aside; --add keeps it, --prune deletes it"
+        log.warning("the work on %s no longer among the sources is %s", counted(gone, "file"), fate)
+    return job
+
+
+def _check_sources(root: Path, then: os.stat_result | None) -> None:
+    with suppress(OSError):
+        if then is None or os.path.samestat(then, root.stat()):
+            return
+    raise UsageError(f"{root} was moved, removed or replaced during the run; what was finished is kept")
 
 
 def _results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
@@ -134,10 +150,8 @@ def _explain(job: Job, detector: Detector, tally: Tally) -> None:
     def images() -> Iterator[Any]:
         for key in job.sources.keys[:: -(-len(job.sources) // _SECOND_LOOKS)]:
             with suppress(ImageError):
-                path = job.sources.root / key
-                yield detector.prepare(
-                    read_frame(path, 0) if is_video(key) else read_image(path, job.recipe.max_pixels)
-                ).pixels
+                path, how = job.sources.root / key, (job.recipe.max_pixels, detector.settings.levels)
+                yield detector.prepare(read_frame(path, 0, *how) if is_video(key) else read_image(path, *how)).pixels
 
     with suppress(OutOfMemory):
         from detpost.jobs.detect.empty_run import explain_empty_run

@@ -14,8 +14,8 @@ from detpost.core.record import Record
 from detpost.detector.api import Detector
 from detpost.drawing.draw import Style
 from detpost.errors import ImageError
-from detpost.media.images import read_image
-from detpost.runs.ledger import Entry, stamp_of
+from detpost.media.images import read_photo
+from detpost.runs.ledger import Entry, digest_of, stamp_of
 from detpost.runs.write import record_of, render
 from detpost.settings import MAX_PIXELS
 
@@ -62,27 +62,38 @@ class Stopwatch:
 
 def process(tasks: Sequence[Task], detector: Detector, recipe: Recipe) -> Batch:
     timed, style = Stopwatch(), recipe.style
-    # Taken first: a file that changes while it is read must look changed next time.
-    stamps = {task.key: stamp_of(task.path) for task in tasks}
-    records, pixels = {}, {}
-    with timed("read"):
-        for task in tasks:
-            try:
-                pixels[task.key] = read_image(task.path, recipe.max_pixels)
-            except ImageError as error:
-                records[task.key] = Record(task.key, error=str(error))
+    entries, records, photos, sizes, inputs = {}, {}, {}, {}, []
+    for task in tasks:
+        try:
+            with timed("read"):
+                # Taken first: a file that changes while it is read must look changed next time.
+                entries[task.key] = entry = Entry(task.key, stamp_of(task.path))
+                photo = read_photo(task.path, recipe.max_pixels, detector.settings.levels, style is not None)
+                if (digest := digest_of(task.path)) and stamp_of(task.path) == entry.stamp:
+                    entries[task.key] = entry._replace(digest=digest)
+        except ImageError as error:
+            records[task.key] = Record(task.key, error=str(error))
+            continue
+        sizes[task.key] = photo.pixels.shape[1], photo.pixels.shape[0]
+        if style is not None or detector.tile_wh:
+            photos[task.key] = photo
+        if not detector.tile_wh:
+            with timed("detect"):
+                inputs.append(detector.prepare(photo.pixels))
+        del photo  # unless it is drawn, the batch holds only its shrunken copy
     with timed("detect"):
-        answers = detector.find(list(pixels.values()))
-        for (key, image), found in zip(pixels.items(), answers, strict=True):
-            records[key] = record_of(key, (image.shape[1], image.shape[0]), found, detector.selection, recipe.bands)
+        whole = [photo.pixels for photo in photos.values() if detector.tile_wh]
+        answers = detector.find(whole) if whole else detector.infer(inputs)
+        for (key, size_wh), found in zip(sizes.items(), answers, strict=True):
+            records[key] = record_of(key, size_wh, found, detector.selection, recipe.bands)
     results = []
     for task in tasks:
         record, annotated = records[task.key], None
         if style is not None and task.annotated is not None and record.error is None:
             with timed("draw"):
-                record, annotated = render(record, pixels.pop(task.key), task.annotated, style)
+                record, annotated = render(record, photos.pop(task.key), task.annotated, style)
         results.append(
-            Done(record, Entry(task.key, stamps[task.key], task.annotated if annotated else None), annotated)
+            Done(record, entries[task.key]._replace(annotated=task.annotated if annotated else None), annotated)
         )
     return results, timed.seconds
 

@@ -36,6 +36,8 @@ def detect(
     out: PathLike | None = None,
     no_images: bool = False,
     overwrite: bool = False,
+    add: bool = False,
+    prune: bool = False,
     bands: PathLike | None = None,
     every: int = 1,
     ray: str | bool | None = None,
@@ -46,11 +48,16 @@ def detect(
     """Run a model on files, folders or patterns, and return the run that is saved in `out`.
 
     The same call continues an interrupted run. An image that fails gets a record with `error`, and raises nothing.
+    Finished images that are no longer among the sources are set aside; `add` keeps them, and `prune` deletes them.
     `ray` is a cluster's address, or True for a local one. `progress` is handed the records; try `progress=tqdm`.
     """
     folder = optional_path(out)
     if folder is not None and (is_image(folder.name) or is_video(folder.name)) and not folder.is_dir():
         raise UsageError(f"--out takes a folder, not a file such as {out}; annotated files go to its images/")
+    if add and (prune or overwrite):
+        raise UsageError(f"--add keeps earlier work and --{'prune' if prune else 'overwrite'} deletes it; choose one")
+    if add and folder is None:
+        raise UsageError("--add needs the run to add to; name it with --out")
     check_count("every", every)
     check_count("max_pixels", max_pixels)
     style, asked = style_of(options), Settings.from_options(options)  # checked before a large folder is listed
@@ -72,12 +79,14 @@ def detect(
         from detpost.jobs.detect.stages import Recipe
         from detpost.jobs.detect.video import expected_records
 
-        job = Job(found, folder, Recipe(None if no_images else style, fit, max_pixels, int(every)), overwrite, threads)
+        recipe = Recipe(None if no_images else style, fit, max_pixels, int(every))
+        job = Job(found, folder, recipe, overwrite, threads, add, prune)
         if ray and isinstance(detector, RayDetector):
             job = detector.enlist(job)
         try:
             with closing(annotate(job, detector, tally)) as records:
-                deque(progress(records, total=None if progress is unwatched else expected_records(found, every)), 0)
+                total = None if progress is unwatched or add else expected_records(found, every)
+                deque(progress(records, total=total), 0)
         except KeyboardInterrupt:
             if out is None and tally.folder:  # the same command would start a new folder
                 log.warning("to continue, repeat the command with -o %s", tally.folder)

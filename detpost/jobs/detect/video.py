@@ -19,7 +19,7 @@ from detpost.jobs.detect.stages import Recipe, Stopwatch, Task
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Frame, Video
 from detpost.runs.journal import Journal
-from detpost.runs.ledger import Entry, stamp_of
+from detpost.runs.ledger import Entry, digest_of, stamp_of
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 from detpost.runs.write import record_of
@@ -45,7 +45,7 @@ def annotate_clip(
     task: Task, detector: Detector, recipe: Recipe, threads: int, journal: Journal, tally: Tally
 ) -> Generator[Record, None, None]:
     """Journal and yield a video's records. Those kept from before are drawn again, but not detected again."""
-    entry = Entry(task.key, stamp_of(task.path), task.annotated, complete=False)
+    entry = Entry(task.key, stamp_of(task.path), task.annotated, complete=False, digest=digest_of(task.path))
     target = None if task.annotated is None else journal.vacant_path(task.annotated)
     journal.note(entry)
     kept, count, timed = journal.kept_frames[task.key], 0, Stopwatch()
@@ -102,9 +102,11 @@ def _process(
     key: str, shots: list[tuple[Frame, Record | None]], detector: Detector, recipe: Recipe
 ) -> tuple[list[tuple[Frame, Record, Pixels | None]], Counter[str]]:
     """Detect in the frames that have no record yet, and draw all."""
-    timed, done = Stopwatch(), []
+    timed, done, levels = Stopwatch(), [], detector.settings.levels
     with timed("read"):
-        pixels = {frame.number: frame.pixels() for frame, kept in shots if kept is None or recipe.style is not None}
+        pixels = {
+            frame.number: frame.pixels(levels) for frame, kept in shots if kept is None or recipe.style is not None
+        }
     with timed("detect"):
         answers = iter(detector.find([pixels[frame.number] for frame, kept in shots if kept is None]))
     for frame, record in shots:

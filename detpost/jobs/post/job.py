@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detpost.core.detections import Pixels
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
 from detpost.drawing.draw import style_of
@@ -15,7 +14,7 @@ from detpost.errors import FormatError, ImageError, ModelError, UsageError, log
 from detpost.jobs.post.replay import Replay
 from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_images
 from detpost.jobs.progress import Progress, unwatched
-from detpost.media.images import image_size, read_image
+from detpost.media.images import Photo, image_size, read_photo
 from detpost.runs.sources import Sources, collect
 from detpost.runs.write import record_of, write_run
 from detpost.settings import Settings, Size, parse_size
@@ -63,7 +62,7 @@ def post(
     decoded = (record for group in work.groups for record in _records(group, work, replay))
     # Records are small, and a batch's order need not be that of the keys.
     records = sorted(decoding(decoded, total=work.expected), key=lambda record: record.image)
-    results = (_with_pixels(record, work.image_paths.get(record.image), style is not None) for record in records)
+    results = (_with_photo(record, work.image_paths.get(record.image), style is not None) for record in records)
     deque(writing(write_run(out, replay.info(), results, style, overwrite, work.sources), total=len(records)), 0)
     return work.unjoined
 
@@ -123,8 +122,8 @@ def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
     return records
 
 
-def _with_pixels(record: Record, path: Path | None, drawn: bool) -> tuple[Record, Pixels | None]:
+def _with_photo(record: Record, path: Path | None, drawn: bool) -> tuple[Record, Photo | None]:
     try:
-        return record, read_image(path) if drawn and path and record.error is None else None
+        return record, read_photo(path) if drawn and path and record.error is None else None
     except ImageError as error:
         return Record(record.image, error=str(error)), None
