@@ -1,5 +1,6 @@
 import json
 from itertools import permutations
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -108,12 +109,13 @@ def test_matching_is_optimal_where_greed_is_not(diff):
     assert diff([record(*a)], [record(*b)]).json["matched"] == 2
 
 
-@given(st.integers(0, 10**6))
-def test_best_pairs_reaches_the_greatest_weight(seed):
+@given(st.integers(0, 10**6), st.sampled_from([0, 25]))
+def test_best_pairs_reaches_the_greatest_weight(seed, largest_matrix):
     rng = np.random.default_rng(seed)
     table = rng.integers(1, 5, (5, 5)) * (rng.random((5, 5)) < 0.35)
     i, j = table.nonzero()
-    chosen = best_pairs(i, j, table[i, j].astype(float))
+    with patch("detpost.diff.match._LARGEST_MATRIX", largest_matrix):
+        chosen = best_pairs(i, j, table[i, j].astype(float))
     assert len(set(i[chosen])) == len(set(j[chosen])) == len(chosen)
     assert table[i, j][chosen].sum() == max(table[range(5), order].sum() for order in permutations(range(5)))
 
