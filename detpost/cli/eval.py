@@ -36,6 +36,8 @@ def evaluate(run: Path, as_json: bool, **keywords: Any) -> int:
 
     scores = job.evaluate(run, **keywords)
     console.result(f"{json.dumps(scores.to_dict()) if as_json else scores}\n")
+    for caveat in scores.caveats if as_json else ():  # a script may pick out the figure alone
+        console.note(f"caution: {caveat}")
     if not scores.passed:
         ap = scores.coco["AP"]
         console.note(f"MISSED: --min-ap {keywords['min_ap']:g}: AP is {ap if ap is None else round(ap, 4)}")

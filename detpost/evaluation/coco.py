@@ -1,14 +1,17 @@
-"""COCO's twelve numbers, AP per class and the precision curves, by hotcoco."""
+"""COCO's twelve numbers, AP per class and the precision curves, by hotcoco; and AP without COCO's cap."""
 
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
-from detpost.core.detections import Floats, Mask
+from detpost.core.detections import Floats, Ints, Mask
 from detpost.evaluation.join import Joined
+from detpost.evaluation.match import matches_at
 
 KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+CAP = 100  # COCO counts this many boxes of each class in each image
+_OVERLAPS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 _LARGEST_AREA = 1e10  # where COCO's ranges end
 _BY_SIZE = ("APs", "APm", "APl", "ARs", "ARm", "ARl")
 
@@ -17,6 +20,24 @@ _BY_SIZE = ("APs", "APm", "APl", "ARs", "ARm", "ARl")
 class CocoScores:
     figures: dict[str, float | None]
     precision: Floats  # (10 overlaps, 101 recalls, classes); NaN for a class without objects
+
+
+@dataclass(frozen=True)
+class Uncapped:
+    AP: float
+    AP50: float
+    AP75: float
+    AR: float
+    images: int  # that have more objects of one class than the cap
+    most_objects: int
+
+
+def places_by_score(groups: Ints, scores: Floats) -> Ints:
+    """Return each row's place in its group, from 0 for the best score. The earlier row wins a tie."""
+    order = np.lexsort((-scores, groups))
+    places = np.empty(len(order), int)
+    places[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return places
 
 
 def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
@@ -36,7 +57,10 @@ def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
             "annotations": [dict(zip(keys, row, strict=True), id=number) for number, row in enumerate(rows, 1)],
         }
     )
-    used = detections & (labels.class_ids >= 0)
+    used = np.flatnonzero(detections & (labels.class_ids >= 0))
+    # hotcoco would hold every box's overlap with every object, even for boxes past the cap.
+    groups = labels.image[used] * len(joined.class_names) + labels.class_ids[used]
+    used = used[places_by_score(groups, labels.scores[used]) < CAP]
     table = np.column_stack(
         [labels.image[used] + 1, _xywh(labels.boxes[used]), labels.scores[used], labels.class_ids[used] + 1]
     )
@@ -51,6 +75,29 @@ def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
     return CocoScores(
         figures | ({} if joined.sized else dict.fromkeys(_BY_SIZE)), np.where(precision < 0, np.nan, precision)
     )
+
+
+def uncapped_scores(joined: Joined, detections: Mask) -> Uncapped | None:
+    """Score by COCO's rules with every box, if some image has more objects than the cap lets a detector find."""
+    labels, objects, count = joined.labels, joined.objects, len(joined.class_names)
+    groups, sizes = np.unique((objects.image * count + objects.classes)[objects.regular], return_counts=True)
+    if sizes.max(initial=0) <= CAP:
+        return None
+    totals = np.bincount(objects.classes[objects.regular], minlength=count)
+    order = np.lexsort((-labels.scores, labels.class_ids))
+    by_class = np.split(order, np.searchsorted(labels.class_ids[order], np.arange(count)))[1:]
+    precision, recall = np.zeros((2, len(_OVERLAPS), count))
+    for step, matches in enumerate(matches_at(joined, detections, _OVERLAPS.tolist())):
+        for index in np.flatnonzero(totals).tolist():
+            rows = by_class[index]
+            found = (matches.hit[rows[matches.counted[rows]]] >= 0).cumsum()
+            best_from_here = np.maximum.accumulate((found / np.arange(1, len(found) + 1))[::-1])[::-1]
+            reached = np.searchsorted(found / totals[index], _RECALLS)
+            precision[step, index] = np.append(best_from_here, 0)[reached].mean()
+            recall[step, index] = found.max(initial=0) / totals[index]
+    ap, ar = (part[:, totals > 0].mean(axis=1) for part in (precision, recall))
+    images = len(np.unique(groups[sizes > CAP] // count))
+    return Uncapped(float(ap.mean()), float(ap[0]), float(ap[5]), float(ar.mean()), images, int(sizes.max()))
 
 
 def _xywh(boxes: Floats) -> Floats:

@@ -9,7 +9,8 @@ from detpost.core.detections import Ints, Mask
 from detpost.core.record import Thresholds
 from detpost.core.text import counted
 from detpost.evaluation import figures
-from detpost.evaluation.coco import CocoScores, coco_scores
+from detpost.evaluation.caveats import Caveat, find_caveats
+from detpost.evaluation.coco import CocoScores, Uncapped, coco_scores, uncapped_scores
 from detpost.evaluation.join import Joined, join
 from detpost.evaluation.match import Matches, match
 from detpost.formats.truth import Truth
@@ -45,6 +46,8 @@ class Evaluation:
     working: Mask  # the labels above it
     confusions: tuple[Ints, Ints, Ints]
     notes: list[str]
+    uncapped: Uncapped | None
+    caveats: list[Caveat]
 
 
 def detection_rows(results: Results, joined: Joined) -> Mask:
@@ -60,7 +63,7 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
     shown = Thresholds(results.conf, results.floor).above(labels.scores, labels.listed, conf)
     conf = results.conf if conf is None else conf
     lowest = results.floor if results.floor is not None else float(labels.scores.min(initial=1))
-    totals = np.bincount(objects.classes[~(objects.crowd | objects.excused)], minlength=len(joined.class_names))
+    totals = np.bincount(objects.classes[objects.regular], minlength=len(joined.class_names))
 
     def tallied(rows: Ints, total: int) -> tuple[figures.Counts, figures.BestF1 | None]:
         hit = matches.hit[rows] >= 0
@@ -84,6 +87,7 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
     joined.warnings.extend(_unrecorded(results, joined, conf))
     top_k = _top_k(results, joined, matches, shown, notes)
     confusions = figures.confusions(joined, matches, working)
+    uncapped = uncapped_scores(joined, detections)
     return Evaluation(
         results,
         truth,
@@ -99,6 +103,8 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
         working,
         confusions,
         notes,
+        uncapped,
+        find_caveats(joined, detections, matches, uncapped),
     )
 
 
@@ -158,6 +164,8 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
     joined = evaluation.joined
     return {
         "coco": evaluation.coco.figures,
+        "uncapped": evaluation.uncapped and asdict(evaluation.uncapped),
+        "caveats": [asdict(caveat) for caveat in evaluation.caveats],
         "counts": asdict(evaluation.counts),
         "top_k": evaluation.top_k,
         "classes": [asdict(of_class) for of_class in evaluation.classes],

@@ -91,7 +91,7 @@ def confusions(joined: Joined, matches: Matches, shown: Mask) -> tuple[Ints, Int
     targets, firsts = np.unique(matches.nearest[sitting], return_index=True)
     taken_for[targets] = labels.class_ids[sitting[firsts]]
     stray = labels.class_ids[np.setdiff1d(false, sitting[firsts])]
-    regular, span = ~(objects.crowd | objects.excused), len(joined.class_names) + 1
+    regular, span = objects.regular, len(joined.class_names) + 1
     cells = np.concatenate([(objects.classes[regular] + 1) * span + taken_for[regular] + 1, stray + 1])
     cells, counts = np.unique(cells, return_counts=True)
     order = np.argsort(-counts, kind="stable")

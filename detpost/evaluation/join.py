@@ -30,6 +30,11 @@ class Objects:
     crowd: Mask
     excused: Mask  # difficult, and to be ignored
 
+    @property
+    def regular(self) -> Mask:
+        """Those that a detector has to find."""
+        return ~(self.crowd | self.excused)
+
 
 @dataclass(frozen=True, eq=False)
 class Joined:

@@ -27,7 +27,7 @@ function showSummary() {
     best && [`Best F1 ${figure(best.f1)} with `, html("b", {}, `--conf ${best.conf}`), `: ${rates(best)}`],
     [`Class accuracy of the boxes on an object: top-1 ${figure(top[1])}, top-5 ${figure(top[5])}`],
   ].filter(Boolean).map((parts) => html("li", {}, ...parts)));
-  for (const id of ["warnings", "notes"]) fillSection(id, DATA[id].map((text) => html("li", {}, text)));
+  for (const id of ["caveats", "warnings", "notes"]) fillSection(id, DATA[id].map((text) => html("li", {}, text)));
   fillSection("extra", DATA.extra.map((line) => `${line}\n`));
   byId("legend").append(`Of ${above(DATA.working_conf)}. Rows are the truth and columns what the model said. Shade is the share of the row; for the background, of the column.`);
   byId("confusions").append(...DATA.confusions.map(([truth, said, count]) => html("span", {}, `${truth} taken for ${said}: `, html("b", {}, number(count)))));

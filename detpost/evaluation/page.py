@@ -31,7 +31,8 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
     ranked = np.argsort(-mistakes, kind="stable")[: np.count_nonzero(mistakes)]
     worst = take_bytes((_image(evaluation, at) for at in ranked[:MOST_IMAGES].tolist()), _BOXES_BYTES)
     _add_images(evaluation, worst, ranked, images)
-    lists = {"warnings": joined.warnings, "notes": evaluation.notes, "extra": extra}
+    caveats = [caveat.text for caveat in evaluation.caveats]
+    lists = {"caveats": caveats, "warnings": joined.warnings, "notes": evaluation.notes, "extra": extra}
     data = {
         name: take_bytes((shorten(line, _SENTENCE) for line in lines), _LIST_BYTES) for name, lines in lists.items()
     }
@@ -118,7 +119,7 @@ def _false_and_missed(evaluation: Evaluation) -> tuple[Ints, Ints]:
     """Return rows of the labels and rows of the objects."""
     matches, objects = evaluation.matches, evaluation.joined.objects
     kept = evaluation.working & matches.counted
-    missed = ~(objects.crowd | objects.excused)
+    missed = objects.regular
     missed[matches.hit[kept & (matches.hit >= 0)]] = False
     return np.flatnonzero(kept & (matches.hit < 0)), np.flatnonzero(missed)
 

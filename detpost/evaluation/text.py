@@ -17,7 +17,7 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
     scope = f"{counted(len(joined.records), 'image')}, {counted(objects, 'object')}"
     blocks = [
         [f"run: {results.path} ({results.format})", f"truth: {truth.path} ({truth.format}); {scope}"],
-        aligned_table([list(KEYS), [figure(evaluation.coco.figures[key]) for key in KEYS]]),
+        aligned_table([list(KEYS), [figure(evaluation.coco.figures[key]) for key in KEYS]]) + caveat_lines(evaluation),
         operating_points(evaluation),
         aligned_table(class_rows(evaluation)),
         _confusions(evaluation),
@@ -25,6 +25,10 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
         [f"note: {note}" for note in evaluation.notes],
     ]
     return [escape(line) for block in blocks if block for line in ("", *block)][1:]
+
+
+def caveat_lines(evaluation: Evaluation) -> list[str]:
+    return [f"caution: {caveat.text}" for caveat in evaluation.caveats]
 
 
 def operating_points(evaluation: Evaluation) -> list[str]:

@@ -37,6 +37,11 @@ class Scores:
         return self._min_ap is None or (ap is not None and ap >= self._min_ap)
 
     @property
+    def caveats(self) -> list[str]:
+        """Why the figures may mislead; empty for a healthy run."""
+        return [caveat.text for caveat in self._evaluation.caveats]
+
+    @property
     def failed_images(self) -> list[str]:
         """Those that failed in the run. Their objects count as missed."""
         return list(self._evaluation.joined.unjoined["images_failed"])
@@ -63,7 +68,7 @@ class Scores:
         evaluation = self._evaluation
         coco = html_table([], [list(self.coco), list(map(text.figure, self.coco.values()))])
         lines = [*text.operating_points(evaluation), *evaluation.joined.warnings, *evaluation.notes]
-        return coco + html_table(lines, text.class_rows(evaluation))
+        return coco + html_table(text.caveat_lines(evaluation) + lines, text.class_rows(evaluation))
 
 
 @public
