@@ -81,8 +81,9 @@ def _extent(values: NDArray[Any]) -> tuple[float, float]:
     """Return the darkest and brightest value, but for one far from all others: a dead pixel, or a border's fill."""
     if not values.size:
         return 0.0, 0.0
-    low, high = values.min(), values.max()
+    low, high = float(values.min()), float(values.max())
     inner = values[(values != low) & (values != high)]
-    if inner.size and 0 < float(inner.max()) - float(inner.min()) < (float(high) - float(low)) * _NARROW:
-        low, high = inner.min(), inner.max()
-    return float(low), float(high)
+    if inner.size and 0 < (span := float(inner.max()) - float(inner.min())) < (high - low) * _NARROW:
+        low = low if float(inner.min()) - low <= span else float(inner.min())
+        high = high if high - float(inner.max()) <= span else float(inner.max())
+    return low, high

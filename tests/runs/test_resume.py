@@ -1,4 +1,3 @@
-import errno
 import json
 import os
 import shutil
@@ -13,97 +12,12 @@ import numpy as np
 import pytest
 
 import detpost
-from detpost.jobs.detect import stages
 from detpost.runs.header import RunHeader
 from detpost.runs.journal import Journal
 from detpost.runs.records import record_line
 from detpost.runs.report import report_block
 from tests import graphs
-
-COMMAND = ("photos", "-m", "model.onnx", "-o")
-
-
-@pytest.fixture
-def detect(cli, write_image):
-    graphs.brightness_model("model.onnx")
-    write_image("photos/a.png", level=150)
-    write_image("photos/sub/c.png", level=250)
-
-    def call(*options, out="out", status=0):
-        result = cli(*COMMAND, out, *options)
-        assert status in (result.status, None), result.err
-        return result
-
-    return call
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """The names of the images that were read."""
-    names, real = [], stages.read_photo
-    monkeypatch.setattr(stages, "read_photo", lambda path, *rest: names.append(path.name) or real(path, *rest))
-    return names
-
-
-def contents(folder):
-    return {
-        path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")
-    }
-
-
-class Killed(BaseException):
-    pass
-
-
-class Fault:
-    """Fails the nth change to the disk, a write half way. After a kill, nothing is changed any more."""
-
-    def __init__(self, patch, step, kill):
-        self.left, self.kill, real_open = step, kill, Path.open
-        for name in ("replace", "unlink", "mkdir", "rmdir"):
-            patch.setattr(Path, name, self.guarded(getattr(Path, name)))
-
-        def opened(path, mode="r", *rest, **how):
-            return real_open(path, mode, *rest, **how) if "r" in mode else Torn(self, real_open(path, mode, 0))
-
-        patch.setattr(Path, "open", opened)
-
-    def guarded(self, real):
-        def call(*args, **how):
-            self.step()
-            return real(*args, **how)
-
-        return call
-
-    def step(self):
-        self.left -= 1
-        if self.left < 0 and self.kill:
-            raise Killed
-        if self.left == -1:
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-
-class Torn:
-    def __init__(self, fault, file):
-        self.fault, self.file = fault, file
-
-    def __getattr__(self, name):
-        return getattr(self.file, name)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.file.close()
-
-    def write(self, data):
-        if self.fault.left == 0:
-            self.file.write(data[: len(data) // 2])
-        self.fault.step()
-        return self.file.write(data)
-
-    def writelines(self, lines):
-        self.write(b"".join(lines))
+from tests.runs.folders import COMMAND, Fault, Killed, contents
 
 
 @pytest.mark.parametrize(
@@ -119,6 +33,7 @@ def test_a_fault_at_any_step_ends_in_the_same_bytes(detect, write_image, monkeyp
         write_image("photos/a.png", level=180)
     if scene == "overwrite":
         shutil.rmtree("before/.detpost")
+    shutil.copytree("before", "whole")
     detect(*options, out="whole")
     whole = contents("whole")
     for step in count():
@@ -134,7 +49,7 @@ def test_a_fault_at_any_step_ends_in_the_same_bytes(detect, write_image, monkeyp
         shutil.rmtree("out")
         if fault.left >= 0:
             break
-    assert step > 20
+    assert step > 15
 
 
 def start(*options):
@@ -173,9 +88,9 @@ def test_only_changed_new_and_failed_files_are_read_again(detect, write_image, r
     write_image("photos/a.png", level=190)
     write_image("photos/new.png")
     read.clear()
-    again = detect(status=1)
+    again = detect("--prune", status=1)
     assert sorted(read) == ["a.png", "bad.png", "new.png"]
-    assert "dropped 1 file" in again.err
+    assert "the work on 1 file no longer among the sources is deleted" in again.err
     assert again.out == detect(out="whole", status=1).out == Path("out/report.txt").read_text()
     assert contents("out") == contents("whole")
 

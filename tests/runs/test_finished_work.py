@@ -1,0 +1,272 @@
+"""No slip loses finished work, and what was stored is checked when it is read."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import detpost
+from detpost.jobs.detect import stages
+from detpost.runs import records
+from tests import graphs
+from tests.runs.folders import Fault, Killed, contents
+
+
+def keys(out="out"):
+    return [record.image for record in detpost.read_run(out)]
+
+
+def test_one_file_sets_the_others_aside_and_they_come_back_unrun(detect, cli, read):
+    detect()
+    whole = contents("out")
+    said = cli("photos/a.png", "-m", "model.onnx", "-o", "out").err
+    assert "the work on 1 file no longer among the sources is set aside" in said
+    assert keys() == ["a.png"] and not Path("out/images/sub").exists()
+    read.clear()
+    detect()
+    assert read == [] and contents("out") == whole
+
+
+def test_a_folder_that_is_empty_for_one_run_loses_nothing(detect, read):
+    detect()
+    whole = contents("out")
+    Path("photos/sub").rename("unmounted")
+    Path("photos/sub").mkdir()
+    detect()
+    assert keys() == ["a.png"]
+    Path("unmounted").replace("photos/sub")
+    read.clear()
+    detect()
+    assert read == [] and contents("out") == whole
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        ("photos/b.png", ["a.png", "b.png", "sub/c.png"]),
+        ("photos/sub/d.png", ["a.png", "sub/c.png", "sub/d.png"]),
+        ("more/a.png", ["more/a.png", "photos/a.png", "photos/sub/c.png"]),
+    ],
+)
+def test_add_grows_a_run(detect, cli, read, write_image, new, expected):
+    detect()
+    read.clear()
+    assert cli(write_image(new), "-m", "model.onnx", "-o", "out", "--add").status == 0
+    assert read == [Path(new).name] and keys() == expected
+    assert [name for name, content in sorted(contents("out/images").items()) if content] == expected
+    assert detpost.draw(detpost.read_run("out"), out="drawn").images == 3
+
+
+def test_add_brings_back_what_was_set_aside_even_without_its_source(detect):
+    detect()
+    report = Path("out/report.txt").read_text()
+    shutil.rmtree("photos/sub")
+    detect()
+    detect("--add")
+    assert Path("out/report.txt").read_text() == report and Path("out/images/sub/c.png").exists()
+
+
+def test_prune_deletes_all_that_was_set_aside(detect):
+    detect()
+    shutil.rmtree("photos/sub")
+    detect()
+    detect("--prune")
+    detect(out="whole")
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.parametrize("other", ["--prune", "--overwrite"])
+def test_add_does_not_go_with_deleting(detect, other):
+    assert "choose one" in detect("--add", other, status=2).err
+
+
+@pytest.mark.parametrize("folder", ["out", "photos"])
+def test_a_run_stops_when_its_folder_is_replaced(detect, write_image, folder):
+    write_image("photos/z.png")
+
+    def replacing(items, total):
+        for number, record in enumerate(items):
+            if number == 0:
+                Path(folder).rename("moved")
+                shutil.copytree("moved", folder)
+            yield record
+
+    with pytest.raises(detpost.DetpostError, match=f"{folder} was moved, removed or replaced"):
+        detpost.detect("photos", model="model.onnx", out="out", progress=replacing)
+    assert keys() == ["a.png"] and not detpost.read_run("out").finished
+
+
+@pytest.mark.parametrize("damaged", ["run.json", "detections.jsonl", ".detpost/ledger.jsonl", "images/a.png"])
+def test_overwrite_works_on_a_file_of_zeros(detect, damaged):
+    detect()
+    whole, path = contents("out"), Path("out", damaged)
+    path.write_bytes(bytes(path.stat().st_size))
+    detect("--overwrite")
+    assert contents("out") == whole
+
+
+def test_a_run_that_lacks_records_is_not_whole(detect, cli):
+    detect()
+    detect(out="whole")
+    path = Path("out/detections.jsonl")
+    path.write_text(path.read_text().splitlines(keepends=True)[0])
+    assert not detpost.read_run("out").finished
+    compared = cli("diff", "whole", "out")
+    assert compared.status != 0 and "it lacks 1 record" in compared.err
+    detect()
+    assert contents("out") == contents("whole")
+
+
+def test_a_record_too_large_to_read_is_not_written(detect, monkeypatch):
+    monkeypatch.setattr(records, "MAX_LINE_BYTES", 150)
+    assert "lower --top-k or --max-det" in detect(status=1).out
+    assert all(record.error for record in detpost.read_run("out"))
+
+
+def test_a_copy_of_a_project_draws_its_own_images(detect, cli, write_image):
+    detect()
+    Path("copy").mkdir()
+    for name in ("photos", "out"):
+        shutil.copytree(name, f"copy/{name}")
+    cli("draw", "out", "-o", "before")
+    write_image("photos/a.png", level=10)
+    cli("draw", "copy/out", "-o", "after")
+    assert contents("after/images") == contents("before/images")
+
+
+def test_a_draw_that_fails_keeps_the_earlier_drawing(detect, cli):
+    detect()
+    cli("draw", "out", "--crops")
+    before = contents("out/drawn")
+    Path("empty").mkdir()
+    assert cli("draw", "out", "--crops", "--images", "empty").status != 0
+    assert contents("out/drawn") == before
+
+
+def test_draw_leaves_a_file_that_the_user_has_changed(detect, cli):
+    detect()
+    cli("draw", "out")
+    Path("out/drawn/images/a.png").write_text("retouched")
+    assert "was changed since it was drawn" in cli("draw", "out").err
+    assert Path("out/drawn/images/a.png").read_text() == "retouched"
+
+
+def test_a_killed_draw_leaves_nothing_behind_once_repeated(detect, cli, monkeypatch):
+    detect()
+    cli("draw", "out", "--crops", "-o", "whole")
+    for step in range(1, 25, 3):
+        with monkeypatch.context() as patch, suppress(Killed):
+            Fault(patch, step, kill=True)
+            cli("draw", "out", "--crops")
+        assert cli("draw", "out", "--crops").status == 0
+        assert contents("out/drawn") == contents("whole"), step
+
+
+def test_a_batch_holds_no_whole_image_that_is_not_drawn(detect, write_image, monkeypatch):
+    for number in range(6):
+        write_image(f"photos/{number}.png", (300, 200))
+    held, most, real = [], [], stages.read_photo
+
+    def watched(*args):
+        most.append(sum(pixels() is not None for pixels in held))
+        photo = real(*args)
+        held.append(weakref.ref(photo.pixels))
+        return photo
+
+    monkeypatch.setattr(stages, "read_photo", watched)
+    detect("--no-images", "--batch", "8", "--workers", "1")
+    assert most == [0] * 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs signals")
+def test_a_second_ctrl_c_ends_at_once_and_quietly(detect):
+    stuck = (
+        "import sys, threading; from detpost.cli.main import main; from detpost.jobs.detect import stages\n"
+        "stages.read_photo = lambda *_: print(flush=True) or threading.Event().wait()\n"
+        "sys.argv[1:] = 'photos -m model.onnx --workers 2'.split(); main()"
+    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
+    with subprocess.Popen([sys.executable, "-c", stuck], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        signal.signal(signal.SIGINT, handler)
+        process.stdout.readline()
+        for _ in range(100):
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+                break
+        process.kill()
+        assert process.returncode == 130 and b"Traceback" not in process.stderr.read()
+
+
+NAMES = st.sampled_from(["a.png", "b.png", "sub/e.png", "sub/c.png", "sub/deep/d.png"])
+STEPS = st.one_of(
+    st.tuples(st.sampled_from(["add", "remove", "only", "grow"]), NAMES),
+    st.tuples(st.just("rename"), st.tuples(NAMES, NAMES)),
+    st.tuples(st.just("interrupt"), st.integers(0, 30)),
+    st.tuples(st.sampled_from(["resume", "draw"]), st.none()),
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(STEPS, min_size=4, max_size=12))
+def test_no_sequence_of_slips_loses_a_finished_record(cli, read, write_image, monkeypatch, steps):
+    """Every file that was ever finished is put back in the end, and none may be run again."""
+    for folder in ("photos", "out"):
+        shutil.rmtree(folder, ignore_errors=True)
+    graphs.brightness_model("model.onnx")
+    finished, levels = {}, iter(range(130, 255, 5))
+
+    def run(*arguments):
+        cli(*arguments, "-m", "model.onnx", "-o", "out", "--workers", "1")
+
+    def note_finished():
+        stored = detpost.read_run("out")
+        for line in Path("out/detections.jsonl").read_text().splitlines(keepends=True):
+            if line.endswith("\n") and "error" not in (record := json.loads(line)):
+                path = stored.source_root / record["image"]
+                if path.name in read:
+                    finished[path, path.read_bytes()] = record["detections"]
+
+    write_image("photos/keep.png", level=255)
+    for action, detail in [("add", "a.png"), ("add", "sub/c.png"), ("resume", None), *steps]:
+        read.clear()
+        path = Path("photos", detail) if isinstance(detail, str) else None
+        if action == "add":
+            write_image(path, level=next(levels))
+        elif action == "remove":
+            path.unlink(missing_ok=True)
+        elif action == "rename" and Path("photos", detail[0]).exists():
+            Path("photos", detail[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path("photos", detail[0]).replace(Path("photos", detail[1]))
+        elif action == "interrupt":
+            with monkeypatch.context() as patch, suppress(Killed):
+                Fault(patch, detail, kill=True)
+                run("photos")
+        elif action == "draw":
+            cli("draw", "out")
+        elif action == "resume":
+            run("photos")
+        elif action in ("only", "grow") and path.exists():
+            run(path, *["--add"] * (action == "grow"))
+        note_finished()
+    run("photos")
+    assert finished
+    for (path, content), detections in finished.items():
+        path.write_bytes(content)
+        read.clear()
+        run("photos")
+        key = path.relative_to(Path("photos").resolve()).as_posix()
+        stored = {
+            record["image"]: record for record in map(json.loads, Path("out/detections.jsonl").read_text().splitlines())
+        }
+        assert read == [], key
+        assert [record["detections"] for record in stored if record["image"] == key] == [detections]
+        assert Path("out/images", key).exists()
