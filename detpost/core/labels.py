@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detpost.core.names_files import from_json, from_lines, from_yaml
-from detpost.core.text import read_text
+from detpost.core.names_files import from_json, from_label_map, from_lines, from_yaml
+from detpost.core.text import read_text, tidy_label
 from detpost.errors import FormatError, UsageError, suggestion
 
 MAX_CLASSES = 100_000
 MAX_NAMES_BYTES = 8 * 2**20
 MAX_JSON_BYTES = 64 * 2**20
-_READERS = {".json": from_json, ".yaml": from_yaml, ".yml": from_yaml}
+_READERS = {".json": from_json, ".yaml": from_yaml, ".yml": from_yaml, ".pbtxt": from_label_map}
 
 
 def names_from_value(value: Any) -> tuple[str, ...]:
@@ -50,12 +50,12 @@ def names_from_metadata(text: str) -> tuple[str, ...]:
 
 
 def read_names(path: Path) -> tuple[str, ...]:
-    """Read YAML or JSON by the file's suffix, and one name a line otherwise."""
+    """Read YAML, JSON or a label map by the file's suffix, and one name a line otherwise."""
     reader = _READERS.get(path.suffix.lower(), from_lines)
     # A COCO annotation file holds its names beside all its boxes.
     found = reader(read_text(path, MAX_JSON_BYTES if reader is from_json else MAX_NAMES_BYTES), path)
     try:
-        return names_from_value(found)
+        return tuple(map(tidy_label, names_from_value(found)))
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from error
 

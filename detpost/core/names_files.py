@@ -12,19 +12,24 @@ from detpost.errors import FormatError, log
 Names: TypeAlias = list[str] | dict[int, str]
 
 _KEYS = ("names", "id2label", "categories", "label2id", "class_names", "classes", "labels")
-_NUMBERED = re.compile(r"([0-9]{1,9})(\s*:\s+|:(?=\D)|\s+)(\S.*)")
+_NUMBERED = re.compile(r"([0-9]{1,9})(\s*:\s+|:(?=\D)|\s*[,;]\s*|\s+)(\S.*)")
+_HEADING = re.compile(r"(class[ _]?)?(id|index)\W+(class[ _]?)?(name|label|class)", re.I)
 _PBTXT = re.compile(
-    r"""#.*|(?P<brace>[{}])|\b(?P<key>\w++)\s*+:\s*+(?P<value>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|\w++)"""
+    r"""#.*|(?:\b\w++\s*+:?\s*+)?(?P<brace>[{}])|[\s,;]++|\b(?P<key>\w++)\s*+:\s*+"""
+    r"""(?P<value>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|\[[^][{}]*+\]|[-+.\w]++)|(?P<stray>\S++)"""
 )
+_FIELDS = ("id", "name", "display_name")
 _FORMS = f"a list of names, class ids with a name each, or one of these under {', '.join(_KEYS)}"
 
 
 def from_lines(text: str, path: Path) -> Names:
     """Read one name a line; an empty line between names is a class without a name."""
     if re.search(r"^\s*item\s*:?\s*\{", text, re.M):
-        return _from_label_map(text, path)
+        return from_label_map(text, path)
     lines = [line.strip() for line in text.split("\n")]
     filled = [(number, line) for number, line in enumerate(lines, 1) if line]
+    if len(filled) > 1 and _HEADING.fullmatch(filled[0][1]) and _NUMBERED.fullmatch(filled[1][1]):
+        del filled[0]
     if not filled:
         raise FormatError(f"{path} holds no names; write one a line")
     numbered = [(number, match) for number, line in filled if (match := _NUMBERED.fullmatch(line))]
@@ -44,7 +49,7 @@ def from_lines(text: str, path: Path) -> Names:
     return names
 
 
-def _from_label_map(text: str, path: Path) -> Names:
+def from_label_map(text: str, path: Path) -> Names:
     """Read TensorFlow's label_map.pbtxt. An item's display_name goes before its name."""
     items: list[dict[str, str]] = []
     depth = 0
@@ -52,7 +57,12 @@ def _from_label_map(text: str, path: Path) -> Names:
         if token["brace"]:
             depth += 1 if token["brace"] == "{" else -1
             items += [{}] * (depth == 1 and token["brace"] == "{")
-        elif token["key"] and depth == 1:
+        misplaced = token["key"] in _FIELDS and (depth == 0 or (depth == 1 and token["key"] in items[-1]))
+        # A field that is passed over would leave a class with its machine name, or with its neighbour's id.
+        if token["stray"] or depth < 0 or misplaced:
+            line = text.count("\n", 0, token.start()) + 1
+            raise FormatError(f'{path}, line {line}: expected item {{ id: 1 name: "cat" }}, found {token[0][:40]!r}')
+        if token["key"] and depth == 1:
             items[-1][token["key"]] = token["value"]
     entries = []
     for number, item in enumerate(items, 1):

@@ -2,6 +2,7 @@
 
 import html
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -27,6 +28,11 @@ def _escaped(match: re.Match[str]) -> str:
     if 0xDC80 <= code <= 0xDCFF:
         return f"\\x{code - 0xDC00:02x}"
     return _SHORT.get(match[0]) or (f"\\x{code:02x}" if code < 0x80 else f"\\u{code:04x}")
+
+
+def tidy_label(name: str) -> str:
+    """Drop what no reader can see in a class name: spaces around it, and how its accents are stored."""
+    return unicodedata.normalize("NFC", name.strip() or name)
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

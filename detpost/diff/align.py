@@ -1,16 +1,18 @@
 """Bring two sides onto common images, classes and pixels."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from detpost.core.detections import Floats
-from detpost.core.joining import canonical_label, join_images
+from detpost.core.joining import canonical_label, join_frames, join_images
 from detpost.core.record import Record, all_labels
 from detpost.core.text import counted
 from detpost.diff.table import Table
 from detpost.errors import UsageError
+from detpost.formats.numbering import id_offset, with_digit_names
 from detpost.runs.results import Results
 
 NOMINAL_SIDE = 1000  # stands in where neither side knows an image's size
@@ -73,6 +75,17 @@ def _paired_records(a: Results, b: Results, notes: list[str]) -> tuple[list[tupl
         (record, theirs.pop((names[key], frame), None) if key in names else None)
         for (key, frame), record in ours.items()
     ]
+    if theirs and (single := [record.title for record, other in joined if record and other is None]):
+        free = {record.title: key for key, record in theirs.items()}
+        frames, doubts = join_frames(single, free, a.info.settings.every)
+        if not frames:
+            reverse, doubts = join_frames(free, single, b.info.settings.every)
+            frames = {title: key for key, title in reverse.items()}
+        notes += doubts[:5]
+        joined = [
+            (record, theirs.pop(free[frames[record.title]]) if record and record.title in frames else other)
+            for record, other in joined
+        ]
     # A format that leaves out empty images may rightly list none at all.
     blank = any(not side.records and not side.lists_empty for side in (a, b)) and (a.records or b.records)
     if all(other is None for _, other in joined) and not blank:
@@ -105,10 +118,8 @@ def _common_classes(
     a: Results, b: Results, sides: Sequence[Sequence[Record]], notes: list[str]
 ) -> tuple[list[str], list[tuple[dict[int, int], dict[int, int]]]]:
     """Return the common classes' names, and for each side its ids' common classes and its real ids."""
-    ids = [
-        sorted({*side.names, *np.unique(np.concatenate([[0], *_all_ids(records)])).astype(int).tolist()} - {-1})
-        for side, records in zip((a, b), sides, strict=True)
-    ]
+    ids = [sorted({*side.names, *side.used_ids} or {0}) for side in (a, b)]
+    a, b = with_digit_names(a, b.names), with_digit_names(b, a.names)
     shared = {*map(canonical_label, a.names.values())} & {*map(canonical_label, b.names.values())}
     by_name = bool(a.names and b.names)
     if by_name and not shared and a.header and b.header:
@@ -117,12 +128,15 @@ def _common_classes(
     for side, other, records in ((a, b, sides[1]), (b, a, sides[0])):
         if not side.has_ids and side.names and not other.names and any(len(record.detections) for record in records):
             raise UsageError(f"{side.path} has only class names and {other.path} only ids; pass --names FILE")
+    spellings = _common_spellings(a, b)
     keys = [
         {
-            class_id: (0, canonical_label(side.names.get(class_id, str(class_id)))) if by_name else (class_id, "")
+            class_id: (0, spellings.get(label := side.names.get(class_id, str(class_id)), label))
+            if by_name
+            else (class_id - offset, "")
             for class_id in own
         }
-        for side, own in zip((a, b), ids, strict=True)
+        for side, own, offset in zip((a, b), ids, (id_offset(a, b), id_offset(b, a)), strict=True)
     ]
     common = {key: index for index, key in enumerate(sorted({*keys[0].values(), *keys[1].values()}))}
     names = {common[key]: str(class_id) for own in keys for class_id, key in own.items()}
@@ -140,10 +154,21 @@ def _common_classes(
     return [names[index] for index in range(len(common))], numbering
 
 
-def _all_ids(records: Sequence[Record]) -> list[np.ndarray]:
-    return [
-        found.top_classes.ravel() for record in records for found in (record.detections, record.below) if len(found)
-    ]
+def _common_spellings(a: Results, b: Results) -> dict[str, str]:
+    """Give each name its canonical form, except where the spelling tells classes apart, as with letters."""
+    ours, theirs = ({name: class_id for class_id, name in side.names.items()} for side in (a, b))
+    alike = defaultdict(set)
+    for name in (*ours, *theirs):
+        alike[canonical_label(name)].add(name)
+    has_ids = a.has_ids and b.has_ids
+    one_list = has_ids and {ours[name] == theirs[name] for name in ours.keys() & theirs.keys()} == {True}
+    spellings: dict[str, str] = {}
+    for canonical, names in alike.items():
+        ids = [[side[name] for name in names if name in side] for side in (ours, theirs)]
+        same_id = has_ids and ids[0] == ids[1]
+        apart = len(names) > 1 and (max(map(len, ids)) > 1 or (not same_id and (one_list or len(canonical) == 1)))
+        spellings |= {name: name if apart else canonical for name in names}
+    return spellings
 
 
 def _table(

@@ -12,6 +12,7 @@ from detpost.core.joining import canonical_label, join_frames, join_images, join
 from detpost.core.record import Labels, Record, all_labels
 from detpost.core.text import counted
 from detpost.errors import UsageError
+from detpost.formats.numbering import id_offset, with_digit_names
 from detpost.formats.truth import Annotated, Truth
 from detpost.runs.results import Results
 
@@ -55,6 +56,7 @@ class Joined:
 def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Joined:
     unjoined: dict[str, list[str]] = {}
     warnings = list(truth.notes)
+    results, truth = with_digit_names(results, truth.names), with_digit_names(truth, results.names)
     pairs = _paired_images(results, truth, unjoined, warnings)
     records, annotated = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     sizes = np.array(
@@ -94,7 +96,8 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
         crowd,
         difficult & ignore_difficult,
     )
-    names = [truth.names.get(class_id) or results.names.get(class_id) or str(class_id) for class_id in known.tolist()]
+    borrowed = {place: results.names.get(class_id) for class_id, place in class_of_id.items()}
+    names = [truth.names.get(one) or borrowed.get(place) or str(one) for place, one in enumerate(known.tolist())]
     warnings += [f"{_some(keys, *_WORDS[what][0])} {_WORDS[what][1]}" for what, keys in unjoined.items() if keys]
     listed = set(results.records)
     return Joined(
@@ -206,7 +209,8 @@ def _joined_classes(
             present = (truth.names.get(class_id, str(class_id)) for class_id in np.unique(true_ids).tolist())
             unjoined["classes_not_in_model"] = [name for name in present if canonical_label(name) not in taught]
     elif results.has_ids and truth.has_ids:
-        joined = {class_id: class_id for class_id in known.tolist()}
+        shift = id_offset(results, truth) - id_offset(truth, results)
+        joined = {class_id + shift: class_id for class_id in known.tolist()}
         if not (results.format.startswith("COCO") and truth.format.startswith("COCO")):
             path = truth.path if results.names else results.path
             warnings.append(f"classes are joined by id, since {path} has no names; see --names")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
 
 import msgspec
@@ -16,13 +16,14 @@ from detpost.core.detections import BOX_DECIMALS
 from detpost.core.documents import Count, Finite, parse_json
 from detpost.core.record import Record
 from detpost.core.text import read_text
-from detpost.errors import FormatError
+from detpost.errors import FormatError, log
 from detpost.formats.truth import Annotated, Notes, Truth, bounds
-from detpost.runs.results import Results, blank_record, fill_records, number_labels, step_of
+from detpost.runs.results import Results, blank_record, fill_records, number_labels, real_names, step_of
 
 MAX_BYTES = 2 * 2**30
 Id: TypeAlias = int | str
 _WHAT = "a COCO annotation file"
+_OFFSET = "category_id_offset"
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -64,6 +65,7 @@ class Ids:
     classes: Mapping[int, Id]
     categories: Mapping[Id, str]
     with_file_names: bool = False
+    first_id: int = 0  # what is added to the model's class ids
 
 
 def read_index(path: Path) -> Index:
@@ -80,7 +82,8 @@ def results_text(records: Iterable[Record], ids: Ids) -> Iterator[str]:
 
 def dataset_text(records: Iterable[Record], sizes: Mapping[str, tuple[int, int]], ids: Ids) -> Iterator[str]:
     """Yield a data set's JSON; `sizes` holds each image's size by title."""
-    yield '{"info": {"description": "model-labelled, exported by detpost"},\n"licenses": [],\n"categories": '
+    info = {"description": "model-labelled, exported by detpost"} | ({_OFFSET: ids.first_id} if ids.first_id else {})
+    yield f'{{"info": {json.dumps(info)},\n"licenses": [],\n"categories": '
     yield from _array({"id": id_, "name": name, "supercategory": ""} for id_, name in ids.categories.items())
     yield ',\n"images": '
     yield from _array(
@@ -129,6 +132,7 @@ class _DataSet(msgspec.Struct):
     annotations: list[_Entry]
     images: list[Image] = []
     categories: list[Category] = []
+    info: Any = None
 
 
 def read_coco(path: Path, index: Index | None = None) -> Results:
@@ -177,7 +181,11 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
     box_step = 2 * step_of(boxes, (1, 0.1), 0.01)
     boxes[:, 2:] += boxes[:, :2]
     sizes = np.array([(blank.width or np.inf, blank.height or np.inf) for blank in blanks]).reshape(-1, 2)
-    class_ids, names, has_ids = classes_of([entry.category_id for entry in entries], categories)
+    first_id = _stated_offset(own.info)
+    class_ids, names, has_ids = classes_of([entry.category_id for entry in entries], categories, first_id)
+    if not categories and has_ids and class_ids.all() and _is_from_ultralytics(list(places)):
+        log.info("%s is laid out as Ultralytics' predictions.json, whose category ids count from 1", path)
+        first_id = 1
     return Results(
         path,
         "COCO data set" if own is document else "COCO results",
@@ -190,17 +198,28 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
         clipped=bool((boxes >= -box_step).all() and (boxes[:, 2:] <= sizes[owners] + box_step).all()),
         lists_empty=bool(own.images),
         flat_labels=True,
+        bare_ids=not categories,
+        first_id=first_id,
     )
 
 
-def classes_of(used: Sequence[Id], categories: Sequence[Category]) -> tuple[Any, dict[int, str], bool]:
+def _stated_offset(info: Any) -> int:
+    return int(isinstance(info, dict) and info.get(_OFFSET) == 1)
+
+
+def _is_from_ultralytics(images: Sequence[tuple[Id, str | None]]) -> bool:
+    """Each id is the stem of its file_name. If all are numbers the set may be COCO, which keeps its own categories."""
+    stems = [(image_id, PurePosixPath(name or "").stem) for image_id, name in images]
+    named = [image_id == stem for image_id, stem in stems if not stem.isdigit()]
+    return bool(named) and all(named)
+
+
+def classes_of(used: Sequence[Id], categories: Sequence[Category], first_id: int) -> tuple[Any, dict[int, str], bool]:
     labels = {given_id: str(plain_id(given_id)) for given_id in {*used, *(category.id for category in categories)}}
     ids, made_up = number_labels(list(labels.values()))
     of_label = {given_id: ids[label] for given_id, label in labels.items()}
-    # A class without a name is exported with its id for one.
     names = {of_label[category.id]: category.name for category in categories}
-    if not made_up and all(name == str(class_id) for class_id, name in names.items()):
-        names = {}
+    names = names if made_up else real_names(names, first_id)
     return np.array([of_label[given_id] for given_id in used], int), made_up | names, not made_up
 
 
@@ -216,12 +235,14 @@ class _Object(msgspec.Struct, gc=False):
     bbox: tuple[Finite, ...] | None = None
     area: float | None = None
     iscrowd: bool | int | None = None
+    attributes: Any = None
 
 
 class _TruthFile(msgspec.Struct):
     annotations: list[_Object]
     images: list[Image] | None = None
     categories: list[Category] | None = None
+    info: Any = None
 
 
 class _Outline(msgspec.Struct):
@@ -259,6 +280,8 @@ def read_coco_truth(path: Path) -> Truth:
         else:
             if annotation.id is not None and str(annotation.id) in seen:
                 notes.add("annotation", "with an id used before, kept as a separate object", _at(path, index))
+            if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation") not in (None, 0, 180):
+                notes.add("annotation", "that CVAT shows rotated, read as it was before the rotation", _at(path, index))
             seen.add(str(annotation.id))
             objects.append(annotation)
             owners.append(owner)
@@ -272,8 +295,9 @@ def read_coco_truth(path: Path) -> Truth:
         notes.add("annotation", "without an area, sized by the box", f"{path}, image {objects[index].image_id}")
     boxes[:, 2:] += boxes[:, :2]
     crowd = np.array([bool(annotation.iscrowd) for annotation in objects], bool)
+    first_id = _stated_offset(document.info)
     class_ids, names, has_ids = classes_of(
-        [annotation.category_id for annotation in objects], document.categories or []
+        [annotation.category_id for annotation in objects], document.categories or [], first_id
     )
     used, repeats = set(class_ids.tolist()), Counter(names.values())
     # Roboflow adds an unused parent category, often named as its only child.
@@ -293,7 +317,15 @@ def read_coco_truth(path: Path) -> Truth:
         columns = boxes[rows], class_ids[rows], crowd[rows], np.zeros(len(rows), bool), areas[rows]
         annotated.append(Annotated(key, *image.size, *columns, str(image_id)))
     return Truth(
-        path, "COCO JSON", annotated, names, has_ids, lists_empty=bool(document.images), notes=notes.to_lines()
+        path,
+        "COCO JSON",
+        annotated,
+        names,
+        has_ids,
+        lists_empty=bool(document.images),
+        notes=notes.to_lines(),
+        bare_ids=not document.categories,
+        first_id=first_id,
     )
 
 
@@ -308,7 +340,9 @@ def _box_outlines(path: Path, objects: list[_Object], outlines: list[_Outline], 
         annotation.bbox = annotation.bbox or None
         if isinstance(parts := outline.segmentation, list) and any(parts):
             try:
-                polygons = msgspec.convert(parts if isinstance(parts[0], list) else [parts], list[list[Finite]])
+                polygons = msgspec.convert(
+                    parts if isinstance(parts[0], list) else [parts], list[list[Finite]], strict=False
+                )
                 points = np.concatenate([np.reshape(polygon, (-1, 2)) for polygon in polygons])
             except (ValueError, msgspec.ValidationError) as error:
                 raise FormatError(f"{_at(path, index)}: it has no box, and its polygon is not x, y pairs") from error

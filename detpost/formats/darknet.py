@@ -11,16 +11,19 @@ import numpy as np
 from detpost.core.boxes import corners_from_cxcywh
 from detpost.core.documents import Count, Finite, reason_of
 from detpost.core.record import Record
-from detpost.core.text import counted, escape, read_text
+from detpost.core.text import counted, escape, read_text, tidy_label
 from detpost.errors import FormatError, log
 from detpost.runs.results import MAX_TEXT_BYTES, Results, blank_record, fill_records, number_labels
 
 _PROMPT = "Enter Image Path: "
-_HEADING = re.compile(r"(.+): Predicted in \S+ (?:milli-)?seconds\.?")
-_NUMBER = r":\s*(-?[0-9]{1,15}(?:\.[0-9]+)?)"
+_HEADING = re.compile(r"(.+): Predicted in \S+ ?(?:milli-?|micro|nano)?(?:seconds?|minutes?|ms)\.?")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_NUMBER = r"[:=]\s*(-?[0-9]{1,15}(?:\.[0-9]+)?)"
 _PLACE = re.compile(rf"\(left(?:_x)?{_NUMBER}\s+top(?:_y)?{_NUMBER}\s+w(?:idth)?{_NUMBER}\s+h(?:eight)?{_NUMBER}\)$")
-_LABEL = re.compile(r"(.+): ([0-9]{1,9})%")
-_BROKEN = re.compile(r"%\s*\(l|%\t|\(left(?:_x)?:|: -?(?:nan|inf)%")
+# Hank.ai's darknet prints "dog\tc=98.7%\tx=1\ty=2\tw=3\th=4", and further labels as "cat: 30.2%\tx=1 y=2 w=3 h=4".
+_BARE_PLACE = re.compile(rf"\sx{_NUMBER}\s+y{_NUMBER}\s+w{_NUMBER}\s+h{_NUMBER}$")
+_LABEL = re.compile(r"(.+)(?:: |\sc=)([0-9]{1,9}(?:\.([0-9]{1,15}))?)%")
+_BROKEN = re.compile(r"%\s*\(l|%\t|%\s+x=|\(left(?:_x)?:|(?:: |c=)-?(?:nan|inf)%")
 _UNLOADED = re.compile(r'Cannot load image "?(.+?)"?')
 # Only darknet's own layout is unescaped; a file that a JSON library has written again is valid as it is.
 _FILENAME = re.compile(r'^( "filename":)"(.*)"(?=, *$)', re.M)
@@ -64,16 +67,16 @@ def read_darknet_text(path: Path) -> Results | None:
     blanks: list[Record] = []
     labels: list[str] = []
     rows: list[list[float]] = []  # image, percent, left, top, width, height
-    unloaded = set()
+    unloaded, decimals = set(), 0
     for number, line in enumerate(read_text(path, MAX_TEXT_BYTES, "surrogateescape").split("\n"), 1):
-        line = line.rpartition(_PROMPT)[2].strip()
+        line = _COLOUR.sub("", line).rpartition(_PROMPT)[2].strip()
         if heading := _HEADING.fullmatch(line):
             error = "darknet could not load it" if heading[1] in unloaded else None
             blanks.append(blank_record(heading[1].replace("\\", "/"), error=error))
             continue
         if failure := _UNLOADED.fullmatch(line):
             unloaded.add(failure[1])
-        place = _PLACE.search(line)
+        place = _PLACE.search(line) or _BARE_PLACE.search(line)
         parts = re.split(r"(?<=%) ?, ", line[: place.start()].rstrip() if place else line)
         found = [match for part in parts if (match := _LABEL.fullmatch(part))]
         where = f"{path}, line {number}"
@@ -87,8 +90,9 @@ def read_darknet_text(path: Path) -> Results | None:
             raise FormatError(f"{where}: this detection has no coordinates; rerun darknet with -ext_output")
         else:
             box = [*map(float, place.groups())] if place else rows[-1][2:]
-            labels += [match[1] for match in found]
-            rows += [[len(blanks) - 1, int(match[2]), *box] for match in found]
+            labels += [match[1].rstrip() for match in found]
+            rows += [[len(blanks) - 1, float(match[2]), *box] for match in found]
+            decimals = max(decimals, *(len(match[3] or "") for match in found))
     if not blanks:
         return None
     table = np.array(rows, float).reshape(-1, 6)
@@ -103,7 +107,7 @@ def read_darknet_text(path: Path) -> Results | None:
         names,
         has_ids=not names,
         box_step=2,  # a right edge is the sum of two rounded numbers
-        score_step=0.01,
+        score_step=max(0.01 / 10**decimals, 1e-6),
         clipped=False,
         flat_labels=True,
     )
@@ -116,7 +120,7 @@ def read_darknet_json(path: Path) -> Results:
         kept = counted(len(entries), "whole entry", "whole entries")
         log.warning("%s is cut short; read its %s", path, kept)
     objects = [found for entry in entries for found in entry.objects]
-    names = {found.class_id: found.name for found in objects}
+    names = {found.class_id: tidy_label(found.name) for found in objects}
     records = fill_records(
         [blank_record(entry.filename.replace("\\", "/")) for entry in entries],
         np.arange(len(entries)).repeat([len(entry.objects) for entry in entries]),

@@ -36,7 +36,7 @@ def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
     for file in files:
         found: _File = parse_json(file, read_text(file, MAX_BYTES), _File, "a LabelMe file")
         key = key_for(Path(file.name) if file == path else file.relative_to(path), found.image_path or "", notes)
-        shapes: dict[object, Shape] = {}
+        shapes = []
         for index, shape in enumerate(found.shapes, 1):
             place, kind, label = (
                 f"{file}, shape {index}",
@@ -46,14 +46,9 @@ def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
             if not label:
                 raise FormatError(f"{place}: this object has no class name")
             if box := _box(shape, kind, place, notes):
-                # Polygons of one label and group are the visible parts of one object.
-                group = (label, shape.group_id) if kind == "polygon" and shape.group_id is not None else index
-                if group in shapes:
-                    both = (*box, *shapes[group].box)
-                    box = bounds(both[::2], both[1::2])
-                    notes.add("polygon", "merged with another of the same label and group", place)
-                shapes[group] = Shape(label, box, bool(shape.difficult))
-        images.append(ImageShapes(key, int(found.image_width or 0), int(found.image_height or 0), [*shapes.values()]))
+                group = str(shape.group_id) if kind == "polygon" and shape.group_id is not None else None
+                shapes.append(Shape(label, box, bool(shape.difficult), group))
+        images.append(ImageShapes(key, int(found.image_width or 0), int(found.image_height or 0), shapes))
     return named_truth(path, "LabelMe", images, notes)
 
 

@@ -19,6 +19,7 @@ from detpost.core.text import counted
 from detpost.core.walk import files_under
 from detpost.errors import FormatError, ImageError, UsageError, log
 from detpost.formats.coco import read_index
+from detpost.formats.numbering import with_digit_names
 from detpost.formats.recognise import read_results, read_truth
 from detpost.formats.truth import Annotated, Notes, Truth
 from detpost.media.images import image_size
@@ -69,14 +70,20 @@ def _sizes_in(source: Path) -> tuple[list[str], Callable[[str], tuple[int, int]]
 
 
 def _named(truth: Truth, names: dict[int, str]) -> Truth:
+    truth = with_digit_names(truth, names)
     if not truth.names:
-        return replace(truth, names=names)
+        return replace(truth, names=_from_first_id(names, truth.first_id))
     ids = join_labels(truth.names, names)
     if truth.has_ids or len(set(ids.values())) < len(truth.names):
         return truth
     table = np.array([ids[made_up] for made_up in range(len(ids))])
     images = [replace(image, class_ids=table[image.class_ids]) for image in truth.images]
     return replace(truth, images=images, names={ids[old]: name for old, name in truth.names.items()}, has_ids=True)
+
+
+def _from_first_id(names: dict[int, str], first_id: int) -> dict[int, str]:
+    """Number a model's names as a file does. Names that start at 1 are a data set's, and numbered so already."""
+    return {class_id + first_id: name for class_id, name in names.items()} if 0 in names else names
 
 
 def _image_folder(truth: Truth) -> Path | None:
@@ -149,9 +156,11 @@ def _with_sizes(results: Results, source: Path) -> Results:
 
 
 def _with_names(results: Results, given: Mapping[int, str]) -> Results:
+    names = {class_id: name for class_id, name in given.items() if name}
+    results = with_digit_names(results, names)
     if results.names and results.has_ids:
         return results
-    names = {class_id: name for class_id, name in given.items() if name}
+    names = _from_first_id(names, results.first_id)
     ids = join_labels(results.names, names)
     if missing := [name for class_id, name in results.names.items() if class_id not in ids]:
         raise UsageError(f"--names does not have {missing[0]!r} exactly once, a class of {results.path}")
@@ -164,8 +173,6 @@ def _with_names(results: Results, given: Mapping[int, str]) -> Results:
         replace(record, detections=named(record.detections), below=named(record.below)) for record in results.records
     ]
     highest = max((record.detections.top_classes.max(initial=-1) for record in records), default=-1)
-    if highest >= len(given):
-        log.warning(
-            "%s has class id %d, but --names ends at %d; is it the right list?", results.path, highest, len(given) - 1
-        )
+    if highest > (last := max(len(given) - 1, *names, 0)):
+        log.warning("%s has class id %d, but --names ends at %d; is it the right list?", results.path, highest, last)
     return replace(results, records=records, names=names, has_ids=True)

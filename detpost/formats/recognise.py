@@ -4,32 +4,44 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from detpost.core.text import decode_text, opened
+from detpost.core.text import decode_text, opened, read_text
 from detpost.core.walk import files_under
 from detpost.errors import FormatError
-from detpost.formats.coco import read_coco, read_coco_truth, read_index
+from detpost.formats.coco import MAX_BYTES, read_coco, read_coco_truth, read_index
+from detpost.formats.csv import read_csv, separator_of
 from detpost.formats.cvat import read_cvat
 from detpost.formats.darknet import read_darknet_json, read_darknet_text
+from detpost.formats.label_studio import read_label_studio
 from detpost.formats.labelme import read_labelme
 from detpost.formats.truth import Notes, Truth
-from detpost.formats.voc import read_voc
+from detpost.formats.voc import read_voc, read_voc_results
 from detpost.formats.yolo import read_yolo, read_yolo_truth
-from detpost.formats.yolo_dataset import YAML_SUFFIXES, lists_images, settings_in
+from detpost.formats.yolo_dataset import YAML_SUFFIXES, label_files, lists_images, settings_in
 from detpost.runs.report import read_report
 from detpost.runs.results import Results, from_run
 from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
-_KNOWN = "a run folder, detections.jsonl, report.txt, COCO results, a folder of YOLO files, or darknet's text or JSON"
+_KNOWN = "a run, report.txt, COCO results, YOLO or VOC files, darknet's text or JSON, or the CSV of detpost export"
 _COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
+_STUDIO = "Label Studio JSON"
+_ONE_FILE = {_COCO: read_coco_truth, _CVAT: read_cvat, _STUDIO: read_label_studio}
 
 
 def read_results(path: Path, annotations: Path | None = None) -> Results:
     """Read detections of any format. `annotations` is a COCO file that tells what COCO results lack."""
     if path.is_dir():
-        is_run = (path / RECORDS).exists() or (path / HEADER).exists()
-        return from_run(path, read_run(path)) if is_run else read_yolo(path)
+        if (path / RECORDS).exists() or (path / HEADER).exists():
+            return from_run(path, read_run(path))
+        files = [file for file in files_under(path, (".xml",), hidden_files=True) if _kind(head_of(file)) == _VOC]
+        if files and all("ImageSets" in file.parts for file in label_files(path)):
+            return read_voc_results(path, files)
+        return read_yolo(path)
     head = head_of(path)
+    if _kind(head) == _VOC:
+        return read_voc_results(path, [path])
+    if separator := separator_of(head):
+        return read_csv(path, separator)
     if head.startswith("{"):
         is_record = re.search(r'"image"\s*:\s*"|"(detections|below)"\s*:\s*\[', head)
         is_data_set = re.search(r'"(annotations|images|categories)"\s*:\s*\[', head)
@@ -68,11 +80,15 @@ def read_truth(path: Path) -> Truth:
     if path.suffix.lower() in (*YAML_SUFFIXES, ".data") or lists_images(path):
         return read_yolo_truth(path)
     if head.startswith("["):
+        if re.search(r'"(annotation_id|rectanglelabels)"\s*:', head):
+            raise FormatError(f"{path} looks like Label Studio's JSON-MIN; export as JSON, COCO or YOLO")
         raise FormatError(f'{path} is a JSON list, as detections are; COCO truth has "images" and "annotations"')
     if re.match(r"\d+(\s+[-.\de]+){4}", head):
         raise FormatError(f"{path} looks like one picture's YOLO labels; name the folder that holds them")
     found = "in no known format" if head else "empty"
-    raise FormatError(f"{path} is {found}; expected {_COCO}, YOLO's data.yaml, {_VOC}, {_CVAT} or {_LABELME}")
+    raise FormatError(
+        f"{path} is {found}; expected {_COCO}, YOLO's data.yaml, {_VOC}, {_CVAT}, {_STUDIO} or {_LABELME}"
+    )
 
 
 def _kind(head: str) -> str | None:
@@ -84,6 +100,10 @@ def _kind(head: str) -> str | None:
             return _COCO
         if re.search(r'"shapes"\s*:\s*\[|"image(Data|Path)"\s*:', head):
             return _LABELME
+    elif (
+        head.startswith("[") and re.search(r'"annotations"\s*:\s*\[', head) and re.search(r'"(result|data)"\s*:', head)
+    ):
+        return _STUDIO
     return None
 
 
@@ -93,21 +113,26 @@ def _from_folder(path: Path) -> Truth:
     kinds: dict[str, list[Path]] = {}
     notes = Notes()
     for file in files_under(path, (".xml", ".json")):
-        if kind := _kind(head_of(file)):
+        if (kind := _kind(head := head_of(file))) and not (kind == _COCO and _is_names_only(file, head)):
             kinds.setdefault(kind, []).append(file)
         else:
             notes.add("file", "in no known format, left out", file)
     if not kinds:
         return read_yolo_truth(path)
     (kind, files), *others = kinds.items()
-    if others or (kind in (_COCO, _CVAT) and len(files) > 1):
+    if others or (kind in _ONE_FILE and len(files) > 1):
         shown = [f"{example} ({form})" for form, some in kinds.items() for example in some[: 1 if others else 5]]
         raise FormatError(f"{path} holds several sets of labels, such as {', '.join(shown)}; name the one to use")
     truth = _read_truth_files(kind, path, files)
     return replace(truth, notes=(*truth.notes, *notes.to_lines()))
 
 
+def _is_names_only(file: Path, head: str) -> bool:
+    """Tell a list of "categories", such as the notes.json beside Label Studio's YOLO files, from a data set."""
+    return '"images"' not in head and '"annotations"' not in head and '"annotations"' not in read_text(file, MAX_BYTES)
+
+
 def _read_truth_files(kind: str, path: Path, files: list[Path]) -> Truth:
-    if kind in (_COCO, _CVAT):
-        return (read_coco_truth if kind == _COCO else read_cvat)(files[0])
+    if kind in _ONE_FILE:
+        return _ONE_FILE[kind](files[0])
     return (read_voc if kind == _VOC else read_labelme)(path, files)

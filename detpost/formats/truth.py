@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +12,7 @@ from detpost.core.detections import Floats, Ints, Mask
 from detpost.core.documents import MAX_NUMBER
 from detpost.core.text import counted
 from detpost.errors import FormatError
-from detpost.runs.results import number_labels
+from detpost.runs.results import blank_record, number_labels
 
 Box: TypeAlias = tuple[float, float, float, float]
 
@@ -42,12 +43,20 @@ class Truth:
     lists_empty: bool = True  # False where an image without objects may simply have no file
     image_root: Path | None = None  # where the images lie, if that is known
     notes: tuple[str, ...] = ()  # what was mended or left out while reading
+    bare_ids: bool = False  # as in `Results`
+    first_id: int = 0
+
+    @cached_property
+    def used_ids(self) -> set[int]:
+        return set(np.concatenate([np.empty(0, int), *(image.class_ids for image in self.images)]).tolist())
 
 
 class Shape(NamedTuple):
     label: str
     box: Box
     difficult: bool = False
+    group: str | None = None  # shapes of one label and group are the visible parts of one object
+    is_outline: bool = False
 
 
 class ImageShapes(NamedTuple):
@@ -87,7 +96,9 @@ def parse_number(text: str | None, name: str, place: str) -> float:
 def key_for(relative: Path, stated: str, notes: Notes) -> str:
     """Key an image by its annotation file's name, as trainers do: the name inside goes stale."""
     name = stated.replace("\\", "/").rpartition("/")[2]
-    if relative.stem not in (name, name.rpartition(".")[0]):
+    record = blank_record(name)  # the file of clip.mp4#12 is clip_000012
+    is_frame = record.frame is not None and relative.stem.endswith(f"_{record.frame:06d}")
+    if not is_frame and relative.stem not in (name, name.rpartition(".")[0]):
         notes.add("file", "naming another picture or none, joined by the file's own name", relative)
         name = relative.stem
     return "/".join([*(part for part in relative.parts[:-1] if part.lower() != "annotations"), name])
@@ -96,9 +107,10 @@ def key_for(relative: Path, stated: str, notes: Notes) -> str:
 def named_truth(path: Path, form: str, drawn: list[ImageShapes], notes: Notes, declared: Iterable[str] = ()) -> Truth:
     ids, names = number_labels([*declared, *(shape.label for image in drawn for shape in image.shapes)])
     images: dict[str, Annotated] = {}
-    for key, width, height, shapes in sorted(drawn, key=lambda image: image.key):
+    for key, width, height, parts in sorted(drawn, key=lambda image: image.key):
         if key in images:
             raise FormatError(f"{path} describes {key} twice; keep one of the two")
+        shapes = _merged(parts, f"{path}, {key}", notes)
         images[key] = Annotated(
             key,
             *((width, height) if min(width, height) > 0 else (0, 0)),
@@ -109,3 +121,14 @@ def named_truth(path: Path, form: str, drawn: list[ImageShapes], notes: Notes, d
             np.full(len(shapes), np.nan),
         )
     return Truth(path, form, list(images.values()), names, has_ids=not names, notes=notes.to_lines())
+
+
+def _merged(shapes: list[Shape], place: str, notes: Notes) -> list[Shape]:
+    objects: dict[object, Shape] = {}
+    for index, shape in enumerate(shapes):
+        key = index if shape.group is None else (shape.label, shape.group)
+        if (first := objects.setdefault(key, shape)) is not shape:
+            both = (*first.box, *shape.box)
+            objects[key] = first._replace(box=bounds(both[::2], both[1::2]))
+            notes.add("shape", "merged with another of the same label and group", place)
+    return list(objects.values())

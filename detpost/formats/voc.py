@@ -1,15 +1,18 @@
 """Pascal VOC's XML, written and read: one file an image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+import numpy as np
 
 from detpost.core.detections import printed_boxes
 from detpost.core.record import Record
 from detpost.core.text import escape
-from detpost.errors import FormatError
+from detpost.errors import FormatError, log
 from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, key_for, named_truth, parse_number
 from detpost.formats.xml import FLAGS, checked_label, parse_side, parse_xml, place_of
+from detpost.runs.results import Results, blank_record, fill_records, number_labels, step_of
 
 ANNOTATIONS = "Annotations"
 _NOT_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
@@ -47,7 +50,44 @@ def _add(parent: Element, **children: object) -> None:
 
 
 def read_voc(path: Path, files: Sequence[Path]) -> Truth:
-    notes, images = Notes(), []
+    notes = Notes()
+    return named_truth(path, "Pascal VOC", [image for image, _ in _images(path, files, notes)], notes)
+
+
+def read_voc_results(path: Path, files: Sequence[Path]) -> Results:
+    notes, blanks, owners = Notes(), list[Record](), list[int]()
+    shapes: list[Shape] = []
+    scores: list[float] = []
+    for image, objects in _images(path, files, notes):
+        owners += [len(blanks)] * len(objects)
+        blanks.append(blank_record(image.key, *((image.width, image.height) if min(image[1:3]) > 0 else (0, 0))))
+        shapes += image.shapes
+        for element, place in objects:
+            score = element.findtext("score", element.findtext("confidence"))
+            scores.append(np.nan if score is None else parse_number(score, "<score>", place))
+            if np.isnan(scores[-1]) != np.isnan(scores[0]):
+                raise FormatError(f"{place}: either all objects have a <score> or none")
+    for line in notes.to_lines():
+        log.warning("%s", line)
+    ids, names = number_labels([shape.label for shape in shapes])
+    boxes = np.array([shape.box for shape in shapes], float).reshape(-1, 4)
+    class_ids, known = np.array([ids[shape.label] for shape in shapes], int), np.nan_to_num(scores, nan=1)
+    return Results(
+        path,
+        "Pascal VOC",
+        fill_records(blanks, np.array(owners, int), boxes, known, class_ids, names),
+        names,
+        has_ids=not names,
+        has_scores=not np.isnan(scores).any(),
+        # A box thinner than a pixel is widened to one.
+        box_step=2 if (boxes[:, 2:] - boxes[:, :2] == 1).any() else 1 if (boxes % 1 == 0).all() else 0.01,
+        score_step=step_of(known, (0.01, 0.001), 0.0001),
+        flat_labels=True,
+    )
+
+
+def _images(path: Path, files: Sequence[Path], notes: Notes) -> Iterator[tuple[ImageShapes, list[tuple[Element, str]]]]:
+    """Yield each file's image, and its objects' elements with their places."""
     for file in files:
         root = parse_xml(file, MAX_VOC_BYTES, "annotation")
         relative = Path(file.name) if file == path else file.relative_to(path)
@@ -55,13 +95,8 @@ def read_voc(path: Path, files: Sequence[Path]) -> Truth:
         width, height = (
             parse_side(root.findtext(f"size/{side}"), f"<{side}>", str(file)) for side in ("width", "height")
         )
-        objects = [*root.findall("object"), *root.findall("objects/object")]
-        images.append(
-            ImageShapes(
-                key, width, height, [_voc_shape(element, place_of(file, element), notes) for element in objects]
-            )
-        )
-    return named_truth(path, "Pascal VOC", images, notes)
+        objects = [(one, place_of(file, one)) for one in (*root.findall("object"), *root.findall("objects/object"))]
+        yield ImageShapes(key, width, height, [_voc_shape(*one, notes) for one in objects]), objects
 
 
 def _voc_shape(element: Element, place: str, notes: Notes) -> Shape:
@@ -73,4 +108,6 @@ def _voc_shape(element: Element, place: str, notes: Notes) -> Shape:
         notes.add("object", "with swapped corners, put in order", place)
     if (flag := element.findtext("difficult", "").strip().lower()) not in FLAGS:
         raise FormatError(f"{place}: <difficult> must be 0 or 1, found {flag[:40]!r}")
+    if parse_number(element.findtext("attributes/attribute[name='rotation']/value") or "0", "rotation", place) % 180:
+        notes.add("object", "that CVAT shows rotated, read as it was before the rotation", place)
     return Shape(checked_label(element.findtext("name"), place), bounds((x1, x2), (y1, y2)), FLAGS[flag])

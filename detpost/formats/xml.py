@@ -1,17 +1,21 @@
 """Parsing XML safely, with line numbers for errors."""
 
+import codecs
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, TreeBuilder
 
+import webencodings
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
-from detpost.core.text import read_text
+from detpost.core.text import opened, read_stream
 from detpost.errors import FormatError
 from detpost.formats.truth import parse_number
 
 MAX_DEPTH = 32
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.:-]+)""")
 _LINE = " line"  # no attribute of a file can have this name
 FLAGS = {
     "": False,
@@ -50,8 +54,7 @@ def parse_xml(path: Path, most_bytes: int, tag: str) -> Element:
     parser: Any = DefusedXMLParser(target=builder)
     builder.expat = parser.parser
     try:
-        # <path> and <folder> are often in a local code page, and are not needed.
-        parser.feed(read_text(path, most_bytes, "replace"))
+        parser.feed(_text(path, most_bytes))
         root: Element = parser.close()
     except ParseError as error:
         reason = str(error).partition(":")[0]
@@ -64,6 +67,19 @@ def parse_xml(path: Path, most_bytes: int, tag: str) -> Element:
     return root
 
 
+def _text(path: Path, most_bytes: int) -> str:
+    """Decode as the file declares, which expat cannot do for GBK or Shift JIS."""
+    with opened(path) as file:
+        declared = _DECLARED.match(file.read(256))
+        file.seek(0)
+        source: Any = file
+        # What declares UTF-16 in single bytes, as .NET does, is not UTF-16.
+        if declared and (encoding := webencodings.lookup(declared[1].decode())) and "utf" not in encoding.name:
+            source = codecs.EncodedFile(file, "utf-8", encoding.codec_info.name, "replace")
+        # <path> and <folder> are often in a local code page, and are not needed.
+        return read_stream(source, path, most_bytes, "replace", path.stat().st_size).lstrip()
+
+
 def place_of(path: Path, element: Element) -> str:
     return f"{path}, line {element.get(_LINE)}"
 
@@ -72,7 +88,9 @@ def checked_label(text: str | None, place: str) -> str:
     if not (label := (text or "").strip()):
         raise FormatError(f"{place}: this object has no class name")
     if "\ufffd" in label:
-        raise FormatError(f"{place}: this is not UTF-8 text; save the file as UTF-8")
+        raise FormatError(
+            f"{place}: this is not UTF-8 text, nor in an encoding that the file declares; save the file as UTF-8"
+        )
     return label
 
 

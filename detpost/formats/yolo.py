@@ -23,7 +23,7 @@ from detpost.formats.yolo_dataset import (
     label_files,
     names_beside,
 )
-from detpost.runs.results import Results, fill_records, step_of
+from detpost.runs.results import Results, fill_records, real_names, step_of
 
 _REACH = 2  # a fraction further from 0 is a pixel count
 _MOST_TO_JUDGE = 1000
@@ -73,7 +73,8 @@ def read_yolo(path: Path) -> Results:
         log.warning("%s: the last column is always 1, which may be a track id; read without scores", path)
         has_scores = False
     scores = table[:, 5] if has_scores else np.ones(len(table))
-    boxes, names = corners_from_cxcywh(table[:, 1:5]), names_beside(path)
+    boxes, listed = corners_from_cxcywh(table[:, 1:5]), names_beside(path)
+    names = real_names(listed)
     # An edge is a rounded centre plus half a rounded size.
     box_step = 1.5 * step_of(table[:, 1:5], (1e-3, 1e-4, 1e-5), 1e-6)
     blanks = [Record(_key(file.relative_to(path))) for file in files]
@@ -89,6 +90,7 @@ def read_yolo(path: Path) -> Results:
         clipped=not _outside(table[:, 1:5], box_step).any(),
         lists_empty=False,
         flat_labels=True,
+        bare_ids=not listed,
     )
 
 
@@ -121,11 +123,21 @@ def read_table(path: Path, files: Sequence[Path | None], keypoints: bool = False
 
 def _refuse_further_columns(place: str, lines: list[list[float]]) -> None:
     """Refuse track ids and keypoints, which would pass as a polygon's points."""
+    if all(map(_is_outline, lines)):
+        return
     if all(line[-1] == 1 and len(line) % 2 == 0 for line in lines):
         raise FormatError(f"{place}: the last column looks like a track id; {_KEEP}")
     # Every pose has the same number of points, give or take a track id.
     if max(map(len, lines)) - min(map(len, lines)) <= 1 and 2 * sum(map(_is_pose, lines)) > len(lines):
         raise FormatError(f"{place}: this looks like a box and its keypoints, not a polygon; {_KEEP}")
+
+
+def _is_outline(values: list[float]) -> bool:
+    """Tell whether four or more points go once around their centre, which a box and its keypoints seldom do."""
+    points = np.reshape(values[: len(values) // 2 * 2], (-1, 2))
+    angles = np.arctan2(*(points - points.mean(0)).T)
+    turns = (np.diff(angles, append=angles[0]) + np.pi) % (2 * np.pi) - np.pi
+    return len(points) >= 4 and bool(np.allclose([abs(turns.sum()), abs(turns).sum()], 2 * np.pi))
 
 
 def _is_pose(values: list[float]) -> bool:
@@ -198,7 +210,12 @@ def read_yolo_truth(path: Path) -> Truth:
     table, owners = read_table(path, files, layout.keypoints)
     if table.shape[1] == 6 and len(table):
         notes.add("label folder", "with scores, which ground truth does not have; every line counts", path)
-    names = {class_id: name for class_id, name in layout.names.items() if name not in ("", str(class_id))}
+    # Trainers drop a line that repeats, so it is no second object to be found.
+    repeated = np.ones(len(table), bool)
+    repeated[np.unique(np.column_stack([owners, table]), axis=0, return_index=True)[1]] = False
+    for owner in owners[repeated].tolist():
+        notes.add("line", "repeating another of the same file, left out", files[owner])
+    table, owners, names = table[~repeated], owners[~repeated], real_names(layout.names)
     class_ids, boxes = table[:, 0].astype(int), corners_from_cxcywh(table[:, 1:5])
     for class_id in np.setdiff1d(class_ids, list(names)).tolist() if names else ():
         notes.add("class id", "without a name", f"{path}, id {class_id}")
@@ -223,4 +240,5 @@ def read_yolo_truth(path: Path) -> Truth:
         lists_empty=layout.complete,
         image_root=root if has_images else None,
         notes=notes.to_lines(),
+        bare_ids=not layout.names,
     )

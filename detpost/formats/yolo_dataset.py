@@ -6,7 +6,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,9 @@ LABELS, NAMES, DATA = "labels", "classes.txt", "data.yaml"
 MAX_FILE_BYTES = 64 * 2**20
 _NAMES_FILES = (DATA, "data.yml", "dataset.yaml", NAMES, "*.names", "names.txt", "names", "_darknet.labels")
 _NO_LABELS = re.compile(r"(classes|names|readme.*|licen[cs]e)\.txt", re.I)
-_LISTS = re.compile(r"(train|val|valid|test)[0-9]*\.txt", re.I)
+_VALIDATION = "val|valid|validation"
+_SUBSETS = f"{_VALIDATION}|train|test|default"
+_LISTS = re.compile(rf"({_SUBSETS})[0-9]*\.txt", re.I)
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,9 @@ def find_layout(path: Path, notes: Notes) -> Layout:
 
 def settings_in(folder: Path) -> Path | None:
     """Find the file that says which of a folder's images are for validation."""
-    for pattern, keys in (("data.y*ml", "val|valid"), ("dataset.y*ml", "val|valid"), ("*.data", "valid|train")):
+    for pattern, keys in (("data.y*ml", _VALIDATION), ("dataset.y*ml", _VALIDATION), ("*.data", _SUBSETS)):
         for file in sorted(folder.glob(pattern)):
-            if file.is_file() and re.search(rf"^[ \t]*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES), re.M):
+            if file.is_file() and re.search(rf"(?mi)^[ \t]*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES)):
                 return file
     return None
 
@@ -142,13 +144,31 @@ def _from_darknet(path: Path, notes: Notes) -> Layout:
     def named(key: str) -> Path | None:
         return next(filter(os.path.isfile, _tails(entries[key], path.parent)), None) if key in entries else None
 
-    split = "valid" if "valid" in entries else "train"
-    if not (listing := named(split)):
-        raise FormatError(f"{path}: found no list for {split} = {entries.get(split, '')}; name the labels' folder")
-    if split == "train":
-        notes.add("data set", "without a valid list, so the train list is read", path)
+    labels: dict[Path, Path | None] = {}
+    for subset in _subsets(entries, path, notes) or ["valid"]:
+        if not (listing := named(subset)):
+            raise FormatError(
+                f"{path}: found no list for {subset} = {entries.get(subset, '')}; name the labels' folder"
+            )
+        labels |= _listed(listing, path.parent, notes)
     names = dict(enumerate(read_names(file))) if (file := named("names")) else names_beside(path.parent)
-    return Layout(_listed(listing, path.parent, notes), names, True)
+    return Layout(labels, names, True)
+
+
+def _subsets(settings: Mapping[str, Any], path: Path, notes: Notes) -> list[str]:
+    """Return the key of the validation subset, or else those of all. CVAT lets the user name them."""
+    given = {key: value for key, value in settings.items() if value and value not in ("null", "~")}
+    if keys := [key for key in given if re.fullmatch(_VALIDATION, key, re.I)]:
+        return [min(keys, key=len)]
+    keys = [
+        key
+        for key, value in given.items()
+        if re.fullmatch(_SUBSETS, key, re.I)
+        or (key != "names" and isinstance(value, str) and value.endswith(f"{key}.txt"))
+    ]
+    if keys:
+        notes.add("data set", f"without a validation subset, read as {' and '.join(keys)}", path)
+    return keys
 
 
 def _settings(path: Path) -> dict[str, Any]:
@@ -159,15 +179,18 @@ def _settings(path: Path) -> dict[str, Any]:
 
 def _from_yaml(path: Path, notes: Notes) -> Layout:
     settings = _settings(path)
-    split: Any = settings.get("val") or settings.get("valid")
-    entries, root = split if isinstance(split, list) else [split], settings.get("path") or "."
-    if not all(isinstance(value, str) for value in (*entries, root)):
+    given = {subset: settings[subset] for subset in _subsets(settings, path, notes)}
+    entries = [
+        (key, entry) for key, value in given.items() for entry in (value if isinstance(value, list) else [value])
+    ]
+    root = settings.get("path") or "."
+    if not entries or not all(isinstance(value, str) for value in (*(entry for _, entry in entries), root)):
         raise FormatError(f'{path}: expected "val:" with a folder or a list file; or name the labels\' folder itself')
     here = path.absolute().parent
     bases = [*filter(os.path.isdir, _tails(root, here, here.parent, here.parent / "datasets")), here]
     labels: dict[Path, Path | None] = {}
     complete = True
-    for entry in entries:
+    for subset, entry in entries:
         # Roboflow writes ../valid/images for a folder that lies beside the file.
         inside = re.sub(r"^(\.\.[/\\])+", "", entry)
         near = [_absolute(base / spelling.replace("\\", "/")) for base in bases for spelling in (inside, entry)]
@@ -177,7 +200,7 @@ def _from_yaml(path: Path, notes: Notes) -> Layout:
             (choice for choice in (*near, *moved) if os.path.exists(choice) or os.path.isdir(_labels_of(choice))), None
         )
         if source is None:
-            raise FormatError(f"{path}: val is {entry}, but there is no {near[0]}; correct it or name the folder")
+            raise FormatError(f"{path}: {subset} is {entry}, but there is no {near[0]}; correct it or name the folder")
         found, whole = (
             (_listed(source, bases[0], notes), True)
             if os.path.isfile(source)
@@ -201,7 +224,9 @@ def label_files(path: Path) -> list[Path]:
 def _is_about_the_set(file: Path) -> bool:
     if _LISTS.fullmatch(file.name):  # a list of images, unless an image is called test.jpg
         return re.search("[A-Za-z]{3}", read_text(file, MAX_FILE_BYTES)[:4096]) is not None
-    return _NO_LABELS.fullmatch(file.name) is not None
+    if _NO_LABELS.fullmatch(file.name):  # unless an image is called licence.jpg
+        return not re.match(r"[0-9]+( [0-9.]+){4}", read_text(file, MAX_FILE_BYTES, "replace"))
+    return False
 
 
 def names_beside(path: Path) -> dict[int, str]:
@@ -212,9 +237,8 @@ def names_beside(path: Path) -> dict[int, str]:
     for folder in folders:
         for pattern in _NAMES_FILES:
             if file := next((file for file in sorted(folder.glob(pattern)) if file.is_file()), None):
-                # An export without any class has an empty list, and one without names has ids for names.
+                # An export without any class has an empty list.
                 if re.search(r"\A\s*\Z|^names: \{\}$", read_text(file, MAX_FILE_BYTES), re.M):
                     continue
-                names = dict(enumerate(read_names(file)))
-                return {class_id: name for class_id, name in names.items() if name not in ("", str(class_id))}
+                return dict(enumerate(read_names(file)))
     return {}

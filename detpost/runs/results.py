@@ -1,6 +1,7 @@
 """Detections from a file of any format, with what that format can and cannot tell."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ import numpy as np
 from detpost.core.detections import Detections, Floats, Ints
 from detpost.core.record import Record
 from detpost.core.suffixes import is_video
+from detpost.core.text import tidy_label
 from detpost.errors import FormatError
 from detpost.runs.header import RunHeader, parse_header
 from detpost.runs.run import Run
@@ -40,31 +42,41 @@ class Results:
     flat_labels: bool = False  # a box's further labels stand as boxes of their own
     further_are_detections: bool = False  # they went through NMS, or the model needs none
     source_root: Path | None = None  # the folder that the keys are relative to
+    bare_ids: bool = False  # the file has no place for names, so its numbers are surely ids
+    first_id: int = 0  # the id that the file gives to the model's class 0
 
     @cached_property
     def info(self) -> RunHeader:
         return parse_header(self.header)
 
+    @cached_property
+    def used_ids(self) -> set[int]:
+        parts = (found for record in self.records for found in (record.detections, record.below) if len(found))
+        return set(np.unique(np.concatenate([[-1], *(found.top_classes.ravel() for found in parts)])).tolist()) - {-1}
+
 
 def from_run(path: Path, run: Run) -> Results:
     names: dict[int, str] = {}
+    numbered: dict[int, str] = {}
     for record in run.records:
         for found in (record.detections, record.below):
-            # A class without a name is labelled with its id.
             for class_id, name in found.names.items():
-                if name != str(class_id) and names.setdefault(class_id, name) != name:
+                if name == str(class_id):
+                    numbered[class_id] = name
+                elif names.setdefault(class_id, name) != name:
                     both = f"{names[class_id]!r}, and {name!r} in {record.title}"
                     raise FormatError(f"{run.path}: class {class_id} is called {both}; an id can have only one label")
     return Results(
         path,
         "run folder" if run.header else "records",
         run.records,
-        run.names | names,
+        numbered | run.names | names if run.names or names else {},
         header=run.header,
         conf=run.info.settings.conf,
         floor=run.info.settings.floor,
         further_are_detections=run.labels_are_detections,
         source_root=run.source_root,
+        bare_ids=bool(run.header),
     )
 
 
@@ -91,10 +103,17 @@ def fill_records(
 
 def number_labels(labels: Sequence[str]) -> tuple[dict[str, int], dict[int, str]]:
     """Return each label's id, and the names. There are no names if all labels are ids; otherwise ids are made up."""
-    distinct = sorted(set(labels))
-    if all(re.fullmatch("0|[1-9][0-9]{0,8}", label) for label in distinct):
-        return {label: int(label) for label in distinct}, {}
-    return {label: index for index, label in enumerate(distinct)}, dict(enumerate(distinct))
+    tidy = {label: unicodedata.normalize("NFC", label) for label in set(labels)}
+    places = {name: index for index, name in enumerate(sorted(set(tidy.values())))}
+    if all(re.fullmatch("0|[1-9][0-9]{0,8}", name) for name in places):
+        return {label: int(name) for label, name in tidy.items()}, {}
+    return {label: places[name] for label, name in tidy.items()}, dict(enumerate(places))
+
+
+def real_names(names: Mapping[int, str], first_id: int = 0) -> dict[int, str]:
+    """Return no names if each is only its id, as a class without a name is labelled. Beside "A", "0" is a name."""
+    named = {class_id: tidy_label(name) for class_id, name in names.items() if name}
+    return {} if all(name == str(class_id - first_id) for class_id, name in named.items()) else named
 
 
 def step_of(values: Floats, coarser: Sequence[float], usual: float) -> float:

@@ -1,4 +1,5 @@
 import csv
+import errno
 import json
 from pathlib import Path
 from xml.etree import ElementTree
@@ -78,6 +79,29 @@ def test_corrected_labels_are_kept(export):
     assert Path("out/labels/a.txt").read_text().startswith("2 ")
 
 
+def test_an_export_that_fails_removes_nothing(export, monkeypatch):
+    make(record("a.jpg", SOFA))
+    export("yolo")
+    Path("out/labels/sub").write_text("mine")
+    before = tree("out")
+    make(record("sub/b.jpg", SOFA))
+    assert "labels/sub is a file" in export("yolo", status=2)
+    assert tree("out") == before
+
+    def full(path, target, replace=Path.replace):
+        if target.name == "b.txt":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(path, target)
+
+    make(record("b.jpg", SOFA))
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "replace", full)
+        assert "space" in export("yolo", status=2)
+    assert tree("out/labels").keys() == {"a.txt", "sub"}
+    export("yolo")
+    assert tree("out/labels").keys() == {"b.txt", "sub"}
+
+
 @pytest.mark.parametrize("out", ["a.jpg", "run/run.json", "run/detections.jsonl", "truth.json"])
 def test_inputs_are_never_replaced(export, out):
     make(record("a.jpg", SOFA))
@@ -136,7 +160,8 @@ def test_coco_dataset(export, other, ids):
     export("coco", "--dataset")
     loaded = COCO("out")
     assert loaded.getImgIds() == ids
-    assert (loaded.anns[1]["image_id"], loaded.anns[1]["area"], loaded.cats[2]["name"]) == (ids[0], 2400, "sofa")
+    assert (loaded.anns[1]["image_id"], loaded.anns[1]["area"], loaded.cats[3]["name"]) == (ids[0], 2400, "sofa")
+    assert (loaded.anns[1]["category_id"], loaded.getCatIds()) == (3, [1, 3])  # CVAT rejects category 0
 
 
 def test_voc_takes_any_name(export):
@@ -158,3 +183,4 @@ def test_csv_holds_no_formula(export):
     assert [row["status"] for row in rows] == ["found", "nothing found", "failed"]
     assert (rows[0]["image"], rows[0]["label"], rows[0]["bottom"]) == ('\'=1,"\\xff".jpg', "' @x", "80.0")
     assert rows[2]["error"] == "cut short"
+    assert Path("out").read_text("utf-8-sig").splitlines()[2] == '"b.jpg",,200,100,"nothing found",,,,,,,,'

@@ -77,3 +77,37 @@ def test_an_empty_line_between_names_is_told(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("cat\n\ndog\n")
     assert read_names(tmp_path / "a.txt") == ("cat", "", "dog")
     assert "line 2: an empty line" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        'item { id: 2 name: "/m/02" display_name: “dog” }',
+        'item { id: 2 name: "/m/02" display_name: "dog }',
+        'item { id: 2 name: "/m/02" display_name "dog" }',
+        'item { id: 2 name: "dog" id: 3 name: "fox" }',
+        'id: 2 name: "dog"',
+        "item { id: 2 name: 'dog's bowl' }",
+    ],
+)
+def test_no_field_of_a_label_map_is_passed_over(tmp_path, item):
+    (tmp_path / "map.pbtxt").write_text(f'item {{ id: 1 name: "cat" }}\n{item}\n', "utf-8")
+    with pytest.raises(FormatError, match="line 2"):
+        read_names(tmp_path / "map.pbtxt")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "id,name\n0,cat\n1,café\n"),
+        ("a.csv", "0; cat\n1; café"),
+        ("a.json", '[" cat ", "cafe\\u0301"]'),
+        (
+            "a.pbtxt",
+            'item: { id: 0, name: "cat"; ancestor_ids: [4, 5] }\nitem {id: 1 name: "café" keypoints { id: 0 }}',
+        ),
+    ],
+)
+def test_names_lose_headings_and_stray_spaces(tmp_path, name, text):
+    (tmp_path / name).write_text(text, "utf-8")
+    assert read_names(tmp_path / name) == ("cat", "café")

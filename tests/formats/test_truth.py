@@ -113,7 +113,7 @@ def test_labelme(tmp_path):
     ("text", "message"),
     [
         (CVAT.format('<box rotation="30"/>'), "line 3: this <box> is rotated"),
-        ("<annotations><track/></annotations>", "CVAT for images"),
+        ("<annotations><track/><image/></annotations>", "export each task"),
         ('<!DOCTYPE annotation [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]><annotation>&b;</annotation>', "entities"),
         ('<!DOCTYPE annotation [<!ENTITY a SYSTEM "other.txt">]><annotation>&a;</annotation>', "entities"),
         ("<annotation>" + "<a>" * 99, "nested"),

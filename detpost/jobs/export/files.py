@@ -49,6 +49,8 @@ def write_folder(out: Path, files: Iterable[tuple[str, str]], overwrite: bool) -
                 raise UsageError(f"{(out / name).parent} is a link that leads out of {out}; choose another --out")
             if target.is_dir():
                 raise UsageError(f"{out / name} is a folder, where a file has to go; choose another --out")
+            if blocker := next((one for one in Path(name).parents if _is_no_folder(root / one)), None):
+                raise UsageError(f"{out / blocker} is a file, where a folder has to go; choose another --out")
             if os.path.lexists(target) and not (overwrite or is_ours(name)):
                 foreign.append(name)
             Path(scratch, str(number)).write_bytes(content)
@@ -60,13 +62,19 @@ def write_folder(out: Path, files: Iterable[tuple[str, str]], overwrite: bool) -
             )
         # Both versions are listed while the files move, so an interrupted export can be repeated.
         _write_manifest(root / MANIFEST, [*earlier, *digests.items()])
-        for name in {name for name, _ in earlier} - digests.keys():
-            if lands_inside(root / name, root) and is_ours(name):
-                (root / name).unlink()
         for number, name in enumerate(digests):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, str(number)).replace(root / name)
+        # Where case does not count, an earlier name may now lead to a new file.
+        fresh = {(root / name).stat().st_ino for name in digests}
+        for name in {name for name, _ in earlier} - digests.keys():
+            if lands_inside(root / name, root) and is_ours(name) and (root / name).stat().st_ino not in fresh:
+                (root / name).unlink()
         _write_manifest(root / MANIFEST, digests.items())
+
+
+def _is_no_folder(path: Path) -> bool:
+    return os.path.lexists(path) and not path.is_dir()
 
 
 def _read_manifest(path: Path) -> set[tuple[str, str]]:

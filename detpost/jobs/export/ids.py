@@ -11,17 +11,21 @@ from detpost.errors import UsageError, log
 from detpost.formats.coco import Id, Ids, read_index
 
 
-def own_ids(keys: Sequence[tuple[str, int | None]], titles: Sequence[str], names: Mapping[int, str]) -> Ids:
+def own_ids(
+    keys: Sequence[tuple[str, int | None]], titles: Sequence[str], names: Mapping[int, str], dataset: bool
+) -> Ids:
     stems = (PurePosixPath(image).stem for image, frame in keys if frame is None)
     numbers = [int(stem) for stem in stems if re.fullmatch("[0-9]{1,18}", stem)]
     numeric = len(set(numbers)) == len(keys)
+    first_id = int(dataset and 0 in names)  # CVAT reads category 0 as "no label", and rejects the file
     log.info(
-        "image ids are %s and category ids are the model's class ids; --truth takes both from an annotation file",
+        "image ids are %s and category ids are the model's class ids%s; --truth takes both from an annotation file",
         "the numbers in the file names" if numeric else "1, 2, ... (each with its file_name)",
+        " plus 1" * first_id,
     )
     images = dict(zip(titles, numbers if numeric else range(1, len(keys) + 1), strict=True))
-    categories: dict[Id, str] = dict(sorted(names.items()))
-    return Ids(images, {class_id: class_id for class_id in names}, categories, not numeric)
+    categories: dict[Id, str] = {class_id + first_id: name for class_id, name in sorted(names.items())}
+    return Ids(images, {class_id: class_id + first_id for class_id in names}, categories, not numeric, first_id)
 
 
 def truth_ids(path: Path, titles: Sequence[str], names: Mapping[int, str], boxes: Mapping[int, int]) -> Ids:

@@ -100,7 +100,12 @@ def _export(run: Run, job: Export) -> Exported:
     if job.to == "coco":
         titles = [Record(image, frame=frame).title for image, frame in keys]
         boxes = {class_id: n for class_id, n in survey.boxes.items() if classes is None or class_id in classes}
-        ids = truth_ids(job.truth, titles, survey.names, boxes) if job.truth else own_ids(keys, titles, survey.names)
+        if job.truth:
+            ids = truth_ids(job.truth, titles, survey.names, boxes)
+        else:
+            ids = own_ids(keys, titles, survey.names, job.dataset)
+        if job.dataset and any(ids.classes.get(class_id) == 0 for class_id in boxes):
+            log.warning("%s has a category 0, which CVAT rejects; without --truth, ids count from 1", job.truth)
         classes = tuple(class_id for class_id in ids.classes if classes is None or class_id in classes)
     written: Counter[str] = Counter()
 
