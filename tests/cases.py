@@ -88,5 +88,6 @@ def random_case(seed, rows=None):
         classes=(0, 2, 5) if rng.random() < 0.2 else None,
         agnostic=bool(rng.random() < 0.3),
         multi_label=bool(rng.random() < 0.3 and rows * classes < 3000),
+        merged=((0, 4), (1, 5, 6, 32), (3, 79)) if rng.random() < 0.3 else (),
     )
     return candidates, selection

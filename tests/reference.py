@@ -104,14 +104,25 @@ def row_scores(candidates, image, row, floor):
     return {k: F(v) * objectness for k, v in values.items() if k != c.background}, invalid
 
 
+def merge(scores, groups):
+    merged = {}
+    for k, v in scores.items():
+        first = next((group[0] for group in groups if k in group), k)
+        merged[first] = max(v, merged.get(first, v))
+    return merged
+
+
 def select_one(candidates, selection, image):
     s = selection
+    wanted = s.classes and [*s.classes, *(k for group in s.merged if set(group) & set(s.classes) for k in group)]
     entries, boxes, ranked, invalid = [], {}, {}, 0
     for row in range(candidates.scores.shape[1]):
         scores, bad = row_scores(candidates, image, row, s.floor32)
+        if candidates.class_ids is None or candidates.nms:
+            scores = merge(scores, s.merged)
         ranked[row] = sorted(scores.items(), key=lambda item: (-item[1], item[0]))
         offered = ranked[row] if s.multi_label else ranked[row][:1]
-        passing = [(v, row, k) for k, v in offered if v > s.floor32 and (s.classes is None or k in s.classes)]
+        passing = [(v, row, k) for k, v in offered if v > s.floor32 and (wanted is None or k in wanted)]
         if passing:
             boxes[row] = decode(candidates, image, row)
             if np.isfinite(boxes[row]).all():
@@ -135,7 +146,7 @@ def select_one(candidates, selection, image):
     scores = np.zeros((len(labels), s.top_k), F)
     for slot, (row, own) in enumerate(labels.items()):
         others = (own if s.multi_label else ranked[row])[1:]
-        others = [(k, v) for k, v in others if v > s.conf32 and (s.classes is None or k in s.classes)]
+        others = [(k, v) for k, v in others if v > s.conf32 and (wanted is None or k in wanted)]
         for place, (k, v) in enumerate([own[0], *others][: s.top_k]):
             class_ids[slot, place], scores[slot, place] = k, v
     return Kept(np.array([boxes[row] for row in labels], F).reshape(-1, 4), class_ids, scores, capped, invalid)

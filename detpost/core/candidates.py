@@ -9,6 +9,8 @@ For each image, on either device and to the byte:
    A logit of minus infinity is only a probability of zero. A class id that is not finite drops its row as invalid.
 4. score = float32(activation, computed in float64) * objectness, the product in float32. The background class takes
    part in the softmax sum and in nothing else. sqrt takes probabilities, not logits, and clips them to 0..1 first.
+   Classes that are `merged` then become the first of them, with the best of their scores. Where the model gives class
+   ids and there is no `nms`, they stay as they are, for `post.finish`.
 5. An entry is a row with its best class (the lowest on a tie), or with `multi_label` a row with any class. It passes
    if its score is above the floor and its class is wanted. If its decoded box is not finite, the row is invalid and
    dropped. A row counts as invalid once at most.
@@ -82,6 +84,20 @@ class Selection:
     classes: tuple[int, ...] | None = None
     agnostic: bool = False
     multi_label: bool = False
+    merged: tuple[tuple[int, ...], ...] = ()  # groups of rising class ids, each of which is one class
+
+    @cached_property
+    def merged_into(self) -> dict[int, int]:
+        """For each id of a group, the group's first."""
+        return {class_id: group[0] for group in self.merged for class_id in group}
+
+    @cached_property
+    def wanted(self) -> tuple[int, ...] | None:
+        """`classes`, with every id that is merged with one of them."""
+        if self.classes is None:
+            return None
+        asked = set(self.classes)
+        return tuple(sorted(asked.union(*(group for group in self.merged if asked.intersection(group)))))
 
     @cached_property
     def floor32(self) -> np.float32:

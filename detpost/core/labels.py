@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,10 @@ MAX_CLASSES = 100_000
 MAX_NAMES_BYTES = 8 * 2**20
 MAX_JSON_BYTES = 64 * 2**20
 _READERS = {".json": from_json, ".yaml": from_yaml, ".yml": from_yaml, ".pbtxt": from_label_map}
+_UNUSED_SLOT = re.compile(
+    r"[?_.\s-]*|[_<(]*(n/?a|none|null|unknown|unused|unlabell?ed|reserved|placeholder|back_?ground)[_>)]*",
+    re.IGNORECASE,
+)
 
 
 def names_from_value(value: Any) -> tuple[str, ...]:
@@ -58,6 +63,14 @@ def read_names(path: Path) -> tuple[str, ...]:
         return tuple(map(tidy_label, names_from_value(found)))
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from error
+
+
+def sharing_a_name(names: Mapping[int, str]) -> tuple[tuple[int, ...], ...]:
+    """Return the groups of class ids that have one name, unless it only marks their slots as unused."""
+    by_name: dict[str, list[int]] = {}
+    for class_id, name in sorted(names.items()):
+        by_name.setdefault(name, []).append(class_id)
+    return tuple(tuple(ids) for name, ids in by_name.items() if len(ids) > 1 and not _UNUSED_SLOT.fullmatch(name))
 
 
 def class_ids_for(

@@ -21,7 +21,7 @@ from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
 from detpost.detector.header import header_for, reading_info
-from detpost.detector.postprocess import warn_of_losses
+from detpost.detector.postprocess import merge_notice, warn_of_losses
 from detpost.errors import ImageError, UsageError, log
 from detpost.graph.baked import baked_thresholds, idle_options
 from detpost.media.images import ImageLike, to_pixels
@@ -59,7 +59,8 @@ class Detector:
         idle = idle_options(
             self.settings, self.selection.conf, self.card.output.nms, self.baked, self.card.input.extra.values()
         )
-        self.notices = [notice for notice in (*identity.notices, assumptions(identity), *idle) if notice]
+        merged = merge_notice(self.selection, self.names)
+        self.notices = [notice for notice in (*identity.notices, assumptions(identity), merged, *idle) if notice]
         for notice in self.notices:
             log.warning("%s: %s", self.source.name, notice)
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Detections
-from detpost.core.labels import class_ids_for, names_from_value
-from detpost.core.text import counted
+from detpost.core.labels import class_ids_for, names_from_value, sharing_a_name
+from detpost.core.text import counted, first_few
 from detpost.errors import DeviceError, UsageError, log
 from detpost.model import catalog
 from detpost.model.card import Output
@@ -51,6 +51,8 @@ def postprocess(
     if reading.output.background == "first" and reading.classes == len(labels) + 1:
         labels = {class_id + 1: name for class_id, name in labels.items()}
     selection = _selection(conf, iou, max_det, top_k, agnostic_nms, multi_label)
+    if merged := sharing_a_name(labels):
+        selection = replace(selection, merged=merged)
     if classes is not None:
         selection = replace(selection, classes=class_ids_for(classes, labels, reading.classes))
 
@@ -85,7 +87,15 @@ def selection_for(
         wanted,
         bool(settings.agnostic_nms),
         bool(settings.multi_label),
+        sharing_a_name(names),
     )
+
+
+def merge_notice(selection: Selection, names: Mapping[int, str]) -> str | None:
+    if not selection.merged:
+        return None
+    groups = [f"{names[group[0]]} ({first_few(list(map(str, group)))})" for group in selection.merged]
+    return f"classes that share a name count as one, under the first id: {first_few(groups)}"
 
 
 def warn_of_losses(found: Detections, selection: Selection) -> None:

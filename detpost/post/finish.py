@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from detpost.core.boxes import overlaps
 from detpost.core.candidates import Kept, Selection
 from detpost.core.detections import Detections
 from detpost.core.placement import Placement, Units
@@ -14,6 +15,7 @@ HIGHEST_SCORE = 1.01  # quantisation may overshoot 1 a little
 
 def merge_repeats(kept: Kept, selection: Selection) -> Kept:
     """Merge the rows in which a model repeats one box for each of its labels."""
+    kept = _merge_classes(kept, selection) if selection.merged else kept
     slots: dict[bytes, int] = {}
     class_ids, scores = kept.class_ids.copy(), kept.scores.copy()
     for row, box in enumerate(kept.boxes):
@@ -24,6 +26,18 @@ def merge_repeats(kept: Kept, selection: Selection) -> Kept:
             class_ids[slot, labels], scores[slot, labels] = class_ids[row, 0], scores[row, 0]
     firsts = list(slots.values())
     return Kept(kept.boxes[firsts], class_ids[firsts], scores[firsts], kept.capped, kept.invalid)
+
+
+def _merge_classes(kept: Kept, selection: Selection) -> Kept:
+    """Finish the work of a model's own NMS, which took merged classes for different ones."""
+    given = kept.class_ids[:, 0]
+    class_ids = kept.class_ids.copy()
+    class_ids[:, 0] = [selection.merged_into.get(class_id, class_id) for class_id in given.tolist()]
+    alive = np.ones(len(given), bool)
+    for row in np.flatnonzero(np.isin(given, list(selection.merged_into))):
+        rivals = alive[:row] & (class_ids[:row, 0] == class_ids[row, 0]) & (given[:row] != given[row])
+        alive[row] = not (overlaps(kept.boxes[:row][rivals], kept.boxes[row]) > np.float32(selection.iou)).any()
+    return Kept(kept.boxes[alive], class_ids[alive], kept.scores[alive], kept.capped, kept.invalid)
 
 
 def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:

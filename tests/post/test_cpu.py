@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from detpost.core.candidates import Candidates, Selection
 from detpost.ops import cpu_nms
-from detpost.post.cpu import few
+from detpost.post.cpu import few, thinning
 from detpost.post.cpu.select import select_on_cpu
 from tests import reference
 from tests.cases import random_case
@@ -30,6 +31,32 @@ def test_a_call_per_class_gives_the_same_answer(seed, monkeypatch):
     candidates, selection = random_case(seed, rows=200)
     candidates = replace(candidates, nms=True)
     reference.assert_same(select_on_cpu(candidates, selection), reference.select(candidates, selection))
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_a_thinned_table_gives_the_same_answer(first, monkeypatch):
+    monkeypatch.setattr(thinning, "MOST_LABELS", 0)
+    monkeypatch.setattr("detpost.post.cpu.scores._BLOCK_CELLS", 500)
+    for seed in range(first, first + 100):
+        candidates, selection = random_case(seed)
+        selection = replace(selection, multi_label=seed % 3 > 0 and candidates.scores.size < 2500)
+        reference.assert_same(select_on_cpu(candidates, selection), reference.select(candidates, selection))
+
+
+@pytest.mark.parametrize("activation", ["none", "sigmoid", "softmax"])
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_conf_zero_with_many_classes_takes_little_more_memory_than_the_scores(multi_label, activation):
+    rng = np.random.default_rng(0)
+    boxes = np.concatenate([rng.uniform(0, 640, (1, 3000, 2)), np.full((1, 3000, 2), 20)], axis=2)
+    candidates = Candidates(boxes, rng.random((1, 1203, 3000), np.float32).transpose(0, 2, 1), activation=activation)
+    tracemalloc.start()
+    try:
+        (kept,) = select_on_cpu(candidates, Selection(0, 0, multi_label=multi_label))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (len(kept.boxes), kept.capped) == (300, True)
+    assert peak < 2.5 * candidates.scores.nbytes
 
 
 def one_image(boxes, scores, **how):

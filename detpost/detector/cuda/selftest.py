@@ -128,7 +128,7 @@ def _cases() -> Iterator[tuple[str, Candidates, Selection]]:
 
         boxes, logits = rng.uniform(8, 48, (1, 70, 4)).astype(dtype), rng.normal(-3, 2, (1, 70, 40)).astype(dtype)
         weighed = Candidates(boxes, logits, objectness=rng.normal(1, 2, (1, 70)).astype(dtype), activation="sigmoid")
-        yield f"{dtype} sigmoid", weighed, Selection(conf=0.5, floor=0.5, multi_label=True)
+        yield f"{dtype} sigmoid", weighed, Selection(conf=0.5, floor=0.5, multi_label=True, merged=((2, 7, 30),))
 
         queries = Candidates(boxes, logits, activation="softmax", background=39, nms=False)
         yield f"{dtype} softmax", queries, Selection()

@@ -15,7 +15,7 @@ from detpost.detector.choices import first_plan
 from detpost.detector.engine import all_outputs, prepare
 from detpost.detector.header import header_for, reading_info
 from detpost.detector.identities import identity_of
-from detpost.detector.postprocess import selection_for
+from detpost.detector.postprocess import merge_notice, selection_for
 from detpost.detector.probe import strongest_rows
 from detpost.errors import DeviceError, FormatError, ImageError, ModelError, PluginError, log
 from detpost.gpu.device import Gpu
@@ -105,7 +105,8 @@ class Replay:
             identity = self._identify(arrays, [*self._layers, self._flags], notices)
         self.identity = identity
         self.selection = selection_for(self._settings, identity.names, identity.classes, identity.card.conf)
-        for notice in filter(None, [*identity.notices, *notices, assumptions(identity)]):
+        merged = merge_notice(self.selection, identity.names)
+        for notice in filter(None, [*identity.notices, *notices, assumptions(identity), merged]):
             log.warning("%s: %s", self._about.name, notice)
 
     def _as_other_head(self, model: Identity, arrays: Arrays, misfit: ModelError) -> Identity:

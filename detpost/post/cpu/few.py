@@ -20,7 +20,7 @@ def select_few(boxes: Floats, labels: list[tuple[float, int, int]], selection: S
     corners = boxes.tolist()
     if not isfinite(sum(map(sum, corners))):
         return None
-    conf, iou, top_k, wanted = float(selection.conf32), selection.iou, selection.top_k, selection.classes
+    conf, iou, top_k, wanted = float(selection.conf32), selection.iou, selection.top_k, selection.wanted
     low, high = iou - 1e-5, iou + 1e-5
     rivals: dict[int, list[tuple[float, float, float, float, float, int]]] = {}
     ends: dict[int, int] = {}  # for each row seen, where its next label goes; 0 if nowhere

@@ -1,6 +1,7 @@
 """The gate and the score rules in NumPy: one cheap pass over every row, then exact scores for the few that remain."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.candidates import ON_LOGITS, Array, Candidates
+from detpost.core.candidates import ON_LOGITS, Array, Candidates, Selection
 from detpost.core.detections import Floats, Ints
 from detpost.post.cpu.decode import sigmoid, take_rows
+
+_BLOCK_CELLS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +24,8 @@ class Scored:
     invalid: Ints  # rows with NaN or infinity; may repeat
 
 
-def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
-    values, activation = candidates.scores[image], candidates.activation
+def score(candidates: Candidates, image: int, selection: Selection) -> Scored:
+    values, activation, floor = candidates.scores[image], candidates.activation, selection.floor32
     gate = values if candidates.objectness is None else candidates.objectness[image][:, None]
     logits = activation in ON_LOGITS
     if not logits or (activation == "softmax" and candidates.objectness is not None):
@@ -51,7 +54,8 @@ def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
         invalid.append(rows[broken.any(axis=1)])
         table[~finite] = -np.inf if logits else 0
     if activation != "none":
-        table = _softmax(table) if activation == "softmax" else _activated(table, activation)
+        for block in row_blocks(table):
+            table[block] = _softmax(table[block]) if activation == "softmax" else _activated(table[block], activation)
     if objectness is not None:
         table *= objectness[:, None]
 
@@ -64,7 +68,24 @@ def score(candidates: Candidates, image: int, floor: np.float32) -> Scored:
         table[broken | (class_ids == candidates.background)] = 0
     elif candidates.background is not None:
         table[:, candidates.background] = 0
+    if selection.merged and class_ids is None:
+        _merge_columns(table, selection.merged_into)
+    elif selection.merged and class_ids is not None and candidates.nms:
+        class_ids = np.array([selection.merged_into.get(given, given) for given in class_ids.tolist()], np.intp)
     return Scored(rows, table, class_ids, np.concatenate(invalid) if invalid else rows[:0])
+
+
+def row_blocks(table: Floats) -> Iterator[slice]:
+    """Cut a table into pieces whose temporary arrays are small."""
+    step = max(_BLOCK_CELLS // max(table.shape[1], 1), 1)
+    return (slice(start, start + step) for start in range(0, len(table), step))
+
+
+def _merge_columns(table: Floats, merged_into: dict[int, int]) -> None:
+    for column, first in merged_into.items():
+        if first < column < table.shape[1]:
+            table[:, first] = np.maximum(table[:, first], table[:, column])
+            table[:, column] = 0
 
 
 def _gate_probabilities(values: Array, floor: np.float32, background: int | None) -> Ints:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from detpost.core.candidates import Candidates, Kept, Selection
 from detpost.core.detections import Floats, Ints, Mask
 from detpost.ops.cpu_nms import suppress
-from detpost.post.cpu import few
+from detpost.post.cpu import few, thinning
 from detpost.post.cpu.decode import decode
 from detpost.post.cpu.scores import Scored, score
 
@@ -18,8 +18,11 @@ def select_on_cpu(candidates: Candidates, selection: Selection) -> list[Kept]:
 
 
 def _select_one(candidates: Candidates, selection: Selection, image: int) -> Kept:
-    scored = score(candidates, image, selection.floor32)
-    places, class_ids, scores = _passing_labels(scored, selection.floor32)
+    scored = score(candidates, image, selection)
+    if thinning.is_crowded(scored, selection.floor32):
+        places, class_ids, scores = thinning.telling_labels(candidates, selection, image, scored)
+    else:
+        places, class_ids, scores = _passing_labels(scored, selection.floor32)
     if len(places) <= few.MOST_LABELS and not selection.multi_label and not len(scored.invalid):
         labels = list(zip((-scores).tolist(), places.tolist(), class_ids.tolist(), strict=True))
         if found := few.select_few(decode(candidates, image, scored.rows), labels, selection, candidates.nms):
@@ -38,7 +41,7 @@ def _select_many(
     scores: Floats,
 ) -> Kept:
     entries = np.arange(len(places)) if selection.multi_label else _first_of_each(places, len(scored.rows))
-    wanted = None if selection.classes is None else np.isin(class_ids, selection.classes)
+    wanted = None if selection.wanted is None else np.isin(class_ids, selection.wanted)
     if wanted is not None:
         entries = entries[wanted[entries]]
     owners = places[entries]

@@ -2,6 +2,7 @@
 #include "post/cuda/decode.cuh"
 
 constexpr int GATE_THREADS = 128;
+constexpr int GATE_BLOCKS = 8;  // at once on a multiprocessor; aiming at more, the compiler spills registers
 constexpr int LOADS_IN_FLIGHT = 16;
 
 enum RowState { SKIPPED, BROKEN, OPEN };
@@ -20,7 +21,7 @@ __device__ inline RowState open_row(const Job& job, int image, int row, float& o
         if (!(objectness > job.floor)) return SKIPPED;
     }
     if (!(id < 2147483648.0)) return BROKEN;
-    class_id = (int)id;
+    class_id = (int)id == job.background_id ? -1 : merged_id(job, (int)id);
     return OPEN;
 }
 
@@ -55,13 +56,11 @@ __device__ inline double softmax_share(const Job& job, const char* scores, int l
 }
 
 // Different raw values can round to one score, and then the lowest class wins.
-__device__ inline int first_column_scoring(const Job& job, const char* scores, const Row& row, float score, int last) {
-    int column = 0;
-    for (; column < last; column++) {
-        if (column == job.background_column) continue;
-        if (passing_score(job, row.scorer, raw_score(job, scores, column), job.floor) == score) break;
-    }
-    return column;
+__device__ inline int first_class_scoring(const Job& job, const char* scores, const Row& row, float score, int last) {
+    int class_id = 0;
+#pragma unroll 1
+    while (class_id < last && class_score(job, row.scorer, scores, class_id, job.floor) != score) class_id++;
+    return class_id;
 }
 
 // The list has room for every entry, so the order of arrival decides nothing.
@@ -70,7 +69,7 @@ __device__ inline void append(const Job& job, int image, int row, int column, fl
     keys[atomicAdd(&job.tallies[image].entries, 1u)] = make_key(score, (unsigned)row * job.class_count + column);
 }
 
-extern "C" __global__ void __launch_bounds__(GATE_THREADS) gate(const Job job) {
+extern "C" __global__ void __launch_bounds__(GATE_THREADS, GATE_BLOCKS) gate(const Job job) {
     int image = blockIdx.y, lane = threadIdx.x & (job.lanes - 1);
     int index = blockIdx.x * (GATE_THREADS / job.lanes) + threadIdx.x / job.lanes;
     Row row = {{}, {1, 0, 1}, 0, 0, 0};
@@ -106,11 +105,12 @@ extern "C" __global__ void __launch_bounds__(GATE_THREADS) gate(const Job job) {
         if (lane == 0) job.rows[(long long)image * job.row_count + index] = row;
         if (job.multi_label && second > 0) {
             for (int column = lane; column < job.class_count; column += job.lanes) {
-                float value = passing_score(job, row.scorer, raw_score(job, scores, column), job.floor);
+                float value = class_score(job, row.scorer, scores, column, job.floor);
                 if (value > 0) enter(column, value);
             }
         } else if (lane == 0) {
-            enter(second == score ? first_column_scoring(job, scores, row, score, leader.index) : leader.index, score);
+            int best = merged_id(job, leader.index);
+            enter(second == score ? first_class_scoring(job, scores, row, score, best) : best, score);
         }
     }
 

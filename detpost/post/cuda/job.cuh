@@ -17,7 +17,7 @@ struct Scorer {
 struct Row {
     Box box;
     Scorer scorer;
-    int class_id;  // where the model gives one
+    int class_id;  // where the model gives one; -1 for the background
     int has_more_labels;  // false only if no other class can be above conf
     int slot;  // its place in the result, once it is kept
 };
@@ -26,9 +26,10 @@ static_assert(sizeof(Row) == 48, "structs.py sizes the workspace");
 
 typedef INDEX_TYPE Index;  // holds any row, slot or class id
 struct __align__(2 * sizeof(Index)) Entry { Index row, class_id; };
+struct Merge { int first, next; };  // of the ids that are one class; -1 follows the last
 struct Tally { unsigned entries, invalid; };
 
-// Mirrored by JOB in structs.py. The pointers' arrays have one stretch per image, apart from priors and wanted.
+// Mirrored by JOB in structs.py. From tallies on, the pointers' arrays have one stretch per image.
 struct Job {
     View boxes;
     View scores;
@@ -38,6 +39,7 @@ struct Job {
     View owners;
     const float* priors;
     const int* wanted;  // rising
+    const Merge* merges;  // by class id
     Tally* tallies;  // zero between batches
     unsigned long long* keys;  // row_count * entries_per_row
     Row* rows;  // row_count
@@ -52,6 +54,7 @@ struct Job {
     int bins;
     int lanes;
     int wanted_count;  // -1: every class
+    int merge_count;
     int background_column;  // -1: none
     int background_id;
     int coding;
@@ -99,8 +102,28 @@ __device__ inline float passing_score(const Job& job, const Scorer& scorer, floa
     return score > threshold ? score : 0;
 }
 
+__device__ inline int merged_id(const Job& job, int class_id) {
+    return class_id < job.merge_count ? job.merges[class_id].first : class_id;
+}
+
+// A class's best passing score among its columns. It is 0 for an id that is merged into another.
+__device__ inline float class_score(
+    const Job& job, const Scorer& scorer, const char* row_scores, int class_id, float threshold
+) {
+    if (merged_id(job, class_id) != class_id) return 0;
+    float best = 0;
+#pragma unroll 1
+    for (int column = class_id; column >= 0 && column < job.class_count;) {
+        if (column != job.background_column) {
+            best = fmaxf(best, passing_score(job, scorer, raw_score(job, row_scores, column), threshold));
+        }
+        column = column < job.merge_count ? job.merges[column].next : -1;
+    }
+    return best;
+}
+
 __device__ inline bool is_wanted(const Job& job, int class_id) {
-    if (class_id == job.background_id) return false;
+    if (class_id < 0) return false;
     if (job.wanted_count < 0) return true;
     int low = 0, high = job.wanted_count;
     while (low < high) {

@@ -97,9 +97,10 @@ class CudaSelector:
         sizes = structs.sizes_and_switches(candidates, selection)
         index_size = structs.index_bytes(rows, classes if candidates.class_ids is None else None)
         needs = structs.workspace_bytes(batch, sizes, index_size)
-        wanted = sorted({class_id for class_id in selection.classes or () if 0 <= class_id < 2**31})
+        wanted = [class_id for class_id in selection.wanted or () if 0 <= class_id < 2**31]
         tables: dict[str, NDArray[Any]] = {"tallies": np.zeros(needs["tallies"], np.uint8)}
         tables["wanted"] = np.array(wanted, np.int32)
+        tables["merges"] = structs.merge_table(candidates, selection)
         if candidates.priors is not None:
             tables["priors"] = np.ascontiguousarray(candidates.priors, np.float32)
         buffers = self._workspace(needs | {name: table.nbytes for name, table in tables.items()})
@@ -113,6 +114,7 @@ class CudaSelector:
             **{name: view_of(getattr(candidates, name)) for name in VIEWS},
             **{name: self._gpu.pointer(buffer) for name, buffer in buffers.items()},
             "wanted_count": -1 if selection.classes is None else len(wanted),
+            "merge_count": len(tables["merges"]),
             "floor": selection.floor32,
             "conf": selection.conf32,
             "iou": selection.iou,

@@ -1,8 +1,10 @@
 """The host's side of the structs and constants in job.cuh, gate.cuh and suppress.cuh."""
 
+from itertools import pairwise
 from typing import get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detpost.core.candidates import GRID_CODINGS, Activation, Candidates, Coding, Selection
 from detpost.errors import ModelError
@@ -22,8 +24,18 @@ SUPPRESS_THREADS = 512
 HEADER = 3
 
 VIEWS = ("boxes", "scores", "objectness", "class_ids", "counts", "owners")
-_POINTERS = ("priors", "wanted", "tallies", "keys", "rows", "kept", "pending", "results")
-_SIZES = ("row_count", "class_count", "entries_per_row", "slots", "labels", "bins", "lanes", "wanted_count")
+_POINTERS = ("priors", "wanted", "merges", "tallies", "keys", "rows", "kept", "pending", "results")
+_SIZES = (
+    "row_count",
+    "class_count",
+    "entries_per_row",
+    "slots",
+    "labels",
+    "bins",
+    "lanes",
+    "wanted_count",
+    "merge_count",
+)
 _SWITCHES = ("background_column", "background_id", "coding", "y_first", "activation", "nms", "agnostic", "multi_label")
 JOB = np.dtype(
     [
@@ -64,7 +76,7 @@ def sizes(rows: int, classes: int, selection: Selection) -> dict[str, int]:
 
 
 def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str, int]:
-    """Return the job's integer fields, apart from `wanted_count`."""
+    """Return the job's integer fields, apart from the lengths of its tables."""
     _check(candidates)
     _, rows, classes = candidates.scores.shape
     background = -1 if candidates.background is None else candidates.background
@@ -81,6 +93,18 @@ def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str
         "agnostic": selection.agnostic,
         "multi_label": selection.multi_label,
     }
+
+
+def merge_table(candidates: Candidates, selection: Selection) -> NDArray[np.int32]:
+    """Return a `Merge` for each class id up to the last that is merged."""
+    groups = selection.merged if candidates.class_ids is None or candidates.nms else ()
+    count = max((group[-1] for group in groups), default=-1) + 1
+    table = np.full((count, 2), -1, np.int32)
+    table[:, 0] = np.arange(count)
+    for group in groups:
+        for class_id, following in pairwise([*group, -1]):
+            table[class_id] = group[0], following
+    return table
 
 
 def workspace_bytes(batch: int, sizes: dict[str, int], index_size: int) -> dict[str, int]:

@@ -154,7 +154,7 @@ __device__ inline void add_further_labels(const Job& job, const Image& image, in
     for (int place = 1; place < job.labels; place++) {
         Key best = NO_KEY;
         for (int column = threadIdx.x % 32; column < job.class_count; column += 32) {
-            float score = passing_score(job, scorer, raw_score(job, scores, column), job.conf);
+            float score = class_score(job, scorer, scores, column, job.conf);
             Key key = make_key(score, column);
             if (score > 0 && key < limit && column != first.class_id && is_wanted(job, column)) best = max(best, key);
         }
