@@ -71,7 +71,7 @@ class Detector:
         self.close()
 
     def close(self) -> None:
-        """Free the model and its buffers."""
+        """Free the model and its buffers. Other threads finish their batch, and then get a UsageError."""
         self._fleet.close()
 
     @property
@@ -102,14 +102,17 @@ class Detector:
         if isinstance(images, str | os.PathLike | Image) or (isinstance(images, np.ndarray) and images.ndim != 4):
             raise UsageError("detect() takes a list of pictures; for one picture, call the detector itself")
         results = []
-        decoded = (to_pixels(image, self.settings.levels) for image in images)
-        for answers in in_order(self.find, in_batches(decoded, self.batch), self.lanes):
+        for answers in in_order(self.find, in_batches(map(self._pixels, images), self.batch), self.lanes):
             for found in answers:
                 if isinstance(found, ImageError):
                     raise found
                 warn_of_losses(found, self.selection)
                 results.append(found[self.selection.above(found.scores)])
         return results
+
+    def _pixels(self, image: ImageLike) -> Pixels:
+        with self._fleet.in_use():
+            return to_pixels(image, self.settings.levels)
 
     def find(self, images: Sequence[Pixels]) -> list[Detections | ImageError]:
         """Return each image's boxes down to the floor, or what was wrong with the model's answer."""
@@ -133,7 +136,8 @@ class Detector:
         return tiling.merge(parts, places, self.selection, 1 / min(place(self.card.input, size_wh).scale_xy))
 
     def prepare(self, pixels: Pixels) -> Prepared:
-        return self.deployment.prepare(pixels)
+        with self._fleet.in_use():
+            return self.deployment.prepare(pixels)
 
     def infer(self, images: Sequence[Prepared]) -> list[Detections | ImageError]:
         by_size: dict[tuple[int, int], list[int]] = {}
@@ -143,7 +147,8 @@ class Detector:
         results: dict[int, Detections | ImageError] = {}
         for waiting in by_size.values():
             while waiting:
-                kept = self._fleet.run([images[index] for index in waiting], self.selection)
+                with self._fleet.in_use():
+                    kept = self._fleet.run([images[index] for index in waiting], self.selection)
                 results |= {
                     index: self._finish(rows, images[index]) for index, rows in zip(waiting, kept, strict=False)
                 }
@@ -171,4 +176,5 @@ class Detector:
         return self.info().to_dict()
 
     def _devices(self) -> DevicesInfo:
-        return self._fleet.describe()
+        with self._fleet.in_use():
+            return self._fleet.describe()

@@ -17,17 +17,19 @@ from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.identities import identity_of
 from detpost.detector.postprocess import selection_for
-from detpost.errors import DeviceError, KernelError, OutOfMemory, log
+from detpost.errors import DeviceError, KernelError, ModelError, OutOfMemory, UsageError, log
 from detpost.gpu.device import Gpu
 from detpost.graph.adapt import adapt, cached_copy
 from detpost.graph.half import half_path
-from detpost.graph.scan import RAGGED, describe_file
+from detpost.graph.scan import RAGGED, GraphFile, describe_file, ensure_unchanged
 from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in
 from detpost.runtime.plan import Plan, leaner_plan
 from detpost.runtime.session import Session
 from detpost.settings import AUTO, CPU, Device, Settings
+
+CLOSED = "this detector is closed"
 
 
 class Deployment:
@@ -37,11 +39,17 @@ class Deployment:
     selection: Selection
 
     def __init__(
-        self, source: ModelSource, layers: Sequence[Layer], settings: Settings, device: Device, examples: Sequence[Path]
+        self,
+        source: ModelSource,
+        file: GraphFile,
+        layers: Sequence[Layer],
+        settings: Settings,
+        device: Device,
+        examples: Sequence[Path],
     ) -> None:
         self._source, self._layers, self._settings, self._asked = source, layers, settings, device
         self.plan = plan = first_plan(settings, device)
-        self.original = self.file = describe_file(source.path)
+        self.original = self.file = file
         self._examples = examples
         self._adapted = cached_copy(self.original)
         self._choose_file()
@@ -52,7 +60,8 @@ class Deployment:
         self._known: Identity | None = None
         self._turns = threading.Condition()
         self._running, self._reloading = 0, False
-        self._failure: Exception | None = None
+        self._closed = False
+        self._failure: Exception | None = None  # of a reload
         # Read before the weights take their share.
         self._gpu_memory = budget.gpu_memory(plan.device.gpu)
         self._load()
@@ -66,8 +75,10 @@ class Deployment:
     def engine(self) -> Engine:
         with self._turns:
             self._turns.wait_for(lambda: not self._reloading)
+            if self._closed:
+                raise UsageError(CLOSED)
             if self._engine is None:
-                raise self._failure or OutOfMemory("the model is not loaded")
+                raise self._failure or ModelError("loading the model again was interrupted; make a new Detector")
             return self._engine
 
     def prepare(self, pixels: Pixels) -> Prepared:
@@ -92,12 +103,23 @@ class Deployment:
                 with self._turns:
                     self._running -= 1
                     self._turns.notify_all()
+                    self._free_if_closed()
             with self._turns:
                 # Another thread may have met the same shortage, and mended it.
-                if plan is self.plan and not self._reloading:
+                if plan is self.plan and not self._reloading and not self._closed:
                     self._reload(shortage, len(batch))
 
     def close(self) -> None:
+        """Refuse further batches. Those under way finish, and the last frees the model."""
+        with self._turns:
+            self._closed = True
+            self._free_if_closed()
+
+    def _free_if_closed(self) -> None:
+        if self._closed and not self._running and not self._reloading:
+            self._unload()
+
+    def _unload(self) -> None:
         self._engine = None
         if self.gpu is not None:
             gc.collect()
@@ -105,7 +127,7 @@ class Deployment:
 
     def estimate(self) -> budget.Estimate:
         if self._signature is None:  # the model did not even load on the GPU
-            self._signature = Session(self.path, Plan()).signature
+            self._signature = Session(self.path, Plan(), file=self.file).signature
         selection = self.selection if self._known else Selection()
         return budget.estimate(self.path, self.file.sha256, self._signature, self._known, self.plan, selection)
 
@@ -123,7 +145,8 @@ class Deployment:
             # A short batch is filled up to a fixed size, so there fewer images would save nothing.
             self.plan = replace(self.plan, batch=max(batch, self._smallest_batch()))
             free_then = self._free_on_gpu()
-            self.close()
+            self._unload()
+            ensure_unchanged(self.path, self.file)
             self._step_down(shortage, free_then)
             self._load()
         except Exception as error:
@@ -132,6 +155,7 @@ class Deployment:
         finally:
             self._reloading = False
             self._turns.notify_all()
+            self._free_if_closed()
 
     def _load(self) -> None:
         while self._engine is None:
@@ -145,7 +169,7 @@ class Deployment:
                     free_then = self._free_on_gpu()
             # Only here, outside the handler, does no traceback hold the failed attempt's memory.
             if self._engine is None:
-                self.close()
+                self._unload()
             if shortage is not None:
                 self._step_down(shortage, free_then)
 
@@ -156,7 +180,7 @@ class Deployment:
         bound = self.gpu is not None and plan.device == plan.post_device
         capped = bound and plan.limit is not None
         self.plan = plan = replace(plan, reserved=self.estimate().own if capped and self._known else 0)
-        session = Session(self.path, plan, self.gpu.stream_ptr if self.gpu and bound else None)
+        session = Session(self.path, plan, self.gpu.stream_ptr if self.gpu and bound else None, self.file)
         if self._known is None and not self._adapted:
             self._adapted = adapt(self._source.path, self.original, session.signature)
             if self._adapted:

@@ -1,16 +1,21 @@
 """One deployment on each of the devices asked for."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from detpost.core.candidates import Kept, Selection
-from detpost.detector.deployment import Deployment
+from detpost.detector.deployment import CLOSED, Deployment
 from detpost.detector.engine import Prepared
 from detpost.errors import UsageError
+from detpost.graph.scan import describe_file
 from detpost.model.sources import Layer, ModelSource
 from detpost.runs.header import DevicesInfo
-from detpost.settings import Settings
+from detpost.runtime import forks
+from detpost.settings import CPU, Settings
+
+_SPAWN = 'start processes with the "spawn" method and make a Detector in each'
 
 
 class Fleet:
@@ -19,19 +24,45 @@ class Fleet:
     ) -> None:
         self._deployments: list[Deployment] = []
         self._lock = threading.Lock()
+        self._calls: list[None] = []  # one for each under way; a list needs no lock
+        self._refusal = CLOSED
+        file = describe_file(source.path)  # once, so that all devices get the same weights
         try:
             for device in settings.devices:
-                self._deployments.append(Deployment(source, layers, settings, device, examples))
+                self._deployments.append(Deployment(source, file, layers, settings, device, examples))
         except BaseException:
             self.close()
             raise
         self._busy = [0] * len(self._deployments)
+        forks.watch(self)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Mark work in which this thread may hold locks: ours, ONNX Runtime's or OpenCV's."""
+        if not self._deployments:
+            raise UsageError(self._refusal)
+        self._calls.append(None)
+        try:
+            yield
+        finally:
+            self._calls.pop()
+
+    def after_fork(self) -> None:
+        """Go on only if the parent was idle and on the CPU."""
+        if any(one.plan.device != CPU or one.plan.post_device != CPU for one in self._deployments):
+            self._refusal = f"this detector uses a GPU, which a forked process cannot inherit; {_SPAWN}"
+        elif self._deployments and self._calls:
+            self._refusal = f"this process was forked while its detector was in use; fork while it is idle, or {_SPAWN}"
+        else:
+            return
+        forks.never_free(self._deployments)
+        self._deployments = []
 
     @property
     def deployments(self) -> list[Deployment]:
-        if not self._deployments:
-            raise UsageError("this detector is closed")
-        return self._deployments
+        if not (loaded := self._deployments):
+            raise UsageError(self._refusal)
+        return loaded
 
     @property
     def batch(self) -> int:
@@ -53,8 +84,9 @@ class Fleet:
                 self._busy[index] -= 1
 
     def close(self) -> None:
-        while self._deployments:
-            self._deployments.pop().close()
+        loaded, self._deployments = self._deployments, []
+        for deployment in loaded:
+            deployment.close()
 
     def describe(self) -> DevicesInfo:
         loaded = self.deployments

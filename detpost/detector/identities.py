@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from detpost.core import cache
-from detpost.graph.scan import GraphFile
+from detpost.graph.scan import GraphFile, unchanged
 from detpost.model import catalog
 from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource
@@ -29,7 +29,8 @@ def identity_of(
             return msgspec.convert(cache.recall("cards", entry), Identity)
     from detpost.detector.probe import probe  # a second start loads none of the experiment
 
-    identity = probe(source, file, layers, session, examples)
+    with unchanged(session.path, session.file):
+        identity = probe(source, file, layers, session, examples)
     cache.remember("cards", key if identity.final else with_examples, msgspec.to_builtins(identity))
     return identity
 

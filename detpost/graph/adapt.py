@@ -1,15 +1,15 @@
 """A cached copy of a model whose ports cannot be used as they are declared."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from detpost.core.files import cache_folder, write_atomically
+from detpost.core.cache import is_sound, store
+from detpost.core.files import cache_folder
 from detpost.core.signature import Signature
 from detpost.errors import ModelError
-from detpost.graph.half import load_whole
-from detpost.graph.scan import GraphFile
+from detpost.graph.scan import GraphFile, unchanged
+from detpost.graph.weights import load_whole
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -34,7 +34,7 @@ def _copy_path(file: GraphFile) -> Path:
 
 
 def cached_copy(file: GraphFile) -> Path | None:
-    return copy if os.path.isfile(copy := _copy_path(file)) else None  # noqa: PTH113 (never raises)
+    return copy if is_sound(copy := _copy_path(file)) else None
 
 
 def adapt(path: Path, file: GraphFile, signature: Signature) -> Path | None:
@@ -44,12 +44,12 @@ def adapt(path: Path, file: GraphFile, signature: Signature) -> Path | None:
     traced = all(side and side <= _PLACEHOLDER_SIDE for side in sides) and "Conv" in file.operators
     if not (quantised or traced):
         return None
-    model = load_whole(path)
+    with unchanged(path, file):
+        model = load_whole(path)
     if not any([*(_dequantise(model, name) for name in quantised), traced and _free_axes(model, signature)]):
         return None
     try:
-        (copy := _copy_path(file)).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(copy, model.SerializeToString())
+        store(copy := _copy_path(file), model.SerializeToString())
     except OSError as error:
         raise ModelError(f"cannot save an adapted {path.name} ({error.strerror}); set DETPOST_CACHE") from error
     return copy

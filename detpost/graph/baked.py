@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from detpost.core import cache
-from detpost.graph.scan import GraphFile
+from detpost.graph.scan import GraphFile, unchanged
 from detpost.settings import Settings
 
 _PASSED_ON = ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -22,7 +22,8 @@ def baked_thresholds(path: Path, file: GraphFile) -> Baked:
     if "NonMaxSuppression" not in file.operators:
         return Baked()
     if (known := cache.recall("baked", file.sha256)) is None:
-        known = asdict(_read(path))
+        with unchanged(path, file):
+            known = asdict(_read(path))
         cache.remember("baked", file.sha256, known)
     return Baked(**known)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from detpost.core.ort import onnxruntime
 from detpost.errors import log
-from detpost.graph.half import load_whole
+from detpost.graph.weights import load_whole
 
 _FEWEST_LAYERS = 10  # a smaller graph is no trained network
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from detpost.core.cache import recall, remember
+from detpost.core.cache import file_digest, recall, remember
 from detpost.errors import log
 
 _VERSION = 1  # Raise it when the figures change, so that cached ones are dropped.
@@ -34,7 +34,9 @@ def footprint(path: Path, sha256: str, input_shapes: Mapping[str, tuple[int, ...
     except Exception as error:  # ONNX Runtime loads files that `onnx` cannot, and an estimate must not stop a run.
         log.debug("cannot size %s: %s", path, error)
         return Footprint(Path(path).stat().st_size, 0, 0, complete=False)
-    remember("footprint", key, astuple(found))
+    with suppress(OSError):
+        if file_digest(path) == sha256:  # it may have been replaced since
+            remember("footprint", key, astuple(found))
     return found
 
 

@@ -1,18 +1,14 @@
 """The float16 copy of a model that --half runs, made once and cached."""
 
 import hashlib
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from detpost.core.cache import recall, remember
-from detpost.core.files import cache_folder, write_atomically
+from detpost.core.cache import is_sound, recall, remember, store
+from detpost.core.files import cache_folder
 from detpost.core.ort import onnxruntime
 from detpost.errors import DetpostError, ModelError, UsageError, log
-from detpost.graph.scan import GraphFile
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
+from detpost.graph.scan import GraphFile, unchanged
+from detpost.graph.weights import load_whole
 
 _VERSION = 1  # Raise it when the conversion changes, so that cached copies are made again.
 
@@ -22,10 +18,11 @@ def half_path(path: Path, file: GraphFile) -> Path:
     # Retraining can change the weights beside a graph file and leave that file as it was.
     key = " ".join([str(_VERSION), file.sha256, *file.external.values()])
     copy = cache_folder() / "half" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.onnx"
-    if os.path.isfile(copy):  # noqa: PTH113 (never raises)
+    if is_sound(copy):
         return copy
     try:
-        content = None if recall("half", key) is True else _convert(path)
+        with unchanged(path, file):
+            content = None if recall("half", key) is True else _convert(path)
     except DetpostError:
         raise
     except Exception as error:  # Neither `onnx` nor ONNX Runtime has a base class for its errors.
@@ -39,10 +36,9 @@ def half_path(path: Path, file: GraphFile) -> Path:
 
 def _store(target: Path, content: bytes) -> Path:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, content)
+        store(target, content)
     except OSError as error:
-        if not target.is_file():  # Windows cannot replace a copy that another process has just made and opened.
+        if not is_sound(target):  # Windows cannot replace a copy that another process has just made and opened.
             raise ModelError(
                 f"cannot save the float16 model in {target.parent} ({error.strerror}); "
                 "set DETPOST_CACHE to a folder that you can write to, or leave --half out"
@@ -70,28 +66,6 @@ def _convert(path: Path) -> bytes | None:
     content: bytes = model.SerializeToString()
     _check_loads(content)
     return content
-
-
-def load_whole(path: Path) -> "ModelProto":
-    """Parse a model with its external weights inside."""
-    import onnx
-    from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
-
-    from detpost.graph.shapes import stored_tensors
-
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    for tensor in filter(uses_external_data, stored_tensors(model.graph)):
-        location = next(entry for entry in tensor.external_data if entry.key == "location")
-        # A download cache links the model and its data to one folder elsewhere, and `onnx` follows no links.
-        folder, target = path.resolve().parent, (path.parent / location.value).resolve()
-        if target.is_relative_to(folder):
-            location.value = target.relative_to(folder).as_posix()
-        else:
-            folder = path.parent
-        load_external_data_for_tensor(tensor, str(folder))
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
-    return model
 
 
 def _check_loads(content: bytes) -> None:

@@ -1,15 +1,13 @@
 """What a model's file tells without being parsed: importing `onnx` would double the time to a first result."""
 
-import mmap
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
 
 from detpost.core import cache
-from detpost.core.files import sha256_of
+from detpost.core.text import first_few
 from detpost.errors import ModelError
 
 # Their outputs' sizes depend on the image.
@@ -17,9 +15,12 @@ RAGGED = frozenset({"NonMaxSuppression", "NonZero", "Compress", "Loop", "If", "U
 # They take their scale from the whole batch, so an image's result would depend on its batch mates.
 BATCH_WIDE = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul"})
 QUANTISED = BATCH_WIDE | {"QuantizeLinear", "DequantizeLinear", "QLinearConv"}
-_TELLING = RAGGED | QUANTISED | {"Conv", "TopK", "GridSample", "RoiAlign", "Exp", "Softmax"}
+NESTING = frozenset({"If", "Loop", "Scan", "SequenceMap"})  # they hold graphs
+_TELLING = RAGGED | QUANTISED | NESTING | {"Conv", "TopK", "GridSample", "RoiAlign", "Exp", "Softmax"}
 # An entry of a tensor's external_data: the key "location", then the value's tag and length.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x07])")
+_BLOCK_BYTES = 16 * 2**20
+_LONGEST_MATCH = 2048
 
 
 @dataclass(frozen=True)
@@ -33,48 +34,62 @@ def describe_file(path: Path) -> GraphFile:
     try:
         if not path.stat().st_size:
             raise ModelError(f"{path} is empty, not an ONNX model")
-        digest, operators, locations = _remembered(path, _scan)
+        operators, locations = cache.of_file(path, _scan, *sorted(_TELLING))
         external = {}
         for name in locations:
             if PurePath(name).anchor or ".." in PurePath(name).parts:
                 raise ModelError(f"{path} refers to weights outside its folder ({name}), which is not allowed")
             if not (path.parent / name).is_file():
                 raise ModelError(f"{path} keeps its weights in {name}, which is missing; put that file beside it")
-            external[name] = _remembered(path.parent / name, sha256_of)
+            external[name] = cache.file_digest(path.parent / name)
+        return GraphFile(cache.file_digest(path), frozenset(operators), external)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    return GraphFile(digest, frozenset(operators), external)
 
 
-def _remembered(path: Path, examine: Callable[[Path], Any]) -> Any:
-    status = path.stat()
-    key = [
-        str(path.resolve()),
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-        examine.__name__,
-        *sorted(_TELLING),
-    ]
-    if (known := cache.recall("files", key)) is None:
-        known = examine(path)
-        # Within one tick of the file system's clock, another write would leave the same times.
-        if time.time() - max(status.st_mtime, status.st_ctime) > 2:
-            cache.remember("files", key, known)
-    return known
+def ensure_unchanged(path: Path, file: GraphFile) -> None:
+    """Raise ModelError unless a model and its weights are still those that were described."""
+    try:
+        if describe_file(path) == file:
+            return
+    except ModelError:
+        pass
+    what = f"{path} or its weights ({first_few(file.external)})" if file.external else path
+    raise ModelError(
+        f"{what} changed while in use, and the earlier weights are needed again; "
+        "restore them to go on, or start anew with the new ones"
+    )
+
+
+@contextmanager
+def unchanged(path: Path, file: GraphFile) -> Iterator[None]:
+    """Vouch that what the block read is the described model. If not, that is also the cause of any failure."""
+    try:
+        yield
+    except Exception:
+        ensure_unchanged(path, file)
+        raise
+    ensure_unchanged(path, file)
 
 
 def weight_files(path: Path) -> list[str]:
     """Return the names of the files in which a model keeps its weights."""
-    return _scan(path)[2] if path.stat().st_size else []
+    return _scan(path)[1]
 
 
-def _scan(path: Path) -> tuple[str, list[str], list[str]]:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        operators = [name for name in _TELLING if content.find(_as_op_type(name)) >= 0]
-        spans = [(found.end(), found[1]) for found in _LOCATION.finditer(content)]
-        names = {content[at : at + (size[0] & 127) + 128 * sum(size[1:])] for at, size in spans}
-    return sha256_of(path), operators, sorted(name.decode(errors="replace") for name in names)
+def _scan(path: Path) -> tuple[list[str], list[str]]:
+    operators: set[str] = set()
+    names, content = set(), b""
+    # Read, not mapped: a mapped file that is emptied meanwhile crashes the process.
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            content = content[-_LONGEST_MATCH:] + block
+            operators.update([name for name in _TELLING - operators if _as_op_type(name) in content])
+            for found in _LOCATION.finditer(content):
+                end = found.end() + (found[1][0] & 127) + 128 * sum(found[1][1:])
+                if end <= len(content):
+                    names.add(content[found.end() : end])
+    return sorted(operators), sorted(name.decode(errors="replace") for name in names)
 
 
 def _as_op_type(name: str) -> bytes:

@@ -1,7 +1,6 @@
 """Fetch `hf:OWNER/REPO[@REVISION][/FILE]`: one ONNX file, its external data and its configs, once."""
 
 import hashlib
-import json
 import os
 import posixpath
 import re
@@ -10,7 +9,10 @@ from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path, PurePosixPath
 
-from detpost.core.files import cache_folder, write_atomically
+import msgspec
+
+from detpost.core import cache
+from detpost.core.files import cache_folder
 from detpost.errors import ModelError, log, suggestion
 from detpost.graph.scan import weight_files
 from detpost.model.configs import CONFIG_FILES, config_folders
@@ -44,12 +46,13 @@ def hub_model_path(reference: str) -> Path:
         raise ModelError(f"{reference} is no repository; write hf:OWNER/REPO[@REVISION][/FILE.onnx]")
     repository, revision, wanted = match[1], match[2] or match[4], match[3] or ""
     home = cache_folder() / "hub" / repository
-    with suppress(OSError, ValueError):
-        paths = [home / file for file in json.loads(_receipt(home, wanted, revision).read_bytes())]
-        if all(path.is_file() for path in paths):
-            return Path(paths[0])
+    files = cache.recall("receipts", [repository, wanted, revision]) or _unsealed_download(home, wanted, revision)
+    if files and all(cache.is_sound(home / file) for file in files):
+        return Path(home / files[0])
 
-    commit, sizes = _listing(repository, revision)
+    # What is damaged is fetched again from the same commit, unless the user has deleted that.
+    earlier = files[0].split("/")[0] if files else None
+    commit, sizes = _listing(repository, earlier if earlier and (home / earlier).is_dir() else revision)
     place = HUB_PREFIX + repository
     model = _chosen(sizes, wanted, place)
     folders = config_folders(PurePosixPath(model))
@@ -59,16 +62,24 @@ def hub_model_path(reference: str) -> Path:
     if missing := [file for file in data if file not in sizes]:
         raise ModelError(f"{place}: {model} keeps its weights in {missing[0]}, which the repository lacks")
     _download(repository, commit, {file: sizes[file] for file in data}, home / commit)
-    receipt = json.dumps([f"{commit}/{file}" for file in (model, *configs, *data)]).encode()
+    receipt = [f"{commit}/{file}" for file in (model, *configs, *data)]
     for spelling, version in product({wanted, model}, {revision, commit}):
-        write_atomically(_receipt(home, spelling, version), receipt)
+        cache.remember("receipts", [repository, spelling, version], receipt)
     return home / commit / model
 
 
-def _receipt(home: Path, wanted: str, revision: str | None) -> Path:
-    """Return the path of the list of a finished download's files, the model first."""
+def _unsealed_download(home: Path, wanted: str, revision: str | None) -> list[str]:
+    """Return the files, the model first, that a release without seals fetched. They are sealed as they are found."""
     asked = wanted if revision is None else f"{wanted}\0{revision}"
-    return home / f"{hashlib.sha256(os.fsencode(asked)).hexdigest()[:16]}.json"
+    receipt = home / f"{hashlib.sha256(os.fsencode(asked)).hexdigest()[:16]}.json"
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        files = msgspec.json.decode(receipt.read_bytes(), type=list[str])
+        if files and files[0].lower().endswith(".onnx") and all(map(_stays_inside, files)):
+            for file in files:
+                if not cache.is_sealed(home / file):
+                    cache.seal(home / file)
+            return files
+    return []
 
 
 def _listing(repository: str, revision: str | None) -> tuple[str, dict[str, int]]:
@@ -106,14 +117,15 @@ def _chosen(files: Mapping[str, int], wanted: str, place: str) -> str:
 def _download(repository: str, commit: str, sizes: Mapping[str, int], folder: Path) -> None:
     from huggingface_hub import constants, hf_hub_download
 
-    if missing := [file for file in sizes if not (folder / file).is_file()]:
+    if missing := [file for file in sizes if not cache.is_sound(folder / file)]:
         total = sum(sizes[file] for file in missing)
         what = ", ".join(missing) + (f" ({max(total / 1e6, 0.1):.1f} MB)" if total else "")
         log.warning("downloading %s of %s from %s into %s", what, repository, constants.ENDPOINT, folder)
     for file in missing:
         with _explained(repository):
             # Plain files, not the links of the client's cache: ONNX Runtime may refuse linked external data.
-            hf_hub_download(repository, file, revision=commit, local_dir=folder)
+            hf_hub_download(repository, file, revision=commit, local_dir=folder, force_download=True)
+            cache.seal(folder / file)
 
 
 def _external_files(folder: Path, model: str, place: str) -> list[str]:

@@ -4,23 +4,23 @@ import io
 import os
 import sys
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
 from detpost.core.ort import onnxruntime
+from detpost.runtime import forks
 
 FATAL, _WARNING = 4, 2
 
-_ONE_LISTENER = threading.Lock()
+_ONE_LISTENER = forks.Lock()
 
 
 class _Severity:
     """The log level is process-wide, so it is raised only while our own runs are under way."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._counts = {"muted": 0, "overheard": 0}
 
     @contextmanager

@@ -1,7 +1,6 @@
 """An ONNX Runtime session that runs where it was told to, or raises."""
 
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,9 @@ from detpost.core.ort import onnxruntime
 from detpost.core.signature import Port, Signature
 from detpost.errors import DeviceError, ModelError, OutOfMemory, PluginError
 from detpost.gpu.threads import GpuResource, on_own_gpu
-from detpost.runtime import provider_log
+from detpost.graph.scan import GraphFile, describe_file, unchanged
+from detpost.graph.weights import detached
+from detpost.runtime import forks, provider_log
 from detpost.runtime.assignment import Assignment
 from detpost.runtime.memory import shortage_in
 from detpost.runtime.plan import Plan
@@ -23,21 +24,24 @@ _Result = TypeVar("_Result")
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _TYPES = {"float": "float32", "double": "float64"}
-_ARENA_REGISTRY = threading.Lock()
+_ARENA_REGISTRY = forks.Lock()
 _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cudaError|no kernel image")
 
 
 class Session(GpuResource):
-    def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None) -> None:
+    def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None, file: GraphFile | None = None) -> None:
+        """`file` is what the path has to hold. Once loaded, the session needs none of the model's files."""
         self.gpu_index = plan.device.gpu
-        self.path = path
+        self.path, self.file = path, file or describe_file(path)
         self._binding: Any = None
-        try:
-            self._session = self._open(plan, stream_ptr)
-        except DeviceError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            self._fail(error, "cannot be loaded")
+        with unchanged(path, self.file):
+            try:
+                self._session = self._open(plan, stream_ptr)
+            except DeviceError:
+                raise
+            except Exception as error:  # ONNX Runtime's errors share no base class
+                self._fail(error, "cannot be loaded")
+            forks.watch(self)
         self.providers: list[str] = self._session.get_providers()
         self.assignment = None if plan.device == CPU else _assignment(self._session)
         self.signature = Signature(
@@ -45,6 +49,9 @@ class Session(GpuResource):
             tuple(map(_port, self._session.get_outputs())),
             dict(self._session.get_modelmeta().custom_metadata_map),
         )
+
+    def after_fork(self) -> None:
+        forks.never_free(self)
 
     def run(self, names: Sequence[str], feeds: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         what = f"failed on an input of shape {feeds[self.signature.image.name].shape}"
@@ -69,9 +76,10 @@ class Session(GpuResource):
         # Spinning threads would take the cores that read and draw between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = not plan.tight
-        if plan.device == CPU:
-            return _open_on_cpu(self.path, options, plan)
-        return _open_on_cuda(self.path, options, plan, stream_ptr)
+        with detached(self.path, self.file, options) as model:
+            if plan.device == CPU:
+                return _open_on_cpu(model, options, plan)
+            return _open_on_cuda(model, options, plan, stream_ptr)
 
     @on_own_gpu
     def _infer(self, inference: Callable[[], _Result], what: str) -> _Result:
@@ -128,7 +136,7 @@ def _port(node: Any) -> Port:
     return Port(node.name, _TYPES.get(dtype, dtype), shape)
 
 
-def _open_on_cpu(path: Path, options: Any, plan: Plan) -> Any:
+def _open_on_cpu(model: Path | bytes, options: Any, plan: Plan) -> Any:
     ort = onnxruntime()
     # Only the process-wide arena takes a cap. Registering anew leaves earlier sessions with the arena that they have.
     with _ARENA_REGISTRY:
@@ -137,7 +145,7 @@ def _open_on_cpu(path: Path, options: Any, plan: Plan) -> Any:
             arena = ort.OrtArenaCfg({"max_mem": plan.limit or 0, "arena_extend_strategy": int(plan.tight)})
             ort.create_and_register_allocator(memory, arena)
             options.add_session_config_entry("session.use_env_allocators", "1")
-        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def cuda_options(plan: Plan, stream_ptr: int | None) -> dict[str, Any]:
@@ -154,7 +162,7 @@ def cuda_options(plan: Plan, stream_ptr: int | None) -> dict[str, Any]:
     return chosen
 
 
-def _open_on_cuda(path: Path, options: Any, plan: Plan, stream_ptr: int | None) -> Any:
+def _open_on_cuda(model: Path | bytes, options: Any, plan: Plan, stream_ptr: int | None) -> Any:
     ort = onnxruntime()
     if CUDA_PROVIDER not in ort.get_available_providers():
         raise DeviceError(
@@ -165,7 +173,7 @@ def _open_on_cuda(path: Path, options: Any, plan: Plan, stream_ptr: int | None) 
     with provider_log.overheard() as heard:
         ort.preload_dlls()
         providers = [(CUDA_PROVIDER, cuda_options(plan, stream_ptr)), "CPUExecutionProvider"]
-        session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     # A missing library raises nothing: the session just settles on the CPU.
     if CUDA_PROVIDER not in session.get_providers():
         missing = re.search(r"with error: (\S+?):? cannot open|depends on \"(\S+)\" which is missing", heard.getvalue())

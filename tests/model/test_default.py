@@ -41,7 +41,7 @@ def hub(monkeypatch):
 
 
 def cached_files():
-    return [path for path in cache_folder().iterdir() if path.suffix != ".lock"]
+    return [path for path in cache_folder().iterdir() if path.suffix != ".lock" and path.name != "seals"]
 
 
 def test_first_use_announces_the_download_and_keeps_only_the_graph(hub, caplog):

@@ -76,12 +76,13 @@ class Replay:
 
         file = describe_file(source.path)
         self._about = ModelInfo(source.name, file.sha256)
+        copy, plan = cached_copy(file), Plan(threads=usable_cores())
         try:
-            session = Session(cached_copy(file) or source.path, plan := Plan(threads=usable_cores()))
+            session = Session(copy, plan) if copy else Session(source.path, plan, file=file)
         except PluginError:  # its size and metadata can still be read, and the arrays tell the rest
             self._layers = [*layers_without_session(source.path), *self._layers]
             return None
-        if adapted := None if cached_copy(file) else adapt(source.path, file, session.signature):
+        if adapted := None if copy else adapt(source.path, file, session.signature):
             session = Session(adapted, plan)
         identity = identity_of(source, file, [*self._layers, self._flags], session)
         # A signature leaves sizes open that one run tells.

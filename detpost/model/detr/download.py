@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from detpost.core import cache
 from detpost.core.files import cache_folder, sha256_of
 from detpost.errors import ModelError, log
 
@@ -14,6 +15,8 @@ WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_BYTES = 166_587_896
 WEIGHTS_SHA256 = "830f5e2eeaada8c8c8281779dcc8ab12833972eb8514ed0a35be6c1d4420ad81"
 GRAPH_VERSION = 1
+# It vouches for a graph that has no seal: one that an earlier release built, or that was copied here.
+GRAPH_SHA256 = "de0227a58c5073d5f1f3470ca6ace191ec40907a1d069c87866f63b403e58ef8"
 
 _OWN_MODEL = "pass a model of your own with -m MODEL.onnx"
 _DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
@@ -23,7 +26,7 @@ def default_model_path() -> Path:
     """Return the cached graph. Only the first call on a machine downloads and builds it."""
     path = cache_folder() / f"detr-resnet-50-v{GRAPH_VERSION}.onnx"
     try:
-        if not path.is_file():
+        if not _is_sound(path):
             _build_once(path)
     except OSError as error:
         raise ModelError(
@@ -44,10 +47,27 @@ def _build_once(path: Path) -> None:
         log.warning("waiting for another run that is fetching the default model")
         lock.acquire()
     try:
-        if not path.is_file():
-            _build(path)
+        if not _is_sound(path):
+            _replace(path)
     finally:
         lock.release()
+
+
+def _is_sound(path: Path) -> bool:
+    return path.is_file() and (cache.file_digest(path) == GRAPH_SHA256 or cache.is_sound(path))
+
+
+def _replace(path: Path) -> None:
+    unknown = path.is_file() and not cache.is_sealed(path)
+    if path.is_file() and not unknown:
+        log.warning("%s is damaged, and is built again", path)
+    try:
+        _build(path)
+    except ModelError:
+        if not unknown:
+            raise
+        # Another platform's arithmetic may round a weight differently.
+        log.warning("%s is not the usual graph and may be damaged; using it, as the weights cannot be fetched", path)
 
 
 def _build(path: Path) -> None:
@@ -63,11 +83,9 @@ def _build(path: Path) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub's client reads it when imported.
         weights = _weights_in_hub_cache() or _download_weights(workspace)
         built = workspace / path.name
-        with built.open("wb") as file:
-            file.write(build_detr(load_file(weights)).SerializeToString(deterministic=True))
-            file.flush()
-            os.fsync(file.fileno())  # Later runs trust the file unread, so it must outlast a power cut whole.
+        built.write_bytes(build_detr(load_file(weights)).SerializeToString(deterministic=True))
         built.replace(path)
+        cache.seal(path)
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
 
