@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.parser import parse_model
 
+from detpost.core.files import sha256_of
 from detpost.graph.footprint import Footprint, footprint
 
 
@@ -68,10 +69,10 @@ def test_a_file_that_onnx_cannot_read(tmp_path):
 
 def test_a_cached_figure_needs_no_onnx(tmp_path, monkeypatch):
     path = save(tmp_path, CHAIN % "c")
-    first = footprint(path, "h", {"x": (2, 100)})
-    assert footprint(path, "h", {"x": (4, 100)}).activations == 2 * first.activations
+    first = footprint(path, digest := sha256_of(path), {"x": (2, 100)})
+    assert footprint(path, digest, {"x": (4, 100)}).activations == 2 * first.activations
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert footprint(path, "h", {"x": (2, 100)}) == first
+    assert footprint(path, digest, {"x": (2, 100)}) == first
 
 
 def test_a_real_dynamic_export(corpus):

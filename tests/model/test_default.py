@@ -1,6 +1,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -134,3 +135,17 @@ def test_telemetry_is_off_unless_the_user_chose(monkeypatch, chosen, expected):
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", chosen)
     default_model_path()
     assert os.environ["HF_HUB_DISABLE_TELEMETRY"] == expected
+
+
+def test_a_damaged_graph_is_built_again(caplog):
+    default_model_path().write_bytes(GRAPH[:-64] + bytes(64))
+    assert default_model_path().read_bytes() == GRAPH and "is damaged" in caplog.text
+
+
+def test_offline_a_damaged_graph_is_refused_and_one_copied_in_is_used_with_a_warning(hub, caplog):
+    default_model_path().write_bytes(GRAPH[:-64])
+    hub.probe.side_effect = ConnectionError("no route")
+    with pytest.raises(ModelError, match="offline"):
+        default_model_path()
+    shutil.rmtree(cache_folder() / "seals")
+    assert default_model_path().is_file() and "may be damaged" in caplog.text

@@ -29,7 +29,11 @@ def hub(monkeypatch, tmp_path):
             name, status = path.removeprefix(f"/me/det/resolve/{COMMIT}/"), 200
             if not hub.up:
                 return
-            if path in ("/api/models/me/det", "/api/models/me/det/revision/v2"):
+            if path in (
+                "/api/models/me/det",
+                "/api/models/me/det/revision/v2",
+                f"/api/models/me/det/revision/{COMMIT}",
+            ):
                 hub.listed = path
                 siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
                 body = json.dumps({"id": "me/det", "sha": hub.commit, "siblings": siblings}).encode()
@@ -141,3 +145,22 @@ def test_a_revision_is_asked_for_once_and_then_works_offline(hub, tmp_path, refe
     assert hub.listed.endswith("/revision/v2")
     hub.up = False
     assert find_model(reference).path == find_model(f"hf:me/det@{COMMIT}/m.onnx").path == path
+
+
+def test_a_damaged_file_alone_is_fetched_again_from_the_same_commit(hub, tmp_path):
+    graph, weights = with_external_data(tmp_path)
+    hub.files = {"model.onnx": graph, "weights.bin": weights}
+    cached = find_model("hf:me/det").path.with_name("weights.bin")
+    cached.write_bytes(bytes(len(weights)))
+    hub.fetched.clear()
+    find_model("hf:me/det")
+    assert (cached.read_bytes(), hub.fetched) == (weights, ["weights.bin"]) and hub.listed.endswith(COMMIT)
+
+
+def test_a_download_of_an_earlier_release_works_offline(hub, tmp_path):
+    home = cache_folder() / "hub/me/det"
+    (home / COMMIT).mkdir(parents=True)
+    model = graphs.constant_model(home / COMMIT / "m.onnx", graphs.detr_outputs())
+    (home / f"{hashlib.sha256(b'').hexdigest()[:16]}.json").write_text(json.dumps([f"{COMMIT}/m.onnx"]))
+    hub.up = False
+    assert find_model("hf:me/det").path == model

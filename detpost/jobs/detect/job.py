@@ -18,6 +18,7 @@ from detpost.detector.api import Detector
 from detpost.errors import ImageError, OutOfMemory, UsageError, log
 from detpost.jobs.detect.stages import Batch, Done, Recipe, Stopwatch, Task, process_all
 from detpost.jobs.detect.video import annotate_clip
+from detpost.jobs.detect.weights import WeightsWatch
 from detpost.media.images import read_image
 from detpost.media.video import read_frame
 from detpost.runs.claim import refuse_sources_inside
@@ -56,7 +57,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
         refuse_sources_inside(job.out / IMAGES, job.sources)
     if job.recipe.bands is not None:
         _check_bands(job.recipe.bands, detector)
-    timed = Stopwatch()
+    timed, weights = Stopwatch(), WeightsWatch(detector)
     root, root_then = job.sources.root, job.sources.root.stat() if job.sources.root.is_dir() else None
     with Journal(job.out, _header(job, detector, None), job.overwrite, root) as journal:
         earlier = None if job.overwrite else journal.earlier
@@ -70,6 +71,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
                         yield record
                     continue
                 _check_sources(root, root_then)
+                weights.check()
                 if is_video(key):
                     with closing(
                         annotate_clip(job.task(key), detector, job.recipe, job.workers, journal, tally)
@@ -77,6 +79,7 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
                         for record in frames:
                             tally.add(record)
                             yield record
+                            weights.check()
                     continue
                 done = next(results)
                 with timed("write"):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from detpost.detector.api import Detector
 from detpost.errors import ModelError, log
+from detpost.graph.scan import unchanged
 from detpost.jobs.detect.job import Job
 from detpost.jobs.detect.stages import Done, Recipe, Task, process_all
 from detpost.runs.header import DevicesInfo
@@ -62,7 +63,8 @@ def pack(job: Job, detector: Detector, options: dict[str, Any]) -> Payload:
     if style is not None and style.font is not None:
         font = f"font/{style.font.name}"
         paths[font], style = style.font, replace(style, font=Path(font))
-    files = {name: np.fromfile(path, np.uint8) for name, path in paths.items()}
+    with unchanged(model, detector.deployment.original):
+        files = {name: np.fromfile(path, np.uint8) for name, path in paths.items()}
     options = {name: value for name, value in options.items() if name not in _IN_CARD}
     return Payload(files, f"model/{model.name}", detector.describe(), options, replace(job.recipe, style=style))
 
