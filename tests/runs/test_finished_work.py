@@ -256,7 +256,8 @@ def test_no_sequence_of_slips_loses_a_finished_record(cli, read, write_image, mo
             run("photos")
         elif action in ("only", "grow") and path.exists():
             run(path, *["--add"] * (action == "grow"))
-        note_finished()
+        if read:
+            note_finished()
     run("photos")
     assert finished
     for (path, content), detections in finished.items():
@@ -264,9 +265,7 @@ def test_no_sequence_of_slips_loses_a_finished_record(cli, read, write_image, mo
         read.clear()
         run("photos")
         key = path.relative_to(Path("photos").resolve()).as_posix()
-        stored = {
-            record["image"]: record for record in map(json.loads, Path("out/detections.jsonl").read_text().splitlines())
-        }
+        stored = map(json.loads, Path("out/detections.jsonl").read_text().splitlines())
         assert read == [], key
         assert [record["detections"] for record in stored if record["image"] == key] == [detections]
         assert Path("out/images", key).exists()
