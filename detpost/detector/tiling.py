@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from detpost.core.boxes import overlaps, touching_pairs
+from detpost.core.boxes import areas, overlaps, shared_areas, touching_pairs
 from detpost.core.candidates import Selection
 from detpost.core.detections import Detections, Floats, Ints, Mask
 from detpost.core.record import concatenate
@@ -16,6 +16,8 @@ Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
 _SAME_OBJECT = 0.5  # IoU within the part of the image that both tiles show
 _CUT_MARGIN = 0.01  # of the tile's side: a box that ends this close to a seam was cut by it
+_INSIDE = 0.8  # the share of a fragment that lies in its object's box
+_PLAIN_TO_SEE = 48  # the side, in the model's pixels, from which the whole pass needs no help
 
 
 def windows(size_wh: tuple[int, int], tile_wh: tuple[int, int], overlap: float) -> list[Window]:
@@ -41,17 +43,22 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     cut = (np.abs(boxes - seen) <= margins) & (seen != np.array(places[0]))
     whole, above = ~cut.any(axis=1), selection.above(found.scores)
 
-    groups = _groups(*_links(found, boxes, seen, cut, source, selection, blur), source, whole, above)
+    tile_height = places[1][3] - places[1][1]
+    groups = _groups(*_links(found, boxes, seen, cut, source, selection, blur, tile_height), source, whole, above)
     # Within a group: boxes above the threshold decide, and an uncut one gives the place; a tile's is the sharper.
     labelled = _firsts(groups, np.argsort(-found.scores, kind="stable"))
     placed = _firsts(groups, np.lexsort((-found.scores, source == 0, ~whole, ~above)))
     merged = boxes[placed]
     slots = np.searchsorted(groups[placed], groups)
-    pieces = ~whole[placed][slots] & (above == above[placed][slots])
+    deciding = above == above[placed][slots]
+    pieces = ~whole[placed][slots] & deciding
     np.minimum.at(merged[:, :2], slots[pieces], boxes[pieces, :2])
     np.maximum.at(merged[:, 2:], slots[pieces], boxes[pieces, 2:])
 
     result = found[labelled].with_boxes(merged)
+    overview, of_whole_pass = np.zeros(len(placed), np.float32), deciding & (source == 0)
+    overview[slots[of_whole_pass]] = found.scores[of_whole_pass]
+    result = result[~_fragments(result, ~whole[placed], overview, selection, blur, tile_height)]
     order = np.argsort(-result.scores, kind="stable")
     capped = found.capped or bool(selection.above(result.scores[order[selection.max_det :]]).any())
     return replace(result[order[: selection.max_det]], capped=capped).in_report_order()
@@ -65,23 +72,14 @@ def _links(
     source: Ints,
     selection: Selection,
     blur: float,
+    tile_height: int,
 ) -> tuple[Ints, Ints, Floats]:
     """Return the pairs from different windows that show one object, and how well they agree."""
     # A cut edge is carried a little past its seam, so that pieces meet even where tiles do not overlap.
     reach = seen + np.array([-1, -1, 1, 1], np.float32)
     stretched = np.where(cut, reach, boxes)
     kinds = np.zeros(len(boxes), int) if selection.agnostic else found.class_ids
-    # Bands of rows stand in for images, so that a box is compared only with those near it.
-    height = float(np.median(seen[:, 3] - seen[:, 1])) if len(seen) else 1
-    first, last = ((stretched[:, edge].clip(0) // height).astype(int) for edge in (1, 3))
-    rows = np.arange(len(boxes)).repeat(last - first + 1)
-    bands = first[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
-    keys = kinds[rows].astype(np.int64) * (int(last.max(initial=0)) + 1) + bands
-    rows, keys = rows[keys.argsort(kind="stable")], np.sort(keys)
-    pairs = [np.empty((0, 2), int)]
-    for i, j in touching_pairs(keys, stretched[rows], keys, stretched[rows]):
-        pairs.append(np.stack([rows[i], rows[j]], axis=1)[source[rows[i]] < source[rows[j]]])
-    i, j = np.unique(np.concatenate(pairs), axis=0).T
+    i, j = _neighbours(stretched, kinds, source, tile_height)
 
     low, high = np.tile(np.maximum(reach[i, :2], reach[j, :2]), 2), np.tile(np.minimum(reach[i, 2:], reach[j, 2:]), 2)
     both_whole = ~cut[i].any(axis=1) & ~cut[j].any(axis=1)
@@ -91,6 +89,38 @@ def _links(
     # A small object is a blur to the whole pass, too coarse for IoU.
     linked |= (source[i] == 0) & (np.abs(boxes[i] - boxes[j]).max(axis=1, initial=0) <= 1.5 * blur)
     return i[linked], j[linked], agreement[linked]
+
+
+def _neighbours(boxes: Floats, kinds: Ints, ranks: Ints | Floats, band_height: int) -> tuple[Ints, Ints]:
+    """Return the pairs of one kind that may touch, each from the lower rank to the higher."""
+    # Bands of rows stand in for images, so that a box is compared only with those near it.
+    first, last = ((boxes[:, edge].clip(0) // band_height).astype(int) for edge in (1, 3))
+    rows = np.arange(len(boxes)).repeat(last - first + 1)
+    bands = first[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
+    keys = kinds[rows].astype(np.int64) * (int(last.max(initial=0)) + 1) + bands
+    rows, keys = rows[keys.argsort(kind="stable")], np.sort(keys)
+    pairs = [np.empty((0, 2), int)]
+    for i, j in touching_pairs(keys, boxes[rows], keys, boxes[rows]):
+        pairs.append(np.stack([rows[i], rows[j]], axis=1)[ranks[rows[i]] < ranks[rows[j]]])
+    i, j = np.unique(np.concatenate(pairs), axis=0).T
+    return i, j
+
+
+def _fragments(
+    merged: Detections, cut: Mask, overview: Floats, selection: Selection, blur: float, tile_height: int
+) -> Mask:
+    """Mark the boxes that show only a part of a larger one. `overview` is each one's score in the whole pass, or 0."""
+    boxes, scores, sizes = merged.boxes, merged.scores, areas(merged.boxes)
+    part, host = _neighbours(boxes, np.zeros(len(boxes), int), sizes, tile_height)
+    inside = shared_areas(boxes[part], boxes[host]) >= _INSIDE * sizes[part]
+    alike = (merged.class_ids[part] == merged.class_ids[host]) | selection.agnostic
+    above = selection.above(scores)
+    left_over = cut[part] & alike & (scores[host] >= scores[part] / 2) & (above[host] | ~above[part])
+    # Out of context, a piece of a bus is a train and a leg is a person. The whole pass saw them in theirs.
+    overruled = (overview[part] == 0) & (sizes[part] >= (_PLAIN_TO_SEE * blur) ** 2) & (overview[host] >= scores[part])
+    fragments = np.zeros(len(boxes), bool)
+    fragments[part[inside & (left_over | overruled & (cut[part] | alike))]] = True
+    return fragments
 
 
 def _groups(i: Ints, j: Ints, agreement: Floats, source: Ints, whole: Mask, above: Mask) -> Ints:

@@ -70,6 +70,43 @@ def test_a_box_under_the_threshold_changes_no_box_above_it():
     assert [one.boxes.tolist() for one in results] == [[[100, 50, 400, 90]]] * 2
 
 
+def merged_rows(*rows):
+    """Merge (window, box in the image's pixels, score, class) of a 1000x700 image that the whole pass shrinks by 2."""
+    places = windows((1000, 700), (320, 320), 0.2)
+    parts = []
+    for number, window in enumerate(places):
+        own = np.float32([(*box, score, class_id) for at, box, score, class_id in rows if at == number]).reshape(-1, 6)
+        parts.append(Detections.of(own[:, :4] - np.tile(window[:2], 2), own[:, 4], own[:, 5]))
+    found = merge(parts, places, Selection(floor=0.1), blur=2)
+    return found.boxes[found.scores > 0.25].tolist()
+
+
+LARGE = [20, 20, 900, 650]
+
+
+@pytest.mark.parametrize(
+    ("box", "score", "class_id", "stays"),
+    [
+        ([200, 200, 320, 320], 0.95, 0, False),  # a piece that fills too little of its tile to be linked
+        ([200, 200, 320, 320], 0.6, 1, False),  # a piece that is taken for something else
+        ([60, 60, 180, 200], 0.6, 0, False),  # a limb that is taken for the whole
+        ([60, 60, 180, 200], 0.6, 1, True),  # something else in front of it
+        ([60, 60, 100, 100], 0.6, 0, True),  # too small for the whole pass
+        ([290, 60, 320, 100], 0.6, 1, True),  # and on a seam
+        ([200, 200, 320, 320], 0.95, 1, True),  # surer than the whole pass
+    ],
+)
+def test_an_object_that_spans_many_tiles_is_one_box_and_hides_no_other(box, score, class_id, stays):
+    assert merged_rows((0, LARGE, 0.8, 0), (1, box, score, class_id)) == [LARGE, box][: 1 + stays]
+
+
+def test_a_box_in_another_stays_if_the_whole_pass_sees_it_or_the_other_is_faint():
+    inner, piece = [200, 200, 400, 400], [200, 200, 320, 320]
+    assert merged_rows((0, LARGE, 0.8, 0), (0, inner, 0.5, 0), (1, piece, 0.6, 0)) == [LARGE, inner]
+    assert merged_rows((0, LARGE, 0.2, 0), (1, piece, 0.3, 0)) == [piece]
+    assert merged_rows((0, LARGE, 0.3, 0), (1, piece, 0.9, 0)) == [LARGE, piece]
+
+
 def test_the_cap_holds_for_the_whole_image_and_is_told():
     found = merged([[x, 10, x + 20, 30] for x in range(0, 900, 100)], selection=Selection(max_det=5))
     assert (len(found), found.capped) == (5, True)
