@@ -98,6 +98,8 @@ class DetectorOptions(TypedDict, total=False):
     imgsz: Size | None
     resize: str | None
     interpolation: str | None
+    place: str | None
+    rounding: str | None
     pad: int | None
     color: str | None
     divide: float | None
@@ -136,6 +138,8 @@ class Settings:
     imgsz: Size | None = None
     resize: str | None = None
     interpolation: str | None = None
+    place: str | None = None
+    rounding: str | None = None
     pad: int | None = None
     color: str | None = None
     divide: float | None = None

@@ -138,8 +138,10 @@ card_facts = together(
         "Model", "--anchors", "W,H,...", "For undecoded heads: in pixels, three a stride, or with / between strides."
     ),
     option("Model", "--imgsz", "N|WxH", "Input size, for a model whose size is not fixed."),
-    option("Preprocessing", "--resize", "HOW", "letterbox, stretch or shortest-edge."),
-    option("Preprocessing", "--interpolation", "FILTER", "linear, antialias, area, cubic or nearest."),
+    option("Preprocessing", "--resize", "HOW", "letterbox, rectangular, stretch or shortest-edge."),
+    option("Preprocessing", "--place", "WHERE", "center or top-left: where the image lies in the letterbox."),
+    option("Preprocessing", "--rounding", "HOW", "round or floor, for the resized size."),
+    option("Preprocessing", "--interpolation", "FILTER", "linear, antialias, antialias-cubic, area, cubic or nearest."),
     option("Preprocessing", "--pad", "0..255", "Grey level of the letterbox.", type=int),
     option("Preprocessing", "--color", "rgb|bgr", "The channel order that the model takes."),
     option("Preprocessing", "--divide", "X", "255 for inputs in 0..1, 1 for inputs in 0..255.", type=float),

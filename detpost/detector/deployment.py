@@ -193,7 +193,7 @@ class Deployment:
             return None
         if self._known is None:
             self._known = self.identity = identity = identity_of(
-                self._source, self.file, self._layers, session, self._examples
+                self._source, self.file, self._layers, session, self._examples, self._settings.levels
             )
             self.selection = selection_for(self._settings, identity.names, identity.classes, identity.card.conf)
             self.plan = replace(plan, batch=batch_for(self._settings, plan, session.signature, self.file, identity))

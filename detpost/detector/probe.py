@@ -28,6 +28,7 @@ from detpost.model.preprocess import BYTE_TYPES, resize, write_input
 from detpost.model.sources import Layer, ModelSource
 from detpost.post.cpu.select import select_on_cpu
 from detpost.runtime.session import Session
+from detpost.settings import Levels
 
 PROBE_IMAGE = Path(__file__).with_name("probe.jpg")
 # Model-labelled: where several COCO and face detectors agree. Some take the cup with its saucer.
@@ -44,11 +45,16 @@ _LARGEST_SCENE = 1600
 
 
 def probe(
-    source: ModelSource, file: GraphFile, layers: Sequence[Layer], session: Session, examples: Sequence[Path]
+    source: ModelSource,
+    file: GraphFile,
+    layers: Sequence[Layer],
+    session: Session,
+    examples: Sequence[Path],
+    levels: Levels,
 ) -> Identity:
     signature, own = session.signature, _probe_scenes()
     clues = Clues(signature, {**signature.metadata, **source.metadata}, file.operators)
-    scenes = partial(_scenes, own, once(lambda index: _example(examples[index])), len(examples))
+    scenes = partial(_scenes, own, once(lambda index: _example(examples[index], levels)), len(examples))
     try:
         return identify(clues, layers, lab_for(session, own[0]), scenes)
     except ModelError as error:
@@ -101,9 +107,9 @@ def _scenes(own: list[Scene], example: Callable[[int], Scene | None], count: int
     yield from filter(None, map(example, range(count)))
 
 
-def _example(path: Path) -> Scene | None:
+def _example(path: Path, levels: Levels) -> Scene | None:
     try:
-        pixels = read_frame(path, 0) if is_video(path.name) else read_image(path)
+        pixels = read_frame(path, 0, levels=levels) if is_video(path.name) else read_image(path, levels=levels)
     except ImageError:
         return None  # its record will say why
     shrink = min(1, _LARGEST_SCENE / max(pixels.shape[:2]))

@@ -140,9 +140,8 @@ def _background(
     # Sizes that only stand in for unknown ones say nothing of the image.
     stated = [(record.width, record.height) for record in records if record.width]
     try:
-        found = find_thumbnail(
-            folders, list(dict.fromkeys(record.image for record in records)), stated, _IMAGE_BYTES, records[0].frame
-        )
+        keys = list(dict.fromkeys(record.image for record in records))
+        found = find_thumbnail(folders, keys, stated, _IMAGE_BYTES, records[0].frame, comparison.a.info.levels)
     except ImageError as error:
         return {"thumbnail": None, "blank": shorten(str(error))}
     sizes = [size or found.size_wh for size in sizes]

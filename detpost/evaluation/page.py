@@ -170,7 +170,7 @@ def _add_images(evaluation: Evaluation, worst: list[dict[str, Any]], indices: In
         # The truth may have another key for the image, and COCO results have only its id.
         keys = list(dict.fromkeys((record.image, joined.true_keys[index])))
         try:
-            found = find_thumbnail(folders, keys, sizes, _IMAGE_BYTES, record.frame)
+            found = find_thumbnail(folders, keys, sizes, _IMAGE_BYTES, record.frame, results.info.levels)
         except ImageError as error:
             image["blank"] = f"{shorten(str(error))}. Pass the pictures' folder with --images"
             continue

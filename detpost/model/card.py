@@ -38,10 +38,10 @@ class Input(Struct, frozen=True, forbid_unknown_fields=True):
     """value = (pixel / divide - mean) / std, after resizing and padding."""
 
     size: int | str = 640
-    resize: Literal["letterbox", "stretch", "shortest-edge"] = "letterbox"
+    resize: Literal["letterbox", "rectangular", "stretch", "shortest-edge"] = "letterbox"
     longest: _Side | None = None  # a limit on the resized image's longer side
-    multiple: _Side = 1  # shortest-edge pads each side up to a multiple of this
-    interpolation: Literal["linear", "antialias", "area", "cubic", "nearest"] = "linear"
+    multiple: _Side = 1  # shortest-edge pads each side up to a multiple of this, and rectangular of 32 at least
+    interpolation: Literal["linear", "antialias", "antialias-cubic", "area", "cubic", "nearest"] = "linear"
     place: Literal["center", "top-left"] = "center"
     rounding: Literal["round", "floor"] = "round"
     pad: Annotated[int, Meta(ge=0, le=255)] = 114

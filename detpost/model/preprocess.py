@@ -14,6 +14,7 @@ from detpost.core.signature import ImagePort, Port
 from detpost.model.card import Fill, Input
 
 BYTE_TYPES = ("uint8", "int8")
+_USUAL_STRIDE = 32
 _FILTERS = {"linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA, "cubic": cv2.INTER_CUBIC, "nearest": cv2.INTER_NEAREST}
 
 
@@ -21,7 +22,7 @@ def place(spec: Input, image_wh: tuple[int, int]) -> Placement:
     size = spec.size_wh
     if spec.resize == "stretch":
         return Placement(image_wh, size, size)
-    if spec.resize == "letterbox":
+    if spec.resize != "shortest-edge":
         scale = min(size[0] / image_wh[0], size[1] / image_wh[1])
         longest = spec.longest or max(size)
     else:
@@ -36,6 +37,9 @@ def place(spec: Input, image_wh: tuple[int, int]) -> Placement:
     if spec.resize == "shortest-edge":
         padded = width + -width % spec.multiple, height + -height % spec.multiple
         return Placement(image_wh, padded, (width, height))
+    if spec.resize == "rectangular":
+        step = max(spec.multiple, _USUAL_STRIDE)
+        size = width + (size[0] - width) % step, height + (size[1] - height) % step
     offset = ((size[0] - width) // 2, (size[1] - height) // 2) if spec.place == "center" else (0, 0)
     return Placement(image_wh, size, (width, height), offset)
 
@@ -44,10 +48,11 @@ def resize(pixels: Pixels, size_wh: tuple[int, int], interpolation: str) -> Pixe
     height, width = pixels.shape[:2]
     if (width, height) == size_wh:
         return pixels
-    if interpolation == "antialias":
+    if interpolation.startswith("antialias"):
         from PIL import Image
 
-        return np.asarray(Image.fromarray(pixels).resize(size_wh, Image.Resampling.BILINEAR))
+        kernel = Image.Resampling.BILINEAR if interpolation == "antialias" else Image.Resampling.BICUBIC
+        return np.asarray(Image.fromarray(pixels).resize(size_wh, kernel))
     return np.asarray(cv2.resize(pixels, size_wh, interpolation=_FILTERS.get(interpolation, cv2.INTER_LINEAR)))
 
 

@@ -17,6 +17,7 @@ from detpost.model.configs import read_configs
 from detpost.model.hub import HUB_PREFIX, choose_onnx, hub_model_path
 from detpost.settings import DEFAULT_MODEL, PathLike, Settings, parse_size
 
+INPUT_FLAGS = ("color", "resize", "place", "pad", "interpolation", "rounding", "divide", "mean", "std")
 FLAGS = "the options"  # the origin of their layer
 _OTHER_FORMATS = {
     ".pt": "a PyTorch checkpoint",
@@ -112,9 +113,7 @@ def card_layer(path: Path) -> Layer:
 
 
 def flag_layer(settings: Settings) -> Layer:
-    facts = {
-        key: getattr(settings, key) for key in ("resize", "interpolation", "pad", "color", "divide", "mean", "std")
-    }
+    facts = {key: getattr(settings, key) for key in INPUT_FLAGS}
     if settings.imgsz is not None:
         facts["size"] = "{}x{}".format(*parse_size(settings.imgsz))
     names = os.fspath(settings.names) if isinstance(settings.names, os.PathLike) else settings.names

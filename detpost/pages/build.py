@@ -17,6 +17,7 @@ from detpost.core.text import escape
 from detpost.errors import ImageError
 from detpost.media.images import read_image
 from detpost.media.video import read_frame
+from detpost.settings import Levels
 
 Item = TypeVar("Item")
 
@@ -68,14 +69,16 @@ def take_bytes(items: Iterable[Item], most_bytes: int) -> list[Item]:
     return kept
 
 
-def thumbnail(folder: Path, key: str, most_bytes: int, frame: int | None = None) -> Thumbnail:
+def thumbnail(
+    folder: Path, key: str, most_bytes: int, frame: int | None = None, levels: Levels = Levels()
+) -> Thumbnail:
     """Shrink the image `key` of `folder` to fit `most_bytes`. Pages get passed on, so nothing outside is read."""
     try:
         # Checked before resolving too, since on Windows even looking at \\host\share reaches that host.
         rooted = PureWindowsPath(key).root and not (folder / key).is_relative_to(folder.absolute())
         if rooted or not (path := (folder / key).resolve()).is_relative_to(folder.resolve()):
             raise ImageError("the file lies outside the pictures' folder")
-        pixels = read_image(path) if frame is None else read_frame(path, frame, _MOST_DECODED)
+        pixels = read_image(path, levels=levels) if frame is None else read_frame(path, frame, _MOST_DECODED, levels)
     except (OSError, ValueError, RuntimeError) as error:  # a NUL, a lone surrogate or a loop of links
         raise ImageError("no file can have this name") from error
     height, width = pixels.shape[:2]
@@ -90,14 +93,19 @@ def thumbnail(folder: Path, key: str, most_bytes: int, frame: int | None = None)
 
 
 def find_thumbnail(
-    folders: list[Path], keys: list[str], sizes: list[tuple[int, int]], most_bytes: int, frame: int | None = None
+    folders: list[Path],
+    keys: list[str],
+    sizes: list[tuple[int, int]],
+    most_bytes: int,
+    frame: int | None = None,
+    levels: Levels = Levels(),
 ) -> Thumbnail:
     """Return the first image that has one of the sizes, if any are given."""
     failures = []
     for folder in folders:
         for key in keys:
             try:
-                found = thumbnail(folder, key, most_bytes, frame)
+                found = thumbnail(folder, key, most_bytes, frame, levels)
             except ImageError as error:
                 failures.append(error)
                 continue

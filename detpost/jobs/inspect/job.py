@@ -31,6 +31,7 @@ _DEFAULTS = (("bins", 1), ("per_cell", 1), ("cell_rounding", "ceil"))
 _IDLE = {
     "stretch": ("longest", "multiple", "place", "rounding", "pad"),
     "letterbox": ("multiple",),
+    "rectangular": (),
     "shortest-edge": ("place",),
 }
 

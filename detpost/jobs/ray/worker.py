@@ -20,25 +20,12 @@ from detpost.errors import ModelError, log
 from detpost.graph.scan import unchanged
 from detpost.jobs.detect.job import Job
 from detpost.jobs.detect.stages import Done, Recipe, Task, process_all
+from detpost.model.sources import INPUT_FLAGS
 from detpost.runs.header import DevicesInfo
 from detpost.settings import CPU, usable_cores
 
 # The resolved card holds what these said, and they may name files that only the driver has.
-_IN_CARD = (
-    "examples",
-    "anchors",
-    "card",
-    "names",
-    "layout",
-    "imgsz",
-    "resize",
-    "interpolation",
-    "pad",
-    "color",
-    "divide",
-    "mean",
-    "std",
-)
+_IN_CARD = ("examples", "anchors", "card", "names", "layout", "imgsz", *INPUT_FLAGS)
 
 
 @dataclass(frozen=True)

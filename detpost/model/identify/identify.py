@@ -193,6 +193,8 @@ def _settled_input(usual: Table, stated: Table, signature: Signature | None) -> 
     )
     width, height = Input(size=spec.get("size", 640)).size_wh
     fixed = signature is not None and (signature.image.width or signature.image.height)
+    if spec.get("resize") == "rectangular" and fixed:
+        raise ModelError("a rectangular letterbox needs a free input size, and this model's is fixed; use letterbox")
     if spec.get("resize") == "shortest-edge" and (fixed or width != height):
         spec |= {"resize": "stretch"}
     if signature is not None and signature.image.dtype in BYTE_TYPES:
