@@ -84,7 +84,7 @@ def test_a_label_cannot_forge_a_line_or_run_code(cli, write_image, tmp_path):
         ("a.png -m tiny.onnx --classes dgo", "did you mean 'dog'"),
         ("a.png -m tiny.onnx --classes 3", "ids go from 0 to 2"),
         ("a.png -m tiny.onnx --imgsz 320", "fixed at 64x64"),
-        ("a.png -m tiny.onnx --resize crop", "letterbox, shortest-edge, stretch"),
+        ("a.png -m tiny.onnx --resize crop", "letterbox, rectangular, shortest-edge, stretch"),
         ("a.png -m tiny.onnx --device gpu", "--device must be"),
         ("a.png -m tiny.onnx --cnof 0.5", "--conf"),
         ("a.png -m tiny.onnx -o a.png/run", "cannot write to"),
