@@ -1,6 +1,7 @@
 """detpost diff"""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import click
 
 from detpost.cli import console, options
 from detpost.cli.options import PATH, option
+from detpost.cli.progress import with_bar
 from detpost.errors import UsageError
 
 _GATES = "Gates (LIMIT is N, N% of A's boxes, CLASS=..., or *=... for each class)"
@@ -32,6 +34,9 @@ _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "m
 @options.together(*(option(_GATES, f"--max-{kind}", "LIMIT", what, multiple=True) for kind, what in _GATED.items()))
 @option("Truth", "--truth", "PATH", "Ground truth, to tell fixes from regressions.", type=PATH)
 @option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
+@option("Causes", "--explain", None, "Run the model again, until B is reproduced or mended.")
+@option("Causes", "-m --model", "MODEL", "A's model; given twice, then its quantised form.", multiple=True)
+@option("Causes", "--save-model", "FILE", "Write the quantised model with the harmful tensors in float.", type=PATH)
 @options.foreign_formats
 @options.as_json
 @option("Output", "--markdown", "FILE", "Also write a summary for a pull request; - prints it instead.", type=PATH)
@@ -48,13 +53,16 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, **keywor
     Examples:
       detpost diff fp32/ int8/ --html diff.html
       detpost diff fp32/ int8/ --max-lost 2% --max-lost person=0
+      detpost diff runs/1 my_script.csv --explain -m model.onnx --images photos/
     """
     from detpost.jobs.compare import compare
 
     if len(sides) not in (0, 2):
         raise UsageError(f"two runs are needed, and {len(sides)} were given; use: detpost diff A B")
     printed = str(markdown) == "-"
-    result = compare(*sides, markdown=None if printed else markdown, **keywords)
+    result = compare(
+        *sides, markdown=None if printed else markdown, progress=partial(with_bar, unit="inferences"), **keywords
+    )
     if as_json:
         console.result(json.dumps(result.to_dict()) + "\n")
     elif printed:

@@ -13,17 +13,17 @@ if TYPE_CHECKING:
 _MOST_LISTED = 20
 
 
-def with_bar(items: Iterable[Any], /, *, total: int | None) -> Iterator[Any]:
+def with_bar(items: Iterable[Any], /, *, total: int | None, unit: str = "images") -> Iterator[Any]:
     """Pass records or paths on, with a progress bar if stderr is a terminal."""
     if not sys.stderr.isatty():
         yield from items
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, unit=" images", leave=False, dynamic_ncols=True, smoothing=0.05) as bar:
+    with tqdm(total=total, unit=f" {unit}", leave=False, dynamic_ncols=True, smoothing=0.05) as bar:
         for item in items:
             yield item
-            bar.unit = " images" if getattr(item, "frame", None) is None else " frames"
+            bar.unit = f" {unit}" if getattr(item, "frame", None) is None else " frames"
             bar.update()
 
 

@@ -28,10 +28,15 @@ class Placement:
         scale_x, scale_y = self.scale_xy
         return round(self.input_wh[0] / scale_x), round(self.input_wh[1] / scale_y)
 
+    def input_scale(self, units: Units) -> Floats:
+        """Return how many pixels of the input one unit spans, in x and y."""
+        extent = {"input": self.input_wh, "fraction": (1, 1), "image": self.canvas_wh}[units]
+        scale: Floats = np.divide(self.input_wh, extent)
+        return scale
+
     def to_image(self, boxes: Floats, units: Units) -> Floats:
         """Undo scale and padding, and clip to the image."""
-        extent = {"input": self.input_wh, "fraction": (1, 1), "image": self.canvas_wh}[units]
-        in_input = boxes.reshape(-1, 2, 2) * np.divide(self.input_wh, extent)
+        in_input = boxes.reshape(-1, 2, 2) * self.input_scale(units)
         in_image = np.clip((in_input - self.offset_xy) / self.scale_xy, 0, self.image_wh)
         # Adding zero turns -0.0 into 0.0.
         return in_image.reshape(-1, 4).astype(np.float32) + np.float32(0)

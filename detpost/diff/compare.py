@@ -11,6 +11,7 @@ from detpost.diff import header_changes
 from detpost.diff.align import NOMINAL_SIDE, Aligned, Problem, align
 from detpost.diff.causes.faults import Scene
 from detpost.diff.causes.find import Cause, find_causes
+from detpost.diff.causes.settings import shown_to_matter
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind, Outcome, Rules, classify
 from detpost.diff.table import Table
 from detpost.errors import UsageError
@@ -18,6 +19,15 @@ from detpost.runs.results import Results
 from detpost.settings import parse_size
 
 _ENOUGH_TO_INFER = 30
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What running the model again has shown."""
+
+    lines: list[str]  # the answer first
+    inferences: int = 0
+    ruled_out: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +43,7 @@ class Comparison:
     notes: list[str]
     warnings: list[str]
     strict: bool
+    replay: Replay | None = None
 
     @property
     def same(self) -> bool:
@@ -80,7 +91,7 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
     outcome = classify(*aligned.tables, rules)
     causes = find_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
     causes = causes or _turned_images(aligned, outcome)
-    if stated := _settings_cause(a, b, outcome, differences):
+    if stated := _settings_cause(a, b, aligned, outcome, differences, notes):
         causes = stated + [cause for cause in causes if cause.kind != "missing-nms"]
 
     warnings = []
@@ -164,13 +175,23 @@ def _turned_images(aligned: Aligned, outcome: Outcome) -> list[Cause]:
 
 
 def _settings_cause(
-    a: Results, b: Results, outcome: Outcome, differences: list[header_changes.Difference]
+    a: Results,
+    b: Results,
+    aligned: Aligned,
+    outcome: Outcome,
+    differences: list[header_changes.Difference],
+    notes: list[str],
 ) -> list[Cause]:
-    changes, decisive = outcome.count(*SERIOUS), [difference for difference in differences if difference.changes_boxes]
-    if not (changes and decisive and header_changes.same_model(a, b)):
+    if not (changes := outcome.count(*SERIOUS)) or not header_changes.same_model(a, b):
         return []
-    what = f"the same model ran with other settings: {', '.join(map(str, decisive))}"
-    return [Cause("settings", what, "an option or a card differs between the two commands", None, changes)]
+    suspects = [difference for difference in differences if difference.changes_boxes]
+    shown = shown_to_matter(suspects, (a, b), aligned, outcome)
+    if idle := [difference for difference in suspects if difference not in shown]:
+        notes.append(f"nothing in the boxes shows that this setting changed them: {', '.join(map(str, idle))}")
+    what = f"the same model ran with other settings: {', '.join(map(str, shown))}"
+    return [Cause("settings", what, "an option or a card differs between the two commands", None, changes)] * bool(
+        shown
+    )
 
 
 def _unseen_flicker(a: Results, b: Results, aligned: Aligned, outcome: Outcome, rules: Rules) -> list[str]:

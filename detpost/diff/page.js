@@ -20,7 +20,7 @@ function showSummary() {
   byId("sides").append(...DATA.sides.map(([path, format], side) =>
     html("span", {}, html("b", {}, "AB"[side]), ` ${path} `, html("span", { class: "faint" }, `(${format})`))));
   const causes = DATA.causes.flatMap((cause) =>
-    [html("h2", {}, `Cause: ${cause.detail}`), html("p", { class: "faint" }, cause.bug.replace(/^./, (first) => first.toUpperCase()) + ".")]);
+    [html("h2", {}, `${cause.proven ? "Proven cause" : "Cause"}: ${cause.detail}`), html("p", { class: "faint" }, cause.bug.replace(/^./, (first) => first.toUpperCase()) + ".")]);
   const measured = DATA.causes.filter((cause) => cause.explains !== null);
   if (measured.length) {
     const { explains, of, left } = measured[0];
@@ -28,7 +28,7 @@ function showSummary() {
     causes.push(html("p", {}, `${measured.length > 1 ? "Together they explain" : "This explains"} `,
       html("b", {}, `${number(explains)} of ${number(of)}`), " changes.", rest && ` Left once undone: ${rest}.`));
   }
-  fillSection("causes", causes);
+  fillSection("causes", [...causes, ...DATA.replay.map((line) => html("p", {}, line))]);
   for (const id of ["warnings", "notes"]) fillSection(id, DATA[id].map((text) => html("li", {}, text)));
   const settings = DATA.settings.map(([topic, name, a, b]) => tableRow("td", [`${topic}: ${name}`, a, b]));
   fillSection("settings", settings.length ? [tableRow("th", ["setting", "A", "B"]), ...settings] : []);

@@ -12,6 +12,7 @@ from detpost.diff import changes
 from detpost.diff.changes import Box, Change, ImageChanges
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
+from detpost.diff.summary import replay_lines
 from detpost.errors import ImageError
 from detpost.pages.build import build_page, find_thumbnail, shorten, take_bytes
 from detpost.runs.report import box_line
@@ -50,9 +51,10 @@ def page(comparison: Comparison, verdict: str, images: Path | None = None) -> st
         "statistics": changes.statistics(comparison),
         "causes": [
             {"detail": shorten(cause.detail, _SENTENCE), "bug": cause.bug, "explains": cause.explains, "of": cause.of}
-            | {"left": cause.left}
+            | {"left": cause.left, "proven": cause.proven}
             for cause in comparison.causes
         ],
+        "replay": [shorten(line, _SENTENCE) for line in replay_lines(comparison)],
         "problems": take_bytes(
             ([shorten(problem.title), shorten(problem.what)] for problem in problems[:MOST_PROBLEMS]), _LIST_BYTES
         ),

@@ -39,21 +39,25 @@ def settings_lines(comparison: Comparison) -> list[str]:
 def cause_lines(cause: Cause, together: bool) -> list[str]:
     verb = "together they explain" if together else "explains"
     share = "" if cause.explains is None else f" ({verb} {cause.explains:,} of {counted(cause.of, 'change')})"
-    return [f"cause: {cause.detail}{share}", f"  usually: {cause.bug}"]
+    return [f"cause: {cause.detail}{' (proven)' if cause.proven else share}", f"  usually: {cause.bug}"]
 
 
-def left_line(causes: Sequence[Cause]) -> str | None:
-    undone = [cause for cause in causes if cause.side and cause.kind != "empty"]
-    if not undone:
-        return None
-    return "  once undone: " + (
-        ", ".join(f"{count:,} {kind}" for kind, count in undone[0].left.items()) or "no change left"
-    )
+def replay_lines(comparison: Comparison) -> list[str]:
+    """Say what running the model again has shown, or that it could show more."""
+    if replay := comparison.replay:
+        return [*replay.lines, *[f"ruled out: {'; '.join(replay.ruled_out)}"] * bool(replay.ruled_out)]
+    vague = all(cause.kind == "empty" for cause in comparison.causes)
+    hint = "to find the cause, add: --explain -m MODEL --images FOLDER"
+    return [hint] * (vague and bool(comparison.outcome.count(*SERIOUS)))
 
 
-def causes_block(causes: Sequence[Cause]) -> list[str]:
-    together = sum(cause.side is not None for cause in causes) > 1
-    return [*(line for cause in causes for line in cause_lines(cause, together)), *filter(None, [left_line(causes)])]
+def causes_block(comparison: Comparison) -> list[str]:
+    undone = [cause for cause in comparison.causes if cause.undone]
+    lines = [line for cause in comparison.causes for line in cause_lines(cause, len(undone) > 1)]
+    for cause in undone[:1]:
+        left = ", ".join(f"{count:,} {kind}" for kind, count in cause.left.items())
+        lines.append(f"  once undone: {left or 'no change left'}")
+    return [*replay_lines(comparison), *lines] if comparison.replay else [*lines, *replay_lines(comparison)]
 
 
 def statistics_lines(comparison: Comparison) -> list[str]:
@@ -76,6 +80,7 @@ def as_json(comparison: Comparison, checks: Sequence[Check]) -> dict[str, Any]:
         "same": comparison.same,
         **comparison.counts,
         "causes": [asdict(cause) for cause in comparison.causes],
+        **({"explain": asdict(comparison.replay)} if comparison.replay else {}),
         "duplicates": int(duplicates(comparison).sum()),
         "threshold": comparison.rules.threshold,
         **{name: {"path": str(side.path), "format": side.format, "boxes": len(boxes)} for name, side, boxes in sides},

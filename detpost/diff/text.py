@@ -24,7 +24,7 @@ def text_lines(
     rows, hidden = class_rows(comparison, None if most_images is None else _MOST_CLASSES)
     blocks = [
         [*sides, *summary.settings_lines(comparison), *(f"note: {note}" for note in comparison.notes)],
-        [summary.verdict(comparison), summary.scope(comparison), *summary.causes_block(comparison.causes)],
+        [summary.verdict(comparison), summary.scope(comparison), *summary.causes_block(comparison)],
         [*map(str, checks)],
         [*extra],
         [*aligned_table(rows), *hidden],
@@ -42,7 +42,7 @@ def markdown(
         f"A: {comparison.a.path}; B: {comparison.b.path}",
         summary.scope(comparison),
         *summary.settings_lines(comparison),
-        *summary.causes_block(comparison.causes),
+        *summary.causes_block(comparison),
         *map(str, checks),
         *comparison.warnings,
         *comparison.notes,

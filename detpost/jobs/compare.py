@@ -1,6 +1,7 @@
 """`detpost diff`"""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from detpost.diff.gates import Check, check_gates, parse_gates, passes
 from detpost.errors import UsageError, log
 from detpost.formats.load import Names, load_results, load_truth
 from detpost.jobs.outputs import save_output
+from detpost.jobs.progress import Progress, unwatched
 from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
 from detpost.settings import PathLike, check_fraction, optional_path
 
@@ -65,7 +67,7 @@ class Diff:
     def _repr_html_(self) -> str:
         comparison = self._comparison
         lines = [summary.verdict(comparison), summary.scope(comparison), *summary.settings_lines(comparison)]
-        lines += [*summary.causes_block(comparison.causes), *map(str, self._checks), *self._truth_lines()[:1]]
+        lines += [*summary.causes_block(comparison), *map(str, self._checks), *self._truth_lines()[:1]]
         return html_table([*lines, *comparison.warnings], text.class_rows(comparison, None)[0])
 
     def _truth_lines(self) -> list[str]:
@@ -95,6 +97,10 @@ def compare(
     markdown: PathLike | None = None,
     html: PathLike | None = None,
     all: bool = False,
+    explain: bool = False,
+    model: PathLike | Sequence[PathLike] | None = None,
+    save_model: PathLike | None = None,
+    progress: Progress = unwatched,
 ) -> Diff:
     """Compare two runs, or files of any format that `detpost diff` reads. Without them, the last two of runs/."""
     for name, value in {"match_iou": match_iou, "score_tol": score_tol, "conf": conf}.items():
@@ -103,9 +109,14 @@ def compare(
     limits = {"lost": max_lost, "gained": max_gained, "relabelled": max_relabelled, "moved": max_moved}
     limits |= {"rescored": max_rescored, "changed": max_changed}
     gates = parse_gates({kind: _as_texts(given) for kind, given in limits.items()})
+    models = _models(explain, model, save_model)
     paths, source = _two_paths(a, b), optional_path(images)
     first, second = (load_results(path, images=source, names=names) for path in paths)
     comparison = comparing.compare(first, second, rules, strict)
+    if explain:
+        from detpost.jobs.explain import explained  # loads ONNX Runtime
+
+        comparison = explained(comparison, models, source, optional_path(save_model), progress)
     checks, judged, warnings = check_gates(comparison, gates), None, list[str]()
     if truth is not None:
         judged, warnings = fixes.judge_changes(comparison, load_truth(Path(truth), images=source, names=truth_names))
@@ -118,6 +129,17 @@ def compare(
         if file is not None:
             save_output(Path(file), content(), [*paths, *filter(None, [optional_path(truth)])])
     return result
+
+
+def _models(explain: bool, model: PathLike | Sequence[PathLike] | None, save_model: PathLike | None) -> list[PathLike]:
+    models = [model] if isinstance(model, str | os.PathLike) else list(model or ())
+    if models and not explain:
+        raise UsageError("a diff needs a model only to run it again; add --explain, or leave out -m")
+    if explain and len(models) not in (1, 2):
+        raise UsageError("--explain needs -m MODEL for a port, or -m FLOAT -m QUANTISED for a quantised model")
+    if save_model is not None and len(models) != 2:
+        raise UsageError("--save-model mends a quantised model, and needs --explain -m FLOAT -m QUANTISED")
+    return models
 
 
 def _as_texts(limits: Limits) -> list[str]:

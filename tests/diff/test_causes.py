@@ -68,7 +68,10 @@ def test_an_injected_fault_is_named_and_no_other(faults, seed):
 def test_two_faults_in_one_image_are_both_named(count, ids, header):
     a, b = one_image(FEW[:count], ids), one_image(np.array(FEW)[:count, [1, 0, 3, 2]], np.add(ids, 1))
     details = {cause.detail for cause in compare(stored(a, header=header), stored(b, header=header)).causes}
-    assert details == {"B's boxes have x and y swapped", "B's class ids are off by +1"}
+    assert details == {
+        "B's boxes have x and y swapped; or A's do",
+        "B's class ids are off by +1; or A's class ids are off by -1",
+    }
 
 
 @pytest.mark.parametrize("count", [3, 4])
@@ -85,15 +88,15 @@ def test_an_exact_fault_in_one_image_is_put_plainly(change, detail, count):
     a = one_image(FEW[:count])
     moved = replace(a.records[0].detections, boxes=change(np.array(FEW[:count])))
     (cause,) = compare(a, replace(a, records=[replace(a.records[0], detections=moved)])).causes
-    assert (cause.detail, cause.explains, cause.left) == (detail, cause.of, {})
+    assert (cause.detail.partition("; or A")[0], cause.explains, cause.left) == (detail, cause.of, {})
 
 
-def test_b_is_blamed_unless_a_gives_itself_away():
+def test_no_side_is_blamed_unless_it_gives_itself_away():
     sound = one_image()
     weaker, outside = one_image(scores=(0.72, 0.64, 0.48, 0.32)), one_image(np.array(FEW) * 2)
     for a, b, side, parameters in (
-        (sound, weaker, "B", {"factor": 0.8}),
-        (weaker, sound, "B", {"factor": 1.25}),
+        (sound, weaker, None, {"factor": 0.8}),
+        (weaker, sound, None, {"factor": 1.25}),
         (outside, sound, "A", {"x": 2, "y": 2}),
     ):
         (cause,) = compare(a, b).causes

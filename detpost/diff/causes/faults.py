@@ -117,6 +117,8 @@ def misscorings(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
     listed = scene.faulty.scores[scene.faulty.listed]
     if len(listed) < 2 or np.isinf(scene.rules.score_tol):
         return
+    if listed.max() <= 1 and scene.right.scores.max(initial=0) > 1.01:
+        return  # the other side is the one to suspect
     if listed.min() >= 0.495 and listed.max() <= 0.74:
         what, bug = "scores went through a sigmoid twice", "the graph already ends in a sigmoid"
         undo = partial(_rescored, lambda scores: 1 / (1 + np.exp(-scores)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,18 +26,30 @@ class Cause:
     bug: str
     explains: int | None  # changes; with several causes, all of them together; None where nothing was measured
     of: int
-    side: str | None = None
-    parameters: dict[str, float] = field(default_factory=dict)
+    side: str | None = None  # None where the data cannot tell
+    parameters: dict[str, Any] = field(default_factory=dict)
     left: dict[str, int] = field(default_factory=dict)  # by kind, once it is undone
+    undone: bool = False  # it was undone or replayed, and what is left was counted
+    proven: bool = False  # running the model again reproduced B, or mended it
+    flags: list[str] = field(default_factory=list)  # of `detect`: those that reproduce B, for all causes together
 
 
 @dataclass(frozen=True, eq=False)
-class _Blame:
+class Blame:
     fault: Fault
     side: str
+    rival: Fault | None = None  # on the other side, and fits as well
 
     def undo(self, scene: Scene) -> Scene:
         return self.fault.undo(scene) if self.side == "B" else self.fault.undo(scene.mirrored()).mirrored()
+
+    def cause(self, explains: int, of: int, left: dict[str, int]) -> Cause:
+        fault, detail = self.fault, f"{self.side}'s {self.fault.what}"
+        if self.rival is not None:
+            other = "A" if self.side == "B" else "B"
+            detail += f"; or {other}'s {'do' if self.rival.what == fault.what else self.rival.what}"
+        side = None if self.rival else self.side
+        return Cause(fault.kind, detail, fault.bug, explains, of, side, fault.parameters, left, undone=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +67,23 @@ def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, i
 
 
 def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], changes: int) -> list[Cause]:
+    if not (blamed := fit_faults(scene, outcome, inputs_wh)):
+        return []
+    for blame in blamed:
+        scene = blame.undo(scene)
+    after = scene.outcome()
+    explained = changes - after.count(*SERIOUS)
+    return [blame.cause(explained, changes, left_in(after)) for blame in blamed if explained * 2 > changes]
+
+
+def left_in(outcome: Outcome) -> dict[str, int]:
+    return {kind.word: count for kind in SERIOUS if (count := outcome.count(kind))}
+
+
+def fit_faults(
+    scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], only_b: bool = False
+) -> list[Blame]:
+    """Return the faults whose undoing, in this order, removes the most disagreement."""
     generators: list[_Generator] = [
         lambda suspected, _: misplacements(suspected, inputs_wh),
         faults.mislabellings,
@@ -63,36 +92,15 @@ def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int
     ]
     # While faults are fitted, a moved box is never put down to NMS.
     state = _judged(_sample(replace(scene, rules=replace(scene.rules, may_swap=False)), outcome))
-    blamed: list[_Blame] = []
+    blamed: list[Blame] = []
     while len(blamed) < _MOST_AT_ONCE and state.cost:
-        options = [(found, generate) for generate in generators if (found := _best(state, generate))]
+        options = [(found, generate) for generate in generators if (found := _best(state, generate, only_b))]
         if not options:
             break
         (blame, state), generate = min(options, key=lambda option: option[0][1].cost)
         generators.remove(generate)
         blamed.append(blame)
-    if not blamed:
-        return []
-    for blame in blamed:
-        scene = blame.undo(scene)
-    after = scene.outcome()
-    explained = changes - after.count(*SERIOUS)
-    if explained * 2 <= changes:
-        return []
-    left = {kind.word: count for kind in SERIOUS if (count := after.count(kind))}
-    return [
-        Cause(
-            blame.fault.kind,
-            f"{blame.side}'s {blame.fault.what}",
-            blame.fault.bug,
-            explained,
-            changes,
-            blame.side,
-            blame.fault.parameters,
-            left,
-        )
-        for blame in blamed
-    ]
+    return blamed
 
 
 def _empty_side(outcome: Outcome, changes: int) -> list[Cause]:
@@ -132,20 +140,23 @@ def _judged(scene: Scene) -> _State:
     return _State(scene, outcome, float(cost + 0.5 * closeness) if cost else 0.0)
 
 
-def _best(state: _State, generate: _Generator) -> tuple[_Blame, _State] | None:
+def _best(state: _State, generate: _Generator, only_b: bool) -> tuple[Blame, _State] | None:
     in_b = _best_on_side(state, "B", generate(state.scene, state.outcome))
-    in_a = _best_on_side(state, "A", generate(state.scene.mirrored(), state.outcome.mirrored()))
+    in_a = None if only_b else _best_on_side(state, "A", generate(state.scene.mirrored(), state.outcome.mirrored()))
     if in_a is None or in_b is None:
         return in_b or in_a
     # Most faults have an inverse of their own kind, which may fit a little better merely by shrinking the noise.
     alike = in_a[0].fault.kind == in_b[0].fault.kind
-    return in_a if in_a[1].cost < _BETTER * in_b[1].cost - alike * _CLEARLY * state.cost else in_b
+    blames_a = in_a[1].cost < _BETTER * in_b[1].cost - alike * _CLEARLY * state.cost
+    (blame, after), (other, instead) = (in_a, in_b) if blames_a else (in_b, in_a)
+    as_good = instead.cost <= after.cost + _CLEARLY * state.cost
+    return replace(blame, rival=other.fault if as_good else None), after
 
 
-def _best_on_side(state: _State, side: str, candidates: Iterator[Fault]) -> tuple[_Blame, _State] | None:
+def _best_on_side(state: _State, side: str, candidates: Iterator[Fault]) -> tuple[Blame, _State] | None:
     best, agreeing = None, _agreeing(state)
     for fault in candidates:
-        blame = _Blame(fault, side)
+        blame = Blame(fault, side)
         after = _judged(blame.undo(state.scene))
         gain = state.cost - after.cost
         # A true cause makes boxes agree, unless what it did was to add boxes.

@@ -1,0 +1,1 @@
+"""Proving the cause of a diff by running the model again."""

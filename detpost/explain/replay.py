@@ -1,0 +1,131 @@
+"""Run a model on some images under any hypothesis. What differs only after the model shares one inference."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from detpost.core.candidates import Candidates
+from detpost.core.detections import Detections, Floats, Pixels
+from detpost.core.placement import Placement
+from detpost.detector.api import Detector
+from detpost.detector.engine import Engine
+from detpost.explain.hypotheses import Hypothesis
+from detpost.model.card import Card, Input
+from detpost.model.preprocess import place, value_tables
+from detpost.post.cpu.decode import decode, sigmoid
+from detpost.post.cpu.scores import score
+from detpost.post.cpu.select import select_on_cpu
+from detpost.post.finish import in_model_units, merge_repeats
+
+# From corners to the corners that an NMS sees when it takes these four numbers for x, y, width and height.
+_AS_CORNER_AND_SIZE = np.kron([[1, 1], [0, 1]], np.eye(2))
+_AS_CENTRE_AND_SIZE = np.kron([[0.5, -0.5], [0.5, 1.5]], np.eye(2))
+
+
+class OutOfInferences(Exception):
+    """The search has used its share."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Answer:
+    """The rows of one inference that may pass, before NMS."""
+
+    boxes: Floats  # in pixels of the input
+    scores: Floats
+    class_ids: Floats | None
+    objectness: Floats | None
+    placement: Placement
+
+
+class Replayer:
+    def __init__(
+        self, detector: Detector, card: Card, read: Callable[[int], Pixels], count: Callable[[], object] = lambda: None
+    ) -> None:
+        """`read` gives an image by its number, and `count` is called before each inference."""
+        self.session, self.card = detector.deployment.engine.session, card
+        self.port, self.inferences, self.limit = self.session.signature.image, 0, float("inf")
+        self._labelled, self._read, self._count = "class_ids" in card.output.roles, lru_cache(4)(read), count
+        self._answers: dict[Hashable, _Answer] = {}
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    def size_wh(self, image: int) -> tuple[int, int]:
+        if image not in self._sizes:
+            height, width = self._read(image).shape[:2]
+            self._sizes[image] = width, height
+        return self._sizes[image]
+
+    def feed(self, image: int, spec: Input) -> Hashable:
+        """Return what is equal wherever the model gets the same numbers."""
+        placement = place(spec, self.size_wh(image))
+        resized, padded = (placement.resized_wh != size for size in (placement.image_wh, placement.input_wh))
+        values = value_tables(spec, self.port).tobytes()
+        return image, placement, resized and spec.interpolation, spec.pad if padded else None, spec.color, values
+
+    def rows(self, image: int, hypothesis: Hypothesis) -> int:
+        return len(self._answer(image, hypothesis).boxes)
+
+    def detections(self, image: int, hypothesis: Hypothesis) -> Detections:
+        """Return the boxes down to the floor, which must be the same in all hypotheses."""
+        answer, selection = self._answer(image, hypothesis), hypothesis.selection
+        if not len(answer.boxes):
+            return Detections.empty()
+        placement, boxes = answer.placement, answer.boxes
+        origin = np.tile(placement.offset_xy, 2) * (hypothesis.nms_boxes != "input corners")
+        seen = {"right": np.eye(4), "centres": _AS_CENTRE_AND_SIZE}.get(hypothesis.nms_boxes, _AS_CORNER_AND_SIZE)
+        boxes = boxes - origin
+        if hypothesis.nms_boxes == "clipped corners":
+            boxes = boxes.clip(0, np.tile(placement.resized_wh, 2))
+        candidates = Candidates(
+            (boxes @ seen)[None],
+            _scores(answer, hypothesis)[None],
+            class_ids=None if answer.class_ids is None else answer.class_ids[None],
+            coding="xyxy",
+            nms=hypothesis.nms,
+        )
+        (kept,) = select_on_cpu(candidates, selection)
+        found = in_model_units(merge_repeats(kept, selection) if self._labelled else kept, {})
+        boxes = placement.to_image(found.boxes @ np.linalg.inv(seen) + origin, "input")
+        return found.with_boxes(boxes)[np.all(boxes[:, 2:] > boxes[:, :2], axis=1)]
+
+    def _answer(self, image: int, hypothesis: Hypothesis) -> _Answer:
+        if (key := self.feed(image, hypothesis.input)) not in self._answers:
+            if self.inferences >= self.limit:
+                raise OutOfInferences
+            self.inferences += 1
+            self._count()
+            self._answers[key] = self._infer(image, hypothesis)
+        return self._answers[key]
+
+    def _infer(self, image: int, hypothesis: Hypothesis) -> _Answer:
+        engine = Engine(self.session, msgspec.structs.replace(self.card, input=hypothesis.input))
+        prepared, selection = engine.prepare(self._read(image)), hypothesis.selection
+        batch, placement = [prepared] * (self.port.batch or 1), prepared.placement
+        candidates = engine.host_candidates(engine.run_on_host(batch, selection), batch)
+        with np.errstate(all="ignore"):
+            scored = score(candidates, 0, replace(selection, merged=()))
+            boxes = decode(candidates, 0, scored.rows) * np.tile(placement.input_scale(self.card.output.units), 2)
+        objectness = None
+        if candidates.objectness is not None and candidates.activation in ("none", "sigmoid"):
+            objectness = candidates.objectness[0][scored.rows].astype(np.float32)[:, None]
+            objectness = sigmoid(objectness) if candidates.activation == "sigmoid" else objectness
+        keep = np.isfinite(boxes).all(axis=1)
+        if objectness is None:
+            keep &= (scored.table > selection.floor32).any(axis=1)
+        return _Answer(
+            boxes[keep],
+            np.ascontiguousarray(scored.table[keep]),
+            None if scored.class_ids is None else scored.class_ids[keep].astype(np.float32),
+            None if objectness is None else objectness[keep],
+            placement,
+        )
+
+
+def _scores(answer: _Answer, hypothesis: Hypothesis) -> Floats:
+    if hypothesis.scoring == "product" or answer.objectness is None:
+        return answer.scores
+    own, conf = answer.scores / answer.objectness, hypothesis.selection.conf32
+    best = (own == own.max(axis=1, keepdims=True)) & (own > conf) & (answer.objectness > conf)
+    return np.where(best, own if hypothesis.scoring == "class" else answer.objectness, np.float32(0))
