@@ -35,7 +35,7 @@ def preprocess(image, family, side, mistakes):
         image = cv2.resize(image, (side, side), interpolation=interpolation)
     else:
         scale = np.array([min(side / width, side / height)] * 2)
-        cut = int if family == "yolox" else round
+        cut = int if family in ("yolox", "nanodet") else round
         w, h = cut(width * scale[0]), cut(height * scale[1])
         if place == "centre":
             left, top = (side - w) // 2, (side - h) // 2

@@ -21,7 +21,7 @@ Scoring: TypeAlias = Literal["product", "class", "objectness"]
 _ZEROS, _ONES = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _USUAL_VALUES = ((255.0, _ZEROS, _ONES), (1.0, _ZEROS, _ONES), (255.0, *_IMAGENET), (255.0, (0.5,) * 3, (0.5,) * 3))
-_RANKED = ("color", "divide", "mean", "std", "resize")
+RANKED_FACTS = ("color", "divide", "mean", "std", "resize")
 
 # A mistake is one group of facts. Each of the input's needs a new inference.
 INPUT_FACTS = {
@@ -107,7 +107,7 @@ def input_grid(spec: Input, port: ImagePort, held: Collection[str] = ()) -> list
     colors = ("rgb", "bgr") if port.channels == 3 and "color" not in held else (spec.color,)
     for color, values, resize in product(colors, (own, *_USUAL_VALUES), (spec.resize, "letterbox", "stretch")):
         (divide, mean, std), order = values, 1 if color == "rgb" else -1  # a channel keeps its own mean
-        facts = zip(_RANKED, (color, divide, mean[::order], std[::order], resize), strict=True)
+        facts = zip(RANKED_FACTS, (color, divide, mean[::order], std[::order], resize), strict=True)
         variant = replace(spec, **{key: value for key, value in facts if key not in held})
         if not any(feed_alike(variant, other, port) for other in found):
             found.append(variant)

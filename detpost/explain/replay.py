@@ -18,7 +18,7 @@ from detpost.model.preprocess import place, value_tables
 from detpost.post.cpu.decode import decode, sigmoid
 from detpost.post.cpu.scores import score
 from detpost.post.cpu.select import select_on_cpu
-from detpost.post.finish import in_model_units, merge_repeats
+from detpost.post.finish import in_image, in_model_units, merge_repeats
 
 # From corners to the corners that an NMS sees when it takes these four numbers for x, y, width and height.
 _AS_CORNER_AND_SIZE = np.kron([[1, 1], [0, 1]], np.eye(2))
@@ -48,6 +48,7 @@ class Replayer:
         self.session, self.card = detector.deployment.engine.session, card
         self.port, self.inferences, self.limit = self.session.signature.image, 0, float("inf")
         self._labelled, self._read, self._count = "class_ids" in card.output.roles, lru_cache(4)(read), count
+        self._names = detector.names
         self._answers: dict[Hashable, _Answer] = {}
         self._sizes: dict[int, tuple[int, int]] = {}
 
@@ -69,7 +70,18 @@ class Replayer:
 
     def detections(self, image: int, hypothesis: Hypothesis) -> Detections:
         """Return the boxes down to the floor, which must be the same in all hypotheses."""
+        found = self._in_input(answer := self._answer(image, hypothesis), hypothesis)
+        boxes = answer.placement.to_image(found.boxes, "input")
+        return found.with_boxes(boxes)[np.all(boxes[:, 2:] > boxes[:, :2], axis=1)]
+
+    def as_reported(self, image: int, hypothesis: Hypothesis) -> Detections:
+        """Return the boxes that `detect` would list, or raise its ImageError for values that no detector can mean."""
         answer, selection = self._answer(image, hypothesis), hypothesis.selection
+        found = in_image(self._in_input(answer, hypothesis), answer.placement, "input", selection.conf)
+        return found[selection.above(found.scores)]
+
+    def _in_input(self, answer: _Answer, hypothesis: Hypothesis) -> Detections:
+        selection = hypothesis.selection
         if not len(answer.boxes):
             return Detections.empty()
         placement, boxes = answer.placement, answer.boxes
@@ -86,9 +98,8 @@ class Replayer:
             nms=hypothesis.nms,
         )
         (kept,) = select_on_cpu(candidates, selection)
-        found = in_model_units(merge_repeats(kept, selection) if self._labelled else kept, {})
-        boxes = placement.to_image(found.boxes @ np.linalg.inv(seen) + origin, "input")
-        return found.with_boxes(boxes)[np.all(boxes[:, 2:] > boxes[:, :2], axis=1)]
+        found = in_model_units(merge_repeats(kept, selection) if self._labelled else kept, self._names)
+        return found.with_boxes(found.boxes @ np.linalg.inv(seen) + origin)
 
     def _answer(self, image: int, hypothesis: Hypothesis) -> _Answer:
         if (key := self.feed(image, hypothesis.input)) not in self._answers:

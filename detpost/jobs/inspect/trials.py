@@ -1,34 +1,22 @@
 """Run the plausible ways of preparing an image, and rank them."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from detpost.core.boxes import overlaps
-from detpost.core.detections import Detections, Pixels
+from detpost.core.detections import Detections
 from detpost.core.record import Record
-from detpost.core.signature import ImagePort
 from detpost.detector.api import Detector
-from detpost.detector.engine import Engine
 from detpost.errors import ImageError, ModelError, UsageError
+from detpost.explain.hypotheses import RANKED_FACTS, Hypothesis, input_flags, input_grid
+from detpost.explain.replay import Replayer
 from detpost.media.images import read_image
-from detpost.model.card import Input
-from detpost.model.preprocess import value_tables
-from detpost.post.finish import finish_boxes
 
-_VALUES = (
-    (255.0, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
-    (1.0, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
-    (255.0, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
-    (255.0, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),  # -1..1
-)
-_FACTS = ("color", "divide", "mean", "std", "resize")
 _SAME_BOX = 0.5
 # Too wide a range floods YOLOv8 with boxes, some of which match by chance; their number must not win.
 _MOST_COUNTED, _LEAST_CONFIRMED = 5, 1 / 3
@@ -45,33 +33,6 @@ class Trial:
     boxes: int
     close: bool  # the images cannot tell it from the best
     error: str | None
-
-
-def variants(spec: Input, port: ImagePort, held: Collection[str] = ()) -> list[Input]:
-    """Return the ways that feed this model different numbers, `spec` first. The `held` facts are not varied."""
-    found = [spec]
-    own = (spec.divide, *((spec.mean, spec.std) if spec.color == "rgb" else (spec.mean[::-1], spec.std[::-1])))
-    colors = ("rgb", "bgr") if port.channels == 3 and "color" not in held else (spec.color,)
-    for color, (divide, mean, std), resize in product(colors, (own, *_VALUES), (spec.resize, "letterbox", "stretch")):
-        order = 1 if color == "rgb" else -1  # a channel keeps its own mean wherever it goes
-        facts = zip(_FACTS, (color, divide, mean[::order], std[::order], resize), strict=True)
-        variant = replace(spec, **{key: value for key, value in facts if key not in held})
-        if not any(_feed_alike(variant, other, port) for other in found):
-            found.append(variant)
-    return found
-
-
-def _feed_alike(a: Input, b: Input, port: ImagePort) -> bool:
-    same_values = np.allclose(value_tables(a, port), value_tables(b, port), atol=0.015, rtol=0)
-    return (a.color, a.resize) == (b.color, b.resize) and same_values
-
-
-def flags_for(spec: Input) -> str:
-    mean, std = (
-        ",".join(f"{value:g}" for value in (values if len(set(values)) > 1 else values[:1]))
-        for values in (spec.mean, spec.std)
-    )
-    return f"--color {spec.color} --resize {spec.resize} --divide {spec.divide:g} --mean {mean} --std {std}"
 
 
 def references_for(paths: Iterable[Path], records: Iterable[Record], run: Path) -> dict[Path, Record]:
@@ -91,23 +52,22 @@ def references_for(paths: Iterable[Path], records: Iterable[Record], run: Path) 
 
 def rank(detector: Detector, paths: Iterable[Path], references: Mapping[Path, Record] | None = None) -> list[Trial]:
     """Return the variants, the best first: by agreement with the references if given, else by confidence."""
-    session, card = detector.deployment.engine.session, detector.card
-    held = [key for key in _FACTS if getattr(detector.settings, key) is not None]
-    engines = [
-        Engine(session, replace(card, input=variant)) for variant in variants(card.input, session.signature.image, held)
-    ]
-    rows, boxes, errors = [], np.zeros(len(engines), int), dict[int, str]()
+    card, selection = detector.card, detector.selection
+    held = [key for key in RANKED_FACTS if getattr(detector.settings, key) is not None]
+    specs = input_grid(card.input, detector.deployment.engine.session.signature.image, held)
+    rows, boxes, errors = [], np.zeros(len(specs), int), dict[int, str]()
     for path in paths:
         try:
             pixels = read_image(path)
         except ImageError as error:
             raise UsageError(f"{path}: {error}; leave it out of --try") from error
-        row = np.zeros(len(engines))
-        for index, engine in enumerate(engines):
+        row, replayer = np.zeros(len(specs)), Replayer(detector, card, (pixels, pixels[:, ::-1].copy()).__getitem__)
+        for index, spec in enumerate(specs):
+            hypothesis = Hypothesis(spec, selection, card.output.nms)
             try:
-                found = _detect(detector, engine, pixels)
+                found = replayer.as_reported(0, hypothesis)
                 if references is None:
-                    row[index] = confidence(found, _detect(detector, engine, pixels[:, ::-1].copy()), pixels.shape[1])
+                    row[index] = confidence(found, replayer.as_reported(1, hypothesis), pixels.shape[1])
                 else:
                     row[index] = agreement(found, references[path].detections)
                 boxes[index] += len(found)
@@ -117,25 +77,16 @@ def rank(detector: Detector, paths: Iterable[Path], references: Mapping[Path, Re
     merits = np.array(rows)
     merits[:, list(errors)] = 0
     means = merits.mean(axis=0)
-    order = sorted(range(len(engines)), key=lambda index: (index in errors, -means[index]))
+    order = sorted(range(len(specs)), key=lambda index: (index in errors, -means[index]))
     margin = means.max() * (_CLOSE_BY_CONFIDENCE if references is None else _CLOSE_BY_AGREEMENT)
     leads = merits[:, order[:1]] - merits
     noise = 2 * leads.std(axis=0, ddof=1) / np.sqrt(len(leads)) if len(leads) > 1 else 0
     close = leads.mean(axis=0) <= np.maximum(margin, noise)
     close = means >= means[close].min()  # what outranks a close one is close too
     return [
-        Trial(flags_for(engines[i].card.input), i == 0, float(means[i]), int(boxes[i]), bool(close[i]), errors.get(i))
+        Trial(" ".join(input_flags(specs[i])), i == 0, float(means[i]), int(boxes[i]), bool(close[i]), errors.get(i))
         for i in order
     ]
-
-
-def _detect(detector: Detector, engine: Engine, pixels: Pixels) -> Detections:
-    image, selection = engine.prepare(pixels), detector.selection
-    kept, labelled = engine.run([image], selection)[0], detector.identity.classes is None
-    found = finish_boxes(kept, labelled, detector.names, image.placement, engine.card.output.units, selection)
-    if isinstance(found, ImageError):
-        raise found
-    return found[selection.above(found.scores)]
 
 
 def confidence(found: Detections, in_mirror: Detections, width: int) -> float:
