@@ -8,7 +8,7 @@ from detpost.diff.header_changes import Difference
 from detpost.runs.results import Results
 
 _ONLY_WITH_PADDING = ("pad", "place", "rounding", "multiple", "longest")
-_ONLY_WITH_NMS = ("iou", "agnostic")
+_ONLY_WITH_NMS = ("iou", "agnostic_nms")
 _ON_THE_WAY_BACK = ("resize", "place", "size")  # all that `post` takes from the input
 
 

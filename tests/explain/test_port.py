@@ -1,0 +1,140 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+from onnx import helper
+
+import detpost
+from tests import graphs
+
+
+def seeing_model(path):
+    """A YOLOv8 head on one random layer: its scores depend on every fact of the input, and its boxes overlap."""
+    rng, nodes, constants, boxes = np.random.default_rng(0), [], {}, []
+    for stride in (8, 16, 32):
+        weights = rng.normal(size=(3, 3, stride, stride)) + np.eye(3)[:, :, None, None] * 16 / stride
+        constants[f"w{stride}"] = (weights / stride / 3).astype("float32")
+        constants[f"b{stride}"] = (-0.5 * constants[f"w{stride}"].sum(axis=(1, 2, 3)) - 1.4).astype("float32")
+        nodes += [
+            helper.make_node("Conv", ["images", f"w{stride}", f"b{stride}"], [f"c{stride}"], strides=[stride] * 2),
+            helper.make_node("Reshape", [f"c{stride}", "flat"], [f"r{stride}"]),
+        ]
+        centres = (np.indices((64 // stride,) * 2)[::-1].reshape(2, -1) + 0.5) * stride
+        boxes.append(np.vstack([centres, rng.uniform(14, 30, centres.shape)]))
+    nodes += [
+        helper.make_node("Concat", ["r8", "r16", "r32"], ["logits"], axis=2),
+        helper.make_node("Sigmoid", ["logits"], ["scores"]),
+        helper.make_node("Concat", ["boxes", "scores"], ["output0"], axis=1),
+    ]
+    constants |= {"flat": [1, 3, -1], "boxes": np.hstack(boxes)[None].astype("float32")}
+    ports = [graphs.port("images", "float32", (1, 3, 64, 64))], [graphs.port("output0", "float32", (1, 7, 84))]
+    path.with_suffix(".toml").write_text('layout = "yolov8"\nnames = ["cat", "dog", "bird"]\n')
+    return graphs.save(path, nodes, *ports, constants)
+
+
+@pytest.fixture
+def explain(cli, tmp_path):
+    """Compare a plain run with one made with these flags, of which only the boxes are kept."""
+    model, rng = seeing_model(tmp_path / "m.onnx"), np.random.default_rng(1)
+    (tmp_path / "photos").mkdir()
+    for number in range(8):
+        blocks = rng.integers(0, 256, (6, 6, 3), np.uint8)
+        size = (320, 200 + 8 * number)[:: 1 if number % 2 else -1]
+        cv2.imwrite(f"photos/{number}.png", cv2.resize(blocks, size, interpolation=cv2.INTER_NEAREST))
+    cli("photos", "-m", model, "--no-images", "-o", "a")
+
+    def call(flags, change=lambda box: box, options=("--json",)):
+        records = list(map(json.loads, cli("photos", "-m", model, "--no-images", "--json", *flags).out.splitlines()))
+        with open("b.jsonl", "w") as file:
+            for record in records:
+                print(
+                    json.dumps(record | {"detections": list(map(change, record["detections"])), "below": []}), file=file
+                )
+        done = cli("diff", "a", "b.jsonl", "--explain", "-m", model, "--images", "photos", *options)
+        return json.loads(done.out) if "--json" in options else done
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("flags", "kinds"),
+    [
+        ("--color bgr", {"color"}),
+        ("--resize stretch", {"resize"}),
+        ("--place top-left", {"resize"}),
+        ("--pad 200", {"resize"}),
+        ("--divide 1", {"range"}),
+        ("--agnostic-nms", {"nms"}),
+        ("--color bgr --resize stretch --agnostic-nms", {"color", "resize", "nms"}),
+    ],
+)
+def test_the_flags_that_made_b_are_found_and_proven(explain, flags, kinds):
+    result = explain(flags.split())
+    assert {cause["kind"] for cause in result["causes"]} == kinds
+    assert all(cause["proven"] and cause["flags"] == flags.split() for cause in result["causes"])
+    assert result["explain"]["inferences"] <= 300
+
+
+def test_another_iou_is_refined_and_costs_one_inference_an_image(explain):
+    result = explain(["--iou", "0.7"])
+    (cause,) = result["causes"]
+    assert cause["kind"] == "nms" and cause["flags"] == ["--iou", "0.7"] and result["explain"]["inferences"] == 8
+
+
+def test_a_replayed_mistake_is_found_together_with_a_fitted_one(explain):
+    def swapped(box):
+        return box | {"box": [box["box"][at] for at in (1, 0, 3, 2)]}
+
+    causes = explain(["--color", "bgr"], swapped)["causes"]
+    assert {(cause["kind"], cause["proven"]) for cause in causes} == {("color", True), ("axes-swapped", True)}
+
+
+def test_a_right_port_has_no_cause(explain):
+    result = explain([])
+    assert result["causes"] == [] and result["explain"]["inferences"] == 0
+
+
+def test_what_nothing_reproduces_is_never_proven(explain):
+    rng = np.random.default_rng(2)
+    result = explain([], lambda box: box | {"score": round(rng.uniform(0.26, 1), 4)})
+    assert not any(cause["proven"] for cause in result["causes"])
+    assert result["explain"]["lines"][0] == "nothing that was tried reproduces B"
+    assert "RGB against BGR" in result["explain"]["ruled_out"]
+
+
+def test_the_text_gives_the_flags_and_the_line_of_code_and_plain_diff_suggests_it(explain, cli):
+    text = explain(["--color", "bgr"], options=()).out
+    assert "B is reproduced by `--color bgr`" in text and "cv2.cvtColor" in text
+    assert "add: --explain" in cli("diff", "a", "b.jsonl").out
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ("--explain", "needs -m MODEL"),
+        ("-m m.onnx", "add --explain"),
+        ("--explain -m m.onnx --save-model x.onnx", "-m FLOAT -m QUANTISED"),
+        ("--explain -m m.onnx --images others", "has no image"),
+    ],
+)
+def test_what_is_missing_is_named(explain, cli, write_image, options, error):
+    explain(["--color", "bgr"])
+    write_image("others/x.png")
+    done = cli("diff", "a", "b.jsonl", *options.split())
+    assert done.status == 2 and error in done.err
+
+
+def test_a_real_model_s_port_is_explained(corpus, tmp_path):
+    model, photos = corpus / "models/yolox-nano.onnx", tmp_path / "photos"
+    photos.mkdir()
+    for photo in sorted((corpus / "coco-val/images").iterdir())[:10]:
+        shutil.copy(photo, photos)
+    a, b = (
+        detpost.detect(photos, model=model, out=tmp_path / name, no_images=True, **options)
+        for name, options in (("a", {}), ("b", {"color": "rgb", "place": "center"}))
+    )
+    causes = detpost.compare(a, b, explain=True, model=model).to_dict()["causes"]
+    assert [(cause["kind"], cause["proven"]) for cause in causes] == [("color", True), ("resize", True)]
+    assert causes[0]["flags"] == ["--color", "rgb", "--place", "center"]
