@@ -46,7 +46,7 @@ def replay_lines(comparison: Comparison) -> list[str]:
     """Say what running the model again has shown, or that it could show more."""
     if replay := comparison.replay:
         return [*replay.lines, *[f"ruled out: {'; '.join(replay.ruled_out)}"] * bool(replay.ruled_out)]
-    vague = all(cause.kind == "empty" for cause in comparison.causes)
+    vague = all(cause.kind == "empty" or cause.left for cause in comparison.causes)
     hint = "to find the cause, add: --explain -m MODEL --images FOLDER"
     return [hint] * (vague and bool(comparison.outcome.count(*SERIOUS)))
 

@@ -112,7 +112,7 @@ class Search:
 
         level = self.best.input.pad
         if image := self._telling([padded(255 - level)], worst)[:1]:
-            for step in (32, 16, 8, 4, 2, 1):
+            for step in (64, 32, 16, 8, 4, 2, 1):
                 level = max((level, level - step, level + step), key=lambda own: self._closeness(padded(own), image))
             self._race([padded(level)], worst)
 

@@ -78,9 +78,9 @@ def test_the_flags_that_made_b_are_found_and_proven(explain, flags, kinds):
 
 
 def test_another_iou_is_refined_and_costs_one_inference_an_image(explain):
-    result = explain(["--iou", "0.7"])
+    result = explain(["--iou", "0.3"])
     (cause,) = result["causes"]
-    assert cause["kind"] == "nms" and cause["flags"] == ["--iou", "0.7"] and result["explain"]["inferences"] == 8
+    assert cause["kind"] == "nms" and cause["flags"] == ["--iou", "0.3"] and result["explain"]["inferences"] == 8
 
 
 def test_a_replayed_mistake_is_found_together_with_a_fitted_one(explain):
