@@ -101,7 +101,7 @@ def _by_ids(for_right: Callable[[Ints], Ints], for_faulty: Callable[[Ints], Ints
 def _shifted(shift: int, misses: Ints, scene: Scene) -> Scene:
     """Undo a shift of ids. Those that fell off the list have wrapped round or been dropped."""
     right, faulty = scene.right, scene.faulty
-    if len(lengths := misses[misses > max(right.own_ids.max(), faulty.own_ids.max())]):
+    if len(lengths := misses[misses > max(right.own_ids.max(initial=0), faulty.own_ids.max(initial=0))]):
         return _by_ids(lambda ids: (ids + shift) % lengths.min(), lambda ids: ids, scene)
     kept = right[(right.own_ids + shift >= 0) | (shift >= 0)]
     return _by_ids(lambda ids: ids + shift, lambda ids: ids, replace(scene, right=kept))
