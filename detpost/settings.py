@@ -15,6 +15,7 @@ DEFAULT_MODEL = "detr-resnet-50"
 DEFAULT_CONF = 0.25
 DEFAULT_IOU = 0.45
 MAX_PIXELS = 500_000_000
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh")  # of a script's results
 MAX_SIDE = 16_384
 MIN_TILE = 32
 MAX_DET = 1_000_000

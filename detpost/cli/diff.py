@@ -44,7 +44,7 @@ _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "m
 @option("Output", "--all", None, "List every changed image, not the worst 10.")
 @options.debug
 def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, **keywords: Any) -> int:
-    """Compare two sets of detections: run folders, records, reports, COCO results, YOLO or darknet files.
+    """Compare two sets of detections: run folders, records, reports, COCO, YOLO, darknet, or a script's CSV or JSON.
 
     Without A and B, the last two of runs/1, runs/2, ... are compared. Exits with 1 if they differ or, where gates are
     given, if one is missed.

@@ -17,11 +17,15 @@ from detpost.cli.options import PATH, option
 @option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")
 @option("Output", "--overwrite", None, "Replace files that are in the way.")
 @option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH)
+@options.class_names
+@options.box_format
 @options.max_pixels
 @options.style
 @options.debug
 def draw(run_path: Path, **keywords: Any) -> int:
     """Draw a run's images again from its records, with another threshold, other classes or another style.
+
+    RUN is anything that `diff` reads; a script's file needs --images.
 
     \b
     Examples:
@@ -29,6 +33,5 @@ def draw(run_path: Path, **keywords: Any) -> int:
       detpost draw runs/1 --classes person --crops -o people
     """
     from detpost.jobs import draw as job
-    from detpost.runs.run import read_run
 
-    return int(job.draw(read_run(run_path), progress=progress.with_bar, **keywords).failed > 0)
+    return int(job.draw(run_path, progress=progress.with_bar, **keywords).failed > 0)

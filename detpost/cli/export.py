@@ -21,9 +21,10 @@ _FORMATS = click.Choice(["coco", "yolo", "voc", "csv", "darknet"], case_sensitiv
 @option("Formats", "--truth", "FILE", "coco: take image and category ids from this annotation file.", type=PATH)
 @option("Formats", "--dataset", None, "coco: write a data set instead of a list of results.")
 @option("Formats", "--scores", None, "yolo, voc: add each box's score.")
+@options.foreign_formats
 @options.debug
 def export(run: Path, **choices: Any) -> int:
-    """Write a run folder, or a detections.jsonl, in another tool's format.
+    """Write a run, or anything else that `diff` reads, in another tool's format.
 
     \b
     Examples:

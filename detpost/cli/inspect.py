@@ -14,7 +14,8 @@ from detpost.errors import ModelError
 @options.option("Model", "-m --model", "MODEL", "Another way to give MODEL.")
 @options.card_facts
 @options.option("Trying", "--try images", "IMAGE...", "Rank ways of preprocessing on these.", multiple=True)
-@options.option("Trying", "--like", "RUN", "Rank by agreement with this run's boxes.", type=options.PATH)
+@options.option("Trying", "--like", "RUN", "Rank by agreement with a run or a script's results.", type=options.PATH)
+@options.box_format
 @options.option("Trying", "--conf", "X", "Count boxes above this.  [default: the run's or the card's]", type=float)
 @options.option("Trying", "--device", "DEVICE", "auto, cpu, cuda, cuda:N or N.  [default: cpu]", default="cpu")
 @options.option("Output", "--card as_card", None, "Print an editable card.")
@@ -25,6 +26,7 @@ def inspect(
     model: str | None,
     images: tuple[str, ...],
     like: Path | None,
+    box_format: str | None,
     as_card: bool,
     as_json: bool,
     **settings: Any,
@@ -54,7 +56,7 @@ def inspect(
     elif images:
         from detpost.jobs.inspect import job
 
-        data = job.try_preprocessing(model, images, like, progress.with_bar, **settings)
+        data = job.try_preprocessing(model, images, like, progress.with_bar, box_format, **settings)
         console.result(_json(data) if as_json else job.ranking_text(data))
     else:
         _describe(model, as_card, as_json, settings)

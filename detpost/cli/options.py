@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import click
 
 from detpost.errors import suggestion
-from detpost.settings import DEFAULT_IOU, DEFAULT_MODEL, MAX_PIXELS, Settings
+from detpost.settings import BOX_FORMATS, DEFAULT_IOU, DEFAULT_MODEL, MAX_PIXELS, Settings
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -198,7 +198,18 @@ style = together(
 )
 
 
+box_format = option(
+    "Other formats",
+    "--box-format",
+    "FORM",
+    "xyxy, xywh or cxcywh, where a script's file leaves it open.",
+    type=click.Choice(BOX_FORMATS, case_sensitive=False),
+)
+class_names = option(
+    "Other formats", "--names", "FILE", "Class names, for a side that has only ids; or coco80, coco91."
+)
 foreign_formats = together(
     option("Other formats", "--images", "PATH", "The images, where a format lacks their sizes or names.", type=PATH),
-    option("Other formats", "--names", "FILE", "Class names, for a side that has only ids; or coco80, coco91."),
+    class_names,
+    box_format,
 )

@@ -1,23 +1,25 @@
-"""A table with a row for each box, and one for each image that has none: written and read."""
+"""A table with a row for each box, and one for each image that has none: written, and read as scripts write it."""
 
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 from pathlib import Path
 
-import numpy as np
-
-from detpost.core.detections import EDGES
-from detpost.core.documents import MAX_ID
 from detpost.core.record import Record
+from detpost.core.suffixes import is_image
 from detpost.core.text import escape, read_text
 from detpost.errors import FormatError
-from detpost.formats.truth import parse_number
-from detpost.runs.results import MAX_TEXT_BYTES, Results, fill_records, real_names, step_of
+from detpost.formats.scripts.fields import fields_of, role_of
+from detpost.formats.scripts.rows import Rows
+from detpost.runs.results import MAX_TEXT_BYTES
 
 COLUMNS = "image frame width height status class_id label score left top right bottom error"
-_NEEDED = {"image", "class_id", "score", *EDGES}
+NEEDS_HEADER = "start a table with a line such as image,x1,y1,x2,y2,score,class"
+_MOST_TITLE_LINES, _LONGEST_HEADER = 20, 4096
+_DECIMAL_COMMA = re.compile(r'[;\t|]"?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))"?([;\t|]|$)', re.M)
 _FORMULA = ("=", "+", "-", "@", "'")
 
 
@@ -37,13 +39,14 @@ def _field(value: object) -> str:
 
 def _rows(record: Record) -> Iterator[Sequence[object]]:
     found, image, no_box = record.detections, (_cell(record.image), record.frame), [None] * 7
+    size = record.width or None, record.height or None
     if record.error is not None:
         yield *image, None, None, "failed", *no_box, _cell(record.error)
     elif not len(found):
-        yield *image, record.width, record.height, "nothing found", *no_box, None
+        yield *image, *size, "nothing found", *no_box, None
     rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
     for class_id, label, score, box in rows:
-        yield *image, record.width, record.height, "found", class_id, _cell(label), score, *box, None
+        yield *image, *size, "found", class_id, _cell(label), score, *box, None
 
 
 def _cell(text: str) -> str:
@@ -56,74 +59,57 @@ def _uncelled(text: str) -> str:
     return text[1:] if text.startswith("'") and text[1:].lstrip().startswith(_FORMULA) else text
 
 
-def separator_of(text: str) -> str | None:
-    """Return the separator, if the text starts with our table's header. A spreadsheet may have saved it again."""
-    header = text.lstrip().partition("\n")[0].lower()
-    return next((mark for mark in ",;\t" if {name.strip('" ') for name in header.split(mark)} >= _NEEDED), None)
+def find_header(text: str) -> tuple[int, str] | None:
+    """Return the header's line, from 0, and its separator. A title may stand above it."""
+    for number, line in enumerate(text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]):
+        for separator in ",;\t| ":
+            names = [name for name in line[:_LONGEST_HEADER].split(separator) if name.strip()]
+            fields = fields_of(names)
+            # In a sentence, "box" is only a word.
+            if len(fields.box) > 1 or (fields.box and len(fields.roles) > max(1, len(fields.unknown))):
+                return number, separator
+    return None
 
 
-def read_csv(path: Path, separator: str) -> Results:
-    blanks: dict[tuple[str, int | None], tuple[int, Record]] = {}
-    names: dict[int, str] = {}
-    rows = []
-    for place, row in _read_rows(path, separator):
-        if not (image := _uncelled(row["image"])):
+def add_table(rows: Rows, path: Path, own_name: str) -> bool:
+    """Add a table's boxes. Without a column of images they belong to `own_name`; return whether that is so."""
+    text = read_text(path, MAX_TEXT_BYTES)
+    if (found := find_header(text)) is None:
+        raise FormatError(f"{path} has no header; {NEEDS_HEADER}")
+    rows.decimal_commas = found[1] != "," and bool(_DECIMAL_COMMA.search(text))
+    unnamed = None
+    for place, row in _read_rows(rows, path, text, *found):
+        image = rows.image_of(row, place)
+        unnamed = (image is None and "image" not in fields_of(row).roles) if unnamed is None else unnamed
+        if image is None and not unnamed:
             raise FormatError(f"{place}: this row names no image")
-        frame, width, height = (_whole(row, name, place) for name in ("frame", "width", "height"))
-        error = _uncelled(row.get("error", "")) if row.get("status", "").strip().lower() == "failed" else None
-        blank = Record(image, width or 0, height or 0, error=error, frame=frame)
-        owner, _ = blanks.setdefault((image, frame), (len(blanks), blank))
-        if not any(row[name].strip() for name in _NEEDED - {"image"}):
-            continue
-        if (class_id := _whole(row, "class_id", place)) is None:
-            raise FormatError(f"{place}: this box has no class_id")
-        label = _uncelled(row.get("label", "")) or str(class_id)
-        if names.setdefault(class_id, label) != label:
-            raise FormatError(f"{place}: class {class_id} is called both {names[class_id][:40]!r} and {label[:40]!r}")
-        score, left, top, right, bottom = (_number(row, name, place) for name in ("score", *EDGES))
-        if not 0 <= score <= 1 or right < left or bottom < top:
-            raise FormatError(f"{place}: expected a score from 0 to 1, and left and top before right and bottom")
-        rows.append([owner, class_id, score, left, top, right, bottom])
-    table, names = np.array(rows, float).reshape(-1, 7), real_names(names)
-    owners, class_ids = table[:, :2].astype(int).T
-    return Results(
-        path,
-        "CSV",
-        fill_records([blank for _, blank in blanks.values()], owners, table[:, 3:], table[:, 2], class_ids, names),
-        names,
-        box_step=step_of(table[:, 3:], (1, 0.1), 0.01),
-        score_step=step_of(table[:, 2], (0.01, 0.001), 0.0001),
-        flat_labels=True,
-    )
+        rows.box(row, rows.image(own_name) if image is None else image, place)
+    return bool(unnamed)
 
 
-def _read_rows(path: Path, separator: str) -> Iterator[tuple[str, dict[str, str]]]:
-    text = io.StringIO(read_text(path, MAX_TEXT_BYTES))
-    reader, header = csv.reader(text, delimiter=separator, skipinitialspace=True), list[str]()
+def _read_rows(rows: Rows, path: Path, text: str, start: int, separator: str) -> Iterator[tuple[str, dict[str, str]]]:
+    reader = csv.reader(islice(io.StringIO(text), start, None), delimiter=separator, skipinitialspace=True)
     try:
+        first = next(reader)
+        header = [name.strip() for name in (first[1:] if first[:1] == ["#"] and separator == " " else first)]
+        _check_header(header, f"{path}, line {start + 1}")
+        rows.exported = {*map(role_of, COLUMNS.split())} <= {*map(role_of, header)}
+        needed = max(at for at, name in enumerate(header) if role_of(name) not in (None, "status", "error")) + 1
         for cells in reader:
-            place = f"{path}, line {reader.line_num}"
-            if not "".join(cells).strip():
+            place = f"{path}, line {start + reader.line_num}"
+            # The header repeats in files joined end to end.
+            if not "".join(cells).strip() or [cell.strip('\ufeff" ') for cell in cells] == header:
                 continue
-            if not header:
-                header = [name.strip().lower() for name in cells]
-            if "".join(cells[len(header) :]).strip() or not set(header[: len(cells)]) >= _NEEDED:
+            only_image = len(cells) == 1 and is_image(cells[0].strip())
+            if "".join(cells[len(header) :]).strip() or (len(cells) < needed and not only_image):
                 raise FormatError(f"{place}: expected the header's {len(header)} columns, found {len(cells)}")
-            if [cell.strip().lower() for cell in cells] != header:  # which repeats in files joined end to end
-                yield place, dict(zip(header, cells, strict=False))
+            yield place, dict(zip(header, chain(map(_uncelled, cells), repeat("")), strict=False))
     except csv.Error as error:
-        raise FormatError(f"{path}, line {reader.line_num}: this is not valid CSV ({error})") from error
+        raise FormatError(f"{path}, line {start + reader.line_num}: this is not valid CSV ({error})") from error
 
 
-def _number(row: dict[str, str], name: str, place: str) -> float:
-    # A decimal comma; in 1,234 it could as well part thousands, which is refused.
-    text = row[name].strip()
-    return parse_number(text if re.fullmatch("[1-9][0-9]*,[0-9]{3}", text) else text.replace(",", "."), name, place)
-
-
-def _whole(row: dict[str, str], name: str, place: str) -> int | None:
-    if not row.get(name, "").strip():
-        return None
-    if not 0 <= (value := _number(row, name, place)) <= MAX_ID or not value.is_integer():
-        raise FormatError(f"{place}: {name} must be a whole number from 0, found {value:g}")
-    return int(value)
+def _check_header(header: list[str], place: str) -> None:
+    if not fields_of(header).box:
+        raise FormatError(f"{place}: this header names no box; {NEEDS_HEADER}")
+    if twice := next((name for name, count in Counter(header).items() if count > 1 and role_of(name)), None):
+        raise FormatError(f"{place}: two columns are called {twice!r}; keep one")

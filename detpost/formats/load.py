@@ -1,9 +1,10 @@
 """Detections and ground truth of any format, measured against the images where the format has no sizes."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -20,24 +21,85 @@ from detpost.core.walk import files_under
 from detpost.errors import FormatError, ImageError, UsageError, log
 from detpost.formats.coco import read_index
 from detpost.formats.numbering import with_digit_names
-from detpost.formats.recognise import read_results, read_truth
+from detpost.formats.recognise import is_run, read_results, read_truth
 from detpost.formats.truth import Annotated, Notes, Truth
 from detpost.media.images import image_size
 from detpost.model.catalog import find_names
 from detpost.runs.results import Results, blank_record
-from detpost.settings import PathLike
+from detpost.runs.run import Run, path_of, read_run
+from detpost.settings import BOX_FORMATS, PathLike
 
 Names: TypeAlias = PathLike | Sequence[str] | None  # a file, the name of a shipped list, or the names
 
 
-def load_results(path: Path, *, images: Path | None = None, names: Names = None) -> Results:
+def load_results(
+    path: Path, *, images: Path | None = None, names: Names = None, box_format: str | None = None
+) -> Results:
     """Read detections. `images` is the images' folder or a COCO annotation file."""
     folder = _checked_folder(images)
-    results = read_results(path, None if folder else images)
+    results = read_results(path, None if folder else images, _checked_format(box_format))
     results = replace(results, source_root=folder or results.source_root)
     if images is not None and any(not record.width and record.error is None for record in results.records):
         results = _with_sizes(results, images)
     return results if names is None else _with_names(results, _class_names(names))
+
+
+@dataclass(frozen=True)
+class _LoadedRun(Run):
+    results: Results = field(repr=False)
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.results.records)
+
+    @property
+    def names(self) -> dict[int, str]:
+        return dict(self.results.names)
+
+    @cached_property
+    def source_root(self) -> Path | None:
+        return self.results.source_root
+
+
+def load_run(
+    source: Run | PathLike,
+    *,
+    images: Path | None = None,
+    names: Names = None,
+    box_format: str | None = None,
+    needs_ids: bool = False,
+) -> Run:
+    """Open a run, to be streamed, or read another format as one: in pixels, and keyed by the files in `images`."""
+    path = path_of(source)
+    if not path.exists() or is_run(path):
+        _checked_format(box_format)
+        if names is not None:
+            raise UsageError(f"--names is for other tools' files, and {path} is a run; detect with --names")
+        return read_run(source)
+    results = load_results(path, images=images, names=names, box_format=box_format)
+    if results.fractions:
+        raise UsageError(f"{path} holds fractions of each image; pass --images FOLDER")
+    if needs_ids and not results.has_ids:
+        log.warning("%s has only class names, so ids follow the alphabet; pass --names for the model's own", path)
+    records, first = results.records, results.first_id
+    if results.source_root is not None:
+        keys = _sizes_in(results.source_root)[0]
+        paired = join_images(dict.fromkeys(record.image for record in records if record.frame is None), keys)
+        records = [replace(record, image=paired.get(record.image, record.image)) for record in records]
+    if first and 0 not in results.used_ids:
+        named = {class_id - first: name for class_id, name in results.names.items() if class_id >= first}
+        records = [replace(record, detections=_renumbered(record.detections, first, named)) for record in records]
+        results = replace(results, names=named)
+    return _LoadedRun(path, {}, replace(results, records=records))
+
+
+def _renumbered(found: Detections, first_id: int, names: Mapping[int, str]) -> Detections:
+    return replace(found, top_classes=found.top_classes - first_id, names=names)
+
+
+def _checked_format(box_format: str | None) -> str | None:
+    if box_format is not None and box_format not in BOX_FORMATS:
+        raise UsageError(f"--box-format must be one of {', '.join(BOX_FORMATS)}, not {box_format!r}")
+    return box_format
 
 
 def load_truth(path: Path, *, images: Path | None = None, names: Names = None) -> Truth:

@@ -6,60 +6,121 @@ from pathlib import Path
 
 from detpost.core.text import decode_text, opened, read_text
 from detpost.core.walk import files_under
-from detpost.errors import FormatError
+from detpost.errors import FormatError, log
 from detpost.formats.coco import MAX_BYTES, read_coco, read_coco_truth, read_index
-from detpost.formats.csv import read_csv, separator_of
+from detpost.formats.csv import NEEDS_HEADER, add_table, find_header
 from detpost.formats.cvat import read_cvat
 from detpost.formats.darknet import read_darknet_json, read_darknet_text
 from detpost.formats.label_studio import read_label_studio
 from detpost.formats.labelme import read_labelme
+from detpost.formats.scripts.documents import add_json
+from detpost.formats.scripts.rows import Rows
+from detpost.formats.scripts.text import holds_pixels, read_pixel_text
 from detpost.formats.truth import Notes, Truth
 from detpost.formats.voc import read_voc, read_voc_results
 from detpost.formats.yolo import read_yolo, read_yolo_truth
-from detpost.formats.yolo_dataset import YAML_SUFFIXES, label_files, lists_images, settings_in
+from detpost.formats.yolo_dataset import YAML_SUFFIXES, key_of, label_files, lists_images, settings_in
+from detpost.runs.records import parse_record
 from detpost.runs.report import read_report
 from detpost.runs.results import Results, from_run
 from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
-_KNOWN = "a run, report.txt, COCO results, YOLO or VOC files, darknet's text or JSON, or the CSV of detpost export"
+_KNOWN = "a run, report.txt, COCO results, YOLO or VOC files, darknet's text or JSON, or a script's CSV or JSON"
 _COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
 _STUDIO = "Label Studio JSON"
 _ONE_FILE = {_COCO: read_coco_truth, _CVAT: read_cvat, _STUDIO: read_label_studio}
 
 
-def read_results(path: Path, annotations: Path | None = None) -> Results:
+def read_results(path: Path, annotations: Path | None = None, box_format: str | None = None) -> Results:
     """Read detections of any format. `annotations` is a COCO file that tells what COCO results lack."""
+    if is_run(path):
+        return from_run(path, read_run(path))
     if path.is_dir():
-        if (path / RECORDS).exists() or (path / HEADER).exists():
-            return from_run(path, read_run(path))
-        files = [file for file in files_under(path, (".xml",), hidden_files=True) if _kind(head_of(file)) == _VOC]
-        if files and all("ImageSets" in file.parts for file in label_files(path)):
-            return read_voc_results(path, files)
-        return read_yolo(path)
+        return _results_in(path, box_format)
     head = head_of(path)
     if _kind(head) == _VOC:
         return read_voc_results(path, [path])
-    if separator := separator_of(head):
-        return read_csv(path, separator)
-    if head.startswith("{"):
-        is_record = re.search(r'"image"\s*:\s*"|"(detections|below)"\s*:\s*\[', head)
-        is_data_set = re.search(r'"(annotations|images|categories)"\s*:\s*\[', head)
-        if not is_data_set and (is_record or path.name == HEADER or path.suffix == ".jsonl"):
-            return from_run(path, read_run(path))
-    elif not head and path.suffix == ".jsonl":
-        return from_run(path, read_run(path))
-    if re.match(r"\{|\[\s*([\[\]{]|$)", head):
-        if head[0] == "[" and re.search(r'"(objects|relative_coordinates)"\s*:', head):
+    if re.match(r"\{|\[\s*([\[\]{]|$)|(\[\s*)?\"\[", head):
+        is_darknet = _has_keys(head, "relative_coordinates") or _has_keys(head, "frame_id", "filename", "objects")
+        if head[0] == "[" and is_darknet:
             return read_darknet_json(path)
-        return read_coco(path, read_index(annotations) if annotations else None)
+        if _is_coco(head):
+            if box_format not in (None, "xywh"):
+                log.warning("%s is COCO, whose boxes are xywh; --box-format does not apply to it", path)
+            return read_coco(path, read_index(annotations) if annotations else None)
+        return _script_results(path, [path], "JSON", box_format)
     if re.search(r"^== .*\n+(\(no detections\)|\(failed: |.*\(left: \S+\s+right:)|\A== .* \d+x\d+\s*$", head, re.M):
         return read_report(path)
+    if find_header(head) and ": Predicted in " not in head:
+        return _script_results(path, [path], "CSV", box_format)
     if results := read_darknet_text(path):
         return results
+    if path.suffix.lower() in (".csv", ".tsv") and head:
+        found = head.partition("\n")[0][:80]
+        raise FormatError(f"{path}: found no columns of a box in {found!r}; {NEEDS_HEADER}")
     if re.match(r"\d+(\s+[-.\de]+){4}", head):
         raise FormatError(f"{path} looks like one picture's YOLO labels; name the folder that holds them")
+    if re.match(r".+([ ,;\t]+-?[.\d]+){4}", head[:500]):
+        raise FormatError(f"{path} has no header: {NEEDS_HEADER}; for a file an image, name their folder")
     raise FormatError(f"{path} is {'in no known format' if head else 'empty'}; expected {_KNOWN}")
+
+
+def is_run(path: Path) -> bool:
+    """Tell a run folder or our own records from a script's JSON Lines, which may share their name and keys."""
+    if path.is_dir():
+        return (path / RECORDS).exists() or (path / HEADER).exists()
+    head = head_of(path)
+    if path.name in (HEADER, RECORDS) and path.with_name(HEADER).exists() and path.with_name(RECORDS).exists():
+        return True
+    if not head.startswith("{") or _is_coco(head):
+        return not head and path.suffix == ".jsonl"
+    if re.search(r'"(below|also)"\s*:\s*\[', head) or (path.name == HEADER and _has_keys(head, "format")):
+        return True
+    lines = head.split("\n")
+    if len(lines) == 1 and len(head) > _HEAD_BYTES // 2:  # too long a line to try
+        return path.suffix == ".jsonl" and head.startswith('{"image":')
+    try:
+        parse_record(next((line for line in lines if re.search(r"\[\s*\{", line)), lines[0]).encode())
+    except ValueError:
+        return False
+    return True
+
+
+def _has_keys(head: str, *keys: str) -> bool:
+    return all(re.search(rf'"{key}"\s*:', head) for key in keys)
+
+
+def _is_coco(head: str) -> bool:
+    if head.startswith("["):
+        return _has_keys(head, "image_id", "category_id", "bbox") or bool(re.fullmatch(r"\[\s*\]?\s*", head))
+    listed = re.search(r'"(annotations|categories)"\s*:\s*\[', head)
+    return bool(listed) or (_has_keys(head, "images", "id") and not re.search(r'"(b?box(es)?|xyxy|x1)"\s*:', head))
+
+
+def _results_in(folder: Path, box_format: str | None) -> Results:
+    texts = label_files(folder)
+    files = [file for file in files_under(folder, (".xml",), hidden_files=True) if _kind(head_of(file)) == _VOC]
+    if files and all("ImageSets" in file.parts for file in texts):
+        return read_voc_results(folder, files)
+    if texts:
+        return read_pixel_text(folder, texts, box_format) if holds_pixels(texts) else read_yolo(folder, texts)
+    for form, suffix in (("JSON", ".json"), ("CSV", ".csv")):
+        files = files_under(folder, (suffix,))
+        if files and not any(_kind(head := head_of(file)) or (len(head) > 9 and _is_coco(head)) for file in files):
+            return _script_results(folder, files, form, box_format)
+    raise FormatError(f"{folder} is no run folder and holds no file for each image; name the results file itself")
+
+
+def _script_results(path: Path, files: list[Path], form: str, box_format: str | None) -> Results:
+    rows, unnamed = Rows(path, form if files == [path] else f"{form} files", box_format), False
+    for file in files:
+        rows.next_file(file)
+        own_name = path.stem if file == path else key_of(file.relative_to(path))
+        unnamed = (add_json if form == "JSON" else add_table)(rows, file, own_name)
+    if alone := unnamed and files == [path]:
+        log.info("%s names no image, so its boxes are taken for those of an image called %s", path, path.stem)
+    return rows.results(lists_all=alone)
 
 
 def head_of(path: Path) -> str:

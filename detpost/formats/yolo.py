@@ -17,10 +17,9 @@ from detpost.core.text import escape, read_text
 from detpost.errors import FormatError, log
 from detpost.formats.truth import Annotated, Notes, Truth
 from detpost.formats.yolo_dataset import (
-    LABELS,
     MAX_FILE_BYTES,
     find_layout,
-    label_files,
+    key_of,
     names_beside,
 )
 from detpost.runs.results import Results, fill_records, real_names, step_of
@@ -35,7 +34,9 @@ def label_text(record: Record, scores: bool = False) -> str:
     if not len(found):
         return ""
     if not (record.width and record.height):
-        raise FormatError(f'{record.title} has no "width" and "height", which YOLO labels are fractions of')
+        raise FormatError(
+            f'{record.title} has no "width" and "height", which YOLO labels are fractions of; see --images'
+        )
     # Trainers discard a whole image for one value outside 0..1.
     corners = np.clip(found.boxes / ([record.width, record.height] * 2), 0, 1)
     cxcywh = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
@@ -63,10 +64,7 @@ def _by_position(names: Mapping[int, str]) -> list[str]:
     return [escape(names.get(class_id, "")).strip() or str(class_id) for class_id in range(count)]
 
 
-def read_yolo(path: Path) -> Results:
-    files = label_files(path)
-    if not files:
-        raise FormatError(f"{path} is no run folder and holds no YOLO .txt files; name the results file itself")
+def read_yolo(path: Path, files: Sequence[Path]) -> Results:
     table, owners = read_table(path, files)
     has_scores = table.shape[1] == 6
     if has_scores and len(table) and (table[:, 5] == 1).all():
@@ -77,7 +75,7 @@ def read_yolo(path: Path) -> Results:
     names = real_names(listed)
     # An edge is a rounded centre plus half a rounded size.
     box_step = 1.5 * step_of(table[:, 1:5], (1e-3, 1e-4, 1e-5), 1e-6)
-    blanks = [Record(_key(file.relative_to(path))) for file in files]
+    blanks = [Record(key_of(file.relative_to(path))) for file in files]
     return Results(
         path,
         "YOLO text files",
@@ -169,7 +167,7 @@ def _row(words: list[str]) -> list[float]:
         if not -_REACH < value < _REACH:
             raise ValueError(
                 f"{value:g} is neither a fraction of the picture nor a score from 0 to 1, "
-                f"and pixels, keypoints and track ids are not read; {_KEEP}"
+                f'and keypoints and track ids are not read; {_KEEP}, or "class score left top right bottom" in pixels'
             )
     if len(values) > 5:
         end = len(values) // 2 * 2
@@ -194,10 +192,6 @@ def _score_is_second(path: Path, table: Floats) -> bool:
             return True
         log.warning('%s: boxes leave the picture; are the columns "class x y width height score"?', path)
     return False
-
-
-def _key(file: Path) -> str:
-    return "/".join(part for part in (*file.parts[:-1], file.stem) if part != LABELS) or file.stem
 
 
 def read_yolo_truth(path: Path) -> Truth:

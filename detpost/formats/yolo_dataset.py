@@ -221,6 +221,11 @@ def label_files(path: Path) -> list[Path]:
     return [file for file in files if LABELS in file.relative_to(path).parts] or files
 
 
+def key_of(file: Path) -> str:
+    """Return the image that a label file, given relative to its folder, is named for."""
+    return "/".join(part for part in (*file.parts[:-1], file.stem) if part != LABELS) or file.stem
+
+
 def _is_about_the_set(file: Path) -> bool:
     if _LISTS.fullmatch(file.name):  # a list of images, unless an image is called test.jpg
         return re.search("[A-Za-z]{3}", read_text(file, MAX_FILE_BYTES)[:4096]) is not None

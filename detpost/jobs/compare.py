@@ -94,6 +94,7 @@ def compare(
     truth_names: Names = None,
     images: PathLike | None = None,
     names: Names = None,
+    box_format: str | None = None,
     markdown: PathLike | None = None,
     html: PathLike | None = None,
     all: bool = False,
@@ -111,7 +112,7 @@ def compare(
     gates = parse_gates({kind: _as_texts(given) for kind, given in limits.items()})
     models = _models(explain, model, save_model)
     paths, source = _two_paths(a, b), optional_path(images)
-    first, second = (load_results(path, images=source, names=names) for path in paths)
+    first, second = (load_results(path, images=source, names=names, box_format=box_format) for path in paths)
     comparison = comparing.compare(first, second, rules, strict)
     if explain:
         from detpost.jobs.explain import explained  # loads ONNX Runtime

@@ -22,6 +22,7 @@ from detpost.core.suffixes import is_image
 from detpost.drawing.draw import Style, StyleOptions, style_of
 from detpost.drawing.draw import draw as draw_boxes
 from detpost.errors import ImageError, UsageError, log
+from detpost.formats.load import Names, load_run
 from detpost.jobs.progress import Progress, unwatched
 from detpost.media.images import ImageLike, encode_image, image_name, read_photo, to_pixels
 from detpost.media.mp4 import Mp4
@@ -30,7 +31,7 @@ from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.drawn import DrawnFolder
 from detpost.runs.image_names import annotated_name, free_name
 from detpost.runs.ledger import Entry, digest_of, read_ledger, stamp_of
-from detpost.runs.run import IMAGES, Run, path_of, read_run
+from detpost.runs.run import IMAGES, Run, path_of
 from detpost.runs.sources import CROPS, LEDGER, Sources
 from detpost.runs.tally import Tally
 from detpost.settings import MAX_PIXELS, Classes, PathLike, check_count, check_fraction, optional_path, usable_cores
@@ -61,6 +62,8 @@ class RedrawOptions(StyleOptions, total=False):
     classes: Classes
     out: PathLike | None
     images: PathLike | None
+    names: Names
+    box_format: str | None
     crops: bool
     overwrite: bool
     max_pixels: int | None
@@ -76,7 +79,9 @@ def draw(source: ImageLike | Run, found: Detections | None = None, **options: Un
     """With an image and its detections, return a new BGR array. With a run, draw it again into `out`."""
     style = style_of(options)
     if found is None and isinstance(source, Run | str | os.PathLike) and not is_image(path_of(source).name):
-        return _draw_run(read_run(source), style, options)
+        images = optional_path(options.get("images"))
+        run = load_run(source, images=images, names=options.get("names"), box_format=options.get("box_format"))
+        return _draw_run(run, style, options)
     if not isinstance(found, Detections) or isinstance(source, Run):
         raise UsageError("draw() takes an image and its Detections, or a run alone")
     if for_runs := sorted(options.keys() - StyleOptions.__annotations__.keys()):

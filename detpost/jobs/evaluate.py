@@ -82,6 +82,7 @@ def evaluate(
     min_ap: float | None = None,
     images: PathLike | None = None,
     names: Names = None,
+    box_format: str | None = None,
     html: PathLike | None = None,
     save_bands: PathLike | None = None,
 ) -> Scores:
@@ -91,7 +92,7 @@ def evaluate(
     inputs, source = (path_of(run), Path(truth)), optional_path(images)
     labels = load_truth(inputs[1], images=source, names=truth_names)
     evaluation = evaluating.evaluate(
-        load_results(inputs[0], images=source, names=names), labels, conf, ignore_difficult
+        load_results(inputs[0], images=source, names=names, box_format=box_format), labels, conf, ignore_difficult
     )
     study = bands.study(evaluation)
     scores = Scores(evaluation, study, source if source and source.is_dir() else None, min_ap)

@@ -137,7 +137,6 @@ def test_refusals(tmp_path, text, message):
         "0 .5 .5 .2 .4 7",
         "0 .5 .5 .2 .4" + " .45 .4 .98 .55 .6 .9" * 8 + " .5 .5 .1 .9",
         "0 .5 .5 .2 .4 .45 .4 0 0 .55 .6",
-        "14 0.43 162 96 189 245",
     ],
 )
 def test_detections_with_other_columns_are_refused(tmp_path, line):
@@ -176,5 +175,7 @@ def test_real_detections_with_the_score_second(corpus):
     folder = corpus / "eval/formats-voc100/dets"
     found = load_results(folder / "rel_xywh", images=folder / "coco_format/coco_dets.json").records[0].detections
     assert [*found.boxes[0], found.scores[0]] == pytest.approx([162, 96, 351, 341, 0.431418], abs=1e-3)
-    with pytest.raises(FormatError, match="pixels"):
+    with pytest.raises(FormatError, match="--box-format"):
         load_results(folder / "abs_xywh")
+    in_pixels = load_results(folder / "abs_xywh", box_format="xywh").records[0].detections
+    assert in_pixels.boxes == pytest.approx(found.boxes, abs=1e-3)

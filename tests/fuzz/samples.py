@@ -32,6 +32,12 @@ FILES = {
     "darknet.json": [{"frame_id": 1, "filename": "bright.png", "objects": [_OBJECT, _OBJECT | {"confidence": 0.3}]}],
     "darknet.txt": "bright.png: Predicted in 1.0 milli-seconds.\n"
     "dog: 76%\t(left_x:   16   top_y:   24   width:   32   height:   40)\ncat: 30%\n",
+    "script.csv": "image,x1,y1,x2,y2,score,class,name\nbright.png,16,24,48,64,0.76,1,dog\ndark.png,,,,,,,\n",
+    "script.json": {"bright.png": [{"box": [16, 24, 48, 64], "score": 0.76, "class": "dog"}], "dark.png": []},
+    "lists.json": [
+        {"image": "bright.png", "width": 128, "height": 96, "boxes": [[1, 2, 8, 9]], "scores": [0.7], "labels": [1]}
+    ],
+    "pixels/bright.txt": "dog 0.76 16 24 48 64\nfox 0.5 72 20 120 72\n",
     "yolo/bright.txt": "1 0.25 0.46 0.25 0.42 0.76\n2 0.75 0.48 0.37 0.54 0.5\n",
     "set/labels/bright.txt": "1 0.25 0.46 0.25 0.42\n2 0.56 0.2 0.93 0.2 0.93 0.75\n",
     "set/data.yaml": 'path: "."\nval: "images"\nnc: 3\nnames:\n  0: cat\n  1: dog\n  2: fox\n',
@@ -86,10 +92,19 @@ COMMANDS = {
     "run/detections.jsonl": _RUN,
     "run/report.txt": _as_results("run/report.txt"),
     **{name: _as_results(name) for name in ("coco.json", "dataset.json", "darknet.json", "darknet.txt")},
+    **{
+        name: [
+            *_as_results(name),
+            f"export {name} --to voc --images pictures -o out/v",
+            f"draw {name} --images pictures -o out/d",
+        ]
+        for name in ("script.csv", "script.json", "lists.json")
+    },
+    "pixels/bright.txt": _as_results("pixels"),
     "yolo/bright.txt": _as_results("yolo"),
     "truth.json": [*_as_truth("truth.json"), "export good --to coco --truth truth.json -o out/coco"],
     **{name: _as_truth(name) for name in ("set/data.yaml", "set/obj.data", "set/valid.txt", "cvat.xml")},
-    **{name: _as_truth(name.split("/")[0]) for name in FILES if "/bright" in name and "yolo" not in name},
+    **{name: _as_truth(name.split("/")[0]) for name in FILES if name.startswith(("voc/", "labelme/"))},
     **{name: [f"diff good yolo --images pictures --names {name}"] for name in FILES if name.startswith("names.")},
     "card.toml": [f"{_DETECT} -m card.toml", "inspect card.toml --card"],
     "bands.json": [f"{_DETECT} -m card.toml --bands bands.json"],

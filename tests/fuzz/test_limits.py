@@ -31,6 +31,8 @@ pathlib.Path("outcomes").write_text(json.dumps({name: outcome(line) for name, li
 DIFF, EVAL, NAMES = "diff good {}", "eval good --truth {}", "diff good coco.json --names {}"
 DETECT = "detect --device cpu --workers 1 pictures/bright.png -m"
 CARD, BANDS, BESIDE = DETECT + " {}", DETECT + " card.toml --bands {}", DETECT + " {folder}/tiny.onnx --layout yolov8"
+COCO = '[{"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1], "x": '
+DARKNET = '[{"frame_id": 1, "filename": "a.png", "objects": '
 DEEP = "[" * 200_000
 ALIASES = "a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(40))
 ENTITIES = '<!ENTITY e0 "ha">' + "".join(f'<!ENTITY e{n + 1} "&e{n};&e{n};&e{n};">' for n in range(40))
@@ -53,8 +55,10 @@ TOO_LARGE = {
     "large/run.json": (DIFF, "{", 32),
     "large.txt": (DIFF, "== a.png 9x9\n" + BOX, 1024),
     "large-darknet.txt": (DIFF, FILES["darknet.txt"], 1024),
-    "large-darknet.json": (DIFF, '[{"objects": [', 1024),
-    "large-coco.json": (DIFF, "[{", 2048),
+    "large-darknet.json": (DIFF, DARKNET + "[", 1024),
+    "large-coco.json": (DIFF, COCO, 2048),
+    "large-script.json": (DIFF, '{"a.png": [', 1024),
+    "large-script.csv": (DIFF, FILES["script.csv"], 1024),
     "large-yolo/a.txt": ("diff good {folder}", "0 ", 64),
     "large-truth.json": (EVAL, '{"images": [', 2048),
     "large-data.yaml": (EVAL, "val: ", 1),
@@ -73,8 +77,9 @@ CASES = {
     "endless.jsonl": (DIFF, '{"image": "', 2, "longer than 64 MiB"),
     "deep.jsonl": (DIFF, '{"image": "a", "x": ' + DEEP, 2, "not a JSON record"),
     "deep/run.json": (DIFF, '{"x": ' + DEEP, 2, "nested too deeply"),
-    "deep-coco.json": (DIFF, '[{"x": ' + DEEP, 2, "nested too deeply"),
-    "deep-darknet.json": (DIFF, '[{"objects": ' + DEEP, 2, "recursion"),
+    "deep-coco.json": (DIFF, COCO + DEEP, 2, "nested too deeply"),
+    "deep-script.json": (DIFF, '[{"x": ' + DEEP, 2, "nested too deeply"),
+    "deep-darknet.json": (DIFF, DARKNET + DEEP, 2, "recursion"),
     "deep-truth.json": (EVAL, '{"images": [], "x": ' + DEEP, 2, "nested too deeply"),
     "deep-labelme.json": (EVAL, '{"shapes": [], "x": ' + DEEP, 2, "nested too deeply"),
     "deep-names.json": (NAMES, DEEP, 2, "nested too deeply"),

@@ -16,14 +16,17 @@ from detpost.core.record import Record
 from detpost.core.text import counted, first_few, html_table
 from detpost.errors import FormatError, UsageError, log, suggestion
 from detpost.formats import coco, csv, darknet, voc, yolo
+from detpost.formats.load import Names, load_run
 from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
 from detpost.jobs.export.ids import own_ids, truth_ids
 from detpost.jobs.export.names import label_paths
-from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run, read_run
+from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
 from detpost.settings import Classes, PathLike, check_fraction, optional_path
 
 FORMATS = ("coco", "yolo", "voc", "csv", "darknet")
+
+_FOLDERS = {"yolo": LABELS, "voc": voc.ANNOTATIONS}
 
 _Key: TypeAlias = tuple[str, int | None]
 
@@ -38,6 +41,7 @@ class Export:
     dataset: bool = False
     scores: bool = False
     overwrite: bool = False
+    images: Path | None = None
 
     def __post_init__(self) -> None:
         if self.to not in FORMATS:
@@ -83,16 +87,22 @@ def export(
     dataset: bool = False,
     scores: bool = False,
     overwrite: bool = False,
+    images: PathLike | None = None,
+    names: Names = None,
+    box_format: str | None = None,
 ) -> Exported:
     """Write a run as "coco", "csv" or "darknet" to a file, or as "yolo" or "voc" to a folder."""
-    job = Export(str(to).lower(), Path(out), conf, classes, optional_path(truth), dataset, scores, overwrite)
-    return _export(read_run(run), job)
+    switches = dataset, scores, overwrite
+    job = Export(str(to).lower(), Path(out), conf, classes, optional_path(truth), *switches, optional_path(images))
+    needs_ids = job.to in ("yolo", "coco", "csv") and job.truth is None
+    return _export(load_run(run, images=job.images, names=names, box_format=box_format, needs_ids=needs_ids), job)
 
 
 def _export(run: Run, job: Export) -> Exported:
     survey = _survey(run, job)
     _protect_inputs(run, job, survey)
     _explain_limits(run, job)
+    _check_sizes(run, job, survey)
     count = len(run.info.card.names or ()) or None
     classes = None if job.classes is None else class_ids_for(job.classes, survey.names, count)
     keys = sorted(survey.positions, key=lambda key: (key[0], key[1] or 0))
@@ -137,14 +147,12 @@ def _export(run: Run, job: Export) -> Exported:
 def _label_files(
     records: Iterator[Record], keys: list[_Key], names: dict[int, str], job: Export
 ) -> Iterator[tuple[str, str]]:
-    folder, suffix, text = (
-        (LABELS, ".txt", yolo.label_text) if job.to == "yolo" else (voc.ANNOTATIONS, ".xml", voc.annotation_text)
-    )
+    suffix, text = (".txt", yolo.label_text) if job.to == "yolo" else (".xml", voc.annotation_text)
     if job.to == "yolo":
         yield from ((NAMES, yolo.names_text(names)), (DATA, yolo.data_text(names)))
     paths = dict(zip(keys, label_paths(keys, suffix), strict=True))
     for record in records:
-        yield f"{folder}/{paths[record.image, record.frame]}", text(record, job.scores)
+        yield f"{_FOLDERS[job.to]}/{paths[record.image, record.frame]}", text(record, job.scores)
 
 
 def _survey(run: Run, job: Export) -> _Survey:
@@ -195,14 +203,24 @@ def _explain_limits(run: Run, job: Export) -> None:
         log.info("these records do not tell their floor, so boxes just above --conf may not have been recorded")
 
 
+def _check_sizes(run: Run, job: Export, survey: _Survey) -> None:
+    unsized = [title for title, size in survey.sizes.items() if not all(size)]
+    if unsized and (job.to == "voc" or job.dataset):
+        raise UsageError(f"{run.path} does not tell the size of {first_few(unsized)}; pass their folder as --images")
+
+
 def _protect_inputs(run: Run, job: Export, survey: _Survey) -> None:
     """Refuse to replace the run, its images or the truth."""
     folder, out = run.path.parent, job.out.resolve()
-    inputs = [run.path, *([job.truth] if job.truth else [])]
+    inputs = [run.path, *filter(None, [job.truth, job.images if job.images and job.images.is_file() else None])]
     if run.header:
         inputs += [folder / name for name in (HEADER, RECORDS, REPORT)]
     is_own = any(out == path.resolve() for path in inputs)
     is_own |= bool(run.header) and out.is_relative_to((folder / IMAGES).resolve())
+    if run.path.is_dir():  # a file an image
+        read = run.path.resolve()
+        is_own |= out.is_file() and out.is_relative_to(read)
+        is_own |= job.to in _FOLDERS and read.is_relative_to(out / _FOLDERS[job.to])
     if not is_own and out.is_file():
         root = run.source_root or folder
         inputs += [root / image for image, _ in survey.positions]

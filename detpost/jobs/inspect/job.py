@@ -11,12 +11,13 @@ from detpost.core.text import aligned_table, counted, escape
 from detpost.detector import budget
 from detpost.detector.api import Detector
 from detpost.errors import ModelError
-from detpost.jobs.inspect.trials import Trial, rank, references_for
+from detpost.formats.load import load_results
+from detpost.jobs.inspect.references import references_for, threshold_of, with_model_classes
+from detpost.jobs.inspect.trials import Trial, rank
 from detpost.jobs.progress import Progress
 from detpost.model import catalog
 from detpost.model.card import as_table
 from detpost.model.sources import ModelSource
-from detpost.runs.run import read_run
 from detpost.runs.sources import collect
 from detpost.runtime.memory import in_words
 from detpost.runtime.plan import Plan
@@ -137,15 +138,24 @@ def _brief(key: str, value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def try_preprocessing(model: str, images: Sequence[str], like: Path | None, progress: Progress, **options: Any) -> Data:
+def try_preprocessing(
+    model: str,
+    images: Sequence[str],
+    like: Path | None,
+    progress: Progress,
+    box_format: str | None = None,
+    **options: Any,
+) -> Data:
     """Rank the ways of preprocessing: by agreement with the run `like`, or else by confidence."""
     paths, references = [path for _, path in collect(images).items()], None
     if like is not None:
-        run = read_run(like)
-        references = references_for(paths, run.records, like)
+        results = load_results(like, box_format=box_format)
+        references = references_for(paths, results)
         if options.get("conf") is None:
-            options["conf"] = run.info.settings.conf
+            options["conf"] = threshold_of(results)
     with Detector(model, examples=paths[:8], post_device="cpu", **options) as detector:
+        if like is not None and references is not None:
+            references = with_model_classes(references, results, detector.names)
         return ranking(rank(detector, progress(paths, total=len(paths)), references), len(paths), like is not None)
 
 

@@ -35,21 +35,6 @@ class Trial:
     error: str | None
 
 
-def references_for(paths: Iterable[Path], records: Iterable[Record], run: Path) -> dict[Path, Record]:
-    """Pair each image with the record whose key is the longest tail of its path."""
-    by_key = {record.image: record for record in records if record.error is None}
-    paired = {}
-    for path in paths:
-        spellings = path.absolute().parts, path.resolve().parts
-        tails = ("/".join(parts[start:]) for parts in spellings for start in range(len(parts)))
-        if (key := next((tail for tail in tails if tail in by_key), None)) is None:
-            raise UsageError(f"{run} has no result for {path}; give --try the pictures of that run")
-        paired[path] = by_key[key]
-    if not any(len(record.detections) for record in paired.values()):
-        raise UsageError(f"{run} has no boxes in these pictures, so there is nothing to agree with")
-    return paired
-
-
 def rank(detector: Detector, paths: Iterable[Path], references: Mapping[Path, Record] | None = None) -> list[Trial]:
     """Return the variants, the best first: by agreement with the references if given, else by confidence."""
     card, selection = detector.card, detector.selection

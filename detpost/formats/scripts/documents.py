@@ -1,0 +1,146 @@
+"""A script's JSON: boxes keyed by image, lists of rows or of images, JSON Lines, and Ultralytics' `to_json()`."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from detpost.core.documents import json_errors
+from detpost.core.suffixes import is_image, is_video
+from detpost.core.text import first_few, read_text
+from detpost.errors import FormatError
+from detpost.formats.scripts.fields import PACKED, fields_of, role_of
+from detpost.formats.scripts.rows import Rows, is_null
+from detpost.runs.results import MAX_TEXT_BYTES
+
+_LISTS = re.compile("det(ection)?s|pred(iction)?s|objects|results?|b?boxes|instances|outputs?|images|frames|data", re.I)
+_SPACE = re.compile(r"\s*")
+_EXPECTED = 'expected {"box": [left, top, right, bottom], "score": 0.9, "class": "dog"}'
+
+
+def add_json(rows: Rows, path: Path, own_name: str) -> bool:
+    """Add a file's boxes. Those without an image belong to `own_name`; return whether there were such."""
+    reader = _Reader(rows, path, own_name)
+    with json_errors(path):
+        documents = list(_documents(read_text(path, MAX_TEXT_BYTES)))
+        before = rows.image_count
+        reader.read(documents[0] if len(documents) == 1 else documents, None, str(path))
+    if documents == [[]]:
+        rows.image(own_name)
+    elif reader.unnamed and rows.image_count > before + 1:
+        raise FormatError(f'{reader.unnamed}: this box has no "image", as others do')
+    return bool(reader.unnamed)
+
+
+def _documents(text: str) -> Iterator[Any]:
+    decoder, position = json.JSONDecoder(), 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        document, position = decoder.raw_decode(text, space.end())
+        yield document
+
+
+class _Reader:
+    def __init__(self, rows: Rows, path: Path, own_name: str) -> None:
+        self.rows, self.path, self.own_name = rows, path, own_name
+        self.unnamed = ""  # the place of the first box without an image
+
+    def read(self, value: Any, image: int | None, place: str) -> None:
+        if isinstance(value, str) and value.lstrip().startswith("["):  # to_json() gives text, which was saved as such
+            value = json.loads(value)
+        if isinstance(value, dict):
+            self._read_object(value, image, place)
+        elif _is_plain_row(value):
+            self._add({"box": value[:4], "score": value[4], "class": value[5]}, image, place)
+        elif isinstance(value, list) and all(isinstance(item, dict | list | str) for item in value):
+            nested = sum(not isinstance(item, dict) and not _is_plain_row(item) for item in value)
+            earlier = self.unnamed
+            for number, item in enumerate(value, 1):
+                self.read(item, image, f"{place}, entry {number}")
+            if nested > 1 and self.unnamed != earlier:
+                raise FormatError(f'{place}: these lists name no images; save {{"a.jpg": [...], "b.jpg": [...]}}')
+        elif value is not None:
+            raise FormatError(f"{place}: {_EXPECTED}, found {json.dumps(value)[:60]}")
+
+    def _read_object(self, value: dict[str, Any], image: int | None, place: str) -> None:
+        fields = fields_of(value)
+        lists = [key for key in value if _LISTS.fullmatch(key) and isinstance(value[key], list | dict | str)]
+        if fields.form and not (fields.box[0] in lists and _holds_rows(value[fields.box[0]])):
+            if (columns := _columns(value, fields.box, place)) is None:
+                self._add(value, image, place)
+                return
+            shared = {key: item for key, item in value.items() if key not in columns}
+            image = self.rows.image_of(shared, place, image) if not any(columns.values()) else image
+            for number, cells in enumerate(zip(*columns.values(), strict=True), 1):
+                self._add(shared | dict(zip(columns, cells, strict=True)), image, f"{place}, box {number}")
+            return
+        plain = {key: item for key, item in value.items() if key not in lists}
+        named = self.rows.image_of(plain, place, image) if fields.roles else image
+        if lists := [key for key in lists if not isinstance(value[key], str) or value[key].lstrip().startswith("[")]:
+            filled = [key for key in lists if _holds_rows(value[key]) or isinstance(value[key], str)] or lists[:1]
+            if len(filled) > 1:
+                raise FormatError(f"{place}: both {filled[0]!r} and {filled[1]!r} could hold the boxes; keep one")
+            before = self.unnamed
+            self.read(value[filled[0]], named, place)
+            if self.unnamed != before and place != str(self.path):
+                raise FormatError(f'{place}: this entry has no "image"')
+        elif named is None and not fields.roles.keys() & {"score", "class", "id"}:
+            # Beside images' names, others are notes such as the model's name.
+            keys = [key for key in value if is_image(key) or is_video(key.partition("#")[0])]
+            naming = [] if keys else [key for key in value if _names_images(value[key])]
+            if len(naming) > 1 and isinstance(value[naming[0]], list):
+                raise FormatError(f"{place}: both {naming[0]!r} and {naming[1]!r} could hold the boxes; keep one")
+            for key in keys or naming or value:
+                self.read(value[key], None if naming else self.rows.image(key), f"{place}, {key}")
+        elif any(_may_be_a_box(key, item) for key, item in value.items()) or named is None:
+            raise FormatError(f"{place}: {_EXPECTED}, found the keys {first_few(value, 8)}")
+
+    def _add(self, row: dict[str, Any], image: int | None, place: str) -> None:
+        if (image := self.rows.image_of(row, place, image)) is None:
+            image, self.unnamed = self.rows.image(self.own_name), self.unnamed or place
+        self.rows.box(row, image, place)
+
+
+def _names_images(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and ("image" in fields_of(first).roles or any(map(is_image, first)))
+
+
+def _may_be_a_box(key: str, value: Any) -> bool:
+    return not is_null(value) and (isinstance(value, list | dict) or role_of(key) in ("score", "class", "id", *PACKED))
+
+
+def _is_plain_row(value: Any) -> bool:
+    """Tell [left, top, right, bottom, score, class], as most NMS functions return it."""
+    if not isinstance(value, list) or len(value) != 6 or not all(isinstance(one, int | float) for one in value[:5]):
+        return False
+    return bool(0 <= value[4] <= 1)
+
+
+def _holds_rows(value: Any) -> bool:
+    """Tell whole detections, or images, from bare boxes."""
+    if isinstance(value, dict):
+        return len(fields_of(value).box) < 4 and bool(value)
+    first = value[0] if isinstance(value, list) and value else None
+    return _is_plain_row(first) or (isinstance(first, dict) and {*first} != {*fields_of(first).box})
+
+
+def _columns(value: dict[str, Any], box: tuple[str, ...], place: str) -> dict[str, list[Any]] | None:
+    """Return parallel lists, as of "boxes", "scores" and "labels", or None if this is one box."""
+    first = value[box[0]]
+    if len(box) == 1:
+        score = value.get(fields_of(value).name("score") or "")
+        boxes = isinstance(first, list) and all(isinstance(one, list | dict) and len(one) > 2 for one in first)
+        if not (isinstance(score, list | dict) or (boxes and (first or score is None))):
+            return None
+    elif not isinstance(first, list | dict):
+        return None
+    # pandas saves each column as an object, keyed by the rows' index.
+    columns = {
+        key: list(item.values() if isinstance(item, dict) else item)
+        for key, item in value.items()
+        if role_of(key) and isinstance(item, dict if isinstance(first, dict) else list)
+    }
+    if box[0] not in columns or len({len(column) for column in columns.values()}) > 1:
+        raise FormatError(f"{place}: the lists {first_few([*dict.fromkeys([*box, *columns])], 8)} differ in length")
+    return columns

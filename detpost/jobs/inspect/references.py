@@ -1,0 +1,66 @@
+"""The results given as --like, brought onto the images and the classes of the model that is tried."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from detpost.core.joining import join_images, join_labels
+from detpost.core.record import Record
+from detpost.core.text import first_few
+from detpost.errors import ImageError, UsageError
+from detpost.media.images import image_size
+from detpost.runs.results import Results
+
+
+def references_for(paths: Sequence[Path], results: Results) -> dict[Path, Record]:
+    """Pair each image with the record whose key is the longest tail of its path, or else as `diff` would."""
+    by_key = {record.image: record for record in results.records}
+    joined = join_images([path.absolute().as_posix() for path in paths], by_key)
+    paired = {}
+    for path in paths:
+        spellings = path.absolute().parts, path.resolve().parts
+        tails = ("/".join(parts[start:]) for parts in spellings for start in range(len(parts)))
+        key = next((tail for tail in tails if tail in by_key), joined.get(path.absolute().as_posix()))
+        record = Record(path.name) if key is None else by_key[key]
+        if record.error is not None or (key is None and results.lists_empty):
+            raise UsageError(f"{results.path} has no result for {path}; give --try the pictures of that run")
+        paired[path] = _in_pixels(record, path) if results.fractions else record
+    if not any(len(record.detections) for record in paired.values()):
+        raise UsageError(f"{results.path} has no boxes in these pictures, so there is nothing to agree with")
+    return paired
+
+
+def _in_pixels(record: Record, path: Path) -> Record:
+    try:
+        size = image_size(path)
+    except ImageError as error:
+        raise UsageError(f"{path}: {error}; leave it out of --try") from error
+    return replace(record, detections=record.detections.with_boxes(record.detections.boxes * (size * 2)))
+
+
+def threshold_of(results: Results) -> float | None:
+    """Return a run's threshold. Other files do not tell theirs, so their lowest score stands in."""
+    if results.conf is not None or not results.has_scores:
+        return results.conf
+    scores = np.concatenate([record.detections.scores for record in results.records])
+    return float(np.clip(scores.min() - results.score_step, 0.001, 0.5))
+
+
+def with_model_classes(
+    references: dict[Path, Record], results: Results, names: Mapping[int, str]
+) -> dict[Path, Record]:
+    """Spell and number classes as the model does, where the file has only names or only ids."""
+    if results.has_ids:
+        if results.names or not results.first_id:
+            return references
+        ids = {class_id: class_id - results.first_id for class_id in results.used_ids}
+    elif not (ids := join_labels(results.names, names)):
+        raise UsageError(f"the model has no class of {results.path} ({first_few(results.names.values())}); see --names")
+    renamed = {}
+    for path, record in references.items():
+        found = record.detections
+        class_ids = np.array([ids.get(class_id, -1) for class_id in found.class_ids.tolist()], int)
+        renamed[path] = replace(record, detections=found.of(found.boxes, found.scores, class_ids, names))
+    return renamed
