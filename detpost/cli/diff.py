@@ -32,7 +32,9 @@ _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "m
 @option("Tolerances", "--conf", "X", "Compare only above this.  [default: the higher threshold]", type=float)
 @option("Tolerances", "--strict", None, "Count flicker and swapped boxes as differences.")
 @options.together(*(option(_GATES, f"--max-{kind}", "LIMIT", what, multiple=True) for kind, what in _GATED.items()))
-@option("Truth", "--truth", "PATH", "Ground truth, to tell fixes from regressions.", type=PATH)
+@option(_GATES, "--min-count", "N", "The fewest changes that make a class miss *=N%.  [default: 3]", default=3)
+@option("Truth", "--max-ap-drop", "X", "A gate: how far AP may fall from A to B, as in 0.01.", type=float)
+@option("Truth", "--truth", "PATH", "Ground truth, for the change in AP, fixes and regressions.", type=PATH)
 @option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @option("Causes", "--explain", None, "Run the model again, until B is reproduced or mended.")
 @option("Causes", "-m --model", "MODEL", "A's model; given twice, then its quantised form.", multiple=True)
@@ -75,7 +77,7 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, **keywor
 def _coloured(line: str) -> str:
     if not console.wants_colour():
         return line
-    if line.startswith(("same", "different", "== ")):
+    if line.startswith(("same", "different", "== ", "PASS", "FAIL")):
         return click.style(line, bold=True)
     colour = next((colour for start, colour in _COLOURS.items() if line.startswith(start)), None)
     return click.style(line, fg=colour) if colour else line

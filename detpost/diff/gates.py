@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from detpost.core.joining import canonical_label
+from detpost.core.text import counted, first_few
 from detpost.diff.changes import by_class
 from detpost.diff.classify import HARMLESS, SERIOUS
 from detpost.diff.compare import Comparison
 from detpost.errors import UsageError, suggestion
 
 EACH_CLASS = "*"
+MIN_COUNT = 3
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,20 @@ class Gate:
 class Check:
     gate: str
     label: str | None
-    count: int
-    of: int
+    count: int | None  # None for a gate on AP
+    of: int | None
     passed: bool
+    change: float | None = None  # in AP
+    spared: tuple[str, ...] = ()  # classes over the share, but under the minimum count
 
     def __str__(self) -> str:
-        share = f" ({self.count / self.of:.1%})" if self.of else ""
+        if self.count is None:
+            found = f"AP changed by {self.change:+.4f}"
+        else:
+            found = f"{self.count:,} of {self.of:,}" + (f" ({self.count / self.of:.1%})" if self.of else "")
         where = "" if self.label is None else f" in {self.label}"
-        return f"{'passed' if self.passed else 'MISSED'}: {self.gate}: {self.count:,} of {self.of:,}{share}{where}"
+        spared = f"; under --min-count, and so not judged: {first_few(list(self.spared), 5)}" * bool(self.spared)
+        return f"{'passed' if self.passed else 'MISSED'}: {self.gate}: {found}{where}{spared}"
 
 
 def parse_gates(given: Mapping[str, Sequence[str]]) -> list[Gate]:
@@ -47,13 +55,17 @@ def parse_gates(given: Mapping[str, Sequence[str]]) -> list[Gate]:
     return gates
 
 
-def check_gates(comparison: Comparison, gates: Sequence[Gate]) -> list[Check]:
-    return [check for gate in gates for check in _checks(comparison, gate)]
+def check_gates(comparison: Comparison, gates: Sequence[Gate], min_count: int = MIN_COUNT) -> list[Check]:
+    return [check for gate in gates for check in _checks(comparison, gate, min_count)]
 
 
-def _checks(comparison: Comparison, gate: Gate) -> Iterator[Check]:
-    counted = (*SERIOUS, *HARMLESS) if comparison.strict else SERIOUS
-    kinds = [kind.word for kind in counted] if gate.kind == "changed" else [gate.kind]
+def check_ap_drop(change: float, limit: float) -> Check:
+    return Check(f"--max-ap-drop {limit:g}", None, None, None, change >= -limit - 1e-12, change)
+
+
+def _checks(comparison: Comparison, gate: Gate, min_count: int) -> Iterator[Check]:
+    differences = (*SERIOUS, *HARMLESS) if comparison.strict else SERIOUS
+    kinds = [kind.word for kind in differences] if gate.kind == "changed" else [gate.kind]
 
     def check(label: str | None, row: Mapping[str, str | int]) -> Check:
         count, of = sum(int(row.get(kind, 0)) for kind in kinds), int(row.get("a", 0))
@@ -66,15 +78,37 @@ def _checks(comparison: Comparison, gate: Gate) -> Iterator[Check]:
         return
     rows = {str(row["label"]): row for row in by_class(comparison)}
     if gate.label == EACH_CLASS:
-        checks = [check(label, row) for label, row in rows.items()]
-        worst = sorted(checks, key=lambda result: -result.count / (max(result.of, 1) if gate.percent else 1))
-        yield from [result for result in worst if not result.passed] or worst[:1]
+        checks = [check(label, row) for label, row in rows.items()] or [check(None, {"a": len(comparison.above[0])})]
+        yield from _worst_classes(checks, gate, min_count)
         return
     names = comparison.aligned.class_names
     label = next((name for name in names if canonical_label(name) == canonical_label(gate.label)), None)
     if label is None:
         raise UsageError(f"{gate.text}: neither side has a class {gate.label!r}{suggestion(gate.label, names)}")
     yield check(label, rows.get(label, {}))
+
+
+def _worst_classes(checks: list[Check], gate: Gate, min_count: int) -> list[Check]:
+    """Return the classes that miss the gate, or else the nearest one. A share says little of a box or two."""
+    worst = sorted(checks, key=lambda check: -(check.count or 0) / ((check.of or 1) if gate.percent else 1))
+    fewest = min_count if gate.percent and gate.limit else 0
+    spared = {str(check.label): check for check in worst if not check.passed and (check.count or 0) < fewest}
+    judged = [check for check in worst if check.label not in spared]
+    nearest = [*judged, *spared.values()][0]
+    *shown, last = [check for check in judged if not check.passed] or [replace(nearest, passed=True)]
+    return [*shown, replace(last, spared=tuple(spared))]
+
+
+def verdict_lines(comparison: Comparison, checks: Sequence[Check]) -> list[str]:
+    """Return PASS or FAIL with the reason, then the checks, the missed ones first. Without gates there is nothing."""
+    if not checks:
+        return []
+    gates, missed = {check.gate for check in checks}, {check.gate for check in checks if not check.passed}
+    reasons = [f"{len(missed)} of {counted(len(gates), 'gate')} missed"] * bool(missed)
+    if troubled := sum(problem.differs for problem in comparison.problems):
+        reasons.append(f"{counted(troubled, 'image')} missing, failed or of another size")
+    headline = f"FAIL: {'; '.join(reasons)}" if reasons else "PASS: every gate holds"
+    return [headline, *map(str, sorted(checks, key=lambda check: check.passed))]
 
 
 def passes(comparison: Comparison, checks: Sequence[Check]) -> bool:

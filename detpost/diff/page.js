@@ -14,7 +14,17 @@ const labels = [...new Set([
   ...DATA.images.flatMap((image) => image.changes.flatMap((one) => one.boxes.filter(Boolean).map((box) => box.label))),
 ])].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
 
+function showGatesAndTruth() {
+  const [headline, ...checks] = DATA.gates, isChange = (line) => line.startsWith(" ");
+  const items = checks.map((line) => html("li", { class: line.startsWith("MISSED") ? "missed" : "" }, line));
+  fillSection("gates", headline ? [html("h1", {}, headline), html("ul", {}, ...items)] : []);
+  byId("gate-verdict").classList.toggle("pass", Boolean(headline?.startsWith("PASS")));
+  fillSection("truth", DATA.truth.filter((line) => !isChange(line)).map((line) => html("li", {}, line)));
+  byId("judged").append(DATA.truth.filter(isChange).map((line) => line.trim()).join("\n"));
+}
+
 function showSummary() {
+  showGatesAndTruth();
   byId("verdict").append(DATA.verdict);
   byId("verdict").parentNode.classList.toggle("same", DATA.same);
   byId("sides").append(...DATA.sides.map(([path, format], side) =>
@@ -45,6 +55,7 @@ function showLeftOut() {
     images: "changed images are shown, the worst ones", points: "scores are plotted, an even sample",
     classes: "classes are listed, the worst ones", problems: "images that could not be compared are listed",
     settings: "settings are listed", warnings: "warnings are listed", notes: "notes are listed",
+    gates: "lines on the gates are listed", truth: "lines on the truth are listed",
   };
   const lines = Object.entries(parts).filter(([id]) => DATA[id].length < DATA.totals[id])
     .map(([id, what]) => `${number(DATA[id].length)} of ${number(DATA.totals[id])} ${what}.`);

@@ -1,6 +1,6 @@
 """A comparison as one HTML page. Each part has a budget in bytes, and together they stay near 3 MB."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,17 @@ _LABEL, _SENTENCE = 80, 600  # characters
 _KINDS = (*SERIOUS, *HARMLESS, Kind.UNCHANGED)
 
 
-def page(comparison: Comparison, verdict: str, images: Path | None = None) -> str:
-    """Build the page. Images are looked for in `images`, then in the two sides' folders."""
+def page(
+    comparison: Comparison,
+    verdict: str,
+    images: Path | None = None,
+    gates: Sequence[str] = (),
+    truth: Sequence[str] = (),
+) -> str:
+    """Build the page. Images are looked for in `images`, then in the two sides' folders.
+
+    `gates` and `truth` are lines of the text report.
+    """
     sides = comparison.a, comparison.b
     folders = list(dict.fromkeys(filter(None, (images, *(side.source_root for side in sides)))))
     ranked, classes, problems = changes.ranked_images(comparison), changes.by_class(comparison), comparison.problems
@@ -34,6 +43,8 @@ def page(comparison: Comparison, verdict: str, images: Path | None = None) -> st
             [shorten(text) for text in (setting.topic, setting.name, setting.a, setting.b)]
             for setting in comparison.settings
         ],
+        "gates": [shorten(text, _SENTENCE) for text in gates],
+        "truth": [shorten(text, _SENTENCE) for text in truth],
         "warnings": [shorten(text, _SENTENCE) for text in comparison.warnings],
         "notes": [shorten(text, _SENTENCE) for text in comparison.notes],
     }
@@ -76,7 +87,7 @@ def page(comparison: Comparison, verdict: str, images: Path | None = None) -> st
             f"No picture was found for {counted(blank, 'image')}, so the boxes are drawn on a blank field. "
             "Pass the pictures' folder with --images."
         )
-    return build_page(__package__, "page", f"detpost diff: {verdict}", data)
+    return build_page(__package__, "page", " · ".join([*gates[:1], f"detpost diff: {verdict}"]), data)
 
 
 def _points(comparison: Comparison, on_page: Ints) -> Iterator[list[Any]]:

@@ -8,7 +8,7 @@ from detpost.diff import summary
 from detpost.diff.changes import Box, Change, by_class, image_changes, ranked_images
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
-from detpost.diff.gates import Check
+from detpost.diff.gates import Check, verdict_lines
 from detpost.runs.report import box_line
 
 _MOST_CLASSES, _MOST_LINES_AN_IMAGE = 15, 40
@@ -23,9 +23,9 @@ def text_lines(
     ]
     rows, hidden = class_rows(comparison, None if most_images is None else _MOST_CLASSES)
     blocks = [
+        verdict_lines(comparison, checks),
         [*sides, *summary.settings_lines(comparison), *(f"note: {note}" for note in comparison.notes)],
         [summary.verdict(comparison), summary.scope(comparison), *summary.causes_block(comparison)],
-        [*map(str, checks)],
         [*extra],
         [*aligned_table(rows), *hidden],
         summary.statistics_lines(comparison),
@@ -43,17 +43,20 @@ def markdown(
         summary.scope(comparison),
         *summary.settings_lines(comparison),
         *summary.causes_block(comparison),
-        *map(str, checks),
         *comparison.warnings,
         *comparison.notes,
     ]
     table = ["| " + " | ".join(map(_literal, row)) + " |" for row in rows]
     table[1:1] = ["|---" + "|--:" * (len(rows[0]) - 1) + "|"] if rows else []
     changes = list(change_lines(comparison, most_images))
+    gates = verdict_lines(comparison, checks)
     blocks = [
+        [f"## {line}" for line in gates[:1]],
+        [f"- {_literal(line)}" for line in gates[1:]],
         [f"### detpost diff: {summary.verdict(comparison)}"],
         [f"{'  ' * line.startswith(' ')}- {_literal(line.strip())}" for line in facts],
-        _fenced(extra, "text"),
+        [f"- {_literal(line)}" for line in extra if not line.startswith(" ")],
+        _fenced([line.strip() for line in extra if line.startswith(" ")], "text"),
         table,
         hidden,
         _fenced(summary.statistics_lines(comparison), "text"),

@@ -11,7 +11,7 @@ from detpost.evaluation.match import matches_at
 
 KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 CAP = 100  # COCO counts this many boxes of each class in each image
-_OVERLAPS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+OVERLAPS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 _LARGEST_AREA = 1e10  # where COCO's ranges end
 _BY_SIZE = ("APs", "APm", "APl", "ARs", "ARm", "ARl")
 
@@ -40,6 +40,15 @@ def places_by_score(groups: Ints, scores: Floats) -> Ints:
     return places
 
 
+def within_cap(joined: Joined, detections: Mask) -> Mask:
+    """Mark the detections that COCO counts."""
+    labels = joined.labels
+    used = detections & (labels.class_ids >= 0)
+    groups = labels.image[used] * len(joined.class_names) + labels.class_ids[used]
+    used[np.flatnonzero(used)] = places_by_score(groups, labels.scores[used]) < CAP
+    return used
+
+
 def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
     import hotcoco
 
@@ -57,10 +66,8 @@ def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
             "annotations": [dict(zip(keys, row, strict=True), id=number) for number, row in enumerate(rows, 1)],
         }
     )
-    used = np.flatnonzero(detections & (labels.class_ids >= 0))
     # hotcoco would hold every box's overlap with every object, even for boxes past the cap.
-    groups = labels.image[used] * len(joined.class_names) + labels.class_ids[used]
-    used = used[places_by_score(groups, labels.scores[used]) < CAP]
+    used = within_cap(joined, detections)
     table = np.column_stack(
         [labels.image[used] + 1, _xywh(labels.boxes[used]), labels.scores[used], labels.class_ids[used] + 1]
     )
@@ -86,13 +93,13 @@ def uncapped_scores(joined: Joined, detections: Mask) -> Uncapped | None:
     totals = np.bincount(objects.classes[objects.regular], minlength=count)
     order = np.lexsort((-labels.scores, labels.class_ids))
     by_class = np.split(order, np.searchsorted(labels.class_ids[order], np.arange(count)))[1:]
-    precision, recall = np.zeros((2, len(_OVERLAPS), count))
-    for step, matches in enumerate(matches_at(joined, detections, _OVERLAPS.tolist())):
+    precision, recall = np.zeros((2, len(OVERLAPS), count))
+    for step, matches in enumerate(matches_at(joined, detections, OVERLAPS.tolist())):
         for index in np.flatnonzero(totals).tolist():
             rows = by_class[index]
             found = (matches.hit[rows[matches.counted[rows]]] >= 0).cumsum()
             best_from_here = np.maximum.accumulate((found / np.arange(1, len(found) + 1))[::-1])[::-1]
-            reached = np.searchsorted(found / totals[index], _RECALLS)
+            reached = np.searchsorted(found / totals[index], RECALLS)
             precision[step, index] = np.append(best_from_here, 0)[reached].mean()
             recall[step, index] = found.max(initial=0) / totals[index]
     ap, ar = (part[:, totals > 0].mean(axis=1) for part in (precision, recall))

@@ -55,6 +55,10 @@ def detection_rows(results: Results, joined: Joined) -> Mask:
     return rows
 
 
+def lowest_score(results: Results, joined: Joined) -> float:
+    return results.floor if results.floor is not None else float(joined.labels.scores.min(initial=1))
+
+
 def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_difficult: bool = False) -> Evaluation:
     joined = join(results, truth, ignore_difficult)
     labels, objects = joined.labels, joined.objects
@@ -62,7 +66,7 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
     coco, matches = coco_scores(joined, detections), match(joined, detections)
     shown = Thresholds(results.conf, results.floor).above(labels.scores, labels.listed, conf)
     conf = results.conf if conf is None else conf
-    lowest = results.floor if results.floor is not None else float(labels.scores.min(initial=1))
+    lowest = lowest_score(results, joined)
     totals = np.bincount(objects.classes[objects.regular], minlength=len(joined.class_names))
 
     def tallied(rows: Ints, total: int) -> tuple[figures.Counts, figures.BestF1 | None]:

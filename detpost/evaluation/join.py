@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from itertools import compress
 
 import numpy as np
 
@@ -113,6 +114,24 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
         class_of_id,
         unjoined,
         warnings,
+    )
+
+
+def of_images(joined: Joined, kept: Mask) -> Joined:
+    """Return the part that lies in the marked images."""
+    rows, own, numbers = kept[joined.labels.image], kept[joined.objects.image], kept.cumsum() - 1
+    labels = Labels._make(column[rows] for column in joined.labels)
+    objects = Objects(*(getattr(joined.objects, column.name)[own] for column in fields(Objects)))
+    return replace(
+        joined,
+        records=list(compress(joined.records, kept)),
+        sizes=joined.sizes[kept],
+        labels=labels._replace(image=numbers[labels.image]),
+        objects=replace(objects, image=numbers[objects.image]),
+        true_keys=list(compress(joined.true_keys, kept)),
+        absent=joined.absent[kept],
+        own_ids=joined.own_ids[rows],
+        unjoined={what: [] for what in joined.unjoined},
     )
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,14 +11,15 @@ from detpost.core.keywords import public
 from detpost.core.text import html_table
 from detpost.diff import compare as comparing
 from detpost.diff import fixes, summary, text
+from detpost.diff.ap_change import ApChange, ap_change
 from detpost.diff.classify import Rules
-from detpost.diff.gates import Check, check_gates, parse_gates, passes
+from detpost.diff.gates import MIN_COUNT, Check, check_ap_drop, check_gates, parse_gates, passes, verdict_lines
 from detpost.errors import UsageError, log
 from detpost.formats.load import Names, load_results, load_truth
 from detpost.jobs.outputs import save_output
 from detpost.jobs.progress import Progress, unwatched
 from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
-from detpost.settings import PathLike, check_fraction, optional_path
+from detpost.settings import PathLike, check_count, check_fraction, optional_path
 
 Limits: TypeAlias = int | str | Sequence[int | str] | None  # such as 3, "2%" or ["2%", "person=0"]
 
@@ -34,6 +35,7 @@ class Diff:
     _judged: list[fixes.Judged] | None  # against the truth
     _image_folder: Path | None
     _most_images: int | None
+    _ap_change: ApChange | None = None
 
     @property
     def same(self) -> bool:
@@ -47,13 +49,15 @@ class Diff:
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
         judged = {} if self._judged is None else fixes.as_json(self._judged)
+        judged |= {"ap_change": self._ap_change and asdict(self._ap_change)} if judged else {}
         return dict(json.loads(json.dumps(summary.as_json(self._comparison, self._checks) | judged)))
 
     def to_html(self) -> str:
         """Return the self-contained page."""
         from detpost.diff.page import page
 
-        return page(self._comparison, summary.verdict(self._comparison), self._image_folder)
+        gates = verdict_lines(self._comparison, self._checks)
+        return page(self._comparison, summary.verdict(self._comparison), self._image_folder, gates, self._truth_lines())
 
     def to_markdown(self) -> str:
         return text.markdown(self._comparison, self._checks, self._most_images, self._truth_lines())
@@ -67,11 +71,15 @@ class Diff:
     def _repr_html_(self) -> str:
         comparison = self._comparison
         lines = [summary.verdict(comparison), summary.scope(comparison), *summary.settings_lines(comparison)]
-        lines += [*summary.causes_block(comparison), *map(str, self._checks), *self._truth_lines()[:1]]
-        return html_table([*lines, *comparison.warnings], text.class_rows(comparison, None)[0])
+        lines += [*summary.causes_block(comparison), *(line for line in self._truth_lines() if line[0] != " ")]
+        return html_table(
+            [*verdict_lines(comparison, self._checks), *lines, *comparison.warnings],
+            text.class_rows(comparison, None)[0],
+        )
 
     def _truth_lines(self) -> list[str]:
-        return [] if self._judged is None else fixes.lines(self._judged, self._most_images)
+        change = self._ap_change.lines() if self._ap_change else []
+        return [] if self._judged is None else change + fixes.lines(self._judged, self._most_images)
 
 
 @public
@@ -90,6 +98,8 @@ def compare(
     max_moved: Limits = None,
     max_rescored: Limits = None,
     max_changed: Limits = None,
+    min_count: int = MIN_COUNT,
+    max_ap_drop: float | None = None,
     truth: PathLike | None = None,
     truth_names: Names = None,
     images: PathLike | None = None,
@@ -106,6 +116,8 @@ def compare(
     """Compare two runs, or files of any format that `detpost diff` reads. Without them, the last two of runs/."""
     for name, value in {"match_iou": match_iou, "score_tol": score_tol, "conf": conf}.items():
         check_fraction(name, value)
+    check_count("min_count", min_count)
+    _check_ap_gate(max_ap_drop, truth)
     rules = Rules(match_iou, *_box_tolerance(str(box_tol)), score_tol, conf)
     limits = {"lost": max_lost, "gained": max_gained, "relabelled": max_relabelled, "moved": max_moved}
     limits |= {"rescored": max_rescored, "changed": max_changed}
@@ -118,13 +130,27 @@ def compare(
         from detpost.jobs.explain import explained  # loads ONNX Runtime
 
         comparison = explained(comparison, models, source, optional_path(save_model), progress)
-    checks, judged, warnings = check_gates(comparison, gates), None, list[str]()
+    checks, judged, change, warnings = check_gates(comparison, gates, min_count), None, None, list[str]()
     if truth is not None:
-        judged, warnings = fixes.judge_changes(comparison, load_truth(Path(truth), images=source, names=truth_names))
+        labels = load_truth(Path(truth), images=source, names=truth_names)
+        judged, warnings = fixes.judge_changes(comparison, labels)
+        try:
+            change = ap_change(comparison, labels)
+        except UsageError as error:
+            if max_ap_drop is not None:
+                raise
+            warnings.append(f"there is no change in AP: {error}")
+    if change is not None and max_ap_drop is not None:
+        checks.insert(0, check_ap_drop(change.change, max_ap_drop))
     for warning in (*comparison.warnings, *warnings):
         log.warning("warning: %s", warning)
     result = Diff(
-        comparison, checks, judged, source if source and source.is_dir() else None, None if all else _LISTED_IMAGES
+        comparison,
+        checks,
+        judged,
+        source if source and source.is_dir() else None,
+        None if all else _LISTED_IMAGES,
+        change,
     )
     for file, content in (html, result.to_html), (markdown, result.to_markdown):
         if file is not None:
@@ -141,6 +167,14 @@ def _models(explain: bool, model: PathLike | Sequence[PathLike] | None, save_mod
     if save_model is not None and len(models) != 2:
         raise UsageError("--save-model mends a quantised model, and needs --explain -m FLOAT -m QUANTISED")
     return models
+
+
+def _check_ap_gate(limit: float | None, truth: PathLike | None) -> None:
+    check_fraction("max_ap_drop", limit)
+    if limit == 1:
+        raise UsageError("--max-ap-drop 1 could never be missed, since AP runs from 0 to 1; one point is 0.01")
+    if limit is not None and truth is None:
+        raise UsageError("--max-ap-drop needs ground truth; pass --truth PATH")
 
 
 def _as_texts(limits: Limits) -> list[str]:

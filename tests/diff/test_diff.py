@@ -155,7 +155,7 @@ def test_nothing_passes_on_nothing(diff):
 def test_gates(diff):
     a = [record(box(class_id=int(n > 0)), image=f"{n}.jpg") for n in range(50)]
     b = [record(image="0.jpg"), *a[1:]]
-    limits = {"2%": 0, "1.9%": 1, "1": 0, "0": 1, "dog=0": 0, "cat=0": 1, "*=50%": 1, "0.5": 2, "dgo=1": 2}
+    limits = {"2%": 0, "1.9%": 1, "1": 0, "0": 1, "dog=0": 0, "cat=0": 1, "*=0": 1, "0.5": 2, "dgo=1": 2}
     assert {limit: diff(a, b, "--max-lost", limit).status for limit in limits} == limits
 
 

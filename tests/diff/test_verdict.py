@@ -1,0 +1,180 @@
+import json
+
+import numpy as np
+import pytest
+
+import detpost
+from detpost.evaluation import bootstrap
+from detpost.evaluation.join import join
+from detpost.formats.load import load_results, load_truth
+from tests.browser import browse
+
+__all__ = ["browse"]  # a fixture
+NAMES = ["cat", "dog", "<b>toaster"]
+
+
+def scene(images=40, seed=0):
+    """Return each image's objects as (class, corners)."""
+    rng = np.random.default_rng(seed)
+    return [
+        [(int(rng.integers(2)), np.array([0, 0, 70, 90]) + 100 * at) for at in range(rng.integers(5))]
+        for _ in range(images)
+    ]
+
+
+def found_in(objects, noise, seed):
+    rng = np.random.default_rng(seed)
+    return [
+        [
+            (kind, box + rng.normal(0, noise, 4), rng.uniform(0.1, 1))
+            for kind, box in own
+            for _ in range(rng.integers(3))
+        ]
+        for own in objects
+    ]
+
+
+@pytest.fixture
+def save(cli, tmp_path):
+    def write(objects=None, **runs):
+        for name, images in runs.items():
+            rows = [
+                {"image": f"{n}.jpg", "width": 600, "height": 600}
+                | {
+                    "detections": [
+                        {"box": list(map(float, b)), "class_id": c, "label": NAMES[c], "score": s} for c, b, s in own
+                    ]
+                }
+                for n, own in enumerate(images)
+            ]
+            (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        annotations = [
+            {
+                "image_id": n,
+                "category_id": kind,
+                "bbox": [*box[:2].tolist(), 70, 90],
+                "area": 1,
+                "iscrowd": int(box[0] == 300),
+            }
+            for n, own in enumerate(objects or [])
+            for kind, box in own
+        ]
+        truth = {
+            "images": [{"id": n, "file_name": f"{n}.jpg"} for n in range(len(objects or []))],
+            "categories": [{"id": n, "name": name} for n, name in enumerate(NAMES)],
+            "annotations": annotations,
+        }
+        (tmp_path / "truth.json").write_text(json.dumps(truth))
+
+    return write
+
+
+def ap_of(run):
+    return detpost.evaluate(run, "truth.json").coco["AP"]
+
+
+def change_of(a, b):
+    return detpost.compare(a, b, truth="truth.json").to_dict()["ap_change"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_weighting_the_images_gives_the_ap_of_repeating_them(save, tmp_path, seed):
+    objects = scene(12, seed)
+    found = found_in(objects, 5, seed)
+    found[0] = [(0, [0, 0, 70, 90], 0.01), *((0, [500, 0, 550, 50 + n], 0.05) for n in range(100))]  # past the cap
+    objects[0] = [(0, np.array([0, 0, 70, 90]))]
+    save(objects, a=found)
+    joined = join(load_results(tmp_path / "a.jsonl"), load_truth(tmp_path / "truth.json"))
+    matched = bootstrap.match_once(joined, joined.labels.rank == 0, np.arange(12), 12)
+    weights = next(bootstrap.resamples(12, 1))[:, :4]
+    for column, ap in zip(weights.T.astype(int), matched.ap(weights), strict=True):
+        drawn = np.arange(12).repeat(column)
+        save([objects[at] for at in drawn], a=[found[at] for at in drawn])
+        assert len(drawn) == 12 and ap == pytest.approx(ap_of("a.jsonl"), abs=1e-9)
+
+
+def test_the_change_is_evals_and_its_interval_is_paired_and_seeded(save, monkeypatch):
+    objects = scene()
+    save(objects, a=found_in(objects, 2, 0), worse=found_in(objects, 6, 0), other=found_in(objects, 2, 1))
+    worse, back = change_of("a.jsonl", "worse.jsonl"), change_of("worse.jsonl", "a.jsonl")
+    assert (worse["a"], worse["b"]) == (ap_of("a.jsonl"), ap_of("worse.jsonl"))
+    assert worse["low"] < worse["change"] == worse["b"] - worse["a"] < worse["high"] < 0
+    assert (back["low"], back["high"]) == pytest.approx((-worse["high"], -worse["low"]))
+    chance, same = change_of("a.jsonl", "other.jsonl"), change_of("a.jsonl", "a.jsonl")
+    assert chance["low"] < 0 < chance["high"] and same["low"] == same["high"] == 0
+    monkeypatch.setattr(bootstrap, "_CELLS_AT_ONCE", 7000)
+    assert change_of("a.jsonl", "worse.jsonl") == worse
+
+
+def test_both_sides_are_scored_on_the_same_images(save, tmp_path):
+    objects = scene()
+    found = found_in(objects[:25], 2, 0)
+    save(objects, a=found)
+    rows = [
+        {"image_id": n, "category_id": kind, "bbox": [*box[:2], *(box[2:] - box[:2])], "score": score}
+        for n, own in enumerate(found)
+        for kind, box, score in own
+    ]
+    (tmp_path / "b.json").write_text(json.dumps(rows))
+    change = change_of("a.jsonl", "b.json")
+    assert change["images"] == 25 and change["b"] == pytest.approx(change["a"]) and ap_of("b.json") < change["b"]
+
+
+def test_a_higher_threshold_and_few_images_are_told(save):
+    objects = scene(15)
+    found = found_in(objects, 2, 0)
+    save(objects, a=found, b=[[row for row in own if row[2] > 0.5] for own in found])
+    change = change_of("a.jsonl", "b.jsonl")
+    assert change["change"] < -0.05
+    assert "the change is +0.0000" in change["caveats"][-2] and "too narrow" in change["caveats"][-1]
+
+
+def test_every_form_leads_with_the_verdict_and_has_the_truth(cli, save, browse, tmp_path):
+    objects = scene()
+    save(objects, a=found_in(objects, 2, 0), b=found_in(objects, 6, 0))
+    drop = -change_of("a.jsonl", "b.jsonl")["change"]
+    job = "diff", "a.jsonl", "b.jsonl", "--truth", "truth.json", "--markdown", "d.md", "--html", "d.html"
+    for limit, headline in (drop + 0.001, "PASS: every gate holds"), (drop - 0.001, "FAIL: 1 of 2 gates missed"):
+        done = cli(*job, "--max-lost", "100%", "--max-ap-drop", limit)
+        lines, markdown = done.out.splitlines(), (tmp_path / "d.md").read_text()
+        assert (lines[0], done.status) == (headline, int(limit < drop)) and f"by {-drop:+.4f}" in lines[1]
+        figures = next(line for line in lines if line.startswith("AP "))
+        assert markdown.startswith(f"## {headline}\n\n- {lines[1]}\n") and f"- {figures}\n" in markdown
+        steps = "seen.first = texts('h1')[0]; seen.gates = texts('#gates li'); seen.truth = texts('#truth li')[0]"
+        seen = browse((tmp_path / "d.html").read_text(), steps)
+        assert seen == {"first": headline, "gates": lines[1:3], "truth": figures} and "B is worse" in figures
+    assert cli(*job).out.startswith("A: ") and (tmp_path / "d.md").read_text().startswith("### detpost diff")
+
+
+def test_a_gate_on_ap_that_cannot_judge_is_an_error(cli, save):
+    crowd = [[(0, np.array([300, 300, 370, 390]))]]
+    save(crowd, a=[[(0, crowd[0][0][1], 0.9)]])
+    job = "diff", "a.jsonl", "a.jsonl"
+    assert "needs ground truth" in cli(*job, "--max-ap-drop", 0.01).err
+    assert "never be missed" in cli(*job, "--truth", "truth.json", "--max-ap-drop", 1).err
+    assert cli(*job, "--truth", "truth.json", "--max-ap-drop", 0.01).status == 2
+    done = cli(*job, "--truth", "truth.json", "--json")
+    assert json.loads(done.out)["ap_change"] is None and "no change in AP" in done.err
+
+
+def test_a_missing_image_fails_whatever_the_gates_say(cli, save):
+    save(a=[[(0, [0, 0, 9, 9], 0.9)]] * 2, b=[[(0, [0, 0, 9, 9], 0.9)]])
+    assert cli("diff", "a.jsonl", "b.jsonl", "--max-lost", 5).out.startswith("FAIL: 1 image missing")
+
+
+@pytest.mark.parametrize(
+    ("lost", "limit", "options", "passed"),
+    [
+        (1, "*=20%", {}, True),
+        (2, "*=20%", {}, True),
+        (3, "*=20%", {}, False),
+        (1, "*=20%", {"min_count": 1}, False),
+        (1, "*=0%", {}, False),
+        (1, "<b>toaster=20%", {}, False),
+    ],
+)
+def test_one_lost_toaster_fails_no_share_for_each_class(save, lost, limit, options, passed):
+    cats = [[(0, [0, 0, 50, 50], 0.9)]] * 10
+    save(a=cats + [[(2, [0, 0, 50, 50], 0.9)]] * lost, b=cats + [[]] * lost)
+    changes = detpost.compare("a.jsonl", "b.jsonl", max_lost=limit, **options)
+    assert changes.passed == passed == ("not judged: <b>toaster" in str(changes))
