@@ -98,6 +98,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=12, help="ports with two mistakes, a family")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    onnxruntime.set_default_logger_severity(3)
     logging.getLogger("detpost").setLevel(logging.ERROR)
     photos, tally, most = sorted(args.photos.glob("*.jpg")), Counter(), 0
     for family, model in (word.split("=", 1) for word in args.models):

@@ -94,6 +94,9 @@ def _values(spec: Input) -> Iterator[tuple[Any, ...]]:
     yield spec.divide, _ZEROS, spec.std
     if spec.divide == 255:
         yield 255.0**2, spec.mean, spec.std
+    # A script may state mean and deviation for 0..1 where the card does for 0..255, and then forget to divide.
+    small = tuple(tuple(round(value / 255, 4) for value in values) for values in (spec.mean, spec.std))
+    yield 1.0, *(small if min(spec.std) > 10 else _IMAGENET)
 
 
 def nms_boxes_choices() -> tuple[NmsBoxes, ...]:
