@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -141,7 +142,8 @@ def _starts(comparison: Comparison, detector: Detector, rules: Rules) -> tuple[H
     default = Hypothesis(card.input, selection, card.output.nms)
     if info.model.sha256 == detector.info().model.sha256 and comparison.a.header.get("card"):
         card = parse_card(dict(comparison.a.header["card"]), f"the card of {comparison.a.path}")
-    stated = msgspec.structs.asdict(info.settings) | {"agnostic": info.settings.agnostic_nms}
+    stated: dict[str, Any] = msgspec.structs.asdict(info.settings)
+    stated["agnostic"] = info.settings.agnostic_nms
     own = {
         key: stated[key] for key in ("iou", "max_det", "top_k", "agnostic", "multi_label") if stated[key] is not None
     }

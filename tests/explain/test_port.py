@@ -47,7 +47,7 @@ def explain(cli, tmp_path):
 
     def call(flags, change=lambda box: box, options=("--json",)):
         records = list(map(json.loads, cli("photos", "-m", model, "--no-images", "--json", *flags).out.splitlines()))
-        with open("b.jsonl", "w") as file:
+        with (tmp_path / "b.jsonl").open("w") as file:
             for record in records:
                 print(
                     json.dumps(record | {"detections": list(map(change, record["detections"])), "below": []}), file=file
