@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from detpost.jobs.compare import Diff, compare
     from detpost.jobs.detect.start import detect
     from detpost.jobs.draw import draw
-    from detpost.jobs.evaluate import Scores, evaluate
+    from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
     from detpost.runs.header import RunHeader
     from detpost.runs.run import Run, read_run
@@ -29,6 +29,7 @@ _HOMES = {
     "Record": "detpost.core.record",
     "Run": "detpost.runs.run",
     "RunHeader": "detpost.runs.header",
+    "ScoreTable": "detpost.jobs.evaluate",
     "Scores": "detpost.jobs.evaluate",
     "compare": "detpost.jobs.compare",
     "detect": "detpost.jobs.detect.start",
@@ -46,6 +47,7 @@ __all__ = [
     "Record",
     "Run",
     "RunHeader",
+    "ScoreTable",
     "Scores",
     "compare",
     "detect",

@@ -11,7 +11,7 @@ from detpost.cli.options import PATH, option
 
 
 @click.command("eval", cls=options.GroupedCommand, short_help="Score a run against ground truth.")
-@click.argument("run", type=PATH)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=PATH)
 @option("Truth", "--truth", "PATH", "COCO JSON, YOLO, Pascal VOC, CVAT XML or LabelMe.", type=PATH, required=True)
 @option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @option("Truth", "--ignore-difficult", None, "Leave out VOC's difficult objects.")
@@ -20,10 +20,11 @@ from detpost.cli.options import PATH, option
 @options.foreign_formats
 @options.as_json
 @option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)
+@option("Output", "--bands", None, "Also show how well error bands would hold.")
 @option("Output", "--save-bands", "FILE", "Store the error bands, for `detect --bands`.", type=PATH)
 @options.debug
-def evaluate(run: Path, as_json: bool, **keywords: Any) -> int:
-    """Give COCO's figures, precision and recall, the best thresholds, confusions and error bands.
+def evaluate(runs: tuple[Path, ...], as_json: bool, **keywords: Any) -> int:
+    """Give COCO's figures, precision and recall, the best thresholds and confusions. Several runs make one table.
 
     RUN is anything that `diff` reads. For a mAP that compares with published ones, make it with --conf 0.001.
 
@@ -31,14 +32,17 @@ def evaluate(run: Path, as_json: bool, **keywords: Any) -> int:
     Examples:
       detpost eval runs/1 --truth instances.json
       detpost eval runs/1 --truth data.yaml --html eval.html --min-ap 0.35
+      detpost eval fp32 fp16 int8 --truth instances.json
     """
     from detpost.jobs import evaluate as job
 
-    scores = job.evaluate(run, **keywords)
-    console.result(f"{json.dumps(scores.to_dict()) if as_json else scores}\n")
-    for caveat in scores.caveats if as_json else ():  # a script may pick out the figure alone
+    result = job.evaluate(runs[0], **keywords) if len(runs) == 1 else job.evaluate(runs, **keywords)
+    console.result(f"{json.dumps(result.to_dict()) if as_json else result}\n")
+    for caveat in result.caveats if as_json else ():  # a script may pick out the figure alone
         console.note(f"caution: {caveat}")
-    if not scores.passed:
-        ap = scores.coco["AP"]
-        console.note(f"MISSED: --min-ap {keywords['min_ap']:g}: AP is {ap if ap is None else round(ap, 4)}")
-    return int(not scores.passed or bool(scores.failed_images))
+    each = result.runs if isinstance(result, job.ScoreTable) else [result]
+    for scores in each:
+        if not scores.passed:
+            ap, where = scores.coco["AP"], f" in {scores.path}" * (len(each) > 1)
+            console.note(f"MISSED: --min-ap {keywords['min_ap']:g}: AP is {ap if ap is None else round(ap, 4)}{where}")
+    return int(not result.passed or any(scores.failed_images for scores in each))

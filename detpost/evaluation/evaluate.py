@@ -28,6 +28,7 @@ class ClassFigures:
     AP50: float | None
     counts: figures.Counts
     best_f1: figures.BestF1 | None
+    working_counts: figures.Counts  # at the evaluation's working_conf
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,8 @@ class Evaluation:
     best_f1: figures.BestF1 | None
     classes: list[ClassFigures]  # in the order of joined.class_names
     top_k: dict[str, float | None]
-    working_conf: float | None  # for confusions, bands and worst images: conf, unless that is too low to ship
+    faint: bool  # conf is too low to ship, so its precision says little
+    working_conf: float | None  # for classes, confusions, bands and worst images: the best F1's if conf is faint
     working: Mask  # the labels above it
     confusions: tuple[Ints, Ints, Ints]
     notes: list[str]
@@ -76,17 +78,19 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
 
     rows = np.flatnonzero(matches.counted)
     counts, best = tallied(rows, int(totals.sum()))
+    faint = best is not None and (lowest if conf is None else conf) < _FAINT
+    working_conf, working = conf, shown
+    if faint and best is not None and best.conf >= _FAINT:
+        working_conf, working = best.conf, labels.scores > best.conf
     rows = rows[np.argsort(labels.class_ids[rows], kind="stable")]
     by_class = np.split(rows, np.searchsorted(labels.class_ids[rows], np.arange(1, len(totals))))
     classes = []
     for index, (name, own, total) in enumerate(zip(joined.class_names, by_class, totals.tolist(), strict=True)):
         curves = coco.precision[:, :, index]
         ap, ap50 = (float(part.mean()) if total else None for part in (curves, curves[0]))
-        classes.append(ClassFigures(name, total, ap, ap50, *tallied(own, total)))
+        at_work = figures.count(working[own], matches.hit[own] >= 0, total)
+        classes.append(ClassFigures(name, total, ap, ap50, *tallied(own, total), at_work))
 
-    working_conf, working = conf, shown
-    if best is not None and (lowest if conf is None else conf) < _FAINT <= best.conf:
-        working_conf, working = best.conf, labels.scores > best.conf
     notes = _notes(results, joined, coco, lowest)
     joined.warnings.extend(_unrecorded(results, joined, conf))
     top_k = _top_k(results, joined, matches, shown, notes)
@@ -103,6 +107,7 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
         best,
         classes,
         top_k,
+        faint,
         working_conf,
         working,
         confusions,
@@ -167,6 +172,7 @@ def commonest_confusions(evaluation: Evaluation, most: int) -> list[dict[str, An
 def as_json(evaluation: Evaluation) -> dict[str, Any]:
     joined = evaluation.joined
     return {
+        "run": str(evaluation.results.path),
         "coco": evaluation.coco.figures,
         "uncapped": evaluation.uncapped and asdict(evaluation.uncapped),
         "caveats": [asdict(caveat) for caveat in evaluation.caveats],
@@ -174,6 +180,7 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
         "top_k": evaluation.top_k,
         "classes": [asdict(of_class) for of_class in evaluation.classes],
         "conf": evaluation.conf,
+        "working_conf": evaluation.working_conf,
         "best_f1": evaluation.best_f1 and asdict(evaluation.best_f1),
         "confusions": commonest_confusions(evaluation, 20),
         "images": len(joined.records),

@@ -22,16 +22,19 @@ function showSummary() {
     html("div", { title: `Average ${key[1] === "P" ? "precision" : "recall"}, ${MEANINGS[key.slice(2)] ?? "IoU 0.5 to 0.95"}` },
       html("span", { class: "faint" }, key), html("b", {}, figure(value)))));
   const rates = (one) => `precision ${figure(one.precision)}, recall ${figure(one.recall)}`;
-  byId("points").append(...[
+  const points = [
     [`Of ${above(DATA.conf)}, at IoU 0.5: ${rates(counts)} (${number(counts.tp)} right, ${number(counts.fp)} false, ${number(counts.fn)} missed)`],
     best && [`Best F1 ${figure(best.f1)} with `, html("b", {}, `--conf ${best.conf}`), `: ${rates(best)}`],
+  ];
+  byId("points").append(...[
+    ...DATA.faint ? points.reverse() : points,
     [`Class accuracy of the boxes on an object: top-1 ${figure(top[1])}, top-5 ${figure(top[5])}`],
   ].filter(Boolean).map((parts) => html("li", {}, ...parts)));
   for (const id of ["caveats", "warnings", "notes"]) fillSection(id, DATA[id].map((text) => html("li", {}, text)));
   fillSection("extra", DATA.extra.map((line) => `${line}\n`));
   byId("legend").append(`Of ${above(DATA.working_conf)}. Rows are the truth and columns what the model said. Shade is the share of the row; for the background, of the column.`);
   byId("confusions").append(...DATA.confusions.map(([truth, said, count]) => html("span", {}, `${truth} taken for ${said}: `, html("b", {}, number(count)))));
-  byId("counted").append(`False, missed, precision and recall are of ${above(DATA.conf)}, at IoU 0.5. Click a heading to sort.`);
+  byId("counted").append(`False, missed, precision and recall are of ${above(DATA.working_conf)}, at IoU 0.5. Click a heading to sort.`);
 }
 
 function showLeftOut() {

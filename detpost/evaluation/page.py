@@ -24,7 +24,7 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
     results, truth, joined, classes = evaluation.results, evaluation.truth, evaluation.joined, evaluation.classes
     used = {*joined.labels.class_ids[evaluation.matches.counted].tolist()}
     order = [at for at, of_class in enumerate(classes) if of_class.objects or at in used]
-    order.sort(key=lambda at: (-classes[at].objects, -classes[at].counts.fp, classes[at].label))
+    order.sort(key=lambda at: (-classes[at].objects, -classes[at].working_counts.fp, classes[at].label))
     rows = take_bytes((_class_row(evaluation, at) for at in order), _CLASSES_BYTES)
     thresholds = _thresholds(evaluation)
     mistakes = _mistakes(evaluation)
@@ -44,6 +44,7 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
         "conf": evaluation.conf,
         "best": evaluation.best_f1 and asdict(evaluation.best_f1),
         "top_k": evaluation.top_k,
+        "faint": evaluation.faint,
         "working_conf": evaluation.working_conf,
         "thresholds": thresholds.round(4).tolist(),
         "overall": _curves(evaluation, None, thresholds),
@@ -63,7 +64,7 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
 
 def _class_row(evaluation: Evaluation, index: int) -> list[Any]:
     of_class = evaluation.classes[index]
-    counts, best = of_class.counts, of_class.best_f1
+    counts, best = of_class.working_counts, of_class.best_f1
     shares = of_class.AP, of_class.AP50, counts.precision, counts.recall, best.f1 if best else None
     rounded = [None if share is None else round(share, 3) for share in shares]
     return [

@@ -19,7 +19,7 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
         [f"run: {results.path} ({results.format})", f"truth: {truth.path} ({truth.format}); {scope}"],
         aligned_table([list(KEYS), [figure(evaluation.coco.figures[key]) for key in KEYS]]) + caveat_lines(evaluation),
         operating_points(evaluation),
-        aligned_table(class_rows(evaluation)),
+        class_heading(evaluation) + aligned_table(class_rows(evaluation)),
         _confusions(evaluation),
         extra,
         [f"note: {note}" for note in evaluation.notes],
@@ -39,22 +39,26 @@ def operating_points(evaluation: Evaluation) -> list[str]:
         f"({counts.tp:,} right, {counts.fp:,} false, {counts.fn:,} missed)"
     ]
     if best is not None:
-        lines.append(
-            f"best F1 {best.f1:.3f} with --conf {best.conf:g}: precision {best.precision:.3f}, recall {best.recall:.3f}"
-        )
+        rates = f"precision {best.precision:.3f}, recall {best.recall:.3f}"
+        lines.insert(0 if evaluation.faint else 1, f"best F1 {best.f1:.3f} with --conf {best.conf:g}: {rates}")
     return [*lines, f"class accuracy of the boxes on an object: top-1 {figure(top_k['1'])}, top-5 {figure(top_k['5'])}"]
+
+
+def class_heading(evaluation: Evaluation) -> list[str]:
+    moved = evaluation.working_conf != evaluation.conf
+    return [f"by class, with precision and recall above {evaluation.working_conf:g}:"] if moved else []
 
 
 def class_rows(evaluation: Evaluation) -> list[list[str]]:
     rows = [["class", "objects", "AP", "AP50", "precision", "recall", "best F1", "at conf"]]
     for of_class in sorted(evaluation.classes, key=lambda of_class: (-of_class.objects, of_class.label)):
-        if of_class.objects or of_class.counts.fp:
+        if of_class.objects or of_class.working_counts.fp:
             best = of_class.best_f1
             values = (
                 of_class.AP,
                 of_class.AP50,
-                of_class.counts.precision,
-                of_class.counts.recall,
+                of_class.working_counts.precision,
+                of_class.working_counts.recall,
                 best.f1 if best else None,
             )
             rows.append(

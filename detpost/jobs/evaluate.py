@@ -1,16 +1,19 @@
 """`detpost eval`"""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 from detpost.core.keywords import public
-from detpost.core.text import html_table
+from detpost.core.text import escape, html_table
 from detpost.errors import UsageError, log
-from detpost.evaluation import bands, text
+from detpost.evaluation import bands, table, text
 from detpost.evaluation import evaluate as evaluating
 from detpost.formats.load import Names, load_results, load_truth
+from detpost.formats.truth import Truth
 from detpost.jobs.outputs import save_output
 from detpost.runs.run import Run, path_of
 from detpost.settings import PathLike, check_fraction, optional_path
@@ -21,9 +24,14 @@ class Scores:
     """How a run fares against ground truth. `str()` gives what `detpost eval` prints."""
 
     _evaluation: evaluating.Evaluation
-    _study: bands.Study
     _image_folder: Path | None
     _min_ap: float | None
+    _shows_bands: bool
+
+    @property
+    def path(self) -> Path:
+        """The run or file that was scored."""
+        return self._evaluation.results.path
 
     @property
     def coco(self) -> dict[str, float | None]:
@@ -56,10 +64,10 @@ class Scores:
         """Return the self-contained page."""
         from detpost.evaluation.page import page
 
-        return page(self._evaluation, self._image_folder, self._study.lines())
+        return page(self._evaluation, self._image_folder, self._band_lines())
 
     def __str__(self) -> str:
-        return "\n".join(text.text_lines(self._evaluation, self._study.lines()))
+        return "\n".join(text.text_lines(self._evaluation, self._band_lines()))
 
     def __repr__(self) -> str:
         return f"<Scores AP {text.figure(self.coco['AP'])}, AP50 {text.figure(self.coco['AP50'])}>"
@@ -68,40 +76,110 @@ class Scores:
         evaluation = self._evaluation
         coco = html_table([], [list(self.coco), list(map(text.figure, self.coco.values()))])
         lines = [*text.operating_points(evaluation), *evaluation.joined.warnings, *evaluation.notes]
+        lines += text.class_heading(evaluation)
         return coco + html_table(text.caveat_lines(evaluation) + lines, text.class_rows(evaluation))
 
+    @cached_property
+    def _study(self) -> bands.Study:
+        return bands.study(self._evaluation)
 
+    def _band_lines(self) -> list[str]:
+        return self._study.lines() if self._shows_bands else []
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScoreTable:
+    """Several runs against one truth, in the order given. `str()` gives what `detpost eval` prints."""
+
+    runs: list[Scores]
+
+    @property
+    def passed(self) -> bool:
+        """Whether `min_ap` holds for every run."""
+        return all(scores.passed for scores in self.runs)
+
+    @property
+    def caveats(self) -> list[str]:
+        """Why the rows may not compare, or one may mislead."""
+        return table.caveats(self._evaluations)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        return {"runs": [scores.to_dict() for scores in self.runs]}
+
+    def to_html(self) -> str:
+        """Return the self-contained page."""
+        return table.page(self._evaluations, self._band_lines()[1:])
+
+    def __str__(self) -> str:
+        return "\n".join([*table.text_lines(self._evaluations), *self._band_lines()])
+
+    def __repr__(self) -> str:
+        return f"<ScoreTable AP {', '.join(text.figure(scores.coco['AP']) for scores in self.runs)}>"
+
+    def _repr_html_(self) -> str:
+        lines = [table.heading(self._evaluations), *(f"caution: {caveat}" for caveat in self.caveats)]
+        return html_table(lines, table.rows(self._evaluations), len(self.runs))
+
+    @property
+    def _evaluations(self) -> list[evaluating.Evaluation]:
+        return [scores._evaluation for scores in self.runs]
+
+    def _band_lines(self) -> list[str]:
+        shown = (scores for scores in self.runs if scores._shows_bands)
+        return [line for scores in shown for line in ("", escape(f"{scores.path}:"), *scores._band_lines())]
+
+
+class EvalOptions(TypedDict, total=False):
+    truth_names: Names
+    ignore_difficult: bool
+    conf: float | None
+    min_ap: float | None
+    images: PathLike | None
+    names: Names
+    box_format: str | None
+    html: PathLike | None
+    bands: bool
+    save_bands: PathLike | None
+
+
+@overload
+def evaluate(run: Run | PathLike, truth: PathLike, **options: Unpack[EvalOptions]) -> Scores: ...  # type: ignore[overload-overlap]
+@overload
+def evaluate(run: Sequence[Run | PathLike], truth: PathLike, **options: Unpack[EvalOptions]) -> ScoreTable: ...
 @public
 def evaluate(
-    run: Run | PathLike,
-    truth: PathLike,
-    *,
-    truth_names: Names = None,
-    ignore_difficult: bool = False,
-    conf: float | None = None,
-    min_ap: float | None = None,
-    images: PathLike | None = None,
-    names: Names = None,
-    box_format: str | None = None,
-    html: PathLike | None = None,
-    save_bands: PathLike | None = None,
-) -> Scores:
-    """Score a run, or a file of any format that `detpost eval` reads, against ground truth."""
-    check_fraction("conf", conf)
-    check_fraction("min_ap", min_ap)
-    inputs, source = (path_of(run), Path(truth)), optional_path(images)
-    labels = load_truth(inputs[1], images=source, names=truth_names)
-    evaluation = evaluating.evaluate(
-        load_results(inputs[0], images=source, names=names, box_format=box_format), labels, conf, ignore_difficult
-    )
-    study = bands.study(evaluation)
-    scores = Scores(evaluation, study, source if source and source.is_dir() else None, min_ap)
-    for warning in evaluation.joined.warnings:
-        log.warning("warning: %s", warning)
+    run: Run | PathLike | Sequence[Run | PathLike], truth: PathLike, **options: Unpack[EvalOptions]
+) -> Scores | ScoreTable:
+    """Score a run, or a file of any format that `detpost eval` reads, against ground truth. A list gives a table."""
+    check_fraction("conf", options.get("conf"))
+    check_fraction("min_ap", options.get("min_ap"))
+    if isinstance(run, str) or not isinstance(run, Sequence):
+        several, paths = False, [path_of(run)]
+    else:
+        several, paths = True, list(map(path_of, run))
+    html, save_bands = optional_path(options.get("html")), optional_path(options.get("save_bands"))
+    if not paths:
+        raise UsageError("there is no run to score; the list is empty")
+    if save_bands is not None and len(paths) > 1:
+        raise UsageError("--save-bands stores the bands of one model; give it one run")
+    labels = load_truth(Path(truth), images=optional_path(options.get("images")), names=options.get("truth_names"))
+    runs = [_score(path, labels, options, several) for path in paths]
+    result, inputs = ScoreTable(runs) if several else runs[0], [*paths, Path(truth)]
     if html is not None:
-        save_output(Path(html), scores.to_html(), inputs)
+        save_output(html, result.to_html(), inputs)
     if save_bands is not None:
-        if study.fit is None:
+        if (study := runs[0]._study).fit is None:
             raise UsageError(f"there are no bands to save: {study.reason}")
-        save_output(Path(save_bands), study.fit.to_json(), inputs)
-    return scores
+        save_output(save_bands, study.fit.to_json(), inputs)
+    return result
+
+
+def _score(path: Path, truth: Truth, options: EvalOptions, among_others: bool) -> Scores:
+    source = optional_path(options.get("images"))
+    results = load_results(path, images=source, names=options.get("names"), box_format=options.get("box_format"))
+    evaluation = evaluating.evaluate(results, truth, options.get("conf"), options.get("ignore_difficult", False))
+    for warning in evaluation.joined.warnings:
+        log.warning("warning: %s%s", f"in {path}, " * among_others, warning)
+    shows_bands = bool(options.get("bands") or options.get("save_bands"))
+    return Scores(evaluation, source if source and source.is_dir() else None, options.get("min_ap"), shows_bands)

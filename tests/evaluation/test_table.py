@@ -1,0 +1,45 @@
+import json
+
+import detpost
+from tests.browser import browse
+from tests.evaluation.scenes import found_in, save, scene
+
+__all__ = ["browse", "save"]  # fixtures
+
+
+def test_several_runs_make_one_table(cli, save, browse, tmp_path):
+    objects = scene()
+    save(objects, good=found_in(objects, 1, 1), poor=found_in(objects, 12, 1))
+    runs = ["poor.jsonl", "good.jsonl"]
+    alone = [detpost.evaluate(run, "truth.json").to_dict() for run in runs]
+    assert json.loads(cli("eval", *runs, "--truth", "truth.json", "--json").out) == {"runs": alone}
+    assert detpost.evaluate(runs[:1], "truth.json").to_dict() == {"runs": alone[:1]}
+    aps = [one["coco"]["AP"] for one in alone]
+    done = cli("eval", *runs, "--truth", "truth.json", "--min-ap", sum(aps) / 2, "--html", "page.html")
+    rows = [[run, "40", f"{ap:.3f}"] for run, ap in zip(runs, aps, strict=True)]
+    assert [line.split()[:3] for line in done.out.splitlines()[3:5]] == rows and "caution" not in done.out
+    assert done.status == 1 and done.err.count("MISSED") == 1 and "in poor.jsonl" in done.err
+    seen = browse((tmp_path / "page.html").read_text(), 'seen.cells = texts("#runs td:nth-child(-n+3)");')
+    assert seen["cells"] == rows[0] + rows[1]
+    assert "one run" in cli("eval", *runs, "--truth", "truth.json", "--save-bands", "bands.json").err
+
+
+def test_a_table_tells_of_runs_that_do_not_compare(save):
+    objects = scene()
+    found = found_in(objects, 1, 1)
+    save(objects, whole=found, part=found[:30], strong=[[box for box in own if box[2] > 0.5] for own in found])
+    assert "30 images in common" in detpost.evaluate(["whole.jsonl", "part.jsonl"], "truth.json").caveats[0]
+    assert "in strong.jsonl, and weak boxes" in str(detpost.evaluate(["whole.jsonl", "strong.jsonl"], "truth.json"))
+
+
+def test_a_run_made_for_ap_leads_with_the_best_f1(cli, save, browse):
+    objects = scene()
+    right = [[(kind, box, 0.9) for kind, box in own] for own in objects]
+    save(objects, usual=right, faint=[[*own, (0, [500, 0, 590, 50], 0.002)] for own in right])
+    scores = detpost.evaluate("faint.jsonl", "truth.json")
+    text, usual = str(scores), str(detpost.evaluate("usual.jsonl", "truth.json"))
+    assert text.index("best F1 1.000") < text.index("40 false") and usual.index("0 false") < usual.index("best F1")
+    assert next(line for line in text.splitlines() if line.startswith("cat")).split()[4] == "1.000"
+    assert scores.to_dict()["counts"]["fp"] == 40
+    assert browse(scores.to_html(), 'seen.first = texts("#points li")[0];')["first"].startswith("Best F1")
+    assert "bands" not in text and "error bands" in cli("eval", "faint.jsonl", "--truth", "truth.json", "--bands").out
