@@ -40,11 +40,11 @@ def caveats(evaluations: Sequence[Evaluation]) -> list[str]:
 
 
 def notes(evaluations: Sequence[Evaluation]) -> list[str]:
-    """A note on every run is given once."""
-    common = [note for note in evaluations[0].notes if all(note in one.notes for one in evaluations)]
-    return common + [
-        f"in {one.results.path}, {note}" for one in evaluations for note in one.notes if note not in common
-    ]
+    """A note on every run is given once. The table has no class accuracy, so notes on that are left out."""
+    own = [[note for note in one.notes if " accuracy, " not in note] for one in evaluations]
+    common = [note for note in own[0] if all(note in some for some in own)]
+    pairs = zip(evaluations, own, strict=True)
+    return common + [f"in {one.results.path}, {note}" for one, some in pairs for note in some if note not in common]
 
 
 def text_lines(evaluations: Sequence[Evaluation]) -> list[str]:
