@@ -62,7 +62,7 @@ def _uncelled(text: str) -> str:
 def find_header(text: str) -> tuple[int, str] | None:
     """Return the header's line, from 0, and its separator. A title may stand above it."""
     for number, line in enumerate(text.split("\n", _MOST_TITLE_LINES)[:_MOST_TITLE_LINES]):
-        for separator in ",;\t| ":
+        for separator in ",;\t| " if "{" not in line else "":  # a line of JSON has such words too
             names = [name for name in line[:_LONGEST_HEADER].split(separator) if name.strip()]
             fields = fields_of(names)
             # In a sentence, "box" is only a word.
@@ -77,14 +77,27 @@ def add_table(rows: Rows, path: Path, own_name: str) -> bool:
     if (found := find_header(text)) is None:
         raise FormatError(f"{path} has no header; {NEEDS_HEADER}")
     rows.decimal_commas = found[1] != "," and bool(_DECIMAL_COMMA.search(text))
-    unnamed = None
+    unnamed, places = None, dict[int, str]()
     for place, row in _read_rows(rows, path, text, *found):
         image = rows.image_of(row, place)
         unnamed = (image is None and "image" not in fields_of(row).roles) if unnamed is None else unnamed
         if image is None and not unnamed:
             raise FormatError(f"{place}: this row names no image")
-        rows.box(row, rows.image(own_name) if image is None else image, place)
+        image = rows.image(own_name) if image is None else image
+        places.setdefault(image, place)
+        rows.box(row, image, place)
+    _refuse_stray_row(rows, places)
+    if unnamed is None and path != rows.path:
+        rows.image(own_name)  # an image's own file, with only the header
     return bool(unnamed)
+
+
+def _refuse_stray_row(rows: Rows, places: dict[int, str]) -> None:
+    """One bare word among file names is a spreadsheet's total or its units, not an image."""
+    bare = [image for image in places if "." not in rows.name_of(image)]
+    if len(bare) == 1 and len(places) > 2 and not rows.exported:
+        name = rows.name_of(bare[0])[:40]
+        raise FormatError(f"{places[bare[0]]}: {name!r} is no file name, as the other rows have; remove this row")
 
 
 def _read_rows(rows: Rows, path: Path, text: str, start: int, separator: str) -> Iterator[tuple[str, dict[str, str]]]:
@@ -95,6 +108,7 @@ def _read_rows(rows: Rows, path: Path, text: str, start: int, separator: str) ->
         _check_header(header, f"{path}, line {start + 1}")
         rows.exported = {*map(role_of, COLUMNS.split())} <= {*map(role_of, header)}
         needed = max(at for at, name in enumerate(header) if role_of(name) not in (None, "status", "error")) + 1
+        keys = [name or f"column {number}" for number, name in enumerate(header, 1)]  # pandas' index has no name
         for cells in reader:
             place = f"{path}, line {start + reader.line_num}"
             # The header repeats in files joined end to end.
@@ -103,7 +117,7 @@ def _read_rows(rows: Rows, path: Path, text: str, start: int, separator: str) ->
             only_image = len(cells) == 1 and is_image(cells[0].strip())
             if "".join(cells[len(header) :]).strip() or (len(cells) < needed and not only_image):
                 raise FormatError(f"{place}: expected the header's {len(header)} columns, found {len(cells)}")
-            yield place, dict(zip(header, chain(map(_uncelled, cells), repeat("")), strict=False))
+            yield place, dict(zip(keys, chain(map(_uncelled, cells), repeat("")), strict=False))
     except csv.Error as error:
         raise FormatError(f"{path}, line {start + reader.line_num}: this is not valid CSV ({error})") from error
 

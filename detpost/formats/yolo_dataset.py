@@ -59,10 +59,16 @@ def find_layout(path: Path, notes: Notes) -> Layout:
 def settings_in(folder: Path) -> Path | None:
     """Find the file that says which of a folder's images are for validation."""
     for pattern, keys in (("data.y*ml", _VALIDATION), ("dataset.y*ml", _VALIDATION), ("*.data", _SUBSETS)):
-        for file in sorted(folder.glob(pattern)):
-            if file.is_file() and re.search(rf"(?mi)^[ \t]*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES)):
+        for file in _files_like(folder, pattern):
+            if re.search(rf"(?mi)^[ \t]*({keys})\s*[:=]", read_text(file, MAX_SETTINGS_BYTES)):
                 return file
     return None
+
+
+def _files_like(folder: Path, pattern: str) -> list[Path]:
+    """Match in any case, as Windows does, where these files are often made."""
+    any_case = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
+    return sorted(file for file in folder.glob(any_case) if file.is_file())
 
 
 def _absolute(path: Path) -> Path:
@@ -241,7 +247,7 @@ def names_beside(path: Path) -> dict[int, str]:
         folders += whole.parents[:2]
     for folder in folders:
         for pattern in _NAMES_FILES:
-            if file := next((file for file in sorted(folder.glob(pattern)) if file.is_file()), None):
+            if file := next(iter(_files_like(folder, pattern)), None):
                 # An export without any class has an empty list.
                 if re.search(r"\A\s*\Z|^names: \{\}$", read_text(file, MAX_FILE_BYTES), re.M):
                     continue

@@ -105,6 +105,10 @@ CASES = {
             "t/labels/val/a.txt": LINES * 2,
         },
     ),
+    "settings named in capitals": (
+        records(ids=[1, 0]),
+        {"t/DATA.YAML": "val: images/val\nnames: [cat, dog]"} | {f"t/{name}": text for name, text in YOLO.items()},
+    ),
     "a quadrilateral that could pass for a pose": (
         records(["0"], ids=[0], boxes=[[80, 48, 120, 60]]),
         {"t/a.jpg": None, "t/a.txt": "0 .4 .48 .6 .5 .59 .6 .41 .59"},

@@ -70,6 +70,14 @@ FORMS = {
     "pandas": table(
         ",xmin,ymin,xmax,ymax,confidence,class,name,path", "{i},{l},{t},{r},{b},{s},{id}.0,{name},/d/{image}"
     ),
+    "pandas' concat, with images as the index": table(
+        ",,xmin,ymin,xmax,ymax,confidence,class", "{image},{i},{l},{t},{r},{b},{s},{id}"
+    ),
+    "images under any name": table("bild,x1,y1,x2,y2,score,class", "{image},{l},{t},{r},{b},{s},{id}"),
+    "pandas' split JSON": {
+        "columns": ["image", "cx", "cy", "w", "h", "score", "class"],
+        "data": [[row[key] for key in ("image", "cx", "cy", "w", "h", "s", "id")] for row in values()],
+    },
     "Excel": table(
         "Datei;File Name;Label;Conf;Left;Top;Right;Bottom", r"x;C:\d\{image};{name};{comma};{l},0;{t};{r};{b}"
     ),
@@ -176,6 +184,8 @@ def test_x_and_y_may_be_centres(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (USUAL + "Total,150,75,310,155,1.65,1\n", "line 5: 'Total' is no file name"),
+        ("// mine\n" + json.dumps(FORMS["pandas' split JSON"]), "no known format|no header"),
         (USUAL + "c.jpg,1,2,3\n", "line 5: expected the header's 7 columns"),
         (USUAL + "c,d.jpg,1,2,3,4,.5,cat\n", "line 5: expected the header's 7 columns"),
         (USUAL + "c.jpg,1,2,nan,4,.5,cat\n", "line 5: x2 must be a finite number"),
@@ -229,6 +239,12 @@ def test_a_table_that_lists_one_empty_image_lists_all(tmp_path, row):
     assert [(one.image, len(one.detections)) for one in results.records][-1] == ("none.jpg", 0)
     assert results.lists_empty and not load_results(tmp_path / "bare").lists_empty
     assert detpost.compare(tmp_path / "r", tmp_path / "bare").same
+
+
+def test_an_image_s_own_table_may_be_only_a_header(tmp_path):
+    header = "xmin,ymin,xmax,ymax,confidence,class\n"
+    made(tmp_path, {"a.csv": header + "1,2,30,40,0.5,0\n", "none.csv": header})
+    assert [(one.image, len(one.detections)) for one in load_results(tmp_path).records] == [("a", 1), ("none", 0)]
 
 
 def test_frames_and_sizes(tmp_path):

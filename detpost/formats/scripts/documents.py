@@ -49,6 +49,8 @@ class _Reader:
         if isinstance(value, str) and value.lstrip().startswith("["):  # to_json() gives text, which was saved as such
             value = json.loads(value)
         if isinstance(value, dict):
+            value = _unsplit(value, place)
+        if isinstance(value, dict):
             self._read_object(value, image, place)
         elif _is_plain_row(value):
             self._add({"box": value[:4], "score": value[4], "class": value[5]}, image, place)
@@ -99,6 +101,16 @@ class _Reader:
         if (image := self.rows.image_of(row, place, image)) is None:
             image, self.unnamed = self.rows.image(self.own_name), self.unnamed or place
         self.rows.box(row, image, place)
+
+
+def _unsplit(value: dict[str, Any], place: str) -> Any:
+    """Return the rows of a table that names its columns once, as pandas' "split" does; anything else as it is."""
+    columns, data = value.get("columns"), value.get("data")
+    if not isinstance(columns, list) or not isinstance(data, list):
+        return value
+    if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
+        raise FormatError(f'{place}: each row of "data" must hold a value for each of the "columns"')
+    return [dict(zip(map(str, columns), row, strict=True)) for row in data]
 
 
 def _names_images(value: Any) -> bool:

@@ -67,6 +67,9 @@ class Rows:
     def image_count(self) -> int:
         return len(self._blanks)
 
+    def name_of(self, image: int) -> str:
+        return self._blanks[image].image
+
     def next_file(self, file: Path) -> None:
         self._file, self._earlier = file, len(self._blanks)
 
@@ -85,6 +88,8 @@ class Rows:
         fields = fields_of(row)
         given = [row[key] for key in fields.roles.get("image", ()) if isinstance(row[key], str | int | float)]
         others = [row[key] for role in ("name", "frame") for key in fields.roles.get(role, ())]
+        if outer is None and self._file == self.path and "image" not in fields.roles:
+            others += [row[key] for key in fields.unknown]
         files = (value for value in (*given, *others) if isinstance(value, str) and is_image(value.strip()))
         name = str(next(files, next((value for value in given if not is_null(value)), "")))
         name = name if self.exported else name.strip()
