@@ -91,6 +91,11 @@ def test_a_replayed_mistake_is_found_together_with_a_fitted_one(explain):
     assert {(cause["kind"], cause["proven"]) for cause in causes} == {("color", True), ("axes-swapped", True)}
 
 
+def test_a_port_that_finds_nothing_gets_a_likely_cause_and_no_proof(explain):
+    causes = explain(["--divide", "65025"])["causes"]
+    assert causes and not any(cause["proven"] for cause in causes)
+
+
 def test_a_right_port_has_no_cause(explain):
     result = explain([])
     assert result["causes"] == [] and result["explain"]["inferences"] == 0

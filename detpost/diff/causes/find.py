@@ -84,6 +84,8 @@ def fit_faults(
     scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], only_b: bool = False
 ) -> list[Blame]:
     """Return the faults whose undoing, in this order, removes the most disagreement."""
+    if not len(outcome.kinds):
+        return []
     generators: list[_Generator] = [
         lambda suspected, _: misplacements(suspected, inputs_wh),
         faults.mislabellings,
