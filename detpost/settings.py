@@ -92,6 +92,7 @@ class DetectorOptions(TypedDict, total=False):
     classes: Classes
     agnostic_nms: bool
     multi_label: bool
+    no_shapes: bool
     card: PathLike | None
     layout: str | None
     names: PathLike | Sequence[str] | None
@@ -131,6 +132,7 @@ class Settings:
     classes: Classes = None
     agnostic_nms: bool = False
     multi_label: bool = False
+    no_shapes: bool = False
 
     card: PathLike | None = None
     layout: str | None = None

@@ -47,6 +47,6 @@ def detect(sources: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
         raise UsageError(f"there is no file or folder {word}; a command comes first: detpost {word} ...")
     keywords |= {name: True for name in ("tile", "ray") if keywords[name] == options.BARE}
     # Whoever names a folder wants it finished, also when `| head` has seen enough.
-    printer = progress.Printer(as_json, stop_unread=keywords["out"] is None)
+    printer = progress.Printer(as_json, stop_unread=keywords["out"] is None, shapes=keywords["shapes"])
     start.detect(sources, progress=printer, **keywords)
     return int(printer.failed > 0)

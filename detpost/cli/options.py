@@ -159,6 +159,7 @@ selection = together(
     option("Boxes", "--classes", "A,B", "Keep only these names or ids."),
     option("Boxes", "--agnostic-nms", None, "Suppress across classes."),
     option("Boxes", "--multi-label", None, "NMS for every passing class of a box, as published mAP does."),
+    option("Boxes", "--no-shapes", None, "Leave out masks, keypoints and rotated boxes."),
 )
 
 post_device = option("Hardware", "--post-device", "DEVICE", "Where thresholds and NMS run.  [default: as --device]")
@@ -185,6 +186,7 @@ tiles = together(
 run_folder = together(
     option("Output", "-o --out", "FOLDER", "The run folder.  [default: runs/1, runs/2, ...]", type=PATH),
     option("Output", "--no-images", None, "Write no images."),
+    option("Output", "--shapes", None, "Also list masks and keypoints in the report."),
     option("Output", "--overwrite", None, "Replace a run that was made with other settings."),
     option("Output", "--json as_json", None, "Print the records, one a line, instead of the report."),
 )

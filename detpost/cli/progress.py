@@ -33,6 +33,7 @@ class Printer:
 
     as_json: bool
     stop_unread: bool = False  # end the job when nobody reads stdout any more
+    shapes: bool = False
     failed: int = 0
 
     def __call__(self, records: Iterable["Record"], /, *, total: int | None) -> Iterator["Record"]:
@@ -46,7 +47,9 @@ class Printer:
             records = with_bar(records, total=total)
         for record in records:
             self.failed += record.error is not None
-            listing = listing and console.result(record_line(record) + "\n" if self.as_json else report_block(record))
+            listing = listing and console.result(
+                record_line(record) + "\n" if self.as_json else report_block(record, self.shapes)
+            )
             if self.stop_unread and not listing and not on_screen:
                 raise BrokenPipeError
             yield record

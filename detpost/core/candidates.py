@@ -20,16 +20,20 @@ For each image, on either device and to the byte:
    entry is above `conf`.
 7. A kept row's first label is its first kept entry. Further labels are its other wanted classes above `conf` (with
    `multi_label`, only its other kept entries) by falling score, then class, up to `top_k` labels in all.
+8. A rotated box counts as the upright one around it, but for step 6: there, two whose upright boxes share an area have
+   the overlap of `core.rotated`, with the kept one as `a`. `Kept.extras` has each kept row's corners, or its `extras`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.detections import Floats, Mask
+from detpost.core.detections import Floats, Ints, Mask
+from detpost.core.keypoints import PointCoding
 
 # A NumPy or a CuPy array, with any strides.
 Array: TypeAlias = Any
@@ -48,7 +52,11 @@ Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "sqrt"]
 #   anchor         with s = v, or its sigmoid if that is the activation, cxcywh of:
 #                  (s0 * 2 - 0.5) * p.stride + p.x, likewise y, (s2 * 2) * (s2 * 2) * p.w, likewise h
 #   anchor-exp     with s likewise, cxcywh of: s0 * p.stride + p.x, likewise y, float32(exp64(v2)) * p.w, likewise h
-Coding: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution", "offset", "anchor", "anchor-exp"]
+#   rotated        cxcywh, turned by the row's first extra column: `core.rotated.corners_of`
+Coding: TypeAlias = Literal[
+    "xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution", "offset", "anchor", "anchor-exp", "rotated"
+]
+ShapeKind: TypeAlias = Literal["none", "masks", "keypoints", "rotated"]
 GRID_CODINGS = ("prior", "distribution", "offset", "anchor", "anchor-exp")  # these need priors
 ON_LOGITS = ("sigmoid", "softmax")
 
@@ -70,6 +78,10 @@ class Candidates:
     activation: Activation = "none"
     background: int | None = None  # a column of the scores (never negative), or a class id, that means "no object"
     nms: bool = True
+    shape: ShapeKind = "none"  # what is made of the kept rows' extras
+    extras: Array | None = None  # (B, N, E), any real type: mask coefficients, keypoints or an angle
+    prototypes: Array | None = None  # (B, E, height, width), any real type; they span the input
+    points: PointCoding = field(default_factory=PointCoding)
 
 
 @dataclass(frozen=True)
@@ -121,6 +133,23 @@ class Kept:
     scores: NDArray[np.float32]  # (n, top_k), padded with 0
     capped: bool
     invalid: int  # rows that held NaN or infinity
+    rows: Ints | None = None  # (n,) of the candidates, if those have extras
+    extras: Floats | None = None  # (n, E) float32, or (n, 8) for corners
+    shapes: Mapping[str, Any] = field(default_factory=dict)  # as in Detections; points are in the model's units
+
+    def subset(self, rows: Any, class_ids: NDArray[np.int32], scores: NDArray[np.float32]) -> "Kept":
+        """Return some rows, with their labels taken from these."""
+        shapes = {name: own[rows] for name, own in self.shapes.items()}
+        return Kept(self.boxes[rows], class_ids[rows], scores[rows], self.capped, self.invalid, shapes=shapes)
+
+
+def points_of(candidates: Candidates, kept: Kept) -> Floats:
+    """Return the kept rows' corners or keypoints, in the model's units."""
+    assert kept.extras is not None
+    if candidates.coding == "rotated":
+        return kept.extras.reshape(-1, 4, 2)
+    priors = None if candidates.priors is None else candidates.priors[kept.rows]
+    return candidates.points.decode(kept.extras, kept.boxes, priors)
 
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)

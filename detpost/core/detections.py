@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.masks import Masks
 from detpost.core.text import counted, html_table
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
@@ -17,6 +18,7 @@ Pixels: TypeAlias = NDArray[np.uint8]  # (height, width, 3) BGR
 
 BOX_DECIMALS = 2
 EDGES = ("left", "top", "right", "bottom")
+SHAPES = ("masks", "keypoints", "rotated")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,9 @@ class Detections:
     capped: bool = False  # max_det cut boxes off
     invalid: int = 0  # rows of the model's output that held NaN or infinity
     bands: Floats | None = None  # (n, 4, 3) each edge's 10th, 50th and 90th percentile; NaN for a box without
+    masks: Masks | None = None
+    keypoints: Floats | None = None  # (n, points, 3) x, y and score; NaN for a box without
+    rotated: Floats | None = None  # (n, 4, 2) corners, in order around the box; NaN for a box without
 
     @classmethod
     def of(cls, boxes: Any, scores: Any, class_ids: Any, names: Mapping[int, str] | None = None) -> "Detections":
@@ -56,6 +61,9 @@ class Detections:
             raise ValueError(f"expected boxes (n, 4), classes (n, k) and scores (n, k), found {shapes}")
         if self.bands is not None and self.bands.shape != (count, 4, 3):
             raise ValueError(f"expected bands {(count, 4, 3)}, found {self.bands.shape}")
+        for name, shapes in self.shapes.items():
+            if len(shapes) != count:
+                raise ValueError(f"expected {name} for {count} boxes, found {len(shapes)}")
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -67,7 +75,18 @@ class Detections:
 
     def _with_labels(self, rows: Any, classes: Ints, scores: Floats) -> "Detections":
         bands = None if self.bands is None else self.bands[rows]
-        return Detections(self.boxes[rows], classes, scores, self.names, self.capped, self.invalid, bands)
+        shapes = {name: own[rows] for name, own in self.shapes.items()}
+        return Detections(self.boxes[rows], classes, scores, self.names, self.capped, self.invalid, bands, **shapes)
+
+    @property
+    def shapes(self) -> dict[str, Any]:
+        """Those of `masks`, `keypoints` and `rotated` that are there, by name."""
+        if self.masks is None and self.keypoints is None and self.rotated is None:
+            return {}
+        return {name: own for name in SHAPES if (own := getattr(self, name)) is not None}
+
+    def without_shapes(self) -> "Detections":
+        return replace(self, masks=None, keypoints=None, rotated=None) if self.shapes else self
 
     @property
     def scores(self) -> Floats:

@@ -34,9 +34,13 @@ class Placement:
         scale: Floats = np.divide(self.input_wh, extent)
         return scale
 
+    def points_to_image(self, points: Floats, units: Units) -> Floats:
+        """Undo scale and padding for (..., 2) points."""
+        in_image: Floats = (points * self.input_scale(units) - self.offset_xy) / self.scale_xy
+        return in_image
+
     def to_image(self, boxes: Floats, units: Units) -> Floats:
         """Undo scale and padding, and clip to the image."""
-        in_input = boxes.reshape(-1, 2, 2) * self.input_scale(units)
-        in_image = np.clip((in_input - self.offset_xy) / self.scale_xy, 0, self.image_wh)
+        in_image = np.clip(self.points_to_image(boxes.reshape(-1, 2, 2), units), 0, self.image_wh)
         # Adding zero turns -0.0 into 0.0.
         return in_image.reshape(-1, 4).astype(np.float32) + np.float32(0)

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from detpost.core.detections import Detections, Floats, Ints, Mask
+from detpost.core.masks import Masks
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,17 @@ def concatenate(parts: Sequence[Detections]) -> Detections:
     bands = None
     if any(part.bands is not None for part in parts):
         bands = np.concatenate([np.full((len(p), 4, 3), np.nan) if p.bands is None else p.bands for p in parts])
-    return Detections(np.concatenate([part.boxes for part in parts]), classes, scores, names, *losses, bands)
+    shapes = {name: _joined(name, parts) for name in {name for part in parts for name in part.shapes}}
+    return Detections(np.concatenate([part.boxes for part in parts]), classes, scores, names, *losses, bands, **shapes)
+
+
+def _joined(name: str, parts: Sequence[Detections]) -> Any:
+    """Join one kind of shape, with blanks for the parts that lack it."""
+    given = [part.shapes.get(name) for part in parts]
+    first, pairs = next(own for own in given if own is not None), zip(given, map(len, parts), strict=True)
+    if isinstance(first, Masks):
+        return Masks.of(first.size_wh, chain(*([""] * count if own is None else own.counts for own, count in pairs)))
+    return np.concatenate([np.full((count, *first.shape[1:]), np.nan) if own is None else own for own, count in pairs])
 
 
 class Labels(NamedTuple):

@@ -192,9 +192,8 @@ class Deployment:
             self._tell(Step("running on the CPU", str(session.assignment.shortfall())))
             return None
         if self._known is None:
-            self._known = self.identity = identity = identity_of(
-                self._source, self.file, self._layers, session, self._examples, self._settings.levels
-            )
+            found = identity_of(self._source, self.file, self._layers, session, self._examples, self._settings.levels)
+            self._known = self.identity = identity = found.boxes_only() if self._settings.no_shapes else found
             self.selection = selection_for(self._settings, identity.names, identity.classes, identity.card.conf)
             self.plan = replace(plan, batch=batch_for(self._settings, plan, session.signature, self.file, identity))
             if self._fit_estimate() or capped:
@@ -203,7 +202,10 @@ class Deployment:
         engine = Engine(session, card)
         if self.gpu is not None:
             from detpost.detector.cuda.engine import CudaEngine
+            from detpost.detector.cuda.selftest import ensure_checked
 
+            if card.shapes or card.output.coding == "rotated":
+                ensure_checked(self.gpu, shapes=True)
             ragged = bool(self.file.operators & RAGGED) and (self.identity.classes is None or not card.output.nms)
             noted = partial(note_no_workspace, self.steps)
             engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind, noted)

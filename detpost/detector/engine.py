@@ -15,7 +15,10 @@ from detpost.errors import ModelError
 from detpost.model.card import Card, Input
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import extra_input, place, resize, write_input
+from detpost.post.cpu.masks import trace_on_cpu
 from detpost.post.cpu.select import select_on_cpu
+from detpost.post.shapes import with_shapes
+from detpost.post.windows import Tracer
 from detpost.runtime.session import Session
 
 
@@ -67,23 +70,28 @@ class Engine:
 
     def __init__(self, session: Session, card: Card) -> None:
         self.session, self.card = session, card
-        self.names = [name for tensor in card.output.tensors for name in tensor.names]
+        self.names = card.output_names
 
     def prepare(self, pixels: Pixels) -> Prepared:
         return prepare(pixels, self.card.input)
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         """Run images that share one input size."""
-        return self._run_full(fill_batch(batch, self.session.signature.image.batch), selection)[: len(batch)]
+        filled = fill_batch(batch, self.session.signature.image.batch)
+        candidates = self.host_candidates(self.run_on_host(filled, selection), filled)
+        return self._shaped(candidates, select_on_cpu(candidates, selection), batch)
 
-    def _run_full(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        return select_on_cpu(self.host_candidates(self.run_on_host(batch, selection), batch), selection)
+    def _shaped(
+        self, candidates: Candidates, kept: list[Kept], batch: Sequence[Prepared], trace: Tracer = trace_on_cpu
+    ) -> list[Kept]:
+        return with_shapes(candidates, kept, [image.placement for image in batch], self.card.output.units, trace)
 
     def run_on_host(self, batch: Sequence[Prepared], selection: Selection) -> dict[str, NDArray[Any]]:
         return self.session.run(self.names, host_feeds(self.session.signature, self.card.input, batch, selection))
 
     def host_candidates(self, arrays: Mapping[str, NDArray[Any]], batch: Sequence[Prepared]) -> Candidates:
-        candidates = read_candidates(self.card.output, arrays, batch[0].placement.input_wh, len(batch))
+        card = self.card
+        candidates = read_candidates(card.output, arrays, batch[0].placement.input_wh, len(batch), shape=card.shapes)
         if not all(is_whole(column) for column in (candidates.class_ids, candidates.owners) if column is not None):
             raise ModelError(
                 f"read as {self.card.layout}, this model's class ids are not whole numbers, so score and class may be "

@@ -11,15 +11,21 @@ import numpy as np
 from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Detections
 from detpost.core.labels import class_ids_for, names_from_value, sharing_a_name
+from detpost.core.placement import Placement
 from detpost.core.text import counted, first_few
+from detpost.detector.forms import Form, Request, form_by_shapes, form_by_values, misfit
 from detpost.errors import DeviceError, UsageError, log
-from detpost.model import catalog
 from detpost.model.card import Output
-from detpost.model.identify.readings import Reading, readings
+from detpost.model.identify.readings import Reading
 from detpost.model.layouts import read_candidates
+from detpost.post.cpu.masks import trace_on_cpu
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats
+from detpost.post.shapes import with_shapes
+from detpost.post.windows import Tracer
 from detpost.settings import DEFAULT_IOU, Settings, Size, parse_size
+
+_PROTOTYPE_STRIDE = 4
 
 
 def postprocess(
@@ -35,44 +41,92 @@ def postprocess(
     multi_label: bool = False,
     names: Sequence[str] | Mapping[int, str] | None = None,
     imgsz: Size | None = None,
+    kpt_shape: tuple[int, int] | None = None,
+    no_shapes: bool = False,
 ) -> list[Detections]:
     """Turn a model's outputs into one Detections per image, in the report's order, unclipped.
 
     `raw` is an array, a list of arrays or a dictionary by output name. CuPy arrays are read in place, on their GPU.
     Boxes are in pixels of the model's input. Layouts that give fractions (DETR) or lie on a grid (YOLOX) need
-    `imgsz` for that; without it, fractions stay fractions.
+    `imgsz` for that; without it, fractions stay fractions. Masks have that size, or four times their prototypes'.
+    Masks are told by their prototypes. A layout that ends in -obb has rotated boxes, and `kpt_shape`, such as (17, 3),
+    states keypoints; without these, they are told by the values, which takes longer.
     """
     arrays = _by_name(raw)
     size_wh = None if imgsz is None else parse_size(imgsz)
-    reading = _reading(layout, tuple((name, tuple(array.shape)) for name, array in arrays.items()), size_wh)
-    labels = {} if names is None else dict(enumerate(names_from_value(names)))
-    if labels and reading.classes not in (None, len(labels), len(labels) + (reading.output.background != "none")):
-        raise UsageError(f"there are {len(labels)} names, but the scores have {reading.classes} classes")
-    if reading.output.background == "first" and reading.classes == len(labels) + 1:
-        labels = {class_id + 1: name for class_id, name in labels.items()}
-    selection = _selection(conf, iou, max_det, top_k, agnostic_nms, multi_label)
-    if merged := sharing_a_name(labels):
-        selection = replace(selection, merged=merged)
-    if classes is not None:
-        selection = replace(selection, classes=class_ids_for(classes, labels, reading.classes))
+    shapes = tuple((name, tuple(array.shape)) for name, array in arrays.items())
+    request = Request(layout, shapes, size_wh, None if kpt_shape is None else tuple(kpt_shape))
+    given = {} if names is None else dict(enumerate(names_from_value(names)))
+    usual = _selection(conf, iou, max_det, top_k, agnostic_nms, multi_label)
 
-    first = next(iter(arrays.values()))
-    if isinstance(first, np.ndarray):
-        rows = select_on_cpu(
-            read_candidates(reading.output, arrays, size_wh, _batch(reading.output, arrays)), selection
-        )
-    else:
-        rows = _on_gpu(first.device.id)(reading.output, arrays, size_wh, selection)
-    results = []
-    for kept in rows:
-        if len(kept.scores) and (best := kept.scores[0, 0]) > HIGHEST_SCORE:
-            log.warning("read as %s, the outputs hold a score of %.3g, outside 0..1; check the layout", layout, best)
-        found = in_model_units(kept if reading.classes else merge_repeats(kept, selection), labels)
-        if size_wh and reading.output.units == "fraction":
-            found = found.with_boxes(found.boxes * np.array(size_wh * 2, np.float32))
-        warn_of_losses(found, selection)
-        results.append(found.in_report_order())
-    return results
+    def read(form: Form) -> list[Detections]:
+        labels = _labels(given, form.reading)
+        selection = replace(usual, merged=merged) if (merged := sharing_a_name(labels)) else usual
+        if classes is not None:
+            selection = replace(selection, classes=class_ids_for(classes, labels, form.reading.classes))
+        rows = _select(form._replace(shape=None) if no_shapes else form, arrays, size_wh, selection)
+        return [
+            in_model_units(kept if form.reading.classes else merge_repeats(kept, selection), labels) for kept in rows
+        ]
+
+    form = form_by_shapes(request)
+    if form is None or not _names_fit(given, form.reading):
+        form = form_by_values(request, arrays) or form
+    if form is None:
+        raise misfit(request)
+    results = read(form)
+    if _best_score(results) > HIGHEST_SCORE and form.shape is None and (other := form_by_values(request, arrays)):
+        results = read(form := other)
+    if (best := _best_score(results)) > HIGHEST_SCORE:
+        log.warning("read as %s, the outputs hold a score of %.3g, outside 0..1; check the layout", layout, best)
+    if size_wh and form.reading.output.units == "fraction":
+        results = [_scaled(found, size_wh) for found in results]
+    for found in results:
+        warn_of_losses(found, usual)
+    return [found.in_report_order() for found in results]
+
+
+def _best_score(results: list[Detections]) -> float:
+    return max([found.top_scores[0, 0] for found in results if len(found.boxes)], default=0)
+
+
+def _names_fit(names: Mapping[int, str], reading: Reading) -> bool:
+    return not names or reading.classes in (None, len(names), len(names) + (reading.output.background != "none"))
+
+
+def _labels(names: dict[int, str], reading: Reading) -> dict[int, str]:
+    if not _names_fit(names, reading):
+        raise UsageError(f"there are {len(names)} names, but the scores have {reading.classes} classes")
+    if reading.output.background == "first" and reading.classes == len(names) + 1:
+        return {class_id + 1: name for class_id, name in names.items()}
+    return names
+
+
+def _select(
+    form: Form, arrays: Mapping[str, Array], size_wh: tuple[int, int] | None, selection: Selection
+) -> list[Kept]:
+    first, output = next(iter(arrays.values())), form.reading.output
+    if not isinstance(first, np.ndarray):
+        return _on_gpu(first.device.id)(form, arrays, size_wh, selection)
+    candidates = read_candidates(output, arrays, size_wh, _batch(output, arrays), shape=form.shape)
+    return _shaped(form, candidates, select_on_cpu(candidates, selection), size_wh)
+
+
+def _shaped(
+    form: Form, candidates: Candidates, kept: list[Kept], size_wh: tuple[int, int] | None, trace: Tracer = trace_on_cpu
+) -> list[Kept]:
+    if form.shape is None:
+        return kept
+    down, across = (1, 1) if candidates.prototypes is None else candidates.prototypes.shape[2:]
+    size_wh = size_wh or (_PROTOTYPE_STRIDE * across, _PROTOTYPE_STRIDE * down)
+    placements = [Placement(size_wh, size_wh, size_wh)] * len(kept)
+    return with_shapes(candidates, kept, placements, form.reading.output.units, trace)
+
+
+def _scaled(found: Detections, size_wh: tuple[int, int]) -> Detections:
+    scale = np.array([*size_wh, 1], np.float32)
+    points = {name: own * scale[: own.shape[2]] for name, own in found.shapes.items() if name != "masks"}
+    return replace(found.with_boxes(found.boxes * np.tile(scale[:2], 2)), **points)
 
 
 def selection_for(
@@ -126,20 +180,6 @@ def _by_name(raw: Any) -> dict[str, Array]:
     return arrays
 
 
-@lru_cache(maxsize=64)
-def _reading(layout: str, shapes: tuple[tuple[str, tuple[int, ...]], ...], size_wh: tuple[int, int] | None) -> Reading:
-    """Choose a reading by shapes and names alone, so that a model is never read in two ways."""
-    family = catalog.family(layout)
-    found = list(readings(family, {}, dict(shapes), size_wh))
-    if not found:
-        wanted = "; ".join(f"{t['axes']} with {', '.join(t['columns'])}" for t in family.table["output"]["tensors"])
-        raise UsageError(f"the {family.name} layout expects {wanted}, but the shapes are {[s for _, s in shapes]}")
-    return max(
-        found,
-        key=lambda reading: (len(reading.claimed), reading.named_as_usual, not reading.sideways, -reading.detours),
-    )
-
-
 def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
     """Return the batch size of a list of rows that carry their image's number."""
     if "owners" not in output.roles:
@@ -150,21 +190,24 @@ def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
 
 
 @cache
-def _on_gpu(index: int) -> Callable[[Output, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
+def _on_gpu(index: int) -> Callable[[Form, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
     from detpost.gpu.device import open_gpu
+    from detpost.post.cuda.masks import CudaTracer
     from detpost.post.cuda.select import CudaSelector
     from detpost.runtime.binding import Buffers
 
     gpu, lock = open_gpu(index), Lock()
-    selector, buffers = CudaSelector(gpu), Buffers(gpu)
+    selector, tracer, buffers = CudaSelector(gpu), CudaTracer(gpu), Buffers(gpu)
 
     def select(
-        output: Output, arrays: Mapping[str, Array], size_wh: tuple[int, int] | None, selection: Selection
+        form: Form, arrays: Mapping[str, Array], size_wh: tuple[int, int] | None, selection: Selection
     ) -> list[Kept]:
+        output = form.reading.output
         if "owners" in output.roles:
             raise DeviceError("rows with image numbers are few and of unknown batch size; pass them as NumPy arrays")
         with lock:
             gpu.follow_current_stream()
-            return selector.select(read_candidates(output, arrays, size_wh, join=buffers.join), selection)
+            candidates = read_candidates(output, arrays, size_wh, None, buffers.join, form.shape)
+            return _shaped(form, candidates, selector.select(candidates, selection), size_wh, tracer)
 
     return select

@@ -11,6 +11,8 @@ from detpost.core.boxes import areas, overlaps, shared_areas, touching_pairs
 from detpost.core.candidates import Selection
 from detpost.core.detections import Detections, Floats, Ints, Mask
 from detpost.core.record import concatenate
+from detpost.core.rotated import rotated_overlaps, upright_around
+from detpost.detector.tile_shapes import joined_shapes, shifted
 
 Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -35,7 +37,8 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     """Merge the boxes of all windows, each given in its own pixels. `blur` is the whole pass's pixel size."""
     if len(parts) == 1:
         return parts[0]
-    found = concatenate(parts)
+    parts = [shifted(part, place[:2]) for part, place in zip(parts, places, strict=True)]
+    found = concatenate([replace(part, masks=None) for part in parts])
     source = np.arange(len(parts)).repeat([len(part) for part in parts])
     seen = np.array(places, np.float32)[source]
     boxes = found.boxes + np.tile(seen[:, :2], 2)
@@ -56,9 +59,14 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     np.maximum.at(merged[:, 2:], slots[pieces], boxes[pieces, 2:])
 
     result = found[labelled].with_boxes(merged)
+    if any(part.shapes for part in parts):
+        members = [[row, *np.flatnonzero(pieces & (slots == slot))] for slot, row in enumerate(placed.tolist())]
+        result = replace(result, **joined_shapes(parts, places, found, members))
     overview, of_whole_pass = np.zeros(len(placed), np.float32), deciding & (source == 0)
     overview[slots[of_whole_pass]] = found.scores[of_whole_pass]
     result = result[~_fragments(result, ~whole[placed], overview, selection, blur, tile_height)]
+    if result.rotated is not None:
+        result = result.with_boxes(upright_around(result.rotated).clip(0, places[0][2:] * 2).astype(np.float32))
     order = np.argsort(-result.scores, kind="stable")
     capped = found.capped or bool(selection.above(result.scores[order[selection.max_det :]]).any())
     return replace(result[order[: selection.max_det]], capped=capped).in_report_order()
@@ -85,6 +93,8 @@ def _links(
     both_whole = ~cut[i].any(axis=1) & ~cut[j].any(axis=1)
     in_common = overlaps(np.clip(stretched[i], low, high), np.clip(stretched[j], low, high))
     agreement = np.where(both_whole, overlaps(boxes[i], boxes[j]), in_common)
+    if found.rotated is not None:  # side by side at a slant, two boxes have nearly the same upright one
+        agreement[both_whole] = rotated_overlaps(found.rotated[i[both_whole]], found.rotated[j[both_whole]])
     linked = agreement > np.where(both_whole, min(selection.iou, _SAME_OBJECT), _SAME_OBJECT)
     # A small object is a blur to the whole pass, too coarse for IoU.
     linked |= (source[i] == 0) & (np.abs(boxes[i] - boxes[j]).max(axis=1, initial=0) <= 1.5 * blur)

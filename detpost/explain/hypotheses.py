@@ -46,6 +46,7 @@ class Hypothesis:
     nms: bool
     nms_boxes: NmsBoxes = "right"
     scoring: Scoring = "product"
+    least_objectness: float = 0.0  # under another scoring; 0 for the selection's conf
 
     def fact(self, name: str) -> Any:
         if name in INPUT_FACTS:

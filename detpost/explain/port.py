@@ -138,7 +138,10 @@ def _rules(comparison: Comparison) -> Rules:
 def _starts(comparison: Comparison, detector: Detector, rules: Rules) -> tuple[Hypothesis, Hypothesis, Card]:
     """Return how detpost runs the model by itself, how A says that it ran, and A's card."""
     conf, card, info = rules.threshold or 0, detector.card, comparison.a.info
-    selection = replace(detector.selection, conf=conf, floor=max(conf - 0.06, conf / 2))
+    # Scores that leave out the objectness end far above the threshold that it was held to.
+    usual = min(conf, comparison.rules.threshold or conf) if "objectness" in card.output.roles else conf
+    usual = max(usual, min(conf, _LOWEST_THRESHOLD))
+    selection = replace(detector.selection, conf=conf, floor=min(usual, max(conf - 0.06, conf / 2)))
     default = Hypothesis(card.input, selection, card.output.nms)
     if info.model.sha256 == detector.info().model.sha256 and comparison.a.header.get("card"):
         card = parse_card(dict(comparison.a.header["card"]), f"the card of {comparison.a.path}")
@@ -148,7 +151,8 @@ def _starts(comparison: Comparison, detector: Detector, rules: Rules) -> tuple[H
         key: stated[key] for key in ("iou", "max_det", "top_k", "agnostic", "multi_label") if stated[key] is not None
     }
     classes = tuple(info.settings.classes) if info.settings.classes else None
-    return default, Hypothesis(card.input, replace(selection, classes=classes, **own), card.output.nms), card
+    selection = replace(selection, classes=classes, **own)
+    return default, Hypothesis(card.input, selection, card.output.nms, least_objectness=usual), card
 
 
 def _changes_by_image(comparison: Comparison, rules: Rules) -> np.ndarray:

@@ -68,6 +68,10 @@ class Replayer:
     def rows(self, image: int, hypothesis: Hypothesis) -> int:
         return len(self._answer(image, hypothesis).boxes)
 
+    @property
+    def has_objectness(self) -> bool:
+        return "objectness" in self.card.output.roles
+
     def detections(self, image: int, hypothesis: Hypothesis) -> Detections:
         """Return the boxes down to the floor, which must be the same in all hypotheses."""
         found = self._in_input(answer := self._answer(image, hypothesis), hypothesis)
@@ -111,7 +115,7 @@ class Replayer:
         return self._answers[key]
 
     def _infer(self, image: int, hypothesis: Hypothesis) -> _Answer:
-        engine = Engine(self.session, msgspec.structs.replace(self.card, input=hypothesis.input))
+        engine = Engine(self.session, msgspec.structs.replace(self.card, input=hypothesis.input, shapes=None))
         prepared, selection = engine.prepare(self._read(image)), hypothesis.selection
         batch, placement = [prepared] * (self.port.batch or 1), prepared.placement
         candidates = engine.host_candidates(engine.run_on_host(batch, selection), batch)
@@ -138,5 +142,9 @@ def _scores(answer: _Answer, hypothesis: Hypothesis) -> Floats:
     if hypothesis.scoring == "product" or answer.objectness is None:
         return answer.scores
     own, conf = answer.scores / answer.objectness, hypothesis.selection.conf32
-    best = (own == own.max(axis=1, keepdims=True)) & (own > conf) & (answer.objectness > conf)
+    best = (
+        (own == own.max(axis=1, keepdims=True))
+        & (own > conf)
+        & (answer.objectness > (hypothesis.least_objectness or conf))
+    )
     return np.where(best, own if hypothesis.scoring == "class" else answer.objectness, np.float32(0))

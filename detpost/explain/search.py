@@ -95,7 +95,9 @@ class Search:
             for option in [own.with_fact(name, value) for value, own in product(values, grid)]:
                 if not any(feed_alike(option.input, other.input, self._replayer.port) for other in grid):
                     grid.append(option)
-        return grid
+        # A wrong score would hide the right input, and trying it costs no inference.
+        scorings = ("product", "class")[: 1 + self._replayer.has_objectness]
+        return [own.with_fact("scoring", scoring) for scoring in scorings for own in grid]
 
     def _refine(self, worst: Sequence[int], names: Iterable[str]) -> None:
         for name in names:
@@ -154,7 +156,7 @@ class Search:
         misses: dict[tuple[object, ...], int] = {}
 
         def cost(hypothesis: Hypothesis) -> float:
-            if (key := tuple(map(hypothesis.fact, POST_FACTS))) not in misses:
+            if (key := tuple(map(hypothesis.fact, (*POST_FACTS, "least_objectness")))) not in misses:
                 misses[key] = self._evidence.misses(hypothesis, images, self.blames)
             return (misses[key] + 0.5) * _PRICE ** len(hypothesis.differs(plain))
 
@@ -163,7 +165,10 @@ class Search:
 
         if cost(plain) < 1:
             return plain
-        best = min(varied(plain, "scoring", ("class", "objectness")), key=cost)
+        gates = varied(plain, "least_objectness", (self._start.least_objectness, 0))
+        best = min(
+            plain, *(own.with_fact("scoring", how) for own in gates for how in ("class", "objectness")), key=cost
+        )
         best = min(varied(best, "max_det", [most] * (most >= 5)), key=cost)
         options = [
             best.with_fact("nms", True).with_fact("agnostic", agnostic).with_fact("nms_boxes", boxes)

@@ -9,13 +9,15 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta, Struct
 
-from detpost.core.candidates import Activation, Coding
+from detpost.core.candidates import Activation, Coding, ShapeKind
+from detpost.core.keypoints import PointOrigin
 from detpost.core.placement import Units
 from detpost.core.text import read_text
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
 from detpost.settings import MAX_SIDE, parse_size
 
 FORMAT = 1
+SECTIONS = ("input", "output", "shapes")
 MAX_CARD_BYTES = 8 * 2**20
 MAX_KEY_PARTS = 32  # tomllib's time and memory grow with the square of their number
 _LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
@@ -77,7 +79,7 @@ class Output(Struct, frozen=True, forbid_unknown_fields=True):
     activation: Activation = "none"
     background: Literal["none", "first", "last"] = "none"
     nms: bool = True
-    skip: Annotated[int, Meta(ge=0)] = 0  # columns of masks or key points: at "keypoints", or else last
+    skip: Annotated[int, Meta(ge=0)] = 0  # columns of masks, keypoints or an angle: at "keypoints", or else last
     bins: Annotated[int, Meta(ge=1, le=256)] = 1  # per edge of a distribution box
     strides: Annotated[tuple[_Side, ...], Meta(max_length=8)] = ()
     cell_offset: _Fraction = 0.0  # a prior's centre is (cell + cell_offset) * stride + pixel_offset
@@ -96,6 +98,24 @@ class Output(Struct, frozen=True, forbid_unknown_fields=True):
         return [role for tensor in self.tensors for role in tensor.columns if role != "unused"]
 
 
+class Shape(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a box has beside it. Its columns are the `skip` ones, unless `tensor` is given."""
+
+    kind: ShapeKind | None = None
+    prototypes: str | None = None  # the output that a mask's columns weigh
+    channels_last: bool | None = None  # of that output
+    tensor: Tensor | None = None  # of keypoints that have outputs of their own
+    points: Annotated[int, Meta(ge=1, le=2_000)] | None = None
+    values: Literal[2, 3] | None = None  # of a point: x, y and perhaps a score
+    origin: PointOrigin | None = None
+    logits: bool | None = None  # a point's score still needs a sigmoid
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the outputs that hold nothing else."""
+        return (self.prototypes,) if self.prototypes else self.tensor.names if self.tensor else ()
+
+
 class Card(Struct, frozen=True, forbid_unknown_fields=True):
     format: int = FORMAT
     layout: str | None = None  # the family whose facts fill what this card leaves out
@@ -104,6 +124,11 @@ class Card(Struct, frozen=True, forbid_unknown_fields=True):
     names: str | tuple[str, ...] | None = None  # a list, a shipped list's name, or a file relative to the card
     input: Input = Input()
     output: Output = Output()
+    shapes: Shape | None = None
+
+    @property
+    def output_names(self) -> list[str]:
+        return [*(name for tensor in self.output.tensors for name in tensor.names), *(self.shapes or Shape()).names]
 
 
 def read_table(path: Path) -> Table:
@@ -120,7 +145,7 @@ def read_table(path: Path) -> Table:
 
 
 def merge_tables(*tables: Table) -> Table:
-    """Lay later cards over earlier ones, key by key within [input] and [output]."""
+    """Lay later cards over earlier ones, key by key within a table."""
     result: Table = {}
     for table in tables:
         for key, value in table.items():
@@ -142,6 +167,8 @@ def parse_card(table: Table, source: str) -> Card:
     placed = {"boxes", "centres", "sizes"} & {*roles} in ({"boxes"}, {"centres", "sizes"})
     if roles and (len(roles) != len(set(roles)) or not placed or "scores" not in roles):
         raise ModelError(f"{source}: output.tensors must hold boxes and scores, and no column twice; found {roles}")
+    if card.output.coding == "rotated" and card.output.skip != 1:
+        raise ModelError(f"{source}: rotated boxes need output.skip = 1, for the last column, which holds the angle")
     for tensor in card.output.tensors:
         letters = tensor.axes.replace("1", "")
         rows = "".join(letter for letter in letters if letter in "NHW")
@@ -183,5 +210,9 @@ def _choices(keys: list[str]) -> list[str]:
     for key in keys:
         kind = next((field.type for field in getattr(kind, "fields", ()) if field.name == key), None)
         kind = getattr(kind, "item_type", getattr(kind, "value_type", kind))
-        kind = next((member for member in getattr(kind, "types", ()) if hasattr(member, "values")), kind)
+        kind = next((member for member in getattr(kind, "types", ()) if not _is_plain(member)), kind)
     return [field.name for field in getattr(kind, "fields", ())] or list(getattr(kind, "values", ()))
+
+
+def _is_plain(kind: Any) -> bool:
+    return not hasattr(kind, "values") and not hasattr(kind, "fields")

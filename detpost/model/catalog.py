@@ -15,6 +15,7 @@ from detpost.settings import PathLike
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries `models/` inside the package.
 FOLDER = _PACKAGE / "cards" if (_PACKAGE / "cards").is_dir() else _PACKAGE.parent / "models"
+TASKS = {"segment": "masks", "seg": "masks", "pose": "keypoints", "obb": "rotated"}
 
 
 class Match(Struct, frozen=True, forbid_unknown_fields=True):
@@ -70,6 +71,12 @@ def family(layout: str) -> Family:
             return option
     names = [known.name for known in families()]
     raise UsageError(f"unknown layout {layout!r}{suggestion(name, names)}; the layouts are {', '.join(names)}")
+
+
+def split_task(layout: str) -> tuple[str, Table]:
+    """Split a name such as yolov8-pose into its family's, and the [shapes] that its ending states."""
+    name, _, task = layout.lower().rpartition("-")
+    return (name, {"kind": TASKS[task]}) if name and task in TASKS else (layout, {})
 
 
 def known_model(name: str) -> Table | None:

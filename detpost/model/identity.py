@@ -3,6 +3,7 @@
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from detpost.model.card import Card
 
@@ -28,6 +29,10 @@ class Identity(Struct, frozen=True):
     def names(self) -> dict[int, str]:
         return {class_id: name for class_id, name in enumerate(self.card.names or ()) if name}
 
+    def boxes_only(self) -> "Identity":
+        """Leave the shapes unread. `facts` still tells that there are some."""
+        return replace(self, card=replace(self.card, shapes=None))
+
 
 def assumptions(identity: Identity) -> str | None:
     """Say in one line what was assumed rather than known."""
@@ -42,5 +47,7 @@ def assumptions(identity: Identity) -> str | None:
     parts = [", ".join(text for key, text in words.items() if text and not facts[f"input.{key}"].known)]
     parts += [] if facts["names"].known else [facts["names"].evidence]
     parts += ["the usual anchors (see --anchors)"] * ("output.anchors" in facts and not facts["output.anchors"].known)
+    if (shape := identity.card.shapes) and not facts["shapes.kind"].known:
+        parts.append(f"{shape.points} keypoints" if shape.points else "angles in radians, clockwise")
     parts += [f"the layout itself, since {facts['test'].evidence}"] * (identity.status == "assumed")
     return f"read as {identity.card.layout}; assumed {'; '.join(filter(None, parts))}" if any(parts) else None

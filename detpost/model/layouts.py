@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, cycle, pairwise, starmap
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 
 from detpost.core.candidates import GRID_CODINGS, Array, Candidates
+from detpost.core.keypoints import PointCoding
 from detpost.errors import ModelError
-from detpost.model.card import Output, Tensor
+from detpost.model.card import Output, Shape, Tensor
 from detpost.model.priors import prior_table, priors_per_cell, row_count
 
 # Joins (B, n, C) arrays along n into one of the given type. The first argument tells the uses apart.
@@ -40,9 +42,14 @@ def read_candidates(
     size_wh: tuple[int, int] | None,
     batch: int | None = None,
     join: Join = join_on_host,
+    shape: Shape | None = None,
 ) -> Candidates:
     """Apply a card whose tensors are named. `size_wh` is the input's, which priors need."""
     parts = _by_role(output, arrays, join)
+    if shape is not None and shape.tensor is not None:
+        parts |= _by_role(_holding(output, shape), arrays, join)
+    elif shape is None and output.coding != "rotated":
+        parts.pop("keypoints", None)
     rows = {role: part.shape[1] for role, part in parts.items() if role not in ("counts", "unused")}
     if len(set(rows.values())) > 1:
         raise ModelError(f"the outputs differ in their number of rows: {rows}")
@@ -73,8 +80,27 @@ def read_candidates(
         activation=output.activation,
         background={"none": None, "first": 0, "last": last}[output.background],
         nms=output.nms,
+        extras=parts.get("keypoints"),
         **single,
+        **({} if shape is None else _shape_fields(output, shape, arrays)),
     )
+
+
+@lru_cache(maxsize=16)
+def _holding(output: Output, shape: Shape) -> Output:
+    """Describe the keypoints' own outputs as if the model had no others."""
+    return replace(output, tensors=(shape.tensor,), skip=(shape.points or 0) * (shape.values or 0))
+
+
+def _shape_fields(output: Output, shape: Shape, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"shape": shape.kind}
+    if shape.prototypes is not None:
+        maps = arrays[shape.prototypes]
+        fields["prototypes"] = maps.transpose(0, 3, 1, 2) if shape.channels_last else maps
+    if shape.origin and shape.values:
+        scale = output.variances[0] if output.coding == "prior" else 1
+        fields["points"] = PointCoding(shape.origin, shape.values, bool(shape.logits), output.y_first, scale)
+    return fields
 
 
 def named_columns(output: Output, arrays: Mapping[str, Array], role: str) -> Array:
@@ -101,7 +127,8 @@ def _column_slices(output: Output, tensor: Tensor, total: int) -> list[tuple[str
         raise ModelError(
             f"output {tensor.names[0]!r} has {total} columns, which do not hold {', '.join(tensor.columns)}"
         )
-    return list(zip(tensor.columns, starmap(slice, pairwise([0, *accumulate(widths)])), strict=True))
+    slices = list(zip(tensor.columns, starmap(slice, pairwise([0, *accumulate(widths)])), strict=True))
+    return [*slices, *[("keypoints", slice(sum(widths), total))] * (sum(widths) < total)]
 
 
 def _repeated(role: str, part: Array, times: int, join: Join) -> Array:

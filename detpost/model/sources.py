@@ -12,7 +12,7 @@ import numpy as np
 from detpost.core.labels import names_from_value
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
 from detpost.model import catalog
-from detpost.model.card import Table, parse_card, read_table
+from detpost.model.card import Table, merge_tables, parse_card, read_table
 from detpost.model.configs import read_configs
 from detpost.model.hub import HUB_PREFIX, choose_onnx, hub_model_path
 from detpost.settings import DEFAULT_MODEL, PathLike, Settings, parse_size
@@ -147,7 +147,8 @@ def _checked(table: Table, origin: str, folder: Path) -> Layer:
     """Validate, and replace a reference to names by the names."""
     card = parse_card(table, origin)
     if card.layout is not None:
-        table = table | {"layout": catalog.family(card.layout).name}
+        layout, shapes = catalog.split_task(card.layout)
+        table = merge_tables({"shapes": shapes} if shapes else {}, table, {"layout": catalog.family(layout).name})
     if isinstance(card.names, str):
         try:
             table = table | {"names": list(catalog.find_names(card.names, folder))}

@@ -1,6 +1,7 @@
 """From kept rows to Detections: once, on the host, for both post-processors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,8 +25,7 @@ def merge_repeats(kept: Kept, selection: Selection) -> Kept:
         fresh = class_ids[row, 0] not in class_ids[slot]
         if fresh and labels < selection.top_k and scores[row, 0] > selection.conf32:
             class_ids[slot, labels], scores[slot, labels] = class_ids[row, 0], scores[row, 0]
-    firsts = list(slots.values())
-    return Kept(kept.boxes[firsts], class_ids[firsts], scores[firsts], kept.capped, kept.invalid)
+    return kept.subset(list(slots.values()), class_ids, scores)
 
 
 def _merge_classes(kept: Kept, selection: Selection) -> Kept:
@@ -37,11 +37,11 @@ def _merge_classes(kept: Kept, selection: Selection) -> Kept:
     for row in np.flatnonzero(np.isin(given, list(selection.merged_into))):
         rivals = alive[:row] & (class_ids[:row, 0] == class_ids[row, 0]) & (given[:row] != given[row])
         alive[row] = not (overlaps(kept.boxes[:row][rivals], kept.boxes[row]) > np.float32(selection.iou)).any()
-    return Kept(kept.boxes[alive], class_ids[alive], kept.scores[alive], kept.capped, kept.invalid)
+    return kept.subset(alive, class_ids, kept.scores)
 
 
 def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
-    return Detections(kept.boxes, kept.class_ids, kept.scores, names, kept.capped, kept.invalid)
+    return Detections(kept.boxes, kept.class_ids, kept.scores, names, kept.capped, kept.invalid, **kept.shapes)
 
 
 def finish_boxes(
@@ -69,6 +69,11 @@ def in_image(found: Detections, placement: Placement, units: Units, conf: float)
     if len(confident) and extent >= 32 and np.abs(confident * extent).max() <= 1.5:
         raise ImageError("the model's boxes are fractions, and its layout takes them for pixels; check its layout")
     boxes = placement.to_image(found.boxes, units)
+    if found.keypoints is not None:
+        places = placement.points_to_image(found.keypoints[..., :2], units).clip(0, placement.image_wh)
+        found = replace(found, keypoints=np.dstack([places.astype(np.float32), found.keypoints[..., 2]]))
+    if found.rotated is not None:  # clipped, it would no longer be a rectangle
+        found = replace(found, rotated=placement.points_to_image(found.rotated, units).astype(np.float32))
     # What lies wholly in the padding is not in the image.
     inside = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
     return found.with_boxes(boxes)[inside].in_report_order()

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from detpost.errors import FormatError, UsageError, log
-from detpost.runs.header import NewerFormat, RunHeader, differences, read_header
+from detpost.runs.header import NewerFormat, RunHeader, differences, parse_header, read_header
 from detpost.runs.run import DEFAULT_PARENT, HEADER, IMAGES, RECORDS, REPORT, numbered_runs
 from detpost.runs.sources import LEDGER, Sources
 
@@ -58,6 +58,14 @@ def earlier_header(folder: Path, overwrite: bool) -> dict[str, Any] | None:
     return None
 
 
+def holds_boxes_alone(folder: Path | None) -> bool:
+    """Tell whether a folder holds a run without shapes, which then goes on without."""
+    try:
+        return folder is not None and not parse_header(read_header(folder / HEADER)).card.shapes
+    except FormatError:
+        return False
+
+
 def _is_blank(path: Path) -> bool:
     with path.open("rb") as file:
         return not file.read(64).strip(b"\0")
@@ -76,7 +84,7 @@ def refuse_other_settings(folder: Path, earlier: dict[str, Any], header: RunHead
     changes = []
     for topic, key, before, after, missing_in in differences(earlier, header.to_dict()):
         # A later release may know more keys; the earlier run had their defaults.
-        is_new = missing_in == "a" and (not after or key.startswith("card."))
+        is_new = missing_in == "a" and (not after or (key.startswith("card.") and key != "card.shapes"))
         if not (is_new or topic in ("devices", "versions") or key == "model.name"):
             was, now = (text if len(text) <= 24 else text[:20] + "..." for text in map(json.dumps, (before, after)))
             changes.append(f"{key.removeprefix('settings.')} was {was} and is now {now}")

@@ -58,6 +58,7 @@ class CardInfo(_Section, frozen=True):
     names: list[str] | None = None
     input: dict[str, Any] = {}
     output: dict[str, Any] = {}
+    shapes: dict[str, Any] = {}  # empty for a run of boxes alone
 
 
 class ReadingInfo(_Section, frozen=True):
@@ -140,6 +141,7 @@ class RunHeader(_Section, frozen=True):
     drawing: DrawingInfo = DrawingInfo()
     sources: SourcesInfo = SourcesInfo()
     earlier_devices: Sequence[DevicesInfo] = ()
+    report_shapes: bool = False  # the report lists masks and keypoints
     records: int | None = None  # how many a finished run has
 
     @property

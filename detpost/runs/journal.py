@@ -231,7 +231,7 @@ class Journal:
                 self._write_ledger(entries[key] for key in sorted(entries))
         with self.writing(), path.open("rb") as lines, atomic_writer(self.folder / REPORT, self.scratch) as report:
             for record in map(parse_record, lines):
-                report.write(report_block(record).encode())
+                report.write(report_block(record, header.report_shapes).encode())
                 failed.update([record.image] * (record.error is not None))
                 count += 1
         with self.writing():

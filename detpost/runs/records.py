@@ -5,20 +5,22 @@ import json
 from collections.abc import Generator, Iterator
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from detpost.core.detections import BOX_DECIMALS, Detections
 from detpost.core.documents import Count, Finite
+from detpost.core.masks import Masks
 from detpost.core.record import Record
 from detpost.core.text import decode_text, opened
 from detpost.errors import FormatError, log
 
 MAX_LINE_BYTES = 64 * 2**20
 MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
+MAX_KEYPOINTS = 2_000
 
 
 class _Label(Struct, gc=False, kw_only=True):
@@ -34,10 +36,21 @@ class _Bands(Struct, gc=False):
     bottom: tuple[Finite, Finite, Finite]
 
 
+class _Mask(Struct, gc=False):
+    size: tuple[Count, Count]
+    counts: str
+
+
+_Corner = tuple[Finite, Finite]
+
+
 class _Box(_Label, gc=False, kw_only=True):
     box: tuple[Finite, Finite, Finite, Finite]
     also: tuple[_Label, ...] | None = ()
     bands: _Bands | None = None
+    mask: _Mask | None = None
+    keypoints: Annotated[list[tuple[Finite, Finite, Finite]], Meta(max_length=MAX_KEYPOINTS)] | None = None
+    rotated: tuple[_Corner, _Corner, _Corner, _Corner] | None = None
 
 
 class _Line(Struct, gc=False):
@@ -65,7 +78,13 @@ def as_stored(found: Detections) -> Detections:
     boxes = np.round(found.boxes.astype(np.float64), BOX_DECIMALS)
     rounded = np.rint(scores * unit) / unit
     bands = None if found.bands is None else np.round(found.bands.astype(np.float64), BOX_DECIMALS)
-    stored = Detections(boxes, found.top_classes, rounded, found.names, found.capped, found.invalid, bands)
+    shapes = found.shapes
+    if found.keypoints is not None:
+        points = found.keypoints.astype(np.float64)
+        shapes["keypoints"] = np.dstack([points[..., :2].round(BOX_DECIMALS), points[..., 2].round(4)])
+    if found.rotated is not None:
+        shapes["rotated"] = found.rotated.astype(np.float64).round(BOX_DECIMALS) + 0.0
+    stored = Detections(boxes, found.top_classes, rounded, found.names, found.capped, found.invalid, bands, **shapes)
     return stored.in_report_order()
 
 
@@ -91,8 +110,14 @@ def is_too_large(record: Record) -> bool:
     cells = record.detections.top_classes.size + record.below.top_classes.size
     longest = max(map(len, record.detections.names.values()), default=0) if cells > 1000 else 0
     # A box with its bands takes under 500 bytes, and an escaped character 12.
-    may_be = cells * (500 + 12 * longest) >= MAX_LINE_BYTES
+    shapes = sum(map(_bytes_of_shapes, (record.detections, record.below)))
+    may_be = cells * (500 + 12 * longest) + shapes >= MAX_LINE_BYTES
     return cells > MAX_LABEL_CELLS or (may_be and len(record_line(record)) + 100 >= MAX_LINE_BYTES)
+
+
+def _bytes_of_shapes(found: Detections) -> int:
+    letters = 0 if found.masks is None else sum(map(len, found.masks.counts))
+    return 2 * letters + 16 * sum(own.size for own in (found.keypoints, found.rotated) if own is not None)
 
 
 def _entries(found: Detections) -> list[dict[str, Any]]:
@@ -109,6 +134,13 @@ def _entries(found: Detections) -> list[dict[str, Any]]:
     if found.bands is not None:
         for row in np.flatnonzero(np.isfinite(found.bands).all((1, 2))).tolist():
             entries[row]["bands"] = dict(zip(_Bands.__struct_fields__, found.bands[row].tolist(), strict=True))
+    if found.masks is not None:
+        for row in np.flatnonzero(found.masks.counts).tolist():
+            entries[row]["mask"] = found.masks.rle(row)
+    for key, points in ("keypoints", found.keypoints), ("rotated", found.rotated):
+        if points is not None:
+            for row in np.flatnonzero(np.isfinite(points).all((1, 2))).tolist():
+                entries[row][key] = points[row].tolist()
     return entries
 
 
@@ -130,6 +162,7 @@ def parse_record(line: bytes) -> Record:
         raise ValueError('a record needs "detections" or "error"')
     found = _detections(fields.detections, fields.capped, fields.invalid)
     below = _detections(fields.below) if fields.below else _NOTHING
+    _check_shapes((fields.width, fields.height), found, below)
     return Record(fields.image, fields.width, fields.height, found, below, None, fields.frame, fields.time)
 
 
@@ -161,7 +194,34 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
     if banded := {row: msgspec.structs.astuple(entry.bands) for row, entry in enumerate(entries) if entry.bands}:
         bands = np.full((len(entries), 4, 3), np.nan)
         bands[list(banded)] = list(banded.values())
-    return Detections(boxes, classes, scores, names, capped, invalid, bands)
+    shaped = [entry for entry in entries if entry.mask or entry.keypoints or entry.rotated]
+    return Detections(boxes, classes, scores, names, capped, invalid, bands, **(_shapes(entries) if shaped else {}))
+
+
+def _shapes(entries: list[_Box]) -> dict[str, Any]:
+    shapes: dict[str, Any] = {}
+    if sizes := {entry.mask.size for entry in entries if entry.mask}:
+        if len(sizes) > 1:
+            raise ValueError("the masks of one image differ in size")
+        shapes["masks"] = Masks.of(sizes.pop()[::-1], (entry.mask.counts if entry.mask else "" for entry in entries))
+    for key, values in ("keypoints", 3), ("rotated", 2):
+        given = {row: points for row, entry in enumerate(entries) if (points := getattr(entry, key))}
+        if len(counts := set(map(len, given.values()))) > 1:
+            raise ValueError("the boxes of one image differ in their number of keypoints")
+        if given:
+            if len(entries) * (count := counts.pop()) > MAX_LABEL_CELLS:
+                raise ValueError(f"{len(entries):,} boxes with {count:,} keypoints are more than a record may hold")
+            shapes[key] = np.full((len(entries), count, values), np.nan)
+            shapes[key][list(given)] = list(given.values())
+    return shapes
+
+
+def _check_shapes(size_wh: tuple[int, int], *parts: Detections) -> None:
+    sizes = {part.masks.size_wh for part in parts if part.masks is not None}
+    if sizes and len(sizes | {size_wh} - {(0, 0)}) > 1:
+        raise ValueError(f"a mask's \"size\" must be the image's [height, width], here {list(size_wh[::-1])}")
+    if len({part.keypoints.shape[1] for part in parts if part.keypoints is not None}) > 1:
+        raise ValueError("the boxes of one image differ in their number of keypoints")
 
 
 def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, None, None]:

@@ -1,7 +1,7 @@
 """report.txt, written and read: a format for people and for line-based diffs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,16 +19,20 @@ _SIZED = re.compile(r"(.+) ([0-9]{1,9})x([0-9]{1,9})")
 _EDGES = r"\s+".join(rf"{edge}:\s*(-?[0-9]{{1,15}})" for edge in ("left", "right", "top", "bottom"))
 _BOX = re.compile(rf"(.+): ([0-9]{{1,9}})%\s+\({_EDGES}\)")
 _FURTHER = re.compile(r"\s+(\S.*): ([0-9]{1,9})%")
+_SHAPE = re.compile(r"\s+(mask|keypoints|rotated): .*")
 _ESCAPE = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})")
 _SHORT = {"n": "\n", "r": "\r", "t": "\t"}
 _Row = tuple[list[int], list[tuple[str, float]]]  # a box and its labels
 
 
-def report_block(record: Record) -> str:
-    """Return a record's lines, each with its line end."""
+def report_block(record: Record, shapes: bool = False) -> str:
+    """Return a record's lines, each with its line end. Rotated boxes are listed even without `shapes`."""
     if record.error is not None:
         return f"== {escape(record.title)}\n(failed: {escape(record.error)})\n"
-    lines = [line for box in box_lines(record.detections) for line in box] or ["(no detections)"]
+    found, boxes = record.detections, box_lines(record.detections)
+    if found.rotated is not None or (shapes and found.shapes):
+        boxes = [[*box, *_shape_lines(found, index)] for index, box in enumerate(boxes)]
+    lines = [line for box in boxes for line in box] or ["(no detections)"]
     return "\n".join([f"== {escape(record.title)} {record.width}x{record.height}", *lines, ""])
 
 
@@ -39,6 +43,17 @@ def box_lines(found: Detections) -> list[list[str]]:
         [box_line(label, score, box), *(f"  {_labelled(found.label(c), s)}" for c, s in found.also(index))]
         for index, (label, score, box) in enumerate(rows)
     ]
+
+
+def _shape_lines(found: Detections, index: int) -> Iterator[str]:
+    if found.masks is not None and found.masks.counts[index]:
+        yield f"  mask: {found.masks.area(index)} pixels"
+    for name, points in ("keypoints", found.keypoints), ("rotated", found.rotated):
+        if points is not None and np.isfinite(points[index]).all():
+            seen = (
+                f"({round(x)}, {round(y)})" if min(score, default=1) > 0.5 else "-" for x, y, *score in points[index]
+            )
+            yield f"  {name}: {' '.join(seen)}"
 
 
 def box_line(label: str, score: float, box: Sequence[float]) -> str:
@@ -91,7 +106,7 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
             rows[-1][1].append((_label(further[1]), int(further[2]) / 100))
             if len(rows[-1][1]) > MAX_TOP_K:
                 raise FormatError(f"{path}, line {number}: a box may have {MAX_TOP_K:,} labels at most")
-        else:
+        elif not (rows and _SHAPE.fullmatch(line)):  # shapes are listed too coarsely to compare
             example = "dog: 98%  (left: 1  right: 9  top: 2  bottom: 8)"
             raise FormatError(f'{path}, line {number}: expected a box such as "{example}", found {line[:80]!r}')
     if len(rows) * max((len(labels) for _, labels in rows), default=0) > MAX_LABEL_CELLS:

@@ -80,7 +80,7 @@ def test_the_cases_reach_every_variant_of_the_kernels(gpu, monkeypatch):
     programs, launch = set(), gpu.launch
     monkeypatch.setattr(gpu, "launch", lambda program, *rest: (programs.add(program), launch(program, *rest)))
     selftest.check_kernels(gpu)
-    assert programs >= {*selftest.PROGRAMS.values(), *selftest.NARROW_PROGRAMS.values()}
+    assert programs >= {selftest.program_for(dtype, size, False) for dtype in selftest.SCORE_TYPES for size in (2, 4)}
 
 
 def test_the_operations_pass_and_a_wrong_integer_result_is_named(gpu, monkeypatch):

@@ -8,10 +8,10 @@ import pytest
 
 from detpost.errors import DeviceError
 from detpost.gpu import device, driver
-from detpost.post.cuda.structs import JOB, PROGRAMS
+from detpost.post.cuda.structs import JOB, program_for
 from tests.emulator.transfer import to_device, to_host
 
-PROGRAM = PROGRAMS[np.dtype(np.float32)]
+PROGRAM = program_for(np.dtype(np.float32), 4, False)
 
 
 def test_strided_copies_cast_on_any_thread(gpu):

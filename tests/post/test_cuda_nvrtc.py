@@ -1,17 +1,21 @@
 import re
 
+import numpy as np
 import pytest
 
 from detpost.detector.cuda import staging
-from detpost.post.cuda.structs import JOB, NARROW_PROGRAMS, PROGRAMS
+from detpost.post.cuda import masks
+from detpost.post.cuda.structs import JOB, SCORE_TYPES, program_for
+from detpost.post.windows import WINDOW
 from tests.emulator.nvrtc import compile_for
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
-@pytest.mark.parametrize("dtype", PROGRAMS, ids=str)
-@pytest.mark.parametrize("programs", [PROGRAMS, NARROW_PROGRAMS], ids=["wide", "narrow"])
-def test_every_variant_compiles_cleanly_for_real_gpus(programs, dtype, arch):
-    compiled, log = compile_for(programs[dtype].source() + f"static_assert(sizeof(Job) == {JOB.itemsize});", arch)
+@pytest.mark.parametrize("dtype", SCORE_TYPES, ids=str)
+@pytest.mark.parametrize("index_size", [4, 2])
+def test_every_variant_compiles_cleanly_for_real_gpus(index_size, dtype, arch):
+    source = program_for(dtype, index_size, False).source()
+    compiled, log = compile_for(source + f"static_assert(sizeof(Job) == {JOB.itemsize});", arch)
     assert compiled and "warning" not in log, log
     assert sorted(re.findall(rf"entry function '(\w+)' for '{arch}'", log)) == ["gate", "suppress"]
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
@@ -25,8 +29,20 @@ def test_the_preprocessing_kernel_compiles_cleanly(arch):
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+def test_the_kernels_for_shapes_compile_cleanly(arch):
+    sizes = f"sizeof(Window) == {WINDOW.itemsize} && sizeof(Tracing) == {masks.TRACING.itemsize}"
+    sizes += f" && TRACE_THREADS == {masks.THREADS} && PLACE_BITS == {masks.PLACE_BITS}"
+    for source in program_for(np.dtype("f4"), 2, True).source(), f"{masks.PROGRAM.source()}static_assert({sizes});":
+        compiled, log = compile_for(source, arch)
+        assert compiled and "warning" not in log, log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+
+
 def test_an_error_names_the_shipped_file_and_line():
-    source = next(iter(PROGRAMS.values())).source().replace("constexpr int GATE_THREADS", "mistake GATE_THREADS")
+    source = (
+        program_for(np.dtype("f4"), 4, False).source().replace("constexpr int GATE_THREADS", "mistake GATE_THREADS")
+    )
     compiled, log = compile_for(source, "sm_90")
     assert not compiled
     assert "post/cuda/gate.cuh(4): error" in log

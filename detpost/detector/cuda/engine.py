@@ -20,6 +20,7 @@ from detpost.model.card import Card
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import place
 from detpost.post.cuda import structs
+from detpost.post.cuda.masks import CudaTracer
 from detpost.post.cuda.select import CudaSelector
 from detpost.runtime.batch_sizes import BatchSizes
 from detpost.runtime.binding import BoundRunner, Buffers
@@ -56,6 +57,7 @@ class CudaEngine(Engine, GpuResource):
         self._stager = Stager(self._buffers, card.input, session.signature.image)
         self._through_host = through_host
         self._selector = CudaSelector(gpu, on_shortage)
+        self._tracer = CudaTracer(gpu)
         self._sizes = BatchSizes()
         self._lock = Lock()
 
@@ -67,20 +69,23 @@ class CudaEngine(Engine, GpuResource):
         # The caller may read its next frame into the same array before the batch is full.
         return Prepared(ready.copy() if ready is pixels else ready, placement)
 
-    def _run_full(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
+    def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
+        filled = fill_batch(batch, self.session.signature.image.batch)
         if self._runner is None:
-            return self._select_uploaded(self.run_on_host(batch, selection), batch, selection)
-        return self._run_bound(self._runner, batch, selection)
+            return self._select_uploaded(self.run_on_host(filled, selection), filled, len(batch), selection)
+        return self._run_bound(self._runner, filled, len(batch), selection)
 
     @on_own_gpu
     def _select_uploaded(
-        self, on_host: Mapping[str, NDArray[Any]], batch: Sequence[Prepared], selection: Selection
+        self, on_host: Mapping[str, NDArray[Any]], batch: Sequence[Prepared], wanted: int, selection: Selection
     ) -> list[Kept]:
         with self._turn():
-            return self._select(self._uploaded(on_host, batch), batch, selection)
+            return self._select(self._uploaded(on_host, batch), batch, wanted, selection)
 
     @on_own_gpu
-    def _run_bound(self, runner: BoundRunner, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
+    def _run_bound(
+        self, runner: BoundRunner, batch: Sequence[Prepared], wanted: int, selection: Selection
+    ) -> list[Kept]:
         size_wh, signature = batch[0].placement.input_wh, self.session.signature
         filled = fill_batch(batch, self._sizes.choose(size_wh, len(batch)))
         feeds = extra_feeds(signature, self.card.input, filled, selection)
@@ -88,12 +93,12 @@ class CudaEngine(Engine, GpuResource):
             with self._stager.staged(filled) as slot, self._turn():
                 feeds[signature.image.name] = self._stager.tensor(slot, len(filled), size_wh)
                 arrays = self._uploaded(runner.run_to_host(feeds), filled) if self._through_host else runner.run(feeds)
-                kept = self._select(arrays, filled, selection)
+                kept = self._select(arrays, filled, wanted, selection)
         except BaseException:
             self._sizes.forget()
             raise
         self._sizes.remember(size_wh, len(filled))
-        return kept[: len(batch)]
+        return kept
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -109,7 +114,10 @@ class CudaEngine(Engine, GpuResource):
             self.host_candidates(on_host, batch)
         return {name: self._buffers.uploaded(name, array) for name, array in on_host.items()}
 
-    def _select(self, arrays: Mapping[str, Array], batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
-        size_wh = batch[0].placement.input_wh
-        candidates = read_candidates(self.card.output, arrays, size_wh, len(batch), self._buffers.join)
-        return self._selector.select(candidates, selection)
+    def _select(
+        self, arrays: Mapping[str, Array], batch: Sequence[Prepared], wanted: int, selection: Selection
+    ) -> list[Kept]:
+        """Return the rows of the first `wanted` images; the others only fill the batch."""
+        card, size_wh = self.card, batch[0].placement.input_wh
+        candidates = read_candidates(card.output, arrays, size_wh, len(batch), self._buffers.join, card.shapes)
+        return self._shaped(candidates, self._selector.select(candidates, selection), batch[:wanted], self._tracer)

@@ -9,6 +9,7 @@ import numpy as np
 
 from detpost.core import cache
 from detpost.core.candidates import Array, Candidates, Kept, Selection
+from detpost.core.placement import Placement
 from detpost.core.signature import ImagePort
 from detpost.detector.cuda import staging
 from detpost.detector.engine import Prepared
@@ -19,8 +20,10 @@ from detpost.model.card import Input
 from detpost.model.preprocess import place, write_input
 from detpost.ops import cpu, cuda
 from detpost.post.cpu.select import select_on_cpu
+from detpost.post.cuda import masks
 from detpost.post.cuda.select import CudaSelector
-from detpost.post.cuda.structs import NARROW_PROGRAMS, PROGRAMS, VIEWS
+from detpost.post.cuda.structs import SCORE_TYPES, VIEWS, program_for
+from detpost.post.shapes import with_shapes
 from detpost.runtime.binding import Buffers
 
 _CACHE_KIND = "selftest"
@@ -35,22 +38,34 @@ def open_checked(index: int) -> Gpu:
     return gpu
 
 
-def ensure_checked(gpu: Gpu) -> None:
+def ensure_checked(gpu: Gpu, shapes: bool = False) -> None:
     """Check once for each kind of GPU, state of the kernels and CuPy. Only a pass is remembered."""
-    programs = *PROGRAMS.values(), *NARROW_PROGRAMS.values(), staging.PROGRAM
+    programs = program_for(np.dtype(np.float32), 4, shapes), masks.PROGRAM if shapes else staging.PROGRAM
     sources = "".join(program.source() for program in programs)
     key = [gpu.name, hashlib.sha256(sources.encode()).hexdigest(), OPTIONS, _cupy_version()]
     if cache.recall(_CACHE_KIND, key) is not True:
-        check_kernels(gpu)
+        (check_shapes if shapes else check_kernels)(gpu)
         cache.remember(_CACHE_KIND, key, True)
 
 
 def check_kernels(gpu: Gpu) -> None:
     """Raise KernelError unless the kernels run and match the CPU exactly. Running out of memory is not that."""
-    selector = CudaSelector(gpu)
-    for name, candidates, selection in _cases():
+    _check(gpu, _cases())
+    _check_preprocessing(gpu)
+
+
+def check_shapes(gpu: Gpu) -> None:
+    """Likewise for the kernels that only models with shapes need."""
+    _check(gpu, _cases_with_shapes())
+
+
+def _check(gpu: Gpu, cases: Iterator[tuple[str, Candidates, Selection]]) -> None:
+    selector, tracer = CudaSelector(gpu), masks.CudaTracer(gpu)
+    for name, candidates, selection in cases:
+        placements = [Placement((150, 90), (64, 64), (64, 38), (0, 13))] * len(candidates.scores)
         try:
-            found = selector.select(_on_gpu(gpu, candidates), selection)
+            on_gpu = _on_gpu(gpu, candidates)
+            found = with_shapes(on_gpu, selector.select(on_gpu, selection), placements, "input", tracer)
         except KernelError:
             raise
         except DeviceError as error:
@@ -59,9 +74,9 @@ def check_kernels(gpu: Gpu) -> None:
             if "out of memory" in str(error):
                 raise
             raise KernelError(_failure(gpu, name, str(error))) from error
-        if differs := difference(found, select_on_cpu(candidates, selection)):
+        wanted = with_shapes(candidates, select_on_cpu(candidates, selection), placements, "input")
+        if differs := difference(found, wanted):
             raise KernelError(_failure(gpu, name, differs))
-    _check_preprocessing(gpu)
 
 
 def _check_preprocessing(gpu: Gpu) -> None:
@@ -101,11 +116,16 @@ def difference(on_gpu: list[Kept], on_cpu: list[Kept]) -> str | None:
     for image, (found, wanted) in enumerate(zip(on_gpu, on_cpu, strict=True)):
         if len(found.boxes) != len(wanted.boxes):
             return f"image {image} has {len(found.boxes)} boxes, on the CPU {len(wanted.boxes)}"
-        for field in fields(Kept):
-            ours, theirs = np.ravel(getattr(found, field.name)), np.ravel(getattr(wanted, field.name))
+        for (name, ours), theirs in zip(_flat(found).items(), _flat(wanted).values(), strict=True):
             if len(wrong := np.flatnonzero(ours != theirs)):
-                return f"image {image} has {ours[wrong[0]]!s} in {field.name}, on the CPU {theirs[wrong[0]]!s}"
+                return f"image {image} has {ours[wrong[0]]!s:.40} in {name}, on the CPU {theirs[wrong[0]]!s:.40}"
     return None
+
+
+def _flat(kept: Kept) -> dict[str, Array]:
+    values = {field.name: getattr(kept, field.name) for field in fields(Kept) if field.name != "shapes"}
+    values |= {name: getattr(own, "counts", own) for name, own in kept.shapes.items()}
+    return {name: np.ravel(value) for name, value in values.items()}
 
 
 def _failure(gpu: Gpu, case: str, what: str) -> str:
@@ -118,7 +138,7 @@ def _cupy_version() -> str | None:
 
 def _cases() -> Iterator[tuple[str, Candidates, Selection]]:
     rng = np.random.default_rng(0)
-    for dtype in PROGRAMS:
+    for dtype in SCORE_TYPES:
         # Coarse values give tied scores, and overlaps exactly at the threshold.
         grid = (rng.integers(1, 12, (2, 600, 4)) * 4).astype(dtype)
         by_class = (np.round(rng.random((2, 5, 600)) ** 4 * 64) / 64).astype(dtype)
@@ -139,6 +159,17 @@ def _cases() -> Iterator[tuple[str, Candidates, Selection]]:
         yield f"{dtype} scores with integer boxes and class ids", labelled, Selection(max_det=40)
 
 
+def _cases_with_shapes() -> Iterator[tuple[str, Candidates, Selection]]:
+    rng = np.random.default_rng(0)
+    for dtype in SCORE_TYPES:
+        boxes, scores = rng.uniform(8, 48, (2, 200, 4)).astype(dtype), rng.random((2, 200, 3)).astype(dtype)
+        extras, prototypes = rng.normal(size=(2, 200, 5)).astype(dtype), rng.normal(size=(2, 5, 16, 16)).astype(dtype)
+        turned = Candidates(boxes, scores, coding="rotated", shape="rotated", extras=extras[..., :1])
+        yield f"{dtype} rotated boxes", turned, Selection(max_det=40)
+        masked = Candidates(boxes, scores, shape="masks", extras=extras, prototypes=prototypes)
+        yield f"{dtype} masks", masked, Selection(max_det=8)
+
+
 def _uploaded(gpu: Gpu, array: Array) -> Array:
     if array.ndim == 3 and array.transpose(0, 2, 1).flags.c_contiguous and not array.flags.c_contiguous:
         return _uploaded(gpu, array.transpose(0, 2, 1)).transpose(0, 2, 1)
@@ -148,5 +179,6 @@ def _uploaded(gpu: Gpu, array: Array) -> Array:
 
 
 def _on_gpu(gpu: Gpu, candidates: Candidates) -> Candidates:
-    arrays = {name: _uploaded(gpu, array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
+    names = *VIEWS, "prototypes"
+    arrays = {name: _uploaded(gpu, array) for name in names if (array := getattr(candidates, name)) is not None}
     return replace(candidates, **arrays)

@@ -43,6 +43,7 @@ class Job:
     workers: int = 1
     add: bool = False
     prune: bool = False
+    report_shapes: bool = False
     # Does the tasks in place of this process's threads, and yields their results in order.
     pool: Callable[[Iterator[Task]], Generator[Batch, None, None]] | None = None
 
@@ -132,7 +133,7 @@ def _header(job: Job, detector: Detector, earlier: RunHeader | None) -> RunHeade
     # Some records were made before, perhaps elsewhere or after a fallback.
     now, used = header.devices, [*earlier.earlier_devices, earlier.devices] if earlier and earlier.format else []
     others = [then for then in used if _place(then) != _place(now) or (then.steps and then != now)]
-    return replace(header, settings=settings, earlier_devices=others or ())
+    return replace(header, settings=settings, earlier_devices=others or (), report_shapes=job.report_shapes)
 
 
 def _check_bands(bands: Bands, detector: Detector) -> None:

@@ -16,6 +16,7 @@ from detpost.drawing.draw import StyleOptions, style_of
 from detpost.errors import UsageError, log
 from detpost.jobs.detect.workers import inferences_at_once, threads_for
 from detpost.jobs.progress import Progress, unwatched
+from detpost.jobs.shapes import tell_of_shapes, without_shapes
 from detpost.runs.run import Run, read_run
 from detpost.runs.sources import collect
 from detpost.runs.tally import Tally
@@ -35,6 +36,7 @@ def detect(
     *,
     out: PathLike | None = None,
     no_images: bool = False,
+    shapes: bool = False,
     overwrite: bool = False,
     add: bool = False,
     prune: bool = False,
@@ -66,6 +68,7 @@ def detect(
     images = None if asked.tile or any(map(is_video, found.keys)) else len(found)
     settings: dict[str, Any] = {name: value for name, value in options.items() if name in Settings.__annotations__}
     settings["workers"] = asked.workers or inferences_at_once(images, asked.memory_limit is not None)
+    settings["no_shapes"] = without_shapes(folder, overwrite, shapes, asked.no_shapes)
     stills = [key for key in found.keys[:: -(-len(found) // _EXAMPLES)] if not is_video(key)]
     settings["examples"] = [found.root / key for key in stills or found.keys[:2]]
     if ray:
@@ -79,8 +82,9 @@ def detect(
         from detpost.jobs.detect.stages import Recipe
         from detpost.jobs.detect.video import expected_records
 
+        tell_of_shapes(detector.identity, shapes, asked.no_shapes)
         recipe = Recipe(None if no_images else style, fit, max_pixels, int(every))
-        job = Job(found, folder, recipe, overwrite, threads, add, prune)
+        job = Job(found, folder, recipe, overwrite, threads, add, prune, shapes)
         if ray and isinstance(detector, RayDetector):
             job = detector.enlist(job)
         try:

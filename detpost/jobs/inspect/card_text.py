@@ -7,7 +7,7 @@ import tomlkit
 
 from detpost.core.text import escape
 from detpost.model import catalog
-from detpost.model.card import Table, as_table, parse_card
+from detpost.model.card import SECTIONS, Table, as_table, parse_card
 from detpost.model.hub import HUB_PREFIX
 from detpost.model.identity import Fact, Identity
 from detpost.model.sources import ModelSource
@@ -41,9 +41,13 @@ _MEANINGS = {
     "output.activation": "applied to the scores",
     "output.background": "a no-object column: none, first or last",
     "output.nms": "whether detpost suppresses overlaps",
-    "output.skip": "columns of masks or key points",
+    "output.skip": "columns of masks, keypoints or an angle",
     "output.bins": "per edge of a distribution box",
     "output.cell_offset": "a prior's centre is (cell + cell_offset) * stride + pixel_offset",
+    "shapes.kind": "masks, keypoints, rotated or none",
+    "shapes.prototypes": "the output that a mask's columns weigh",
+    "shapes.values": "of a point: x, y and perhaps a score",
+    "shapes.origin": "what a point counts from: plain, prior or box",
 }
 
 
@@ -62,12 +66,13 @@ def model_card(source: ModelSource, identity: Identity, conf: float | None = Non
 
 
 def family_card(layout: str) -> str:
-    family = catalog.family(layout)
+    family = catalog.family(catalog.split_task(layout)[0])
     table = as_table(parse_card(family.table | {"layout": family.name}, family.name))
     # What is stated is no longer worked out, so the model's own shapes are left to settle the rest.
     stated = family.table.get("output", {})
     others = (other for key, values in family.alternatives.items() if key != "input" for other in values)
     grouped = [key for other in others if isinstance(other, dict) for key in other]
+    table.pop("shapes", None)  # stated, they would be taken as tested
     open_keys = {key for key in table["output"] if key not in stated} | {"tensors", *family.alternatives, *grouped}
     optional = {f"output.{key}" for key in open_keys} | {"input.size", "input.longest", "model", "names"}
     head = [
@@ -79,8 +84,8 @@ def family_card(layout: str) -> str:
 
 def _text(head: list[str], table: Table, facts: Mapping[str, Fact], optional: set[str] | None = None) -> str:
     lines = list(head)
-    top = {key: value for key, value in table.items() if key not in ("input", "output")}
-    for section, values in {"": top, "input": table["input"], "output": table["output"]}.items():
+    top = {key: value for key, value in table.items() if key not in SECTIONS}
+    for section, values in ({"": top} | {key: table[key] for key in SECTIONS if key in table}).items():
         lines += ["", f"[{section}]"] if section else [""]
         for key, value in values.items():
             dotted = f"{section}.{key}".lstrip(".")

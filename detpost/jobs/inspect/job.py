@@ -16,7 +16,7 @@ from detpost.jobs.inspect.references import references_for, threshold_of, with_m
 from detpost.jobs.inspect.trials import Trial, rank
 from detpost.jobs.progress import Progress
 from detpost.model import catalog
-from detpost.model.card import as_table
+from detpost.model.card import SECTIONS, as_table
 from detpost.model.sources import ModelSource
 from detpost.runs.sources import collect
 from detpost.runtime.memory import in_words
@@ -41,8 +41,7 @@ def describe(detector: Detector) -> Data:
     deployment, identity = detector.deployment, detector.identity
     signature, card = deployment.engine.session.signature, as_table(identity.card)
     values = {"layout": card["layout"], "test": identity.status, "names": card.get("names")}
-    values |= {f"input.{key}": value for key, value in card["input"].items()}
-    values |= {f"output.{key}": value for key, value in card["output"].items()}
+    values |= {f"{part}.{key}": value for part in SECTIONS for key, value in card.get(part, {}).items()}
     facts = {key: {"value": value} | _fact(detector, key) for key, value in values.items()}
     # Planned as for a GPU, since only that estimate counts the weights.
     plan = replace(deployment.plan, device=device_of(0), post_device=CPU, batch=1)

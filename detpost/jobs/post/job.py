@@ -3,9 +3,12 @@
 import os
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
+
+from msgspec import structs
 
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
@@ -14,6 +17,7 @@ from detpost.errors import FormatError, ImageError, ModelError, UsageError, log
 from detpost.jobs.post.replay import Replay
 from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_images
 from detpost.jobs.progress import Progress, unwatched
+from detpost.jobs.shapes import tell_of_shapes, without_shapes
 from detpost.media.images import Photo, image_size, read_photo
 from detpost.runs.sources import Sources, collect
 from detpost.runs.write import record_of, write_run
@@ -47,6 +51,7 @@ def post(
     size: Size | None = None,
     out: Path | None = None,
     no_images: bool = False,
+    shapes: bool = False,
     overwrite: bool = False,
     decoding: Progress = unwatched,
     writing: Progress = unwatched,
@@ -57,13 +62,18 @@ def post(
         raise UsageError("pass either the pictures with --images PATH... or their size with --size WxH")
     chosen = style_of(options)
     work = _plan_work(tensors, images, None if size is None else parse_size(size, "--size", 1_000_000))
-    replay, style = Replay(model, Settings.from_options(options)), chosen if images and not no_images else None
+    asked = Settings.from_options(options)
+    replay = Replay(model, replace(asked, no_shapes=without_shapes(out, overwrite, shapes, asked.no_shapes)))
+    style = chosen if images and not no_images else None
     _settle(work, replay)
+    if replay.identity is not None:
+        tell_of_shapes(replay.identity, shapes, asked.no_shapes)
     decoded = (record for group in work.groups for record in _records(group, work, replay))
     # Records are small, and a batch's order need not be that of the keys.
     records = sorted(decoding(decoded, total=work.expected), key=lambda record: record.image)
     results = (_with_photo(record, work.image_paths.get(record.image), style is not None) for record in records)
-    deque(writing(write_run(out, replay.info(), results, style, overwrite, work.sources), total=len(records)), 0)
+    header = structs.replace(replay.info(), report_shapes=shapes)
+    deque(writing(write_run(out, header, results, style, overwrite, work.sources), total=len(records)), 0)
     return work.unjoined
 
 
@@ -101,10 +111,12 @@ def _settle(work: Work, replay: Replay) -> None:
 
 
 def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
+    sizes = [_size(key, work) for key in group.keys]
     try:
         arrays = group.read()
         try:
-            rows = replay.select(arrays, work.batch_of(group))
+            usable = [(1, 1) if isinstance(size, ImageError) else size for size in sizes]
+            rows = replay.select(arrays, work.batch_of(group), usable)
         except FormatError as error:
             raise FormatError(f"{first_few([path.name for path in group.files.values()], 6)}: {error}") from error
     except FormatError as error:
@@ -112,14 +124,19 @@ def _records(group: Group, work: Work, replay: Replay) -> list[Record]:
     keys = group.keys
     if len(rows) > len(keys):
         keys = tuple(f"{keys[0]}#{index:0{len(str(len(rows) - 1))}}" for index in range(len(rows)))
-    records = []
-    for key, kept in zip(keys, rows, strict=True):
-        try:
-            size_wh = work.size_wh or image_size(work.image_paths[key])
-            records.append(record_of(key, size_wh, replay.finish(kept, size_wh), replay.selection))
-        except ImageError as error:
-            records.append(Record(key, error=str(error)))
-    return records
+    return [
+        Record(key, error=str(size))
+        if isinstance(size, ImageError)
+        else record_of(key, size, replay.finish(kept, size), replay.selection)
+        for key, kept, size in zip(keys, rows, cycle(sizes))
+    ]
+
+
+def _size(key: str, work: Work) -> tuple[int, int] | ImageError:
+    try:
+        return work.size_wh or image_size(work.image_paths[key])
+    except ImageError as error:
+        return error
 
 
 def _with_photo(record: Record, path: Path | None, drawn: bool) -> tuple[Record, Photo | None]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from msgspec import structs
 
 from detpost.core.candidates import Kept, is_whole
 from detpost.core.detections import Detections
+from detpost.core.text import first_few
 from detpost.detector.choices import first_plan
 from detpost.detector.engine import all_outputs, prepare
 from detpost.detector.header import header_for, reading_info
@@ -42,6 +44,7 @@ from detpost.model.priors import strides_giving
 from detpost.model.sources import Layer, ModelSource, card_layer, find_model, flag_layer
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import finish_boxes
+from detpost.post.shapes import with_shapes
 from detpost.runs.header import DevicesInfo, ModelInfo, RunHeader
 from detpost.runtime.memory import Step, note_no_workspace
 from detpost.runtime.plan import Plan
@@ -65,11 +68,12 @@ class Replay:
         self._gpu = _checked_gpu(settings)
         self._steps: list[Step] = []
         if self._gpu is not None:
+            from detpost.post.cuda.masks import CudaTracer
             from detpost.post.cuda.select import CudaSelector
             from detpost.runtime.binding import Buffers
 
             self._selector = CudaSelector(self._gpu, partial(note_no_workspace, self._steps))
-            self._buffers = Buffers(self._gpu)
+            self._buffers, self._tracer = Buffers(self._gpu), CudaTracer(self._gpu)
 
     def _load(self, source: ModelSource) -> Identity | None:
         from detpost.runtime.session import Session
@@ -84,19 +88,37 @@ class Replay:
             return None
         if adapted := None if copy else adapt(source.path, file, session.signature):
             session = Session(adapted, plan)
-        identity = identity_of(source, file, [*self._layers, self._flags], session)
+        identity = self._as_asked(identity_of(source, file, [*self._layers, self._flags], session))
         # A signature leaves sizes open that one run tells.
         spec = identity.card.input
         example = all_outputs(session, spec, prepare(np.zeros((*spec.size_wh[::-1], 3), np.uint8), spec))
-        self._wanted = wanted_outputs(identity.card.output, example)
+        self._wanted = wanted_outputs(identity.card, example)
         return identity
+
+    def _as_asked(self, identity: Identity) -> Identity:
+        return identity.boxes_only() if self._settings.no_shapes else identity
+
+    def _as_saved(self, model: Identity, arrays: Arrays, notices: list[str]) -> Identity:
+        """Do without the shapes if the outputs that hold nothing else were not saved."""
+        own = model.card.shapes.names if model.card.shapes else ()
+        try:
+            match_arrays(arrays, self._wanted)
+        except ModelError:
+            match_arrays(arrays, wanted := [output for output in self._wanted if output.name not in own])
+            notices.append(f"only the boxes are read, since {first_few(list(own))} was not saved")
+            self._wanted = wanted
+            return structs.replace(
+                model.boxes_only(), facts={k: v for k, v in model.facts.items() if k != "shapes.kind"}
+            )
+        return model
 
     def settle(self, arrays: Arrays) -> None:
         """Work out the layout. Raises FormatError for useless arrays, and ModelError for an unknown layout."""
         _refuse_quantised(arrays := as_rows(arrays))
-        identity, notices = self._of_model, []
+        identity, notices = self._of_model, list[str]()
         if identity is not None:
             try:
+                identity = self._as_saved(identity, arrays, notices)
                 _check_values(identity, match_arrays(arrays, self._wanted))
             except ModelError as error:
                 identity = self._as_other_head(identity, arrays, error)
@@ -131,7 +153,7 @@ class Replay:
             notices.append("took the input size {}x{} from the grid; --imgsz sets another".format(*size))
         nothing = Scene("saved tensors", np.zeros((1, 1, 3), np.uint8))
         lab = Lab(lambda spec, _: Sample(arrays, spec.size_wh), strongest_rows, nothing, live=False)
-        identity = identify(Clues(), layers, lab, lambda: iter([nothing]))
+        identity = self._as_asked(identify(Clues(), layers, lab, lambda: iter([nothing])))
         card = identity.card
         per_cell = catalog.family(card.layout or "custom").match.rows_per_cell
         if (
@@ -141,11 +163,14 @@ class Replay:
         ):
             size_text = "{}x{}".format(*card.input.size_wh)
             notices.append(f"{identity.rows:,} rows are no usual grid of a {size_text} input; check --imgsz")
-        self._wanted = wanted_outputs(card.output, arrays)
+        self._wanted = wanted_outputs(card, arrays)
         return identity
 
-    def select(self, arrays: Arrays, batch: int | None) -> list[Kept]:
-        """Return the kept rows of each image. Raises FormatError if the arrays are not like the settled ones."""
+    def select(self, arrays: Arrays, batch: int | None, sizes_wh: Sequence[tuple[int, int]]) -> list[Kept]:
+        """Return the kept rows of each image. Raises FormatError if the arrays are not like the settled ones.
+
+        `sizes_wh` has each image's size, or one for all.
+        """
         _refuse_quantised(arrays := as_rows(arrays))
         assert self.identity is not None
         output, size_wh = self.identity.card.output, self.identity.card.input.size_wh
@@ -163,10 +188,15 @@ class Replay:
             held = max(batch or 1, int(np.nan_to_num(candidates.owners).max(initial=0).clip(0, 4095)) + 1)
         if batch not in (None, held) or not held:
             raise FormatError(f"it holds a batch of {held}, but is joined to {batch or 1} of the pictures")
+        card = self.identity.card
+        placements = [place(card.input, size) for size in islice(cycle(sizes_wh), held)]
         if self._gpu is None:
-            return select_on_cpu(read_candidates(output, arrays, size_wh, held), self.selection)
+            candidates = read_candidates(output, arrays, size_wh, held, shape=card.shapes)
+            return with_shapes(candidates, select_on_cpu(candidates, self.selection), placements, output.units)
         on_gpu = {name: self._buffers.uploaded(name, array) for name, array in arrays.items()}
-        return self._selector.select(read_candidates(output, on_gpu, size_wh, held, self._buffers.join), self.selection)
+        candidates = read_candidates(output, on_gpu, size_wh, held, self._buffers.join, card.shapes)
+        kept = self._selector.select(candidates, self.selection)
+        return with_shapes(candidates, kept, placements, output.units, self._tracer)
 
     def finish(self, kept: Kept, image_wh: tuple[int, int]) -> Detections | ImageError:
         assert self.identity is not None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from detpost.errors import ModelError
 from detpost.jobs.post.npy import Arrays
-from detpost.model.card import Output
+from detpost.model.card import Card, Shape
 
 # Rows of the usual grids for each cell of the coarsest level, and that level's stride.
 _GRIDS = ((21, 32), (63, 32), (85, 64), (255, 64), (15, 32))
@@ -41,11 +41,12 @@ def as_rows(arrays: Arrays) -> Arrays:
     return {"nms by class": np.concatenate([boxes, class_ids], axis=3).reshape(len(boxes), -1, 6)}
 
 
-def wanted_outputs(output: Output, example: Mapping[str, NDArray[Any]]) -> list[Wanted]:
+def wanted_outputs(card: Card, example: Mapping[str, NDArray[Any]]) -> list[Wanted]:
+    shape, ragged = card.shapes or Shape(), "class_ids" in card.output.roles
+    axes = {name: tensor.axes for tensor in filter(None, (*card.output.tensors, shape.tensor)) for name in tensor.names}
     return [
-        Wanted(name, tensor.axes, example[name].shape, "class_ids" in output.roles, list(example).index(name))
-        for tensor in output.tensors
-        for name in tensor.names
+        Wanted(name, axes.get(name, "BCHW"), example[name].shape, ragged, list(example).index(name))
+        for name in card.output_names
     ]
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TypeAlias
 
-import numpy as np
 from msgspec import structs
 
+from detpost.core.candidates import GRID_CODINGS
 from detpost.errors import ModelError
 from detpost.model import catalog
 from detpost.model.card import Input, Table
@@ -15,6 +15,7 @@ from detpost.model.identify import refusals
 from detpost.model.identify.evidence import Clues, Verdict, judge
 from detpost.model.identify.experiment import Lab, Sample, Scene, Trial, disagree
 from detpost.model.identify.readings import Reading, readings, spelled_family
+from detpost.model.identify.shapes import ROTATED, column_options
 from detpost.model.layouts import named_columns
 from detpost.model.priors import strides_giving
 
@@ -32,7 +33,6 @@ RANGES: tuple[Table, ...] = (
 _FIT_MARGIN = 0.035  # fits closer than this are alike
 _CLEARLY_STRONGER = 1.25
 _MOST_IN_OTHER_RANGES = 6
-_COCO_KEY_POINTS = 17 * 3
 
 
 @dataclass(eq=False)
@@ -94,33 +94,16 @@ def choose(subject: Subject, layout: str | None, given: Table) -> Hypothesis:
 def _verdicts(families: Sequence[catalog.Family], subject: Subject, given: Table, forced: bool) -> Iterator[Verdict]:
     sample, clues = subject.sample, subject.clues
     shapes = {name: array.shape for name, array in sample.arrays.items()}
-    for skip in _skipped_columns(sample, clues) if "skip" not in given else [{}]:
+    for skip in column_options(clues.shapes, shapes, sample.arrays) if "skip" not in given else [{}]:
         for usual in families:
             family = (spelled_family(shapes) or usual) if usual.name == "spelled" else usual
-            if skip and "skip" in family.table.get("output", {}):
+            own = family.table.get("output", {})
+            if skip and ("skip" in own or (skip == ROTATED and own.get("coding") in GRID_CODINGS)):
                 continue
             for reading in readings(family, given | skip, shapes, sample.size_wh, sample.batch):
                 verdict = judge(_dense_lists_need_nms(reading, sample, clues, given), sample, clues)
                 if forced or all(verdict.reasons.keys() & need.split("|") for need in family.match.needs):
                     yield verdict
-
-
-def _skipped_columns(sample: Sample, clues: Clues) -> list[Table]:
-    """List how many trailing columns may hold masks or key points."""
-    shapes = [array.shape for array in sample.arrays.values()]
-    if clues.key_points:
-        return [{"skip": clues.key_points}]
-    widths = []
-    if sorted(map(len, shapes)) == [3, 4] and min((prototypes := max(shapes, key=len))[1:]) > 4:
-        widths.append(min(prototypes[1], prototypes[3], key=lambda count: (count != 32, count)))
-    for array in sample.arrays.values():
-        if array.ndim == 3 and array.size and min(array.shape[1:]) > 8:
-            table = array[0] if array.shape[1] > array.shape[2] else array[0].T
-            # Key points are pixels in most rows, and no score is.
-            pixels = np.median(table[:: len(table) // 500 + 1, 5:].astype(np.float32), axis=0) > 2
-            widths += [len(pixels) - int(pixels.argmax())] if pixels.sum() >= 4 and len(table) > 500 else []
-            widths += [_COCO_KEY_POINTS] * (table.shape[1] - _COCO_KEY_POINTS in (5, 6) and len(shapes) == 1)
-    return [{}, *({"skip": width} for width in dict.fromkeys(widths))]
 
 
 def _dense_lists_need_nms(reading: Reading, sample: Sample, clues: Clues, given: Table) -> Reading:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from detpost.core.candidates import GRID_CODINGS
 from detpost.core.signature import Port, Signature
 from detpost.errors import ModelError
-from detpost.model.card import Output
+from detpost.model.card import Output, Table
 from detpost.model.identify.experiment import Sample
 from detpost.model.identify.plausible import Findings, examine
 from detpost.model.identify.readings import Reading
@@ -37,12 +36,7 @@ class Clues:
     operators: frozenset[str] = frozenset()
     stated_classes: int | None = None  # by the model itself
     given_classes: int | None = None  # by the user, who may have picked the wrong file
-
-    @property
-    def key_points(self) -> int:
-        """The columns of key points that the metadata states."""
-        sides = re.findall(r"[0-9]{1,4}", self.metadata.get("kpt_shape", "")[:40])
-        return prod(map(int, sides)) if sides else 0
+    shapes: Table = field(default_factory=dict)  # what the model or a card states of them
 
 
 @dataclass(frozen=True)

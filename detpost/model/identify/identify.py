@@ -11,12 +11,13 @@ from detpost.core.signature import Port, Signature
 from detpost.core.text import first_few
 from detpost.errors import FormatError, ModelError
 from detpost.model import catalog
-from detpost.model.card import Card, Input, Table, as_table, merge_tables, parse_card
+from detpost.model.card import Card, Input, Shape, Table, as_table, merge_tables, parse_card
 from detpost.model.identify.choose import Hypothesis, Subject, choose
 from detpost.model.identify.class_names import fitted_names, usual_names
 from detpost.model.identify.evidence import Clues, fills_for
 from detpost.model.identify.experiment import Lab, Sample, Scene
 from detpost.model.identify.refusals import check_task
+from detpost.model.identify.shapes import choose_shape, stated_by
 from detpost.model.identity import Fact, Identity, Status
 from detpost.model.preprocess import BYTE_TYPES
 from detpost.model.sources import FLAGS, Layer, known_layers
@@ -49,6 +50,7 @@ def identify(clues: Clues, layers: Sequence[Layer], lab: Lab, scenes: Callable[[
     if size:
         layers.append(Layer({"input": {"size": size}}, "the graph failed at other sizes"))
     stated = merge_tables(*(layer.table for layer in layers))
+    subject = replace(subject, clues=replace(clues, shapes=stated.get("shapes", {})))
     chosen = choose(subject, stated.get("layout"), stated.get("output", {}))
     reading, trial = chosen.reading, chosen.trial
     forced = "layout" in stated or "tensors" in stated.get("output", {})
@@ -56,13 +58,15 @@ def identify(clues: Clues, layers: Sequence[Layer], lab: Lab, scenes: Callable[[
     if status == "passed" and reading.assumes_anchors and (trial.fit or 0) < _ANCHORS_FIT:
         status = "assumed"
         chosen.trial = replace(trial, why=f"the boxes' sizes, which the anchors set, are unconfirmed: {trial.why}")
-    notices += _notices(chosen, subject.sample, clues)
+    shape, of_shape = _shape(chosen, subject, notices)
+    notices += _notices(chosen, subject.sample, shape)
 
     table = merge_tables(reading.family.table, stated, {"output": as_table(Card(output=reading.output))["output"]})
-    table.pop("model", None)
+    table = {key: value for key, value in table.items() if key not in ("model", "shapes")}
+    table |= {} if shape is None else {"shapes": as_table(Card(shapes=shape))["shapes"]}
     table["layout"] = reading.family.name
     table["input"] = _settled_input(chosen.input, stated.get("input", {}), clues.signature)
-    facts = _facts(chosen, status, layers)
+    facts = _facts(chosen, status, layers) | of_shape
     if "names" in stated:
         table["names"] = fitted_names(stated["names"], reading, facts["names"].evidence, notices)
     else:
@@ -74,14 +78,25 @@ def identify(clues: Clues, layers: Sequence[Layer], lab: Lab, scenes: Callable[[
     )
 
 
-def _notices(chosen: Hypothesis, sample: Sample, clues: Clues) -> Iterator[str]:
+def _shape(chosen: Hypothesis, subject: Subject, notices: list[str]) -> tuple[Shape | None, dict[str, Fact]]:
+    reading, stated = chosen.reading, subject.clues.shapes
+    if stated.get("kind") == "none" or not (stated or reading.output.skip or "shapes" in reading.family.table):
+        return None, {}
+    sample = subject.lab.sample(subject.input_for(chosen.input))
+    shape, fact = choose_shape(reading, stated, sample, subject.lab.strongest)
+    if shape is None and (stated or reading.output.skip):
+        columns = f" ({reading.output.skip} columns)" * bool(reading.output.skip)
+        notices.append(f"only the boxes are read, not the masks or keypoints{columns}: {fact.evidence}")
+    return shape, {f"shapes.{key}": fact for key in Shape.__struct_fields__ if shape is not None}
+
+
+def _notices(chosen: Hypothesis, sample: Sample, shape: Shape | None) -> Iterator[str]:
     output = chosen.reading.output
     if chosen.trial.status == "failed":
         yield f"the layout {chosen.reading.family.name} is used as given, but fails its test: {chosen.trial.why}"
-    unused = [f"the output {name}" for name in sample.arrays if name not in chosen.reading.claimed]
+    read = Card(output=output, shapes=shape).output_names
+    unused = [f"the output {name}" for name in sample.arrays if name not in read]
     unused += [f"a column of {', '.join(tensor.names)}" for tensor in output.tensors if "unused" in tensor.columns]
-    if output.skip or clues.metadata.get("task") in ("segment", "pose"):
-        yield "only the boxes are read, not the masks or key points" + f" ({output.skip} columns)" * bool(output.skip)
     if unused:
         yield f"unused: {first_few(unused, 12)}"
 
@@ -98,7 +113,7 @@ def layers_without_session(path: Path) -> list[Layer]:
 
 
 def _metadata_layer(metadata: Mapping[str, str], notices: list[str]) -> Layer:
-    table: Table = {}
+    table: Table = {"shapes": shapes} if (shapes := stated_by(metadata)) else {}
     for key in (key for key in _NAME_KEYS if key in metadata):
         try:
             table["names"] = list(names_from_metadata(metadata[key]))

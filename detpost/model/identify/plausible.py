@@ -102,8 +102,8 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
     if candidates.class_ids is not None:
         return
 
-    if activation == "none" and background is None and objectness is None and _ends_in_an_angle(scores):
-        found.impossible.insert(0, "the last column holds angles, and rotated boxes are not supported")
+    if activation == "none" and background is None and objectness is None and ends_in_an_angle(scores):
+        found.impossible.insert(0, "the last column holds angles, not scores")
     if background is not None:
         wins = float((scores.argmax(axis=1) == background).mean())
         sums_to_one = activation == "softmax" or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
@@ -132,7 +132,7 @@ def _examine_scores(scores: Floats, objectness: Floats | None, candidates: Candi
         found.support.append("it finds an object")
 
 
-def _ends_in_an_angle(scores: Floats) -> bool:
+def ends_in_an_angle(scores: Floats) -> bool:
     """Tell an angle from class scores, which are near 0 in most rows."""
     last, others = scores[:, -1], scores[:, :-1]
     if not others.size or not _within_one(others) or np.abs(last).max() > 3.2:

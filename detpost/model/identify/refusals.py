@@ -10,7 +10,6 @@ from detpost.model.identify.readings import Reading
 
 _CARD_HINT = "describe them under [output] in a card (start from: detpost inspect --layout NAME --card)"
 _OTHER_TASKS = {
-    "obb": "this model finds rotated boxes (task obb), and detpost handles only upright ones",
     "classify": "this model is a classifier, not a detector: it gives no boxes",
 }
 _MAPS = "this model gives maps of the picture, as for segmentation or depth, not boxes"

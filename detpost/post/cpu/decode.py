@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from detpost.core.boxes import corners_from_cxcywh, corners_from_xywh
 from detpost.core.candidates import Array, Candidates
 from detpost.core.detections import Floats, Ints
+from detpost.core.rotated import corners_of, upright_around
 
 
 def take_rows(table: Array, rows: Ints) -> Array:
@@ -17,6 +18,8 @@ def take_rows(table: Array, rows: Ints) -> Array:
 
 def decode(candidates: Candidates, image: int, rows: Ints) -> NDArray[np.float32]:
     """Return the corners of some rows, in the model's units."""
+    if candidates.coding == "rotated":
+        return upright_around(rotated_corners(candidates, image, rows)).astype(np.float32, copy=False)
     values = take_rows(candidates.boxes[image], rows).astype(np.float32, copy=False)
     if values.shape[1] > 4:
         values = _expectations(values)
@@ -36,6 +39,16 @@ def decode(candidates: Candidates, image: int, rows: Ints) -> NDArray[np.float32
             assert candidates.priors is not None
             corners = _from_priors(values, candidates.priors[rows], candidates)
     return corners.astype(np.float32, copy=False)
+
+
+def rotated_corners(candidates: Candidates, image: int, rows: Ints) -> Floats:
+    boxes = take_rows(candidates.boxes[image], rows).astype(np.float32, copy=False)
+    return corners_of(boxes, extras_of(candidates, image, rows)[:, 0])
+
+
+def extras_of(candidates: Candidates, image: int, rows: Ints) -> Floats:
+    assert candidates.extras is not None
+    return np.ascontiguousarray(take_rows(candidates.extras[image], rows), np.float32)
 
 
 def sigmoid(logits: Floats) -> NDArray[np.float32]:

@@ -1,5 +1,7 @@
 """Post-processing in NumPy. `core.candidates` states the contract."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,7 +9,8 @@ from detpost.core.candidates import Candidates, Kept, Selection
 from detpost.core.detections import Floats, Ints, Mask
 from detpost.ops.cpu_nms import suppress
 from detpost.post.cpu import few, thinning
-from detpost.post.cpu.decode import decode
+from detpost.post.cpu.decode import decode, extras_of, rotated_corners
+from detpost.post.cpu.rotated import suppress_rotated
 from detpost.post.cpu.scores import Scored, score
 
 
@@ -19,11 +22,13 @@ def select_on_cpu(candidates: Candidates, selection: Selection) -> list[Kept]:
 
 def _select_one(candidates: Candidates, selection: Selection, image: int) -> Kept:
     scored = score(candidates, image, selection)
-    if thinning.is_crowded(scored, selection.floor32):
+    upright = candidates.coding != "rotated"
+    if upright and thinning.is_crowded(scored, selection.floor32):
         places, class_ids, scores = thinning.telling_labels(candidates, selection, image, scored)
     else:
         places, class_ids, scores = _passing_labels(scored, selection.floor32)
-    if len(places) <= few.MOST_LABELS and not selection.multi_label and not len(scored.invalid):
+    plain = candidates.extras is None and not selection.multi_label
+    if plain and len(places) <= few.MOST_LABELS and not len(scored.invalid):
         labels = list(zip((-scores).tolist(), places.tolist(), class_ids.tolist(), strict=True))
         if found := few.select_few(decode(candidates, image, scored.rows), labels, selection, candidates.nms):
             return found
@@ -52,7 +57,8 @@ def _select_many(
         invalid = np.concatenate([invalid, scored.rows[owners[~sound]]])
         boxes, entries, owners = boxes[sound], entries[sound], owners[sound]
 
-    kept = _survivors(boxes, owners, class_ids[entries], selection) if candidates.nms else np.arange(len(entries))
+    outlines = rotated_corners(candidates, image, scored.rows[owners]) if candidates.coding == "rotated" else boxes
+    kept = _survivors(outlines, owners, class_ids[entries], selection) if candidates.nms else np.arange(len(entries))
     firsts = kept[_first_of_each(owners[kept], len(scored.rows))] if selection.multi_label else kept
     capped = False
     if len(firsts) > selection.max_det:
@@ -75,18 +81,24 @@ def _select_many(
             shown = (slots[further] > 0) & (scores[further] > selection.conf32)
             further = further[shown if wanted is None else shown & wanted[further]]
             _add_labels(top_classes, top_scores, slots[further] - 1, class_ids[further], scores[further])
-    return Kept(boxes[firsts], top_classes, top_scores, capped, len(np.unique(invalid)) if len(invalid) else 0)
+    result = Kept(boxes[firsts], top_classes, top_scores, capped, len(np.unique(invalid)) if len(invalid) else 0)
+    if candidates.extras is None:
+        return result
+    rows = scored.rows[owners[firsts]]
+    extras = extras_of(candidates, image, rows) if outlines is boxes else outlines[firsts].reshape(-1, 8)
+    return replace(result, rows=rows, extras=extras)
 
 
 def _survivors(boxes: Floats, owners: Ints, class_ids: Ints, selection: Selection) -> Ints:
     most = selection.max_det + 1  # one more tells whether the cap cut anything
+    nms = suppress if boxes.ndim == 2 else suppress_rotated
     if not selection.agnostic:
-        return suppress(boxes, selection.iou, class_ids, most)
+        return nms(boxes, selection.iou, class_ids, most)
     if not selection.multi_label:
-        return suppress(boxes, selection.iou, None, most)
+        return nms(boxes, selection.iou, None, most)
     # Across classes, a row's labels stand or fall with its best one.
     firsts = _first_of_each(owners, int(owners.max(initial=0)) + 1)
-    return np.flatnonzero(np.isin(owners, owners[firsts[suppress(boxes[firsts], selection.iou, None, most)]]))
+    return np.flatnonzero(np.isin(owners, owners[firsts[nms(boxes[firsts], selection.iou, None, most)]]))
 
 
 def _all(mask: Mask) -> bool:

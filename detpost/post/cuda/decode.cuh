@@ -1,5 +1,5 @@
 // The box codings of core/candidates.py.
-#include "post/cuda/job.cuh"
+#include "post/cuda/rotated.cuh"
 
 __device__ inline float expected_distance(const Job& job, int image, int row, int side) {
     int first = side * job.bins;
@@ -19,6 +19,7 @@ __device__ inline Box from_centre(float x, float y, float width, float height) {
 }
 
 __device__ inline Box decode(const Job& job, int image, int row) {
+    if (EXTRAS && job.coding == ROTATED) return upright_around(corners_of(job, image, row));
     float v[4];
 #pragma unroll
     for (int side = 0; side < 4; side++) {

@@ -1,10 +1,11 @@
 // What both kernels know about a batch. SCORE_TYPE is float or Half; INDEX_TYPE is unsigned short or int.
+// EXTRAS is 1 where rows have them, so that plain detectors carry none of that code.
 #include "ops/overlap.cuh"
 #include "ops/reduce.cuh"
 
 // In the order of the literals in core/candidates.py.
 enum Activation { NO_ACTIVATION, SIGMOID, SOFTMAX, SQRT };
-enum Coding { XYXY, YXYX, XYWH, CXCYWH, PRIOR, DISTRIBUTION, OFFSET, ANCHOR, ANCHOR_EXP };
+enum Coding { XYXY, YXYX, XYWH, CXCYWH, PRIOR, DISTRIBUTION, OFFSET, ANCHOR, ANCHOR_EXP, ROTATED };
 
 // Turns one row's raw values into scores.
 struct Scorer {
@@ -37,6 +38,7 @@ struct Job {
     View class_ids;
     View counts;
     View owners;
+    View extras;
     const float* priors;
     const int* wanted;  // rising
     const Merge* merges;  // by class id
@@ -45,12 +47,13 @@ struct Job {
     Row* rows;  // row_count
     Entry* kept;  // slots * entries_per_row
     Index* pending;  // slots
-    int* results;  // HEADER + slots * (4 + 2 * labels)
+    int* results;  // HEADER + slots * slot_width
     int row_count;
     int class_count;
     int entries_per_row;
     int slots;
     int labels;
+    int extra_count;  // of a slot
     int bins;
     int lanes;
     int wanted_count;  // -1: every class
@@ -68,6 +71,9 @@ struct Job {
     float iou;
     float variances[2];
 };
+
+// A slot holds four corners, `labels` class ids, as many scores, and with EXTRAS its row and `extra_count` values.
+__device__ inline int slot_width(const Job& job) { return 4 + 2 * job.labels + (EXTRAS ? 1 + job.extra_count : 0); }
 
 __device__ inline float sigmoid(float logit) { return (float)(1 / (1 + exp(-(double)logit))); }
 

@@ -15,7 +15,7 @@ from detpost.gpu.kernels import Program
 from detpost.gpu.views import view_of
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.cuda import structs
-from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, NARROW_PROGRAMS, PROGRAMS, SUPPRESS_THREADS, VIEWS
+from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, SUPPRESS_THREADS, VIEWS
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class _Plan:
     device_results: Array
     host_results: NDArray[np.int32]  # a row for each image
     labels: int
+    extras: int
 
 
 class CudaSelector:
@@ -47,7 +48,10 @@ class CudaSelector:
         batch = candidates.scores.shape[0]
         if 0 in candidates.scores.shape:
             self._gpu.wait()  # callers count on their queued work being done
-            return [_unpack(np.zeros(HEADER, np.int32), 1, selection.top_k) for _ in range(batch)]
+            return [
+                _unpack(np.zeros(HEADER, np.int32), 1, structs.extra_count(candidates), selection.top_k)
+                for _ in range(batch)
+            ]
         # A batch that is interrupted leaves no plan, so the next one starts from cleared tallies.
         plan, self._plan = self._plan, None
         key = _key(candidates, selection)
@@ -61,7 +65,7 @@ class CudaSelector:
         gpu.download(plan.host_results, plan.device_results)
         gpu.wait()
         self._plan = plan
-        return [_unpack(result, plan.labels, selection.top_k) for result in plan.host_results]
+        return [_unpack(result, plan.labels, plan.extras, selection.top_k) for result in plan.host_results]
 
     def _select_on_host(self, candidates: Candidates, selection: Selection) -> list[Kept]:
         """Select on the CPU, which needs no workspace and gives the same result."""
@@ -128,10 +132,9 @@ class CudaSelector:
             self._pinned = self._gpu.pinned(self._buffers["results"].size, np.uint8)
         host_results = self._pinned[: needs["results"]].view(np.int32).reshape(batch, -1)
         gate_blocks = -(-rows * sizes["lanes"] // GATE_THREADS)
-        program = (NARROW_PROGRAMS if index_size == 2 else PROGRAMS)[candidates.scores.dtype]
-        return _Plan(
-            key, candidates.priors, program, job, gate_blocks, buffers["results"], host_results, sizes["labels"]
-        )
+        program = structs.program_for(candidates.scores.dtype, index_size, candidates.extras is not None)
+        widths = sizes["labels"], sizes["extra_count"]
+        return _Plan(key, candidates.priors, program, job, gate_blocks, buffers["results"], host_results, *widths)
 
     def _buffer(self, name: str, size: int) -> Array:
         held = self._buffers[name].size if name in self._buffers else -1
@@ -143,18 +146,19 @@ class CudaSelector:
 
 
 def _key(c: Candidates, selection: Selection) -> tuple[Any, ...]:
-    arrays = (c.boxes, c.scores, c.objectness, c.class_ids, c.counts, c.owners)
+    arrays = (c.boxes, c.scores, c.objectness, c.class_ids, c.counts, c.owners, c.extras)
     places = [None if a is None else (a.data.ptr, a.shape, a.strides, a.dtype) for a in arrays]
     return places, id(c.priors), c.variances, c.coding, c.y_first, c.activation, c.background, c.nms, selection
 
 
-def _unpack(result: NDArray[np.int32], labels: int, top_k: int) -> Kept:
+def _unpack(result: NDArray[np.int32], labels: int, extras: int, top_k: int) -> Kept:
     count, capped, invalid = result[:HEADER].tolist()
-    width = 4 + 2 * labels
+    width, end = structs.slot_width(labels, extras), 4 + 2 * labels
     slots = result[HEADER : HEADER + count * width].reshape(count, width)
     floats = slots.view(np.float32)
-    class_ids, scores = slots[:, 4 : 4 + labels].copy(), floats[:, 4 + labels :].copy()
+    class_ids, scores = slots[:, 4 : 4 + labels].copy(), floats[:, 4 + labels : end].copy()
     if labels < top_k:  # the model has fewer classes than that
         class_ids = np.hstack([class_ids, np.full((count, top_k - labels), -1, np.int32)])
         scores = np.hstack([scores, np.zeros((count, top_k - labels), np.float32)])
-    return Kept(floats[:, :4].copy(), class_ids, scores, bool(capped), invalid)
+    gathered = (slots[:, end].astype(np.intp), floats[:, end + 1 :].copy()) if extras else (None, None)
+    return Kept(floats[:, :4].copy(), class_ids, scores, bool(capped), invalid, *gathered)

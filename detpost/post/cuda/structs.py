@@ -1,7 +1,7 @@
 """The host's side of the structs and constants in job.cuh, gate.cuh and suppress.cuh."""
 
 from itertools import pairwise
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +11,12 @@ from detpost.errors import ModelError
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import VIEW
 
-# By the scores' type. The narrow ones keep rows and classes in 16 bits.
-PROGRAMS, NARROW_PROGRAMS = (
-    {
-        np.dtype(dtype): Program("post/cuda/select.cu", (("SCORE_TYPE", name), ("INDEX_TYPE", index)))
-        for dtype, name in (("float32", "float"), ("float16", "Half"))
-    }
-    for index in ("int", "unsigned short")
-)
+SCORE_TYPES: dict[np.dtype[Any], str] = {np.dtype("float32"): "float", np.dtype("float16"): "Half"}
 GATE_THREADS = 128
 SUPPRESS_THREADS = 512
 HEADER = 3
 
-VIEWS = ("boxes", "scores", "objectness", "class_ids", "counts", "owners")
+VIEWS = ("boxes", "scores", "objectness", "class_ids", "counts", "owners", "extras")
 _POINTERS = ("priors", "wanted", "merges", "tallies", "keys", "rows", "kept", "pending", "results")
 _SIZES = (
     "row_count",
@@ -31,6 +24,7 @@ _SIZES = (
     "entries_per_row",
     "slots",
     "labels",
+    "extra_count",
     "bins",
     "lanes",
     "wanted_count",
@@ -53,6 +47,21 @@ _MAX_BATCH = 65535  # CUDA's limit on a grid's height
 _CLASSES_PER_LANE = 16
 
 
+def program_for(scores: np.dtype[Any], index_size: int, extras: bool) -> Program:
+    index = "unsigned short" if index_size == 2 else "int"
+    defines = ("SCORE_TYPE", SCORE_TYPES[scores]), ("INDEX_TYPE", index), ("EXTRAS", str(int(extras)))
+    return Program("post/cuda/select.cu", defines)
+
+
+def extra_count(candidates: Candidates) -> int:
+    """Return how many extras a kept row has."""
+    return 0 if candidates.extras is None else 8 if candidates.coding == "rotated" else candidates.extras.shape[2]
+
+
+def slot_width(labels: int, extras: int) -> int:
+    return 4 + 2 * labels + bool(extras) + extras
+
+
 def lanes_per_row(classes: int, row_stride: int, class_stride: int) -> int:
     """Choose how many threads share a row, so that neighbouring threads read neighbouring memory."""
     if 0 < abs(row_stride) < abs(class_stride):
@@ -65,8 +74,9 @@ def index_bytes(rows: int, classes: int | None) -> int:
     return 2 if classes is not None and max(rows, classes) <= 2**16 else 4
 
 
-def sizes(rows: int, classes: int, selection: Selection) -> dict[str, int]:
+def sizes(rows: int, classes: int, selection: Selection, extras: int = 0) -> dict[str, int]:
     return {
+        "extra_count": extras,
         "row_count": rows,
         "class_count": classes,
         "entries_per_row": classes if selection.multi_label else 1,
@@ -81,7 +91,7 @@ def sizes_and_switches(candidates: Candidates, selection: Selection) -> dict[str
     _, rows, classes = candidates.scores.shape
     background = -1 if candidates.background is None else candidates.background
     return {
-        **sizes(rows, classes, selection),
+        **sizes(rows, classes, selection, extra_count(candidates)),
         "bins": candidates.boxes.shape[2] // 4 if candidates.coding == "distribution" else 1,
         "lanes": lanes_per_row(classes, *candidates.scores.strides[1:]),
         "background_column": background if candidates.class_ids is None and background < classes else -1,
@@ -116,7 +126,7 @@ def workspace_bytes(batch: int, sizes: dict[str, int], index_size: int) -> dict[
         "rows": 48 * rows,
         "kept": 2 * index_size * slots * entries,
         "pending": index_size * slots,
-        "results": 4 * (batch * HEADER + slots * (4 + 2 * sizes["labels"])),
+        "results": 4 * (batch * HEADER + slots * slot_width(sizes["labels"], sizes["extra_count"])),
     }
 
 
@@ -127,7 +137,7 @@ def _check(candidates: Candidates) -> None:
     if rows * classes > _MAX_SCORES or batch > _MAX_BATCH:
         raise ModelError(f"scores of shape {scores.shape} are too many for the CUDA kernels; use --post-device cpu")
     objectness = scores if candidates.objectness is None else candidates.objectness
-    if scores.dtype not in PROGRAMS or objectness.dtype != scores.dtype:
+    if scores.dtype not in SCORE_TYPES or objectness.dtype != scores.dtype:
         found = " and ".join(sorted({str(scores.dtype), str(objectness.dtype)}))
         raise ModelError(f"scores must be all float32 or all float16, found {found}")
     width = 4 * max(candidates.boxes.shape[-1] // 4, 1) if candidates.coding == "distribution" else 4
@@ -138,6 +148,7 @@ def _check(candidates: Candidates) -> None:
         "counts": [(batch,)],
         "owners": [(batch, rows), (1, rows)],
         "priors": [(rows, 5)],
+        "extras": [(batch, rows, 0 if candidates.extras is None else max(candidates.extras.shape[-1], 1))],
     }
     for name, shapes in expected.items():
         array = getattr(candidates, name)

@@ -1,7 +1,7 @@
-// Steps 6 and 7 of the contract. One block visits an image's entries best first, a tile of 64 at a time:
+// Steps 6 to 8 of the contract. One block visits an image's entries best first, a tile of 64 at a time:
 // all threads compare the tile with itself and with what is kept, then one warp settles it from the bit masks.
 #include "ops/sort.cuh"
-#include "post/cuda/job.cuh"
+#include "post/cuda/rotated.cuh"
 
 constexpr int SUPPRESS_THREADS = 512;
 constexpr int TILE = 64;
@@ -34,9 +34,8 @@ struct Visit {
     bool ended, capped;
 };
 
-// A slot holds four corners, then `labels` class ids, then as many scores.
 __device__ inline int* slot_of(const Job& job, const Image& image, int slot) {
-    return image.result + HEADER + (long long)slot * (4 + 2 * job.labels);
+    return image.result + HEADER + (long long)slot * slot_width(job);
 }
 
 __device__ inline void write_label(const Job& job, int* slot, int place, int class_id, float score) {
@@ -63,19 +62,24 @@ __device__ inline void compare_tile(const Job& job, const Image& image, Visit& v
         Entry entry = visit.entries[start + own];
         Box box = visit.boxes[start + own];
         auto competes = [&](Entry other) { return job.nms && (job.agnostic || other.class_id == entry.class_id); };
+        auto suppresses = [&](const Box& better, int row) {
+            if (!EXTRAS || job.coding != ROTATED) return overlaps(better, box, job.iou);
+            return overlaps(better, box, 0)
+                && rotated_overlaps(corners_of(job, image.index, row), corners_of(job, image.index, entry.row), job.iou);
+        };
         for (int i = lane; i < visit.kept_count && !suppressed; i += TEAM) {
             Entry other = i < NEARBY ? visit.kept_entries[i] : image.kept[i];
             if (other.row == entry.row) {
                 kept_siblings++;
             } else if (competes(other)) {
                 Box kept_box = i < NEARBY ? visit.kept_boxes[i] : image.rows[other.row].box;
-                suppressed = overlaps(kept_box, box, job.iou);
+                suppressed = suppresses(kept_box, other.row);
             }
         }
         for (int i = lane; i < own; i += TEAM) {
             Entry other = visit.entries[start + i];
             if (other.row == entry.row) siblings |= 1ull << i;
-            else if (competes(other) && overlaps(visit.boxes[start + i], box, job.iou)) rivals |= 1ull << i;
+            else if (competes(other) && suppresses(visit.boxes[start + i], other.row)) rivals |= 1ull << i;
         }
     }
     suppressed = __ballot_sync(WARP, suppressed) >> (threadIdx.x % 32 - lane) & ((1 << TEAM) - 1);
@@ -100,6 +104,7 @@ __device__ inline void open_slot(const Job& job, const Image& image, Visit& visi
     out[2] = __float_as_uint(box.right), out[3] = __float_as_uint(box.bottom);
     write_label(job, out, 0, visit.entries[at].class_id, key_value(visit.keys[at]));
     for (int place = 1; place < job.labels; place++) write_label(job, out, place, -1, 0);
+    if (EXTRAS) out[4 + 2 * job.labels] = visit.entries[at].row;
     if (job.multi_label) image.rows[visit.entries[at].row].slot = slot;
     else if (job.labels > 1 && visit.has_more_labels[at]) image.pending[atomicAdd(&visit.pending_count, 1)] = slot;
 }
@@ -164,6 +169,24 @@ __device__ inline void add_further_labels(const Job& job, const Image& image, in
     }
 }
 
+__device__ inline void gather_extras(const Job& job, const Image& image, int slots) {
+    bool rotated = job.coding == ROTATED;
+    int tasks = rotated ? 1 : job.extra_count;  // of a slot
+    for (long long i = threadIdx.x; i < (long long)slots * tasks; i += SUPPRESS_THREADS) {
+        int *out = slot_of(job, image, i / tasks) + 4 + 2 * job.labels, row = out[0], column = i % tasks;
+        if (!rotated) {
+            out[1 + column] = __float_as_uint(element32(job.extras, image.index, row, column));
+            continue;
+        }
+        Corners corners = corners_of(job, image.index, row);
+#pragma unroll
+        for (int corner = 0; corner < 4; corner++) {
+            out[1 + 2 * corner] = __float_as_uint(corners.x[corner]);
+            out[2 + 2 * corner] = __float_as_uint(corners.y[corner]);
+        }
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS, 1) suppress(const Job job) {
     __shared__ Visit visit;
     long long index = blockIdx.x;
@@ -173,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS, 1) suppress(const
         job.rows + index * job.row_count,
         job.kept + index * job.slots * job.entries_per_row,
         job.pending + index * job.slots,
-        job.results + index * (HEADER + (long long)job.slots * (4 + 2 * job.labels)),
+        job.results + index * (HEADER + (long long)job.slots * slot_width(job)),
     };
     const Tally tally = job.tallies[index];
     if (threadIdx.x == 0) {
@@ -201,6 +224,7 @@ extern "C" __global__ void __launch_bounds__(SUPPRESS_THREADS, 1) suppress(const
     for (int i = threadIdx.x / 32; i < visit.pending_count; i += SUPPRESS_THREADS / 32) {
         add_further_labels(job, image, image.pending[i]);
     }
+    if (EXTRAS) gather_extras(job, image, visit.box_count);
     if (threadIdx.x == 0) {
         image.result[0] = visit.box_count, image.result[1] = visit.capped, image.result[2] = tally.invalid;
         job.tallies[index] = {0, 0};  // spares the next batch a launch

@@ -1,0 +1,49 @@
+"""Arithmetic on rotated boxes, each as (4, 2) corners in order around it. post/cuda/rotated.cuh is its twin."""
+
+import numpy as np
+
+from detpost.core.detections import Floats
+
+
+def corners_of(boxes: Floats, angles: Floats) -> Floats:
+    """Turn (n, 4) centres and sizes by radians, clockwise on the screen. The width runs along the angle."""
+    cos, sin = (function(angles, dtype=np.float64).astype(boxes.dtype) for function in (np.cos, np.sin))
+    centre, half_width, half_height = boxes[:, :2], boxes[:, 2:3] * 0.5, boxes[:, 3:] * 0.5
+    along, across = half_width * np.stack([cos, sin], axis=1), half_height * np.stack([-sin, cos], axis=1)
+    back, front = centre - along, centre + along
+    return np.stack([back - across, front - across, front + across, back + across], axis=1)
+
+
+def upright_around(corners: Floats) -> Floats:
+    return np.concatenate([corners.min(axis=-2), corners.max(axis=-2)], axis=-1)
+
+
+def rotated_overlaps(a: Floats, b: Floats) -> Floats:
+    """Return the exact IoU of (n, 4, 2) parallelograms, pair by pair, in float64; 0 where one has no area.
+
+    With b mapped onto the unit square, the shared area is that of a's outline with every point pressed into the square.
+    Unlike clipping, this has no special case for edges that touch or coincide.
+    """
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    first, second, points = b[:, 1:2] - b[:, :1], b[:, 3:] - b[:, :1], a - b[:, :1]
+    area = _cross(first, second)
+    with np.errstate(all="ignore"):
+        x, y = _cross(points, second) / area, _cross(first, points) / area
+        parts = _area_left_of(x, y, np.roll(x, -1, axis=1), np.roll(y, -1, axis=1))
+        shared = np.abs((parts[:, 0] + parts[:, 1] + parts[:, 2] + parts[:, 3]) * area[:, 0])
+        iou = shared / (np.abs(_cross(a[:, 1] - a[:, 0], a[:, 3] - a[:, 0])) + np.abs(area[:, 0]) - shared)
+    return np.where(np.isfinite(iou), np.minimum(iou, 1), 0)
+
+
+def _cross(a: Floats, b: Floats) -> Floats:
+    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+
+
+def _area_left_of(x0: Floats, y0: Floats, x1: Floats, y1: Floats) -> Floats:
+    """Return the signed area of the unit square that lies to the left of each edge."""
+    start, end, slope = y0.clip(0, 1), y1.clip(0, 1), (x1 - x0) / (y1 - y0)
+    ends = x0 + (start - y0) * slope, x0 + (end - y0) * slope
+    low, high = np.minimum(*ends), np.maximum(*ends)
+    enters, leaves = low.clip(0, 1), high.clip(0, 1)
+    summed = (leaves - enters) * (enters + leaves) * 0.5 + (np.maximum(high, 1) - np.maximum(low, 1))
+    return np.where(start == end, 0, np.where(high > low, summed / (high - low), enters) * (end - start))

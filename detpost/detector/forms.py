@@ -1,0 +1,76 @@
+"""How to read raw outputs when only the layout's name is known."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from detpost.core.candidates import Array
+from detpost.errors import UsageError
+from detpost.model import catalog
+from detpost.model.card import Shape, Table
+from detpost.model.identify.experiment import Sample
+from detpost.model.identify.readings import Reading, Shapes, readings
+from detpost.model.identify.shapes import choose_shape, column_options, shape_options
+
+
+class Form(NamedTuple):
+    reading: Reading
+    shape: Shape | None
+
+
+class Request(NamedTuple):
+    layout: str
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    size_wh: tuple[int, int] | None
+    kpt_shape: tuple[int, ...] | None
+
+    @property
+    def stated(self) -> Table:
+        if self.kpt_shape is None:
+            return catalog.split_task(self.layout)[1]
+        if len(self.kpt_shape) != 2 or not 0 < self.kpt_shape[0] <= 2_000 or self.kpt_shape[1] not in (2, 3):
+            raise UsageError(f"kpt_shape must be (points, 2) or (points, 3), not {self.kpt_shape}")
+        return {"kind": "keypoints", "points": self.kpt_shape[0], "values": self.kpt_shape[1]}
+
+    @property
+    def family(self) -> catalog.Family:
+        return catalog.family(catalog.split_task(self.layout)[0])
+
+
+@lru_cache(maxsize=64)
+def form_by_shapes(request: Request) -> Form | None:
+    """Choose by shapes and names alone, so that a model is never read in two ways."""
+    shapes, stated = dict(request.shapes), request.stated
+    found = (_best_reading(request, columns, shapes) for columns in column_options(stated, shapes, {}))
+    forms = [Form(reading, next(shape_options(reading, stated, shapes), None)) for reading in found if reading]
+    return next((form for form in forms if form.shape), None if stated else next(iter(forms), None))
+
+
+def form_by_values(request: Request, arrays: Mapping[str, Array]) -> Form | None:
+    """Find the keypoints or angles that shapes alone would pass off as scores."""
+    from detpost.detector.probe import strongest_rows
+
+    first = {name: own[:1] if isinstance(own, np.ndarray) else own[:1].get() for name, own in arrays.items()}
+    shapes, sample = dict(request.shapes), Sample(first, request.size_wh)
+    for columns in filter(None, column_options({"kind": "keypoints"} | request.stated, shapes, first)):
+        reading = _best_reading(request, columns, shapes)
+        if reading and (shape := choose_shape(reading, request.stated, sample, strongest_rows)[0]):
+            return Form(reading, shape)
+    return None
+
+
+def misfit(request: Request) -> UsageError:
+    family, kind = request.family, request.stated.get("kind")
+    wanted = "; ".join(f"{t['axes']} with {', '.join(t['columns'])}" for t in family.table["output"]["tensors"])
+    wanted += f", and then {'an angle' if kind == 'rotated' else kind}" * bool(kind)
+    return UsageError(f"the {family.name} layout expects {wanted}, but the shapes are {[s for _, s in request.shapes]}")
+
+
+def _best_reading(request: Request, columns: Table, shapes: Shapes) -> Reading | None:
+    return max(
+        readings(request.family, columns, shapes, request.size_wh),
+        key=lambda reading: (len(reading.claimed), reading.named_as_usual, not reading.sideways, -reading.detours),
+        default=None,
+    )

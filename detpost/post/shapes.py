@@ -1,0 +1,50 @@
+"""From the kept rows' extras to masks, keypoints or rotated boxes, while the model's outputs are still there."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from detpost.core.candidates import Candidates, Kept, points_of
+from detpost.core.masks import Masks, counts_from_edges, without_pairs
+from detpost.core.placement import Placement, Units
+from detpost.post.cpu.masks import trace_on_cpu
+from detpost.post.windows import Tracer, windows_of
+
+
+def with_shapes(
+    candidates: Candidates,
+    kept: list[Kept],
+    placements: Sequence[Placement],
+    units: Units,
+    trace: Tracer = trace_on_cpu,
+) -> list[Kept]:
+    """Add the shapes of as many images as there are placements."""
+    kept = kept[: len(placements)]
+    shapes: list[Any]
+    match candidates.shape:
+        case "none":
+            return kept
+        case "masks":
+            shapes = _masks(candidates, kept, placements, units, trace)
+        case _:
+            shapes = [points_of(candidates, own) for own in kept]
+    return [replace(own, shapes={candidates.shape: found}) for own, found in zip(kept, shapes, strict=True)]
+
+
+def _masks(
+    candidates: Candidates, kept: list[Kept], placements: Sequence[Placement], units: Units, trace: Tracer
+) -> list[Masks]:
+    assert candidates.prototypes is not None
+    cells_wh, pairs = candidates.prototypes.shape[:1:-1], list(zip(kept, placements, strict=True))
+    windows = [windows_of(own, image, placement, units, cells_wh) for image, (own, placement) in enumerate(pairs)]
+    traced = iter(trace(candidates, np.concatenate(windows)))
+    return [
+        Masks.of(
+            size_wh := placement.image_wh,
+            [counts_from_edges(without_pairs(edges), size_wh) for edges in islice(traced, len(own.boxes))],
+        )
+        for own, placement in pairs
+    ]
