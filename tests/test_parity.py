@@ -11,14 +11,17 @@ yolox-nano"""
 WILD = """blazeface-back-e2e blazeface-front-base centerface-deface fruit-int8 nanodet-hpc-320 picodet-layout-cdla
 retinaface-mnet025 scrfd-500m-kps v5lite-e-320 yolo5face-500m-320 yolox-handsign yolox-handsign-post
 yunet-2021-120x160"""
+SHAPES = """scrfd-500m-kps yolo11n-pose-fp32 yolo26n-pose-e2e-fp32 yolov5n-seg-fp32 yolov8n-obb-fp32 yolov8n-obb-int8
+yolov8n-seg-fp32 yolov8n-seg-int8"""
+SETS = {"": MODELS, "wild": WILD, "shapes": SHAPES}
 
 
-@pytest.mark.parametrize("name", [*MODELS.split(), *WILD.split()])
-def test_agrees_with_the_models_own_code(name, corpus, monkeypatch):
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group in SETS for name in SETS[group].split()])
+def test_agrees_with_the_models_own_code(group, name, corpus, monkeypatch):
     if name == "detr-resnet-50":
         monkeypatch.delenv("DETPOST_CACHE")  # downloaded once, not for every run of the tests
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     script = corpus.parent / "tools" / "parity.py"
-    which = ["--set", "wild"] * (name in WILD.split())
+    which = ["--set", group] * bool(group)
     done = subprocess.run([sys.executable, script, *which, name], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

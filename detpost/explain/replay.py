@@ -15,7 +15,7 @@ from detpost.detector.engine import Engine
 from detpost.explain.hypotheses import Hypothesis
 from detpost.model.card import Card, Input
 from detpost.model.preprocess import place, value_tables
-from detpost.post.cpu.decode import decode, sigmoid
+from detpost.post.cpu.decode import decode, extras_of, sigmoid
 from detpost.post.cpu.scores import score
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import in_image, in_model_units, merge_repeats
@@ -38,6 +38,7 @@ class _Answer:
     class_ids: Floats | None
     objectness: Floats | None
     placement: Placement
+    turned: Floats | None  # of rotated boxes: centre, size and angle
 
 
 class Replayer:
@@ -101,6 +102,9 @@ class Replayer:
             coding="xyxy",
             nms=hypothesis.nms,
         )
+        if answer.turned is not None and hypothesis.nms_boxes == "right":
+            turned, origin = answer.turned[None], np.zeros(4)
+            candidates = replace(candidates, boxes=turned[..., :4], extras=turned[..., 4:], coding="rotated")
         (kept,) = select_on_cpu(candidates, selection)
         found = in_model_units(merge_repeats(kept, selection) if self._labelled else kept, self._names)
         return found.with_boxes(found.boxes @ np.linalg.inv(seen) + origin)
@@ -126,6 +130,10 @@ class Replayer:
         if candidates.objectness is not None and candidates.activation in ("none", "sigmoid"):
             objectness = candidates.objectness[0][scored.rows].astype(np.float32)[:, None]
             objectness = sigmoid(objectness) if candidates.activation == "sigmoid" else objectness
+        turned = None
+        if candidates.coding == "rotated":
+            sizes = candidates.boxes[0][scored.rows] * np.tile(placement.input_scale(self.card.output.units), 2)
+            turned = np.hstack([sizes, extras_of(candidates, 0, scored.rows)])
         keep = np.isfinite(boxes).all(axis=1)
         if objectness is None:
             keep &= (scored.table > selection.floor32).any(axis=1)
@@ -135,6 +143,7 @@ class Replayer:
             None if scored.class_ids is None else scored.class_ids[keep].astype(np.float32),
             None if objectness is None else objectness[keep],
             placement,
+            None if turned is None else turned[keep],
         )
 
 

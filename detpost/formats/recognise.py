@@ -77,6 +77,8 @@ def is_run(path: Path) -> bool:
         return not head and path.suffix == ".jsonl"
     if re.search(r'"(below|also)"\s*:\s*\[', head) or (path.name == HEADER and _has_keys(head, "format")):
         return True
+    if _has_keys(head, "image", "detections", "box", "class_id", "(mask|keypoints|rotated)"):
+        return True  # read as a script's, a malformed shape would be dropped in silence
     lines = head.split("\n")
     if len(lines) == 1 and len(head) > _HEAD_BYTES // 2:  # too long a line to try
         return path.suffix == ".jsonl" and head.startswith('{"image":')

@@ -12,7 +12,9 @@ import pytest
 from detpost.core.candidates import Selection
 from detpost.gpu.kernels import Program
 from detpost.ops import cuda
+from detpost.post.cuda.masks import CudaTracer
 from detpost.post.cuda.select import CudaSelector
+from detpost.post.shapes import with_shapes
 from tests import reference
 from tests.cases import random_case
 from tests.emulator import build, inputs
@@ -20,6 +22,7 @@ from tests.emulator.crowds import crowd
 from tests.emulator.fake_cupy import FakeCupy, open_emulated
 from tests.emulator.transfer import on_device
 from tests.ops.reference import Side, check_every_kernel
+from tests.shaped import PLACEMENTS, shaped_case
 
 _RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 
@@ -60,6 +63,10 @@ def _main(sanitizer, *replacement):
         # A new selector has buffers without room to spare.
         kept = CudaSelector(gpu).select(on_device(gpu, candidates), selection)
         reference.assert_same(kept, reference.select(candidates, selection))
+    for kind in ("masks", "rotated"):
+        candidates, selection = shaped_case(kind, 1, rows=80)
+        there = on_device(gpu, candidates)
+        assert with_shapes(there, CudaSelector(gpu).select(there, selection), PLACEMENTS, "input", CudaTracer(gpu))
     for form in inputs.FORMS:
         inputs.check(gpu, *form)
     # Images of the largest size fill their slot to the last byte.

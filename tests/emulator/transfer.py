@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from detpost.post.cuda.structs import VIEWS
+
 
 def to_device(gpu, array):
     """Copy an array, keeping the order of its axes in memory and leaving gaps between rows if it has any."""
@@ -27,7 +29,5 @@ def to_host(gpu, array):
 
 
 def on_device(gpu, candidates):
-    arrays = {
-        name: getattr(candidates, name) for name in ("boxes", "scores", "objectness", "class_ids", "counts", "owners")
-    }
+    arrays = {name: getattr(candidates, name) for name in (*VIEWS, "prototypes")}
     return replace(candidates, **{name: to_device(gpu, array) for name, array in arrays.items() if array is not None})
