@@ -1,1 +1,1 @@
-"""Drawing boxes and captions."""
+"""Drawing boxes, shapes and captions."""

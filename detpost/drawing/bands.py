@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from detpost.core.detections import Floats, Pixels
-from detpost.drawing.captions import Box
+from detpost.drawing.outlines import Box
 
 _TINT = 0.3
 

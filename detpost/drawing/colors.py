@@ -15,6 +15,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 _SHADES = ((0.85, 1.0), (0.9, 0.65), (0.45, 1.0))  # saturation and value
 
 
+@lru_cache(maxsize=2048)
 def class_color(class_id: int) -> Color:
     """Return (red, green, blue), which depends on nothing but the id."""
     if 0 <= class_id < len(_PALETTE):

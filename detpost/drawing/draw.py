@@ -1,4 +1,4 @@
-"""Draw boxes and their captions."""
+"""Draw boxes, their shapes and their captions."""
 
 import math
 from collections.abc import Mapping
@@ -6,24 +6,34 @@ from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
 from pathlib import Path
+from statistics import median
 from typing import Any, TypedDict
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.boxes import areas
-from detpost.core.detections import Detections, Pixels, printed_boxes
+from detpost.core.detections import Detections, Floats, Pixels, printed_boxes
 from detpost.drawing.bands import draw_bands
-from detpost.drawing.captions import Box, CaptionPlacer, Ink, caption_mask
+from detpost.drawing.captions import Ink, caption_mask, score_mask
 from detpost.drawing.colors import class_color, text_color
 from detpost.drawing.fonts import check_font, line_height
+from detpost.drawing.masks import draw_mask
+from detpost.drawing.outlines import Box, draw_turned, draw_upright
+from detpost.drawing.placing import TOLERABLE, CaptionPlacer
+from detpost.drawing.skeletons import draw_skeleton, is_seen
 from detpost.errors import UsageError
 from detpost.settings import PathLike, optional_path
 
 MAX_STYLE_PIXELS = 1000
 _MIN_FONT_SIZE = 7
 _MIN_EMS_FOR_SCORES = 10  # in a narrower image, captions with scores would hide all of it
+_MIN_SHRUNK_SIZE = 10
+_CROWD = 12  # boxes
+_MIN_EMS_IN_CROWD = 4  # a smaller box starts with the small caption, which leaves room for its neighbours'
+_SQUARE_EMS_A_BOX = 32  # with less of the image, so do all boxes
+_ENOUGH_NAMED = 10  # after so many of a class, a small box in a crowd gets its score alone
+_MAX_WHOLE_VIEW = 900  # pixels; a crowd in a larger image is looked at from closer
 
 
 @dataclass(frozen=True)
@@ -71,34 +81,61 @@ def draw(pixels: Pixels, detections: Detections, style: Style = Style()) -> Pixe
     height, width = canvas.shape[:2]
     if not len(detections) or not canvas.size:
         return canvas
+    if detections.masks is not None and detections.masks.size_wh != (width, height):
+        made_for = "{}x{}".format(*detections.masks.size_wh)
+        raise UsageError(f"the image is {width}x{height}, but the masks were made for one of {made_for}")
 
-    extent = _viewed_extent(width, height, detections)
+    ranked = _strongest_first(detections)
+    boxes, turned = _pixel_boxes(ranked, width, height), _turned(ranked)
+    extent = _viewed_extent(width, height, boxes)
     line_width = style.line_width or max(1, round(extent / 320))
     size = style.font_size or _font_size(extent, height)
-    ranked = _strongest_first(detections)
-    boxes = _pixel_boxes(ranked, width, height)
-    captions = _captions(ranked, boxes, style, size, width, height) if style.captions else []
     class_ids = ranked.class_ids.tolist()
-    if ranked.bands is not None:  # first, so that no band tints an outline or a caption
-        for index in reversed(range(len(boxes))):
-            draw_bands(canvas, boxes[index], ranked.bands[index], line_width, class_color(class_ids[index])[::-1])
-    for index in reversed(range(len(boxes))):
-        _outline(canvas, boxes[index], line_width, class_color(class_ids[index])[::-1])
-        if captions:
-            mask, x, y = captions[index]
-            area = canvas[y : y + mask.shape[0], x : x + mask.shape[1]]
-            area[:] = cv2.LUT(cv2.cvtColor(mask, cv2.COLOR_GRAY2BGR), _ink_ramp(class_ids[index]))
+    colors = [class_color(class_id)[::-1] for class_id in class_ids]
+    weakest_first = range(len(boxes))[::-1]
+
+    def outline(index: int) -> None:
+        if (corners := turned[index]) is None:
+            draw_upright(canvas, boxes[index], line_width, colors[index])
+        else:
+            draw_turned(canvas, corners, line_width, colors[index])
+
+    def caption(index: int, ink: Ink, x: int, y: int) -> None:
+        cv2.applyColorMap(ink, _ink_ramp(class_ids[index]), canvas[y : y + ink.shape[0], x : x + ink.shape[1]])
+
+    # Layer by layer, so that no tint lies on a line, and no line on a caption.
+    if ranked.masks is not None:
+        for index in weakest_first:
+            draw_mask(canvas, pixels, ranked.masks.patch(index), line_width, colors[index])
+    if ranked.bands is not None:
+        for index in weakest_first:
+            draw_bands(canvas, boxes[index], ranked.bands[index], line_width, colors[index])
+    for index in weakest_first:
+        if ranked.keypoints is not None:
+            draw_skeleton(canvas, ranked.keypoints[index], _side(boxes[index]), line_width)
+        if index:
+            outline(index)
+    captions = _captions(ranked, boxes, turned, style, size, width, height) if style.captions else []
+    for placed in captions[:0:-1]:
+        caption(*placed)
+    outline(0)
+    if captions:
+        caption(*captions[0])
     return canvas
 
 
-def _viewed_extent(width: int, height: int, detections: Detections) -> float:
+def _side(box: Box) -> float:
+    return math.sqrt((box[2] - box[0]) * (box[3] - box[1]))
+
+
+def _viewed_extent(width: int, height: int, boxes: list[Box]) -> float:
     """Return the size to scale lines and captions to: part of a large image with many small boxes."""
     extent = math.sqrt(width * height)
-    if extent > 2000 and len(detections) >= 12:
-        typical = float(np.median(np.sqrt(np.abs(areas(detections.boxes)))))
+    if extent > _MAX_WHOLE_VIEW and len(boxes) >= _CROWD:
+        typical = median(map(_side, boxes))
         # Whole steps, so that the frames of a video mostly agree.
-        while extent > max(1400, 16 * typical):
-            extent /= 2.5
+        while extent > max(_MAX_WHOLE_VIEW, 24 * typical):
+            extent /= 1.6
     return extent
 
 
@@ -112,40 +149,66 @@ def _font_size(extent: float, height: int) -> int:
 
 def _strongest_first(detections: Detections) -> Detections:
     """Order totally, so that the image does not depend on the order of the rows."""
+    if len(detections.boxes) == 1:
+        return detections
     return detections[np.lexsort((*detections.boxes.T[::-1], detections.class_ids, -detections.scores))]
 
 
 def _pixel_boxes(detections: Detections, width: int, height: int) -> list[Box]:
     """Round as the report does, and keep each box inside the image and at least a pixel large."""
-    corners = printed_boxes(np.nan_to_num(detections.boxes).clip(0, [width, height, width, height])).astype(np.int64)
-    start = np.minimum(corners[:, :2], [width - 1, height - 1])
-    boxes: list[Box] = np.hstack([start, np.maximum(corners[:, 2:], start + 1)]).tolist()
+    corners = printed_boxes(np.minimum(np.fmax(detections.boxes, 0), (width, height, width, height)))  # NaN gives 0
+    np.minimum(corners[:, :2], (width - 1, height - 1), out=corners[:, :2])
+    np.maximum(corners[:, 2:], corners[:, :2] + 1, out=corners[:, 2:])
+    boxes: list[Box] = corners.astype(np.int64).tolist()
     return boxes
 
 
+def _turned(detections: Detections) -> list[Floats | None]:
+    if detections.rotated is None:
+        return [None] * len(detections)
+    given = np.isfinite(detections.rotated).all(axis=(1, 2))
+    return [corners if known else None for corners, known in zip(detections.rotated, given, strict=True)]
+
+
 def _captions(
-    ranked: Detections, boxes: list[Box], style: Style, size: int, width: int, height: int
-) -> list[tuple[Ink, int, int]]:
+    ranked: Detections, boxes: list[Box], turned: list[Floats | None], style: Style, size: int, width: int, height: int
+) -> list[tuple[int, Ink, int, int]]:
+    """Give each box, strongest first, the fullest caption that has room. Return its index, ink and top left."""
     font = None if style.font is None else Path(style.font)
-    placer = CaptionPlacer(width, height, size)
+    placer = CaptionPlacer(width, height, size, boxes, turned)
     with_scores = style.scores and width >= _MIN_EMS_FOR_SCORES * size
-    captions = []
-    for box, class_ids, scores in zip(boxes, ranked.top_classes.tolist(), ranked.top_scores.tolist(), strict=True):
-        labels = [
-            (ranked.label(class_id), f" {score:.0%}" if with_scores else "")
-            for class_id, score in zip(class_ids, scores, strict=True)
-            if class_id >= 0
-        ]
-        mask = caption_mask(labels, size, font, width)[:height]
-        captions.append((mask, *placer.place(box, mask.shape[1], mask.shape[0])))
+    small = style.font_size or min(size, max(_MIN_SHRUNK_SIZE, size * 3 // 4))
+    packed = len(boxes) >= _CROWD and len(boxes) * _SQUARE_EMS_A_BOX * size**2 > width * height
+    sizes = (small,) if packed or small == size else (size, small)
+    if ranked.keypoints is not None:
+        placer.spare(ranked.keypoints[is_seen(ranked.keypoints)][:, :2])
+    captions: list[tuple[int, Ink, int, int]] = []
+    times_named: dict[int, int] = {}
+    for index, (ids, scores) in enumerate(zip(ranked.top_classes.tolist(), ranked.top_scores.tolist(), strict=True)):
+        named = times_named.get(ids[0], 0)
+        minor = index and len(boxes) >= _CROWD and _side(boxes[index]) < _MIN_EMS_IN_CROWD * size
+        cost, x, y = math.inf, 0, 0
+        if not (minor and with_scores and named >= _ENOUGH_NAMED):
+            labels = [
+                (ranked.label(class_id), f" {score:.0%}" if with_scores else "")
+                for class_id, score in zip(ids, scores, strict=True)
+                if class_id >= 0
+            ]
+            for own in (small,) if minor else sizes if index else (size,):
+                ink = caption_mask(labels, own, font, width)[:height]
+                cost, x, y = placer.beside(index, *ink.shape[::-1])
+                if cost <= TOLERABLE:
+                    break
+        if cost <= TOLERABLE or not named:
+            cost, x, y = placer.nudged((cost, x, y), *ink.shape[::-1])
+            times_named[ids[0]] = named + 1
+        elif with_scores:  # the colour tells the class
+            ink = score_mask(f"{scores[0]:.0%}", small, font)[:height, :width]
+            cost, x, y = placer.beside(index, *ink.shape[::-1])
+        if cost <= TOLERABLE or not named:
+            placer.take(index, x, y, *ink.shape[::-1])
+            captions.append((index, ink, x, y))
     return captions
-
-
-def _outline(canvas: Pixels, box: Box, line_width: int, bgr: tuple[int, ...]) -> None:
-    """Draw inwards from the box's edge: corners are square, and a box at the image's edge keeps its line."""
-    left, top, right, bottom = box
-    for inset in range(min(line_width, (right - left + 1) // 2, (bottom - top + 1) // 2)):
-        cv2.rectangle(canvas, (left + inset, top + inset), (right - 1 - inset, bottom - 1 - inset), bgr)
 
 
 @lru_cache(maxsize=2048)

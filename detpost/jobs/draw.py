@@ -47,7 +47,12 @@ class Redraw:
     classes: tuple[int, ...] | None = None
     crops: bool = False
     overwrite: bool = False
+    no_shapes: bool = False
     max_pixels: int = MAX_PIXELS
+
+    def selected(self, record: Record) -> Detections:
+        found = record.selected(self.conf, self.classes, self.run.info.thresholds)
+        return found.without_shapes() if self.no_shapes else found
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,11 @@ class Drawn:
     failed: int
 
 
-class RedrawOptions(StyleOptions, total=False):
+class ImageOptions(StyleOptions, total=False):
+    no_shapes: bool
+
+
+class RedrawOptions(ImageOptions, total=False):
     conf: float | None
     classes: Classes
     out: PathLike | None
@@ -71,7 +80,7 @@ class RedrawOptions(StyleOptions, total=False):
 
 
 @overload
-def draw(source: ImageLike, found: Detections, **options: Unpack[StyleOptions]) -> Pixels: ...
+def draw(source: ImageLike, found: Detections, **options: Unpack[ImageOptions]) -> Pixels: ...
 @overload
 def draw(source: Run | PathLike, found: None = None, **options: Unpack[RedrawOptions]) -> Drawn: ...
 @public
@@ -84,9 +93,9 @@ def draw(source: ImageLike | Run, found: Detections | None = None, **options: Un
         return _draw_run(run, style, options)
     if not isinstance(found, Detections) or isinstance(source, Run):
         raise UsageError("draw() takes an image and its Detections, or a run alone")
-    if for_runs := sorted(options.keys() - StyleOptions.__annotations__.keys()):
+    if for_runs := sorted(options.keys() - ImageOptions.__annotations__.keys()):
         raise UsageError(f"{for_runs[0]} is an option for runs; to draw fewer boxes, index the Detections")
-    return draw_boxes(to_pixels(source), found, style)
+    return draw_boxes(to_pixels(source), found.without_shapes() if options.get("no_shapes") else found, style)
 
 
 def _draw_run(run: Run, style: Style, options: RedrawOptions) -> Drawn:
@@ -109,7 +118,7 @@ def _draw_run(run: Run, style: Style, options: RedrawOptions) -> Drawn:
         log.warning("--conf %g is below the run's floor; no boxes under %g were recorded", conf, floor)
     wanted = None if classes is None else class_ids_for(classes, names)
     out = Path(options.get("out") or run.path.parent / "drawn")
-    switches = options.get("crops", False), options.get("overwrite", False)
+    switches = options.get("crops", False), options.get("overwrite", False), options.get("no_shapes", False)
     job = Redraw(run, Sources(root, sorted(keys)), out, style, conf, wanted, *switches, max_pixels or MAX_PIXELS)
     tally = Tally(folder=out)
     for record in (options.get("progress") or unwatched)(redraw(job), total=total):
@@ -168,8 +177,8 @@ def _redraw_clip(
                 if frame is None:
                     raise ImageError(video.damage or f"the video has no frame {record.frame}")
                 pixels = frame.pixels(job.run.info.levels)
-                found = record.selected(job.conf, job.classes, job.run.info.thresholds)
-                _check_size(pixels, record)
+                found = job.selected(record)
+                _check_size(pixels, record, found)
                 if film is None:
                     partial = stack.enter_context(folder.writing(f"{IMAGES}/{name}", key))
                     film = stack.enter_context(Mp4(partial, video, key))
@@ -195,19 +204,20 @@ def _source(key: str, job: Redraw) -> Path:
     raise ImageError("no file can have this name")
 
 
-def _check_size(pixels: Pixels, record: Record) -> None:
+def _check_size(pixels: Pixels, record: Record, found: Detections) -> None:
     height, width = pixels.shape[:2]
-    if record.width and (width, height) != (record.width, record.height):
-        raise ImageError(f"the picture is {width}x{height}, but was {record.width}x{record.height} in the run")
+    was = (record.width, record.height) if found.masks is None else found.masks.size_wh
+    if was[0] and (width, height) != was:
+        raise ImageError(f"the picture is {width}x{height}, but was {was[0]}x{was[1]} in the run")
 
 
 def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
     if record.error is not None:
         return record, {}
-    found = record.selected(job.conf, job.classes, job.run.info.thresholds)
+    found = job.selected(record)
     try:
         pixels, exif = read_photo(_source(record.image, job), job.max_pixels, job.run.info.levels)
-        _check_size(pixels, record)
+        _check_size(pixels, record, found)
         name = free_name(image_name(record.image), record.image, job.sources)
         files = {f"{IMAGES}/{name}": encode_image(draw_boxes(pixels, found, job.style), name, exif)}
         files |= crops_of(pixels, found, name, exif) if job.crops else {}

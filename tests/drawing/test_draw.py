@@ -12,6 +12,7 @@ from detpost.core.detections import Detections
 from detpost.drawing import captions, fonts
 from detpost.drawing.colors import class_color, text_color
 from detpost.drawing.draw import Style, check_style, draw
+from detpost.drawing.placing import CaptionPlacer
 from detpost.errors import UsageError
 
 NAMES = {0: "person", 1: "bicycle", 2: "car"}
@@ -39,7 +40,7 @@ def crowd(count=40):
 @pytest.fixture
 def system_fonts(monkeypatch):
     """Replace the machine's fonts by a list that starts empty."""
-    caches = fonts._font_for, captions._small_text
+    caches = fonts._font_for, captions._small_text, captions._small_score
     found = []
     monkeypatch.setattr(fonts, "_announced", set())
     monkeypatch.setattr(fonts, "_system_fonts", lambda: found)
@@ -80,12 +81,67 @@ def test_row_order_and_threads_change_nothing():
     assert all(np.array_equal(write_image, draw(blank(), detections, Style(font_size=17))) for write_image in images)
 
 
-def test_captions_move_to_a_free_corner():
-    placer, covered = captions.CaptionPlacer(320, 240, 12), np.zeros((240, 320), int)
-    for _ in range(8):
-        x, y = placer.place((60, 80, 260, 200), 70, 16)
-        covered[y : y + 16, x : x + 70] += 1
-    assert covered.max() == 1
+def caption_areas(monkeypatch, pixels, detections, *style):
+    """Draw, and return the image and each caption's slices of it, by its box's rank."""
+    areas, take = {}, CaptionPlacer.take
+
+    def watched(placer, index, x, y, width, height):
+        assert 0 <= x <= pixels.shape[1] - width and 0 <= y <= pixels.shape[0] - height
+        areas[index] = np.s_[y : y + height, x : x + width]
+        take(placer, index, x, y, width, height)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CaptionPlacer, "take", watched)
+        return draw(pixels, detections, *style), areas
+
+
+def ranked(boxes, class_ids):
+    return Detections.of(boxes, np.linspace(0.9, 0.3, len(boxes)), class_ids, NAMES)
+
+
+@pytest.mark.parametrize("box", [(60, 80, 260, 200), (0, 0, 320, 240), (150, 110, 170, 130)])
+def test_boxes_in_one_place_all_get_a_clear_caption(monkeypatch, box):
+    _, areas = caption_areas(monkeypatch, blank(), ranked([box] * 4, range(4)))
+    covered = np.zeros((240, 320), int)
+    for area in areas.values():
+        covered[area] += 1
+    assert len(areas) == 4 and covered.max() == 1
+
+
+def test_a_stronger_line_does_not_cut_a_caption(monkeypatch):
+    fence = [(left, 0, left + 30, 240) for left in range(0, 280, 40)]
+    image, areas = caption_areas(monkeypatch, blank(), ranked([*fence, (100, 100, 220, 160)], [0] * 7 + [2]))
+    assert painted(image, 2)[areas[7]].any() and not painted(image, 0)[areas[7]].any()
+
+
+@pytest.mark.parametrize("small_is_stronger", [False, True])
+def test_a_caption_spares_a_small_object(small_is_stronger):
+    boxes = [(60, 80, 260, 200), (70, 64, 84, 78)][:: -1 if small_is_stronger else 1]
+    assert (draw(blank(), ranked(boxes, [0, 2]))[65:77, 71:83] == 128).all()
+
+
+def car_park():
+    return [(x, y, x + 14, y + 14) for x in range(80, 560, 16) for y in range(80, 400, 16)]
+
+
+@pytest.mark.parametrize("style", [Style(), Style(scores=False), Style(font_size=14)])
+def test_a_crowd_stays_in_view_and_each_class_is_named(monkeypatch, style):
+    boxes = car_park()
+    class_ids = [2] * len(boxes)
+    class_ids[310] = 1
+    _, areas = caption_areas(monkeypatch, blank(640, 480), ranked(boxes, class_ids), style)
+    covered = np.zeros((480, 640), int)
+    for area in areas.values():
+        covered[area] += 1
+    assert {0, 310} < areas.keys() and len(areas) > 15
+    assert covered.max() == 1 and covered[80:398, 80:558].mean() < 0.02
+
+
+def test_work_for_each_box_does_not_grow_with_the_crowd(monkeypatch):
+    sums, real = [], cv2.sumElems
+    monkeypatch.setattr(cv2, "sumElems", lambda area: sums.append(area.size) or real(area))
+    draw(blank(640, 480), crowd(1000))
+    assert 0 < len(sums) <= 16 * 1000 and max(sums) < 300
 
 
 def test_further_labels_follow_the_best():
