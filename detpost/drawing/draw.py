@@ -134,7 +134,7 @@ def _viewed_extent(width: int, height: int, boxes: list[Box]) -> float:
     if extent > _MAX_WHOLE_VIEW and len(boxes) >= _CROWD:
         typical = median(map(_side, boxes))
         # Whole steps, so that the frames of a video mostly agree.
-        while extent > max(_MAX_WHOLE_VIEW, 24 * typical):
+        while extent > max(_MAX_WHOLE_VIEW, 16 * typical):
             extent /= 1.6
     return extent
 
@@ -166,8 +166,7 @@ def _pixel_boxes(detections: Detections, width: int, height: int) -> list[Box]:
 def _turned(detections: Detections) -> list[Floats | None]:
     if detections.rotated is None:
         return [None] * len(detections)
-    given = np.isfinite(detections.rotated).all(axis=(1, 2))
-    return [corners if known else None for corners, known in zip(detections.rotated, given, strict=True)]
+    return [corners if np.isfinite(corners).all() else None for corners in detections.rotated]
 
 
 def _captions(

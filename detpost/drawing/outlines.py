@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.detections import Floats, Pixels
+from detpost.drawing.colors import Color, text_color
 
 Box: TypeAlias = Sequence[int]  # left, top, right, bottom; the last two lie just outside
 
@@ -28,6 +29,9 @@ def draw_upright(canvas: Pixels, box: Box, line_width: int, bgr: tuple[int, ...]
         cv2.rectangle(canvas, (left + inset, top + inset), (right - 1 - inset, bottom - 1 - inset), bgr)
 
 
-def draw_turned(canvas: Pixels, corners: Floats, line_width: int, bgr: tuple[int, ...]) -> None:
-    # Smoothing makes a line a pixel wider.
-    cv2.polylines(canvas, [fixed_point(corners)], True, bgr, max(1, line_width - 1), cv2.LINE_AA, SHIFT)
+def draw_turned(canvas: Pixels, corners: Floats, line_width: int, bgr: Color) -> None:
+    """Smoothing makes a line wider and paler, so it is drawn a pixel thinner, on a contrasting one."""
+    outline, contrast = [fixed_point(corners)], text_color(bgr[::-1])
+    if line_width > 1:
+        cv2.polylines(canvas, outline, True, contrast, line_width, cv2.LINE_AA, SHIFT)
+    cv2.polylines(canvas, outline, True, bgr, max(1, line_width - 1), cv2.LINE_AA, SHIFT)

@@ -37,7 +37,7 @@ class CaptionPlacer:
         # An upright outline takes the cells inside its box, and so leaves free the places that touch it.
         cells = [(box[0] // cell, box[1] // cell, box[2] // cell - 1, box[3] // cell - 1) for box in boxes]
         outlines = np.array(cells, np.int32).take(_CORNERS, axis=1)
-        areas = [max(2, right - left + 1) * max(2, bottom - top + 1) for left, top, right, bottom in cells]
+        areas: list[float] = [max(2, x1 - x0 + 1) * max(2, y1 - y0 + 1) for x0, y0, x1, y1 in cells]
         for index, corners in enumerate(turned):
             if corners is not None:
                 outlines[index] = corners.clip(-FAR, FAR) // cell

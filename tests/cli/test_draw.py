@@ -1,6 +1,8 @@
 import cv2
+import pytest
 
 from tests import graphs
+from tests.detector.test_shapes import shaped_model
 
 
 def files(folder):
@@ -35,3 +37,12 @@ def test_changed_or_moved_images_and_foreign_files(cli, write_image, model, tmp_
     assert done.status == 1 and "b.png: the picture is 50x50, but was 128x96" in done.err
     assert "sources lie in" in cli("draw", "run", "--images", "images", "-o", ".", "--overwrite").err
     assert "is in the way" in cli("draw", "run", "--images", "images", "-o", "run").err
+
+
+@pytest.mark.parametrize("task", ["segment", "pose", "obb"])
+def test_shapes_are_drawn_again_or_left_out(cli, write_image, tmp_path, task):
+    cli(write_image(), "-m", shaped_model(tmp_path / "m.onnx", task), "-o", "run")
+    assert cli("draw", "run", "--crops", "-o", "shapes").status == 0
+    assert cli("draw", "run", "--crops", "--no-shapes", "-o", "boxes").status == 0
+    assert files(tmp_path / "run/images") == files(tmp_path / "shapes/images") != files(tmp_path / "boxes/images")
+    assert files(tmp_path / "shapes/crops") == files(tmp_path / "boxes/crops") != {}
