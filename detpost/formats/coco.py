@@ -15,9 +15,12 @@ import numpy as np
 from detpost.core.detections import BOX_DECIMALS
 from detpost.core.documents import Count, Finite, parse_json
 from detpost.core.record import Record
+from detpost.core.rotated import corners_of
 from detpost.core.text import read_text
 from detpost.errors import FormatError, log
-from detpost.formats.truth import Annotated, Notes, Truth, bounds
+from detpost.formats.coco_shapes import Shaped, shape_keys, shapes_of
+from detpost.formats.shapes import NO_SHAPES, Shapes, with_shapes
+from detpost.formats.truth import Annotated, Notes, Truth, bounds, sigmas_of
 from detpost.runs.results import Results, blank_record, fill_records, number_labels, real_names, step_of
 
 MAX_BYTES = 2 * 2**30
@@ -50,6 +53,7 @@ class Image(msgspec.Struct, frozen=True):
 class Category(msgspec.Struct, frozen=True):
     id: Id
     name: str
+    sigmas: Any = None
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -80,11 +84,14 @@ def results_text(records: Iterable[Record], ids: Ids) -> Iterator[str]:
     yield "\n"
 
 
-def dataset_text(records: Iterable[Record], sizes: Mapping[str, tuple[int, int]], ids: Ids) -> Iterator[str]:
-    """Yield a data set's JSON; `sizes` holds each image's size by title."""
+def dataset_text(
+    records: Iterable[Record], sizes: Mapping[str, tuple[int, int]], ids: Ids, points: int = 0
+) -> Iterator[str]:
+    """Yield a data set's JSON; `sizes` holds each image's size by title, and a box has that many key`points`."""
+    pose = {"keypoints": [str(number) for number in range(1, points + 1)], "skeleton": []} if points else {}
     info = {"description": "model-labelled, exported by detpost"} | ({_OFFSET: ids.first_id} if ids.first_id else {})
     yield f'{{"info": {json.dumps(info)},\n"licenses": [],\n"categories": '
-    yield from _array({"id": id_, "name": name, "supercategory": ""} for id_, name in ids.categories.items())
+    yield from _array({"id": id_, "name": name, "supercategory": ""} | pose for id_, name in ids.categories.items())
     yield ',\n"images": '
     yield from _array(
         {"id": ids.images[title], "file_name": title, "width": width, "height": height}
@@ -92,25 +99,26 @@ def dataset_text(records: Iterable[Record], sizes: Mapping[str, tuple[int, int]]
         if title in ids.images
     )
     yield ',\n"annotations": '
-    entries = (entry for record in records for entry in _results(record, ids, False))
+    entries = (entry for record in records for entry in _results(record, ids, False, dataset=True))
     # From 1, since pycocotools takes a match with annotation 0 for no match.
     yield from _array(
-        {"id": number, **entry, "area": round(entry["bbox"][2] * entry["bbox"][3], 4), "iscrowd": 0}
+        {"id": number, **entry, "area": entry.get("area", round(entry["bbox"][2] * entry["bbox"][3], 4)), "iscrowd": 0}
         for number, entry in enumerate(entries, 1)
     )
     yield "}\n"
 
 
-def _results(record: Record, ids: Ids, with_file_name: bool) -> Iterator[dict[str, Any]]:
+def _results(record: Record, ids: Ids, with_file_name: bool, dataset: bool = False) -> Iterator[dict[str, Any]]:
     if record.title not in ids.images:
         return
     found = record.detections
     image = {"image_id": ids.images[record.title]} | ({"file_name": record.title} if with_file_name else {})
     rows = zip(found.boxes.tolist(), found.class_ids.tolist(), found.scores.tolist(), strict=True)
-    for (left, top, right, bottom), class_id, score in rows:
+    for row, ((left, top, right, bottom), class_id, score) in enumerate(rows):
         if class_id in ids.classes:
             box = [round(value, BOX_DECIMALS) for value in (left, top, right - left, bottom - top)]
-            yield image | {"category_id": ids.classes[class_id], "bbox": box, "score": score}
+            entry = image | {"category_id": ids.classes[class_id], "bbox": box, "score": score}
+            yield entry | shape_keys(found, row, dataset)
 
 
 def _array(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
@@ -120,10 +128,10 @@ def _array(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
     yield "\n]"
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Entry(Shaped, gc=False):
     image_id: Id
     category_id: Count | str
-    bbox: tuple[Finite, Finite, Finite, Finite]
+    bbox: tuple[Finite, Finite, Finite, Finite] | None = None
     score: Finite | None = None
     file_name: str | None = None
 
@@ -168,7 +176,16 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
             blanks.append(blank_record(title.replace("\\", "/"), *image.size))
     owners = np.array([positions[identity] for identity in identities], int)[owners]
 
-    boxes = np.fromiter(chain.from_iterable([entry.bbox for entry in entries]), float, 4 * len(entries)).reshape(-1, 4)
+    shapes, notes = [], Notes()
+    for number, entry in enumerate(entries, 1):
+        is_plain = not (entry.segmentation or entry.keypoints or entry.rotated or entry.obb or entry.poly)
+        shapes.append(NO_SHAPES if is_plain else _shapes(entry, bool(entry.bbox), f"{path}, entry {number}", notes))
+        if not entry.bbox and not shapes[-1].bounds():
+            raise FormatError(f'{path}, entry {number}: it has no "bbox", nor a mask, keypoints or a rotated box')
+    for line in notes.to_lines():
+        log.warning("%s", line)
+    given = [entry.bbox or _xywh(own) for entry, own in zip(entries, shapes, strict=True)]
+    boxes = np.fromiter(chain.from_iterable(given), float, 4 * len(entries)).reshape(-1, 4)
     scores = np.array([entry.score for entry in entries], float)  # None becomes NaN
     unscored = np.isnan(scores)
     for faulty, reason in (
@@ -186,7 +203,7 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
     if not categories and has_ids and class_ids.all() and _is_from_ultralytics(list(places)):
         log.info("%s is laid out as Ultralytics' predictions.json, whose category ids count from 1", path)
         first_id = 1
-    return Results(
+    results = Results(
         path,
         "COCO data set" if own is document else "COCO results",
         fill_records(blanks, owners, boxes, np.where(unscored, 1.0, scores), class_ids, names),
@@ -200,7 +217,24 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
         flat_labels=True,
         bare_ids=not categories,
         first_id=first_id,
+        has_boxes=all(entry.bbox for entry in entries),
     )
+    return with_shapes(results, blanks, owners, shapes)
+
+
+def _shapes(entry: Shaped, has_box: bool, place: str, notes: Notes) -> Shapes:
+    try:
+        return shapes_of(entry)
+    except FormatError as error:
+        if not has_box:
+            raise FormatError(f"{place}: {error}") from error
+        notes.add("shape", "unreadable, so that only the box counts", f"{place}: {error}")
+        return NO_SHAPES
+
+
+def _xywh(shapes: Shapes) -> tuple[float, ...]:
+    left, top, right, bottom = shapes.bounds() or (0, 0, 0, 0)
+    return left, top, right - left, bottom - top
 
 
 def _stated_offset(info: Any) -> int:
@@ -245,19 +279,20 @@ class _TruthFile(msgspec.Struct):
     info: Any = None
 
 
-class _Outline(msgspec.Struct):
-    segmentation: Any = None
-
-
 class _Outlines(msgspec.Struct):
-    annotations: list[_Outline]
+    annotations: list[Shaped]
 
 
-def read_coco_truth(path: Path) -> Truth:
+def read_coco_truth(path: Path, with_shapes: bool = False) -> Truth:
+    """Shapes are most of such a file, so they are read only on request."""
     text, notes = read_text(path, MAX_BYTES), Notes()
     document: _TruthFile = parse_json(path, text, _TruthFile, _WHAT)
-    if any(not any(annotation.bbox or ()) for annotation in document.annotations):
-        _box_outlines(path, document.annotations, parse_json(path, text, _Outlines, _WHAT).annotations, notes)
+    shapes: list[Shapes] = []
+    if with_shapes or any(not any(annotation.bbox or ()) for annotation in document.annotations):
+        outlines = parse_json(path, text, _Outlines, _WHAT).annotations
+        _box_outlines(path, document.annotations, outlines, notes)
+        for index, pair in enumerate(zip(document.annotations, outlines, strict=True)) if with_shapes else ():
+            shapes.append(_true_shapes(*pair, _at(path, index), notes))
     listed = document.images or [
         Image(given_id) for given_id in {plain_id(annotation.image_id) for annotation in document.annotations}
     ]
@@ -268,7 +303,7 @@ def read_coco_truth(path: Path) -> Truth:
     rising = sorted(images, key=lambda given_id: (isinstance(given_id, str), given_id))
     places = {image_id: place for place, image_id in enumerate(rising)}
 
-    objects, owners, seen = [], [], set()
+    objects, owners, kept, seen = [], [], [], set()
     for index, annotation in enumerate(document.annotations):
         if annotation.bbox is None:
             notes.add("annotation", "without a box or a polygon, left out", _at(path, index))
@@ -285,6 +320,7 @@ def read_coco_truth(path: Path) -> Truth:
             seen.add(str(annotation.id))
             objects.append(annotation)
             owners.append(owner)
+            kept += shapes[index : index + 1]
 
     boxes = np.array([annotation.bbox for annotation in objects], float).reshape(-1, 4)
     areas = np.array([annotation.area for annotation in objects], float)
@@ -315,7 +351,9 @@ def read_coco_truth(path: Path) -> Truth:
             notes.add("image", "with another's file name, which only ids can tell apart", f"{path}, {key}")
         keys.add(key)
         columns = boxes[rows], class_ids[rows], crowd[rows], np.zeros(len(rows), bool), areas[rows]
-        annotated.append(Annotated(key, *image.size, *columns, str(image_id)))
+        own = [kept[row] for row in rows.tolist()] if kept else []
+        annotated.append(Annotated(key, *image.size, *columns, str(image_id), own))
+    sigmas = sigmas_of([category.sigmas for category in document.categories or ()], path, notes)
     return Truth(
         path,
         "COCO JSON",
@@ -326,14 +364,27 @@ def read_coco_truth(path: Path) -> Truth:
         notes=notes.to_lines(),
         bare_ids=not document.categories,
         first_id=first_id,
+        sigmas=sigmas,
     )
+
+
+def _true_shapes(annotation: _Object, entry: Shaped, place: str, notes: Notes) -> Shapes:
+    shapes = _shapes(entry, annotation.bbox is not None, place, notes)
+    if annotation.bbox is None and shapes.bounds():
+        annotation.bbox = _xywh(shapes)
+        notes.add("annotation", "without a box, given its shape's bounds", place)
+    degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
+    if isinstance(degrees, int | float) and 0 < abs(degrees) < 360 and len(box := annotation.bbox or ()) == 4:
+        middle = np.array([[box[0] + box[2] / 2, box[1] + box[3] / 2, *box[2:]]])
+        return shapes._replace(rotated=corners_of(middle, np.radians([degrees]))[0])
+    return shapes
 
 
 def _at(path: Path, index: int) -> str:
     return f"{path}, annotation {index + 1}"
 
 
-def _box_outlines(path: Path, objects: list[_Object], outlines: list[_Outline], notes: Notes) -> None:
+def _box_outlines(path: Path, objects: list[_Object], outlines: list[Shaped], notes: Notes) -> None:
     for index, (annotation, outline) in enumerate(zip(objects, outlines, strict=True)):
         if any(annotation.bbox or ()):
             continue

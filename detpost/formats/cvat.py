@@ -2,11 +2,20 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
+from detpost.core.detections import Floats
+from detpost.core.masks import Patch, counts_from_patch
+from detpost.core.outlines import Outline, Runs, check_size
+from detpost.core.rotated import corners_of
 from detpost.errors import FormatError
+from detpost.formats.shapes import NO_SHAPES, Box, Shapes
 from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, named_truth, parse_number
 from detpost.formats.xml import FLAGS, checked_label, parse_side, parse_xml, place_of
 
@@ -14,14 +23,26 @@ MAX_CVAT_BYTES = 512 * 2**20
 MAX_FRAMES = 1_000_000
 
 
-def read_cvat(path: Path) -> Truth:
+@dataclass(frozen=True)
+class _Reading:
+    notes: Notes
+    wanted: Collection[str]  # kinds of shape
+    joints: dict[str, list[str]]  # each skeleton's points, in their declared order
+
+
+def read_cvat(path: Path, wanted: Collection[str] = ()) -> Truth:
     root, notes = parse_xml(path, MAX_CVAT_BYTES, "annotations"), Notes()
-    images = (_images if root.find("track") is None else _frames)(path, root, notes)
+    reading = _Reading(notes, wanted, {})
+    for label in root.findall("meta/*/labels/label[parent]"):
+        reading.joints.setdefault(label.findtext("parent", "").strip(), []).append(label.findtext("name", "").strip())
+    images = (_images if root.find("track") is None else _frames)(path, root, reading)
+    boxed = {shape.label for image in images for shape in image.shapes if shape.shapes.keypoints is None}
+    images = [_with_poses(image, boxed, f"{path}, {image.key}", notes) for image in images]
     declared = [name for label in root.findall("meta/*/labels/label/name") if (name := (label.text or "").strip())]
     return named_truth(path, "CVAT XML", [_boxes_apart(image) for image in images], notes, declared)
 
 
-def _images(path: Path, root: Element, notes: Notes) -> list[ImageShapes]:
+def _images(path: Path, root: Element, reading: _Reading) -> list[ImageShapes]:
     images, subsets = [], {image.get("subset") for image in root.findall("image")}
     for image in root.findall("image"):
         if not (key := image.get("name", "").replace("\\", "/")):
@@ -30,12 +51,12 @@ def _images(path: Path, root: Element, notes: Notes) -> list[ImageShapes]:
         if len(subsets) > 1 and (subset := image.get("subset")):
             key = f"{subset}/{key}"
         width, height = (parse_side(image.get(side), side, place_of(path, image)) for side in ("width", "height"))
-        shapes = [shape for element in image if (shape := _shape(element, element, place_of(path, element), notes))]
-        images.append(ImageShapes(key, width, height, shapes))
+        shapes = (_shape(element, element, (width, height), place_of(path, element), reading) for element in image)
+        images.append(ImageShapes(key, width, height, list(filter(None, shapes))))
     return images
 
 
-def _frames(path: Path, root: Element, notes: Notes) -> list[ImageShapes]:
+def _frames(path: Path, root: Element, reading: _Reading) -> list[ImageShapes]:
     """Return every frame of the task or job, named as CVAT names it. CVAT writes out the interpolated shapes."""
     if len(root.findall("meta/project/tasks/task")) > 1 or root.find("image") is not None:
         raise FormatError(f"{path} holds the tracks of a video among other tasks; export each task by itself")
@@ -53,10 +74,10 @@ def _frames(path: Path, root: Element, notes: Notes) -> list[ImageShapes]:
             place = place_of(path, element)
             frame = _frame_number(element.get("frame"), "frame", place)
             outside[frame] = FLAGS.get(element.get("outside", "").strip().lower(), False)
-            if not outside[frame] and (shape := _shape(element, track, place, notes)):
+            if not outside[frame] and (shape := _shape(element, track, (width, height), place, reading)):
                 shapes.setdefault(frame, []).append(shape)
         if any(after - frame > step and not outside[frame] for frame, after in pairwise(sorted(outside))):
-            notes.add("track", "with frames missing, where the object counts as absent", place_of(path, track))
+            reading.notes.add("track", "with frames missing, where the object counts as absent", place_of(path, track))
     return [ImageShapes(f"frame_{frame:06d}", width, height, some) for frame, some in shapes.items()]
 
 
@@ -84,32 +105,103 @@ def _frame_number(text: str | None, name: str, place: str) -> int:
     return int(value)
 
 
-def _shape(element: Element, owner: Element, place: str, notes: Notes) -> Shape | None:
+def _shape(element: Element, owner: Element, size_wh: tuple[int, int], place: str, reading: _Reading) -> Shape | None:
     """Read a shape. `owner` has its label and group: its track, or else the element itself."""
 
     def numbers(*names: str) -> list[float]:
         return [parse_number(element.get(name), name, place) for name in names]
 
-    if parse_number(element.get("rotation") or "0", "rotation", place) % 180:
-        raise FormatError(f"{place}: this <{element.tag}> is rotated; only upright boxes can be scored")
+    shapes, degrees = NO_SHAPES, parse_number(element.get("rotation") or "0", "rotation", place) % 180
+    if degrees and element.tag != "box":
+        raise FormatError(f"{place}: this <{element.tag}> is rotated, and only a <box> may be")
     if element.tag == "box":
         box = bounds(numbers("xtl", "xbr"), numbers("ytl", "ybr"))
+        if degrees:
+            middle = np.array([[(box[0] + box[2]) / 2, (box[1] + box[3]) / 2, box[2] - box[0], box[3] - box[1]]])
+            corners = corners_of(middle, np.radians([degrees]))[0]
+            box, shapes = bounds(*corners.T.tolist()), Shapes(rotated=corners)
     elif element.tag == "polygon":
-        points = [point.partition(",") for point in element.get("points", "").strip("; ").split(";")]
-        box = bounds(*([parse_number(point[axis], "a point", place) for point in points] for axis in (0, 2)))
+        points = _points(element, place)
+        box, shapes = bounds(*points.T.tolist()), Shapes(Outline((points,)) if len(points) > 2 else None)
     elif element.tag == "ellipse":
         x, y, across, down = numbers("cx", "cy", "rx", "ry")
         box = bounds((x - across, x + across), (y - down, y + down))
+        turn = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+        shapes = Shapes(Outline((np.column_stack([x + across * np.cos(turn), y + down * np.sin(turn)]),)))
     elif element.tag == "mask":
         x, y, across, down = numbers("left", "top", "width", "height")
         box = bounds((x, x + across), (y, y + down))
+        if "masks" in reading.wanted:
+            shapes = Shapes(_mask(element.get("rle", ""), box, size_wh, place, reading.notes))
+    elif element.tag in ("points", "skeleton") and "keypoints" in reading.wanted:
+        shapes = Shapes(keypoints=_keypoints(element, reading.joints.get(owner.get("label", "").strip()), place))
+        box = shapes.bounds() or (0, 0, 0, 0)
     else:
-        notes.add(f"<{element.tag[:40]}> element", "left out, having no area", place)
+        reading.notes.add(f"<{element.tag[:40]}> element", "left out, having no area", place)
         return None
     flag = element.findtext("attribute[@name='difficult']", "").strip().lower()
     group = owner.get("group_id", "").strip().lstrip("0") or None  # 0 is no group
     label = checked_label(owner.get("label"), place)
-    return Shape(label, box, FLAGS.get(flag, False), group, is_outline=element.tag in ("polygon", "mask"))
+    return Shape(label, box, FLAGS.get(flag, False), group, element.tag in ("polygon", "mask"), shapes)
+
+
+def _points(element: Element, place: str) -> Floats:
+    points = [point.partition(",") for point in element.get("points", "").strip("; ").split(";")]
+    return np.array([[parse_number(point[axis], "a point", place) for axis in (0, 2)] for point in points])
+
+
+def _mask(text: str, box: Box, size_wh: tuple[int, int], place: str, notes: Notes) -> Outline | None:
+    """Read run lengths that go row by row through the box."""
+    left, top, right, bottom = map(int, box)
+    runs = [int(word) for word in re.findall("[0-9]{1,12}", text)]
+    if min(left, top, *size_wh) < 0 or not all(size_wh) or sum(runs) != (right - left) * (bottom - top):
+        notes.add("<mask> element", "whose rle does not fit its box or image, read as a box alone", place)
+        return None
+    try:
+        for size in (size_wh, (right - left, bottom - top)):
+            check_size(size)
+    except FormatError as error:
+        raise FormatError(f"{place}: {error}") from error
+    bits = (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(bottom - top, right - left)
+    inside = bits[: max(size_wh[1] - top, 0), : max(size_wh[0] - left, 0)]
+    return Outline(runs=(Runs(size_wh, counts_from_patch(Patch(left, top, inside), size_wh)),))
+
+
+def _keypoints(element: Element, order: list[str] | None, place: str) -> Floats:
+    """Return x, y and COCO's visibility: 0 outside, 1 hidden, 2 seen."""
+    if element.tag == "points":
+        return np.pad(_points(element, place), ((0, 0), (0, 1)), constant_values=2)
+    joints = {}
+    for joint in element.findall("points"):
+        outside, hidden = (FLAGS.get(joint.get(flag, "").strip().lower()) for flag in ("outside", "occluded"))
+        joints[joint.get("label", "").strip()] = [0] * 3 if outside else [*_points(joint, place)[0], 1 if hidden else 2]
+    return np.array([joints.get(name, [0] * 3) for name in order or joints], float).reshape(-1, 3)
+
+
+def _with_poses(image: ImageShapes, boxed: Collection[str], place: str, notes: Notes) -> ImageShapes:
+    """Give each pose to the object of its group, or else to the one of its label that fits it best.
+
+    It is an object itself only if its label has no boxes anywhere, so that no object counts twice.
+    """
+    objects = [shape for shape in image.shapes if shape.shapes.keypoints is None]
+    poses = [shape for shape in image.shapes if shape.shapes.keypoints is not None]
+    alone = []
+    for pose in sorted(poses, key=lambda pose: pose.group is None):
+        free = [at for at, shape in enumerate(objects) if shape.shapes.keypoints is None]
+        grouped = [at for at in free if pose.group is not None and objects[at].group == pose.group]
+        near = grouped or [at for at in free if objects[at].label == pose.label and _holds(objects[at].box, pose.box)]
+        if near:
+            at = min(near, key=lambda at: float(np.abs(np.subtract(objects[at].box, pose.box)).sum()))
+            objects[at] = objects[at]._replace(shapes=objects[at].shapes._replace(keypoints=pose.shapes.keypoints))
+        elif pose.label in boxed:
+            notes.add("pose", "in no box of its label or group, left out", place)
+        else:
+            alone.append(pose._replace(group=None))
+    return image._replace(shapes=objects + alone)
+
+
+def _holds(outer: Box, inner: Box) -> bool:
+    return all(outer[axis] <= (inner[axis] + inner[axis + 2]) / 2 <= outer[axis + 2] for axis in (0, 1))
 
 
 def _boxes_apart(image: ImageShapes) -> ImageShapes:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from detpost.core.documents import Finite, parse_json
+from detpost.core.outlines import Outline
 from detpost.core.text import read_text
 from detpost.errors import FormatError
-from detpost.formats.truth import Box, ImageShapes, Notes, Shape, Truth, bounds, key_for, named_truth
+from detpost.formats.shapes import Box, Shapes
+from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, key_for, named_truth
 
 MAX_BYTES = 256 * 2**20
 _FEWEST_POINTS = {"rectangle": 2, "mask": 2, "circle": 2, "polygon": 3}
@@ -47,7 +50,8 @@ def read_labelme(path: Path, files: Sequence[Path]) -> Truth:
                 raise FormatError(f"{place}: this object has no class name")
             if box := _box(shape, kind, place, notes):
                 group = str(shape.group_id) if kind == "polygon" and shape.group_id is not None else None
-                shapes.append(Shape(label, box, bool(shape.difficult), group))
+                outline = Outline((np.array(shape.points),)) if kind == "polygon" else None
+                shapes.append(Shape(label, box, bool(shape.difficult), group, shapes=Shapes(outline)))
         images.append(ImageShapes(key, int(found.image_width or 0), int(found.image_height or 0), shapes))
     return named_truth(path, "LabelMe", images, notes)
 

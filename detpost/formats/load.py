@@ -1,7 +1,7 @@
 """Detections and ground truth of any format, measured against the images where the format has no sizes."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,6 +22,7 @@ from detpost.errors import FormatError, ImageError, UsageError, log
 from detpost.formats.coco import read_index
 from detpost.formats.numbering import with_digit_names
 from detpost.formats.recognise import is_run, read_results, read_truth
+from detpost.formats.shapes import shapes_in_pixels
 from detpost.formats.truth import Annotated, Notes, Truth
 from detpost.media.images import image_size
 from detpost.model.catalog import find_names
@@ -78,6 +79,8 @@ def load_run(
     results = load_results(path, images=images, names=names, box_format=box_format)
     if results.fractions:
         raise UsageError(f"{path} holds fractions of each image; pass --images FOLDER")
+    if results.outlines:
+        log.warning("%s has polygons, which are left out since its images' sizes are unknown; see --images", path)
     if needs_ids and not results.has_ids:
         log.warning("%s has only class names, so ids follow the alphabet; pass --names for the model's own", path)
     records, first = results.records, results.first_id
@@ -102,9 +105,9 @@ def _checked_format(box_format: str | None) -> str | None:
     return box_format
 
 
-def load_truth(path: Path, *, images: Path | None = None, names: Names = None) -> Truth:
-    """Read ground truth. `names` serves only classes that have none."""
-    folder, truth = _checked_folder(images), read_truth(path)
+def load_truth(path: Path, *, images: Path | None = None, names: Names = None, shapes: Collection[str] = ()) -> Truth:
+    """Read ground truth. `names` serves only classes that have none; `shapes` are the kinds that will be scored."""
+    folder, truth = _checked_folder(images), read_truth(path, shapes)
     if names is not None:
         truth = _named(truth, {class_id: name for class_id, name in _class_names(names).items() if name})
     truth = replace(truth, image_root=folder or truth.image_root or _image_folder(truth))
@@ -179,7 +182,11 @@ def _measured(truth: Truth, source: Path) -> Truth:
     if any(len(image.boxes) and not image.width for image in images):
         return replace(truth, images=images, notes=(*truth.notes, *notes.to_lines()))
     images = [
-        replace(image, boxes=pixels_from_fractions(image.boxes, np.array([image.width, image.height] * 2)))
+        replace(
+            image,
+            boxes=pixels_from_fractions(image.boxes, np.array([image.width, image.height] * 2)),
+            shapes=[own.scaled((image.width, image.height)) for own in image.shapes],
+        )
         for image in images
     ]
     return replace(truth, images=images, fractions=False)
@@ -189,7 +196,7 @@ def _with_sizes(results: Results, source: Path) -> Results:
     """Give records without a size the key and size of their image, and turn fractions into pixels."""
     keys, size_of = _sizes_in(source)
     paired = join_images([record.title for record in results.records], keys)
-    records, unknown = [], []
+    records, unknown, outlines = [], [], dict(results.outlines)
     for record in results.records:
         if not record.width and record.error is None:
             try:
@@ -197,7 +204,8 @@ def _with_sizes(results: Results, source: Path) -> Results:
             except ImageError as error:
                 raise FormatError(f"cannot tell the size of {source / paired[record.title]}: {error}") from error
             if width:
-                found = record.detections
+                found = shapes_in_pixels(results, record, (width, height))
+                outlines.pop(record.title, None)
                 found = found.with_boxes(found.boxes * ([width, height] * 2)) if results.fractions else found
                 record = replace(
                     blank_record(paired[record.title], width, height), detections=found, below=record.below
@@ -214,7 +222,8 @@ def _with_sizes(results: Results, source: Path) -> Results:
         log.warning("%s", problem)
     longest = max((max(record.width, record.height) for record in records), default=0) if results.fractions else 1
     records.sort(key=lambda record: record.key)
-    return replace(results, records=records, fractions=False, box_step=results.box_step * max(longest, 1))
+    box_step, outlines = results.box_step * max(longest, 1), {} if results.fractions else outlines
+    return replace(results, records=records, fractions=False, box_step=box_step, outlines=outlines)
 
 
 def _with_names(results: Results, given: Mapping[int, str]) -> Results:

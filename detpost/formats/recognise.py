@@ -1,12 +1,14 @@
 """Tell the format of results or ground truth by its content, and read it."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from detpost.core.text import decode_text, opened, read_text
 from detpost.core.walk import files_under
 from detpost.errors import FormatError, log
+from detpost.formats import dota
 from detpost.formats.coco import MAX_BYTES, read_coco, read_coco_truth, read_index
 from detpost.formats.csv import NEEDS_HEADER, add_table, find_header
 from detpost.formats.cvat import read_cvat
@@ -26,10 +28,10 @@ from detpost.runs.results import Results, from_run
 from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
-_KNOWN = "a run, report.txt, COCO results, YOLO or VOC files, darknet's text or JSON, or a script's CSV or JSON"
+_KNOWN = "a run, report.txt, COCO results, YOLO, VOC or DOTA files, darknet's text or JSON, or a script's CSV or JSON"
 _COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
 _STUDIO = "Label Studio JSON"
-_ONE_FILE = {_COCO: read_coco_truth, _CVAT: read_cvat, _STUDIO: read_label_studio}
+_ONE_FILE = (_COCO, _CVAT, _STUDIO)
 
 
 def read_results(path: Path, annotations: Path | None = None, box_format: str | None = None) -> Results:
@@ -52,6 +54,8 @@ def read_results(path: Path, annotations: Path | None = None, box_format: str | 
         return _script_results(path, [path], "JSON", box_format)
     if re.search(r"^== .*\n+(\(no detections\)|\(failed: |.*\(left: \S+\s+right:)|\A== .* \d+x\d+\s*$", head, re.M):
         return read_report(path)
+    if path.suffix.lower() == ".txt" and (results := _dota_results(path, [path])):
+        return results
     if find_header(head) and ": Predicted in " not in head:
         return _script_results(path, [path], "CSV", box_format)
     if results := read_darknet_text(path):
@@ -95,7 +99,11 @@ def _has_keys(head: str, *keys: str) -> bool:
 
 def _is_coco(head: str) -> bool:
     if head.startswith("["):
-        return _has_keys(head, "image_id", "category_id", "bbox") or bool(re.fullmatch(r"\[\s*\]?\s*", head))
+        is_shaped = _has_keys(head, "(segmentation|keypoints|obb|rotated|poly)") and not _has_keys(
+            head, "(box|xyxy|x1)"
+        )
+        is_placed = _has_keys(head, "bbox") or is_shaped
+        return (_has_keys(head, "image_id", "category_id") and is_placed) or bool(re.fullmatch(r"\[\s*\]?\s*", head))
     listed = re.search(r'"(annotations|categories)"\s*:\s*\[', head)
     return bool(listed) or (_has_keys(head, "images", "id") and not re.search(r'"(b?box(es)?|xyxy|x1)"\s*:', head))
 
@@ -106,12 +114,20 @@ def _results_in(folder: Path, box_format: str | None) -> Results:
     if files and all("ImageSets" in file.parts for file in texts):
         return read_voc_results(folder, files)
     if texts:
+        if results := _dota_results(folder, texts):
+            return results
         return read_pixel_text(folder, texts, box_format) if holds_pixels(texts) else read_yolo(folder, texts)
     for form, suffix in (("JSON", ".json"), ("CSV", ".csv")):
         files = files_under(folder, (suffix,))
         if files and not any(_kind(head := head_of(file)) or (len(head) > 9 and _is_coco(head)) for file in files):
             return _script_results(folder, files, form, box_format)
     raise FormatError(f"{folder} is no run folder and holds no file for each image; name the results file itself")
+
+
+def _dota_results(path: Path, texts: list[Path]) -> Results | None:
+    if files := dota.result_files(texts):
+        return dota.read_dota_results(path, files)
+    return dota.read_dota_labels(path, texts) if dota.holds_labels(texts) else None
 
 
 def _script_results(path: Path, files: list[Path], form: str, box_format: str | None) -> Results:
@@ -133,13 +149,15 @@ def head_of(path: Path) -> str:
         return next(decode_text(file, "replace", _HEAD_BYTES), "").replace("\r", "\n").lstrip()
 
 
-def read_truth(path: Path) -> Truth:
-    """Read ground truth of any format. YOLO's boxes stay fractions."""
+def read_truth(path: Path, wanted: Collection[str] = ()) -> Truth:
+    """Read ground truth of any format. YOLO's boxes stay fractions. Shapes that are not `wanted` may be left out."""
     if path.is_dir():
-        return _from_folder(path)
+        return _from_folder(path, wanted)
     head = head_of(path)
     if kind := _kind(head) or (_COCO if head.startswith("{") and path.suffix.lower() not in YAML_SUFFIXES else None):
-        return _read_truth_files(kind, path, [path])
+        return _read_truth_files(kind, path, [path], wanted)
+    if path.suffix.lower() == ".txt" and dota.holds_labels([path]):
+        return dota.read_dota_truth(path, [path])
     if path.suffix.lower() in (*YAML_SUFFIXES, ".data") or lists_images(path):
         return read_yolo_truth(path)
     if head.startswith("["):
@@ -149,9 +167,8 @@ def read_truth(path: Path) -> Truth:
     if re.match(r"\d+(\s+[-.\de]+){4}", head):
         raise FormatError(f"{path} looks like one picture's YOLO labels; name the folder that holds them")
     found = "in no known format" if head else "empty"
-    raise FormatError(
-        f"{path} is {found}; expected {_COCO}, YOLO's data.yaml, {_VOC}, {_CVAT}, {_STUDIO} or {_LABELME}"
-    )
+    known = f"{_COCO}, YOLO's data.yaml, {_VOC}, {_CVAT}, DOTA's labelTxt, {_STUDIO} or {_LABELME}"
+    raise FormatError(f"{path} is {found}; expected {known}")
 
 
 def _kind(head: str) -> str | None:
@@ -170,7 +187,7 @@ def _kind(head: str) -> str | None:
     return None
 
 
-def _from_folder(path: Path) -> Truth:
+def _from_folder(path: Path, wanted: Collection[str]) -> Truth:
     if settings_in(path):
         return read_yolo_truth(path)
     kinds: dict[str, list[Path]] = {}
@@ -181,12 +198,13 @@ def _from_folder(path: Path) -> Truth:
         else:
             notes.add("file", "in no known format, left out", file)
     if not kinds:
-        return read_yolo_truth(path)
+        texts = label_files(path)
+        return dota.read_dota_truth(path, texts) if dota.holds_labels(texts) else read_yolo_truth(path)
     (kind, files), *others = kinds.items()
     if others or (kind in _ONE_FILE and len(files) > 1):
         shown = [f"{example} ({form})" for form, some in kinds.items() for example in some[: 1 if others else 5]]
         raise FormatError(f"{path} holds several sets of labels, such as {', '.join(shown)}; name the one to use")
-    truth = _read_truth_files(kind, path, files)
+    truth = _read_truth_files(kind, path, files, wanted)
     return replace(truth, notes=(*truth.notes, *notes.to_lines()))
 
 
@@ -195,7 +213,11 @@ def _is_names_only(file: Path, head: str) -> bool:
     return '"images"' not in head and '"annotations"' not in head and '"annotations"' not in read_text(file, MAX_BYTES)
 
 
-def _read_truth_files(kind: str, path: Path, files: list[Path]) -> Truth:
-    if kind in _ONE_FILE:
-        return _ONE_FILE[kind](files[0])
+def _read_truth_files(kind: str, path: Path, files: list[Path], wanted: Collection[str]) -> Truth:
+    if kind == _COCO:
+        return read_coco_truth(files[0], bool(wanted))
+    if kind == _CVAT:
+        return read_cvat(files[0], wanted)
+    if kind == _STUDIO:
+        return read_label_studio(files[0])
     return (read_voc if kind == _VOC else read_labelme)(path, files)

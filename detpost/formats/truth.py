@@ -4,17 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from detpost.core.detections import Floats, Ints, Mask
 from detpost.core.documents import MAX_NUMBER
+from detpost.core.outlines import Outline
 from detpost.core.text import counted
 from detpost.errors import FormatError
+from detpost.formats.shapes import NO_SHAPES, Box, Shapes, points_of
 from detpost.runs.results import blank_record, number_labels
-
-Box: TypeAlias = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,7 @@ class Annotated:
     difficult: Mask
     areas: Floats  # as stated; NaN where the box's own area stands in
     image_id: str | None = None  # COCO's, as text
+    shapes: Sequence[Shapes] = ()  # one an object, or none at all
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class Truth:
     notes: tuple[str, ...] = ()  # what was mended or left out while reading
     bare_ids: bool = False  # as in `Results`
     first_id: int = 0
+    sigmas: tuple[float, ...] = ()  # how far each keypoint may stray, where the file tells
 
     @cached_property
     def used_ids(self) -> set[int]:
@@ -57,6 +59,7 @@ class Shape(NamedTuple):
     difficult: bool = False
     group: str | None = None  # shapes of one label and group are the visible parts of one object
     is_outline: bool = False
+    shapes: Shapes = NO_SHAPES
 
 
 class ImageShapes(NamedTuple):
@@ -93,6 +96,18 @@ def parse_number(text: str | None, name: str, place: str) -> float:
     return value
 
 
+def sigmas_of(stated: Iterable[Any], path: Path, notes: Notes) -> tuple[float, ...]:
+    """Return the keypoints' sigmas, if all the lists that a file has agree."""
+    try:
+        lists = {tuple(points_of(given, 1, "sigmas").ravel().tolist()) for given in stated if given}
+    except FormatError:
+        lists = {(0.0,)}
+    if len(lists) > 1 or any(min(sigmas) <= 0 for sigmas in lists):
+        notes.add("file", "whose sigmas are not one list of numbers above 0, read without them", path)
+        return ()
+    return lists.pop() if lists else ()
+
+
 def key_for(relative: Path, stated: str, notes: Notes) -> str:
     """Key an image by its annotation file's name, as trainers do: the name inside goes stale."""
     name = stated.replace("\\", "/").rpartition("/")[2]
@@ -119,6 +134,7 @@ def named_truth(path: Path, form: str, drawn: list[ImageShapes], notes: Notes, d
             np.zeros(len(shapes), bool),
             np.array([shape.difficult for shape in shapes], bool),
             np.full(len(shapes), np.nan),
+            shapes=[shape.shapes for shape in shapes],
         )
     return Truth(path, form, list(images.values()), names, has_ids=not names, notes=notes.to_lines())
 
@@ -129,6 +145,14 @@ def _merged(shapes: list[Shape], place: str, notes: Notes) -> list[Shape]:
         key = index if shape.group is None else (shape.label, shape.group)
         if (first := objects.setdefault(key, shape)) is not shape:
             both = (*first.box, *shape.box)
-            objects[key] = first._replace(box=bounds(both[::2], both[1::2]))
+            objects[key] = first._replace(box=bounds(both[::2], both[1::2]), shapes=_united(first.shapes, shape.shapes))
             notes.add("shape", "merged with another of the same label and group", place)
     return list(objects.values())
+
+
+def _united(a: Shapes, b: Shapes) -> Shapes:
+    outline = a.outline or b.outline
+    if a.outline and b.outline:
+        outline = Outline(a.outline.polygons + b.outline.polygons, a.outline.runs + b.outline.runs)
+    keypoints, rotated = (second if first is None else first for first, second in zip(a[1:], b[1:], strict=True))
+    return Shapes(outline, keypoints, rotated)

@@ -1,7 +1,8 @@
 """YOLO's text labels, written and read: a class id, and a box's centre and size as fractions of the image."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,22 +12,26 @@ from detpost.core.boxes import corners_from_cxcywh
 from detpost.core.detections import Floats, Ints
 from detpost.core.documents import MAX_ID
 from detpost.core.labels import MAX_CLASSES
+from detpost.core.outlines import Outline
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
 from detpost.core.text import escape, read_text
 from detpost.errors import FormatError, log
-from detpost.formats.truth import Annotated, Notes, Truth
+from detpost.formats.shapes import Shapes, with_shapes
+from detpost.formats.truth import Annotated, Notes, Truth, sigmas_of
 from detpost.formats.yolo_dataset import (
     MAX_FILE_BYTES,
+    Pose,
     find_layout,
     key_of,
     names_beside,
+    pose_beside,
 )
+from detpost.formats.yolo_poses import KEEP, find_pose, split_pose
 from detpost.runs.results import Results, fill_records, real_names, step_of
 
 _REACH = 2  # a fraction further from 0 is a pixel count
 _MOST_TO_JUDGE = 1000
-_KEEP = 'write "class x y width height [score]", with the centre and size as fractions'
 
 
 def label_text(record: Record, scores: bool = False) -> str:
@@ -65,7 +70,10 @@ def _by_position(names: Mapping[int, str]) -> list[str]:
 
 
 def read_yolo(path: Path, files: Sequence[Path]) -> Results:
-    table, owners = read_table(path, files)
+    notes = Notes()
+    table, owners, shapes = read_table(path, files, pose_beside(path), notes)
+    for line in notes.to_lines():
+        log.warning("%s", line)
     has_scores = table.shape[1] == 6
     if has_scores and len(table) and (table[:, 5] == 1).all():
         log.warning("%s: the last column is always 1, which may be a track id; read without scores", path)
@@ -76,7 +84,7 @@ def read_yolo(path: Path, files: Sequence[Path]) -> Results:
     # An edge is a rounded centre plus half a rounded size.
     box_step = 1.5 * step_of(table[:, 1:5], (1e-3, 1e-4, 1e-5), 1e-6)
     blanks = [Record(key_of(file.relative_to(path))) for file in files]
-    return Results(
+    results = Results(
         path,
         "YOLO text files",
         fill_records(blanks, owners, boxes, scores, table[:, 0].astype(int), names),
@@ -90,67 +98,52 @@ def read_yolo(path: Path, files: Sequence[Path]) -> Results:
         flat_labels=True,
         bare_ids=not listed,
     )
+    return with_shapes(results, blanks, owners, _as_predicted(shapes))
 
 
-def read_table(path: Path, files: Sequence[Path | None], keypoints: bool = False) -> tuple[Floats, Ints]:
-    """Return rows of class, centre, size and perhaps score, and the index of each row's file."""
+def read_table(path: Path, files: Sequence[Path | None], pose: Pose, notes: Notes) -> tuple[Floats, Ints, list[Shapes]]:
+    """Return rows of class, centre, size and perhaps score, the index of each row's file, and its shapes."""
     rows: list[list[float]] = []
     owners: list[int] = []
-    long: list[tuple[str, list[str]]] = []
+    shapes = []
+    lines = _lines(files)
+    first = list(islice(lines, _MOST_TO_JUDGE))
+    layout = pose.shape if pose.certain else find_pose([line[1:] for line in first], pose.shape)
+    for owner, place, words in chain(first, lines):
+        keypoints = None
+        try:
+            if pose.certain or layout:
+                keypoints, rest = split_pose(words[5:], layout)
+                if keypoints is None and rest:
+                    notes.add("line", "whose keypoints do not fit kpt_shape, read as a box alone", place)
+                words = words[:5] + ([] if pose.certain or keypoints is None else rest)
+            rows.append(_row(words))
+            if len(rows[-1]) != len(rows[0]):
+                raise ValueError(f"either all lines have a score or none, and {files[owners[0]]} starts otherwise")
+        except ValueError as error:
+            raise FormatError(f"{place}: {error}") from error
+        owners.append(owner)
+        polygon = np.array(words[1 : (len(words) + 1) // 2 * 2 - 1], float).reshape(-1, 2) if len(words) > 6 else None
+        shapes.append(Shapes(None if polygon is None else Outline((polygon,), traced=None), keypoints))
+    table = np.array(rows, float) if rows else np.empty((0, 6))
+    is_plain = not layout and not any(row.outline for row in shapes)
+    if table.shape[1] == 6 and is_plain and _score_is_second(path, table):
+        table = table[:, [0, 2, 3, 4, 5, 1]]
+    return table, np.array(owners, int), shapes
+
+
+def _lines(files: Sequence[Path | None]) -> Iterator[tuple[int, str, list[str]]]:
     for owner, file in enumerate(files):
         for number, line in enumerate(read_text(file, MAX_FILE_BYTES).split("\n") if file else (), 1):
-            if not (words := line.partition("#")[0].split()):
-                continue
-            words = words[:5] if keypoints else words
-            try:
-                rows.append(_row(words))
-                if len(rows[-1]) != len(rows[0]):
-                    raise ValueError(f"either all lines have a score or none, and {files[owners[0]]} starts otherwise")
-            except ValueError as error:
-                raise FormatError(f"{file}, line {number}: {error}") from error
-            owners.append(owner)
-            if len(words) > 6 and len(long) < _MOST_TO_JUDGE:
-                long.append((f"{file}, line {number}", words))
-    if long:
-        _refuse_further_columns(long[0][0], [[*map(float, words[1:])] for _, words in long])
-    table = np.array(rows, float) if rows else np.empty((0, 6))
-    if table.shape[1] == 6 and not long and _score_is_second(path, table):
-        table = table[:, [0, 2, 3, 4, 5, 1]]
-    return table, np.array(owners, int)
+            if words := line.partition("#")[0].split():
+                yield owner, f"{file}, line {number}", words
 
 
-def _refuse_further_columns(place: str, lines: list[list[float]]) -> None:
-    """Refuse track ids and keypoints, which would pass as a polygon's points."""
-    if all(map(_is_outline, lines)):
-        return
-    if all(line[-1] == 1 and len(line) % 2 == 0 for line in lines):
-        raise FormatError(f"{place}: the last column looks like a track id; {_KEEP}")
-    # Every pose has the same number of points, give or take a track id.
-    if max(map(len, lines)) - min(map(len, lines)) <= 1 and 2 * sum(map(_is_pose, lines)) > len(lines):
-        raise FormatError(f"{place}: this looks like a box and its keypoints, not a polygon; {_KEEP}")
-
-
-def _is_outline(values: list[float]) -> bool:
-    """Tell whether four or more points go once around their centre, which a box and its keypoints seldom do."""
-    points = np.reshape(values[: len(values) // 2 * 2], (-1, 2))
-    angles = np.arctan2(*(points - points.mean(0)).T)
-    turns = (np.diff(angles, append=angles[0]) + np.pi) % (2 * np.pi) - np.pi
-    return len(points) >= 4 and bool(np.allclose([abs(turns.sum()), abs(turns).sum()], 2 * np.pi))
-
-
-def _is_pose(values: list[float]) -> bool:
-    """Tell whether the first four values are a box in the image that holds most of the further points."""
-    x, y, width, height, *rest = values
-    if len(rest) in (4, 5, 6, 7) and abs(x + rest[0] - width - rest[2]) + abs(y + rest[1] - height - rest[3]) < 1e-3:
-        return False  # the corners of a rectangle, upright or not
-    if max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) > 0.52:
-        return False
-    for stride in (2, 3):
-        points = [(rest[at], rest[at + 1]) for at in range(0, len(rest) - stride + 1, stride)]
-        inside = [abs(u - x) <= 0.6 * width and abs(v - y) <= 0.6 * height for u, v in points if u or v]
-        if points and sum(inside) >= 0.7 * len(inside):
-            return True
-    return False
+def _as_predicted(shapes: list[Shapes]) -> list[Shapes]:
+    """A model traces its masks, and seldom with four points: where all polygons have four, they are rotated boxes."""
+    if all(row.outline and len(row.outline.polygons[0]) == 4 for row in shapes):
+        return [Shapes(rotated=row.outline.polygons[0]) for row in shapes if row.outline]
+    return [row._replace(outline=row.outline._replace(traced=True)) if row.outline else row for row in shapes]
 
 
 def _row(words: list[str]) -> list[float]:
@@ -167,7 +160,7 @@ def _row(words: list[str]) -> list[float]:
         if not -_REACH < value < _REACH:
             raise ValueError(
                 f"{value:g} is neither a fraction of the picture nor a score from 0 to 1, "
-                f'and keypoints and track ids are not read; {_KEEP}, or "class score left top right bottom" in pixels'
+                f'and track ids are not read; {KEEP}, or "class score left top right bottom" in pixels'
             )
     if len(values) > 5:
         end = len(values) // 2 * 2
@@ -201,7 +194,7 @@ def read_yolo_truth(path: Path) -> Truth:
         raise FormatError(f"{path} leads to no labels in COCO JSON, YOLO, Pascal VOC, CVAT XML or LabelMe")
     paths = sorted(layout.labels)
     files = [layout.labels[image_path] for image_path in paths]
-    table, owners = read_table(path, files, layout.keypoints)
+    table, owners, shapes = read_table(path, files, layout.pose, notes)
     if table.shape[1] == 6 and len(table):
         notes.add("label folder", "with scores, which ground truth does not have; every line counts", path)
     # Trainers drop a line that repeats, so it is no second object to be found.
@@ -210,6 +203,7 @@ def read_yolo_truth(path: Path) -> Truth:
     for owner in owners[repeated].tolist():
         notes.add("line", "repeating another of the same file, left out", files[owner])
     table, owners, names = table[~repeated], owners[~repeated], real_names(layout.names)
+    shapes = list(compress(shapes, ~repeated))
     class_ids, boxes = table[:, 0].astype(int), corners_from_cxcywh(table[:, 1:5])
     for class_id in np.setdiff1d(class_ids, list(names)).tolist() if names else ():
         notes.add("class id", "without a name", f"{path}, id {class_id}")
@@ -222,9 +216,12 @@ def read_yolo_truth(path: Path) -> Truth:
         if file is None:
             notes.add("picture", "without a label file, taken to hold no objects", key)
         no, areas = np.zeros(end - start, bool), np.full(end - start, np.nan)
-        images.append(Annotated(key, 0, 0, boxes[start:end], class_ids[start:end], no, no, areas))
+        images.append(
+            Annotated(key, 0, 0, boxes[start:end], class_ids[start:end], no, no, areas, None, shapes[start:end])
+        )
     # A listed name may be too long for a file, for which Path.is_file raises.
     has_images = any(is_image(image.name) and os.path.isfile(image) for image in paths)  # noqa: PTH113
+    sigmas = sigmas_of([layout.pose.sigmas], path, notes)
     return Truth(
         path,
         "YOLO text files",
@@ -235,4 +232,5 @@ def read_yolo_truth(path: Path) -> Truth:
         image_root=root if has_images else None,
         notes=notes.to_lines(),
         bare_ids=not layout.names,
+        sigmas=sigmas,
     )

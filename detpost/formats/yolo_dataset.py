@@ -35,11 +35,20 @@ _LISTS = re.compile(rf"({_SUBSETS})[0-9]*\.txt", re.I)
 
 
 @dataclass(frozen=True)
+class Pose:
+    """What a data.yaml says of keypoints."""
+
+    shape: tuple[int, int] | None = None  # the number of points, and of a point's values
+    sigmas: Any = None
+    certain: bool = False  # the file is known to be about these very labels
+
+
+@dataclass(frozen=True)
 class Layout:
     labels: dict[Path, Path | None]  # by image, which need not exist; a label file stands in for an unknown one
     names: dict[int, str]
     complete: bool  # images without objects are listed too
-    keypoints: bool = False
+    pose: Pose = Pose()
 
 
 def find_layout(path: Path, notes: Notes) -> Layout:
@@ -48,12 +57,12 @@ def find_layout(path: Path, notes: Notes) -> Layout:
             return find_layout(settings, notes)
         nested = not any(path.glob("*.txt")) and path.name != "labels" and "images" in path.absolute().parts[-2:]
         labels, complete = _folder(path, _labels_of(path) if nested else path, notes)
-        return Layout(labels, names_beside(path), complete)
+        return Layout(labels, names_beside(path), complete, pose_beside(path))
     if path.suffix.lower() in YAML_SUFFIXES:
         return _from_yaml(path, notes)
     if path.suffix.lower() == ".data":
         return _from_darknet(path, notes)
-    return Layout(_listed(path, path.parent, notes), names_beside(path.parent), True)
+    return Layout(_listed(path, path.parent, notes), names_beside(path.parent), True, pose_beside(path.parent))
 
 
 def settings_in(folder: Path) -> Path | None:
@@ -214,7 +223,20 @@ def _from_yaml(path: Path, notes: Notes) -> Layout:
         )
         labels, complete = labels | found, complete and whole
     names = dict(enumerate(read_names(path))) if settings.get("names") else {}
-    return Layout(labels, names, complete, "kpt_shape" in settings)
+    return Layout(labels, names, complete, _pose(settings, "kpt_shape" in settings))
+
+
+def _pose(settings: Mapping[str, Any], certain: bool = False) -> Pose:
+    shape = re.fullmatch(r"\['([1-9][0-9]{0,3})', '([23])'\]", str(settings.get("kpt_shape")))
+    return Pose((int(shape[1]), int(shape[2])) if shape else None, settings.get("kpt_oks_sigmas"), certain)
+
+
+def pose_beside(path: Path) -> Pose:
+    files = (file for folder in _folders_beside(path) for file in _files_like(folder, "*.y*ml"))
+    for file in files:
+        if file.stat().st_size <= MAX_SETTINGS_BYTES and "kpt_shape" in read_text(file, MAX_SETTINGS_BYTES, "replace"):
+            return _pose(_settings(file))
+    return Pose()
 
 
 def lists_images(path: Path) -> bool:
@@ -240,12 +262,16 @@ def _is_about_the_set(file: Path) -> bool:
     return False
 
 
-def names_beside(path: Path) -> dict[int, str]:
+def _folders_beside(path: Path) -> list[Path]:
     whole = path.resolve()
     folders = [whole, whole / LABELS]
     if {LABELS, "images"} & {*whole.parts[-2:]}:  # labels, train/labels or labels/train
         folders += whole.parents[:2]
-    for folder in folders:
+    return folders
+
+
+def names_beside(path: Path) -> dict[int, str]:
+    for folder in _folders_beside(path):
         for pattern in _NAMES_FILES:
             if file := next(iter(_files_like(folder, pattern)), None):
                 # An export without any class has an empty list.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from detpost.core.detections import Detections, Floats, Ints
+from detpost.core.outlines import Outline
 from detpost.core.record import Record
 from detpost.core.suffixes import is_video
 from detpost.core.text import tidy_label
@@ -44,6 +45,9 @@ class Results:
     source_root: Path | None = None  # the folder that the keys are relative to
     bare_ids: bool = False  # the file has no place for names, so its numbers are surely ids
     first_id: int = 0  # the id that the file gives to the model's class 0
+    # Polygons that wait for their image's size to become masks: by the record's title, one a box.
+    outlines: Mapping[str, Sequence[Outline | None]] = field(default_factory=dict)
+    has_boxes: bool = True  # if not, each box is the bounds of a shape
 
     @cached_property
     def info(self) -> RunHeader:

@@ -112,7 +112,7 @@ def test_labelme(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CVAT.format('<box rotation="30"/>'), "line 3: this <box> is rotated"),
+        (CVAT.format('<ellipse rotation="30"/>'), "line 3: this <ellipse> is rotated"),
         ("<annotations><track/><image/></annotations>", "export each task"),
         ('<!DOCTYPE annotation [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]><annotation>&b;</annotation>', "entities"),
         ('<!DOCTYPE annotation [<!ENTITY a SYSTEM "other.txt">]><annotation>&a;</annotation>', "entities"),
@@ -135,8 +135,7 @@ def test_refusals(tmp_path, text, message):
     [
         "0 .5 .5 .2 .4 .9 1",
         "0 .5 .5 .2 .4 7",
-        "0 .5 .5 .2 .4" + " .45 .4 .98 .55 .6 .9" * 8 + " .5 .5 .1 .9",
-        "0 .5 .5 .2 .4 .45 .4 0 0 .55 .6",
+        "0 .5 .5 .2 .4" + " .45 .4 .98 .55 .6 .9" * 8 + " .5 .5 .1 .9 3",
     ],
 )
 def test_detections_with_other_columns_are_refused(tmp_path, line):

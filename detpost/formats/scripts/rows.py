@@ -17,7 +17,9 @@ from detpost.core.suffixes import is_image
 from detpost.core.text import counted, first_few, tidy_label
 from detpost.errors import FormatError, log
 from detpost.formats.scripts.fields import Fields, fields_of, role_of
-from detpost.formats.truth import bounds, parse_number
+from detpost.formats.scripts.shapes import shapes_in
+from detpost.formats.shapes import NO_SHAPES, Shapes, with_shapes
+from detpost.formats.truth import Notes, bounds, parse_number
 from detpost.runs.results import Results, blank_record, fill_records, number_labels, real_names, step_of
 
 ASK_FORMAT = "pass --box-format xyxy (corners), xywh (left, top and size) or cxcywh (centre and size)"
@@ -62,6 +64,8 @@ class Rows:
         self._fields, self._first_place = fields_of(()), ""  # of the first box
         self._numbers: list[list[float]] = []  # image, box, score, and a size that may be the image's or the box's
         self._classes: list[tuple[str, ...]] = []
+        self._shapes: list[Shapes] = []
+        self._notes = Notes()
 
     @property
     def image_count(self) -> int:
@@ -142,6 +146,11 @@ class Rows:
         edges = bounds(box[::2], box[1::2]) if fields.form == "quad" else box
         self._numbers.append([image, *edges, self._score(score, place) if score_key else 1, *size])
         self._classes.append(tuple(classes))
+        try:
+            self._shapes.append(shapes_in(row, box))
+        except FormatError as error:
+            self._shapes.append(NO_SHAPES)
+            self._notes.add("shape", "unreadable, so that only the box counts", f"{place}: {error}")
 
     def _box_values(self, row: Mapping[str, Any], place: str) -> tuple[Fields, Sequence[Any]]:
         fields = fields_of(row)
@@ -189,9 +198,9 @@ class Rows:
     def results(self, lists_all: bool = False) -> Results:
         """`lists_all`: the file is known to list images without boxes, as any that lists one is taken to."""
         table = np.array(self._numbers, float).reshape(-1, 8)
-        owners, written = table[:, 0].astype(int), table[:, 1:5]
+        owners, written, shapes = table[:, 0].astype(int), table[:, 1:5], self._shapes
         if re.search("%|pct|percent", "".join(self._fields.box), re.I):
-            written = written / 100
+            written, shapes = written / 100, [row.scaled((0.01, 0.01)) for row in shapes]
         boxes, are_sizes = self._corners(written)
         scores, score_step = self._scores(table[:, 5])
         class_ids, names, has_ids = self._class_ids()
@@ -205,10 +214,13 @@ class Rows:
         sizes = np.array([(blank.width, blank.height) * 2 for blank in blanks]).reshape(-1, 4)[owners]
         if fractions and sizes.all():
             boxes, box_step, fractions = boxes * sizes, box_step * int(sizes.max()), False
+            shapes = [row.scaled(size) for row, size in zip(shapes, sizes[:, :2].tolist(), strict=True)]
         elif fractions:
             blanks = [replace(blank, width=0, height=0) for blank in blanks]
         self._warn_of_gaps(np.column_stack([table, class_ids]))
-        return Results(
+        for line in self._notes.to_lines():
+            log.warning("%s", line)
+        results = Results(
             self.path,
             self.form,
             fill_records(blanks, owners, boxes, scores, class_ids, names),
@@ -223,6 +235,7 @@ class Rows:
             flat_labels=True,
             bare_ids=list(map(role_of, self._layout.class_keys)) == ["id"],
         )
+        return with_shapes(results, blanks, owners, shapes)
 
     def _corners(self, written: Floats) -> tuple[Floats, bool]:
         """Return corners, and whether the file has sizes. --box-format settles only what the names leave open."""

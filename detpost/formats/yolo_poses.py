@@ -1,0 +1,78 @@
+"""Telling a box with keypoints from a polygon, which YOLO's lines leave open."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from detpost.core.detections import Floats
+from detpost.errors import FormatError, log
+from detpost.formats.shapes import points_of
+
+KEEP = 'write "class x y width height [score]", with the centre and size as fractions'
+
+
+def split_pose(words: list[str], shape: tuple[int, int] | None) -> tuple[Floats | None, list[str]]:
+    """Part what follows a box into keypoints, and the score if there is one. A point at 0, 0 is not labelled."""
+    if shape is None or len(words) - (count := shape[0] * shape[1]) not in (0, 1):
+        return None, words
+    try:
+        points = points_of(words[:count], shape[1], "keypoints")
+    except FormatError:
+        return None, words
+    return points if shape[1] == 3 else np.column_stack([points, (points > 0).any(1)]), words[count:]
+
+
+def find_pose(lines: Sequence[tuple[str, list[str]]], stated: tuple[int, int] | None) -> tuple[int, int] | None:
+    """Return the shape of the lines' keypoints, if they have some. `stated` is from a data.yaml that lies near."""
+    long = {}
+    for place, words in lines:
+        with suppress(ValueError):  # told when the line is read
+            if len(words) > 6 and all(abs(value) < 1e9 for value in map(float, words)):
+                long[place] = [*map(float, words[1:])]
+    if not long:
+        return None
+    place, rows = next(iter(long)), list(long.values())
+    lengths = {len(row) - 4 for row in rows}
+    if stated and len(lengths) == 1 and min(lengths) - stated[0] * stated[1] in (0, 1):
+        return stated
+    if all(map(_is_outline, rows)):
+        return None
+    # Every pose has the same number of points, give or take a track id.
+    if max(lengths) - min(lengths) <= 1:
+        for values in (2, 3) if min(lengths) > 7 else (3, 2):  # many scores seldom pass for coordinates
+            if 2 * sum(_is_pose(row, values) for row in rows) > len(rows):
+                points, rest = divmod(min(lengths), values)
+                if rest > 1 or len(lengths) > 1:
+                    raise FormatError(f"{place}: a track id seems to follow the keypoints; write the lines without it")
+                shape = f"[{points}, {values}]"
+                log.warning("%s: read as a box and keypoints, not a polygon; kpt_shape is taken for %s", place, shape)
+                return points, values
+    if all(row[-1] == 1 and len(row) % 2 == 0 for row in rows):
+        raise FormatError(f"{place}: the last column looks like a track id; {KEEP}")
+    return None
+
+
+def _is_outline(values: list[float]) -> bool:
+    """Tell whether four or more points go once around their centre, which a box and its keypoints seldom do."""
+    points = np.reshape(values[: len(values) // 2 * 2], (-1, 2))
+    angles = np.arctan2(*(points - points.mean(0)).T)
+    turns = (np.diff(angles, append=angles[0]) + np.pi) % (2 * np.pi) - np.pi
+    return len(points) >= 4 and bool(np.allclose([abs(turns.sum()), abs(turns).sum()], 2 * np.pi))
+
+
+def _is_pose(row: list[float], values: int) -> bool:
+    """Tell whether the first four numbers are a box in the image that holds most of the further points."""
+    x, y, width, height, *rest = row
+    if len(rest) in (4, 5, 6, 7) and abs(x + rest[0] - width - rest[2]) + abs(y + rest[1] - height - rest[3]) < 1e-3:
+        return False  # the corners of a rectangle, upright or not
+    if max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) > 0.52:
+        return False
+    points = np.reshape(rest[: len(rest) // values * values], (-1, values))[:, :2]
+    points = points[points.any(1)]
+    # A traced polygon starts with its topmost point, and its steps are short.
+    path = np.reshape(row[: len(row) // 2 * 2], (-1, 2))
+    if len(path) > 4 and y == path[:, 1].min() and np.abs(path[1] - path[0]).max() <= np.ptp(path[1:], axis=0).max():
+        return False
+    inside = (np.abs(points - (x, y)) <= (0.6 * width, 0.6 * height)).all(1)
+    return len(rest) >= values and bool(inside.sum() >= 0.7 * len(inside))
