@@ -1,0 +1,294 @@
+"""The quantisers of a graph, and copies of it in which some are bypassed. Imports `onnx`.
+
+In the QDQ form each is a QuantizeLinear and a DequantizeLinear around a tensor, or a DequantizeLinear on stored weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from detpost.graph.scan import BATCH_WIDE
+from detpost.graph.shapes import FLOAT_PRODUCTS, INTEGER_PRODUCTS, in_order, reads
+
+Form: TypeAlias = Literal["float", "QDQ", "QOperator", "dynamic"]
+
+_QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+# They pass values on as they are.
+_MOVERS = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Concat", "Gather"}
+_KEEP_SCALE = _MOVERS - {"Concat"} | {"MaxPool", "Resize"}
+_LIMITS = {
+    TensorProto.INT4: (-8, 7),
+    TensorProto.UINT4: (0, 15),
+    TensorProto.INT8: (-128, 127),
+    TensorProto.UINT8: (0, 255),
+    TensorProto.INT16: (-32768, 32767),
+    TensorProto.UINT16: (0, 65535),
+    TensorProto.INT32: (-(2**31), 2**31 - 1),
+}
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    """One scale, with the tensors that have to lose it together. Of a scale per channel, the coarsest is given."""
+
+    tensors: tuple[str, ...]  # as the float model calls them
+    low: float
+    high: float
+    step: float
+    dequantised: tuple[str, ...]  # the outputs of its DequantizeLinear nodes
+    stored: bool = False  # weights, or another constant
+    mixed: bool = False  # it holds probabilities beside other values
+
+    @property
+    def name(self) -> str:
+        return self.tensors[0]
+
+
+def form_of(model: ModelProto) -> Form:
+    kinds = {node.op_type for node in model.graph.node}
+    if kinds & (BATCH_WIDE | {"MatMulNBits"}):
+        return "dynamic"
+    if kinds & INTEGER_PRODUCTS or any(kind.startswith("QLinear") for kind in kinds):
+        return "QOperator"
+    return "QDQ" if _DEQUANTISE in kinds else "float"
+
+
+class _Graph:
+    """Who makes and who reads each tensor."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.nodes = in_order(graph)
+        self.outputs = [port.name for port in graph.output]
+        self.makers = {name: node for node in self.nodes for name in node.output}
+        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        for node in self.nodes:
+            for name in reads(node):
+                self.readers[name].append(node)
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                self.constants[node.output[0]] = node.attribute[0].t
+            elif node.op_type in ("Identity", "Cast") and node.input[0] in self.constants:
+                self.constants[node.output[0]] = self._passed_on(node)
+
+    def _passed_on(self, node: NodeProto) -> TensorProto:
+        if node.op_type == "Identity":
+            return self.constants[node.input[0]]
+        dtype = helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
+        return numpy_helper.from_array(self.value(node.input[0]).astype(dtype))
+
+    def value(self, name: str) -> NDArray[Any]:
+        return numpy_helper.to_array(self.constants[name])
+
+    def made_by(self, name: str) -> str:
+        return self.makers[name].op_type if name in self.makers else ""
+
+    def scale_of(self, node: NodeProto) -> tuple[NDArray[Any], NDArray[Any], tuple[int, int]] | None:
+        """Return a DequantizeLinear's steps, zero points and integer range, if they are fixed."""
+        source, *settings = filter(None, node.input)
+        if not all(name in self.constants for name in settings):
+            return None
+        typed = self.constants.get(settings[1] if settings[1:] else source)
+        if (limits := _LIMITS.get(TensorProto.UINT8 if typed is None else typed.data_type)) is None:
+            return None
+        step = self.value(settings[0]).astype(float)
+        return step, self.value(settings[1]).astype(float) if settings[1:] else np.zeros_like(step), limits
+
+    def quantiser(self, node: NodeProto, tensor: str) -> Quantiser | None:
+        if (scale := self.scale_of(node)) is None:
+            return None
+        step, zero, (least, most) = scale
+        low, high = float(((least - zero) * step).min()), float(((most - zero) * step).max())
+        sources = set(self._sources(node.output[0], set()))
+        mixed = bool(sources & {"Sigmoid", "Softmax"} and sources - {"Sigmoid", "Softmax"})
+        return Quantiser((tensor,), low, high, float(step.max()), (node.output[0],), mixed=mixed)
+
+    def _sources(self, name: str, seen: set[str]) -> Iterator[str]:
+        """Yield the operators that computed a tensor's values, whatever moved or rounded them since."""
+        if name in seen or name in self.constants or name not in self.makers:
+            return
+        seen.add(name)
+        kind = self.made_by(name).removeprefix("QLinear")
+        if kind not in _MOVERS | {_QUANTISE, _DEQUANTISE}:
+            yield kind
+            return
+        for source in self.makers[name].input[: None if kind == "Concat" else 1]:
+            yield from self._sources(source, seen)
+
+
+def output_quantisers(model: ModelProto) -> list[Quantiser]:
+    """Return the scales of a model's outputs, in any quantised form that has fixed ones."""
+    graph = _Graph(model.graph)
+    found = (graph.quantiser(graph.makers[name], name) for name in graph.outputs if graph.made_by(name) == _DEQUANTISE)
+    return list(filter(None, found))
+
+
+class QdqModel:
+    """A QDQ model beside its float original, which supplies what the quantisation dropped."""
+
+    def __init__(self, model: ModelProto, original: ModelProto) -> None:
+        self._model, self._graph, self._original = model, _Graph(model.graph), _Graph(original.graph)
+        self._originals: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name, tensor in self._original.constants.items():
+            if tensor.data_type == TensorProto.FLOAT:
+                self._originals[tuple(tensor.dims)].append(name)
+        # By the output of a DequantizeLinear: the node that takes its place, and the constants that this needs.
+        self._bypasses: dict[str, tuple[NodeProto, dict[str, NDArray[Any]]]] = {}
+        self.without_original = 0  # stored tensors that have to stay quantised
+        self.quantisers = self._find()  # in running order
+
+    def _find(self) -> list[Quantiser]:
+        graph, found, owners = self._graph, list[Quantiser](), dict[str, int]()
+        for node in graph.nodes:
+            # Weights take their place at their layer, and a bias goes with its weights.
+            stored = [graph.makers[name] for name in node.input if self._is_stored(name) and name not in owners]
+            own = None
+            for dequantise in stored:
+                if quantiser := self._stored(dequantise):
+                    own = owners[dequantise.output[0]] = _enter(found, quantiser, own)
+            if node.op_type == _DEQUANTISE and graph.made_by(node.input[0]) == _QUANTISE:
+                source = graph.makers[node.input[0]].input[0]
+                if quantiser := self._computed(node, source):
+                    before = graph.makers[source].input[:1] if graph.made_by(source) in _KEEP_SCALE else []
+                    kin = (owners[name] for name in (source, *before) if name in owners)
+                    alike = (at for at in kin if (found[at].low, found[at].step) == (quantiser.low, quantiser.step))
+                    owners[source] = owners[node.output[0]] = _enter(found, quantiser, next(alike, None))
+        return found
+
+    def _is_stored(self, name: str) -> bool:
+        graph = self._graph
+        return graph.made_by(name) == _DEQUANTISE and graph.makers[name].input[0] in graph.constants
+
+    def _computed(self, node: NodeProto, source: str) -> Quantiser | None:
+        result = node.output[0]
+        tensor = result if result in self._graph.outputs else source
+        if (quantiser := self._graph.quantiser(node, tensor)) is None:
+            return None
+        bounds = self._dropped_bounds(tensor, source, quantiser)
+        constants = {f"{result}.bound{index}": np.float32(bound) for index, bound in enumerate(bounds or ())}
+        if bounds is None:
+            bypass = helper.make_node("Identity", [source], [result])
+        elif bounds == (0, np.inf):
+            bypass, constants = helper.make_node("Relu", [source], [result]), {}
+        elif next(opset.version for opset in self._model.opset_import if opset.domain in ("", "ai.onnx")) < 11:
+            bypass, constants = helper.make_node("Clip", [source], [result], min=bounds[0], max=bounds[1]), {}
+        else:
+            bypass = helper.make_node("Clip", [source, *constants], [result])
+        self._bypasses[result] = bypass, {name: np.asarray(value) for name, value in constants.items()}
+        return replace(quantiser, stored=source in self._graph.constants)
+
+    def _dropped_bounds(self, tensor: str, source: str, quantiser: Quantiser) -> tuple[float, float] | None:
+        """Return the bounds of a Relu or Clip that was dropped because the quantiser's range does its work."""
+        original, maker = self._original, self._graph.made_by(source)
+        if maker not in FLOAT_PRODUCTS | {"Add", "BatchNormalization"} and tensor not in original.makers:
+            return None
+        if tensor not in original.makers:  # another tool has renamed the tensors
+            six = abs(quantiser.high - 6) < quantiser.step
+            return (0.0, 6.0 if six else np.inf) if quantiser.low == 0 else None
+        node = original.makers[tensor]
+        if node.op_type not in ("Relu", "Clip") or maker == node.op_type:
+            return None
+        if node.op_type == "Relu":
+            return 0.0, np.inf
+        bounds = {"min": -np.inf, "max": np.inf} | {field.name: field.f for field in node.attribute}
+        for key, name in zip(("min", "max"), node.input[1:], strict=False):
+            if name in original.constants:
+                bounds[key] = original.value(name).item()
+        return bounds["min"], bounds["max"]
+
+    def _stored(self, node: NodeProto) -> Quantiser | None:
+        name = self._original_of(node)
+        if name is None or (quantiser := self._graph.quantiser(node, name)) is None:
+            self.without_original += 1
+            return None
+        restored = f"{node.output[0]}.float"
+        bypass = helper.make_node("Identity", [restored], node.output)
+        self._bypasses[node.output[0]] = bypass, {restored: self._original.value(name)}
+        return replace(quantiser, stored=True)
+
+    def _original_of(self, node: NodeProto) -> str | None:
+        """Find the float tensor that rounds to a stored one. Tools rename tensors, so the values decide."""
+        whole = self._graph.value(node.input[0]).astype(float)
+        if (scale := self._graph.scale_of(node)) is None or scale[0].ndim > 1:
+            return None
+        step, zero, limits = scale
+        if step.size > 1:
+            shape = [1] * whole.ndim
+            shape[next((field.i for field in node.attribute if field.name == "axis"), 1) % whole.ndim] = -1
+            step, zero = step.reshape(shape), zero.reshape(shape)
+        likeliest = sorted(self._originals[whole.shape], key=lambda name: -len(name) * node.input[0].startswith(name))
+        for name in likeliest:
+            if np.allclose(np.clip(self._original.value(name) / step + zero, *limits), whole, rtol=1e-5, atol=1):
+                return name
+        return None
+
+    def with_followers(self, chosen: Sequence[Quantiser]) -> list[Quantiser]:
+        """Add the quantisers behind restored weights: between two of them, ONNX Runtime rounds float weights itself."""
+        graph = self._graph
+        layers = (node for one in chosen if one.stored for name in one.dequantised for node in graph.readers[name])
+        results = {node.output[0] for node in layers if node.op_type in FLOAT_PRODUCTS}
+        behind = (one for one in self.quantisers if results.intersection(self._sources_of(one)))
+        return list(dict.fromkeys([*chosen, *behind]))
+
+    def _sources_of(self, quantiser: Quantiser) -> list[str]:
+        return [self._bypasses[name][0].input[0] for name in quantiser.dequantised]
+
+    def bypassed(self, chosen: Iterable[Quantiser]) -> ModelProto:
+        """Return the model with these tensors in float."""
+        return self._rebuilt(*self._bypassing(chosen), [])
+
+    def measuring(self) -> tuple[ModelProto, dict[Quantiser, list[str]]]:
+        """Return the model in float, and for each quantiser the names of four further outputs.
+
+        They hold its tensor's least and greatest value, its sum of squares, and that of the quantiser's error.
+        """
+        nodes, constants = self._bypassing(self.quantisers)
+        outputs = {}
+        for quantiser in self.quantisers:
+            exact, rounding = quantiser.dequantised[0], NodeProto()
+            rounding.CopyFrom(self._graph.makers[exact])
+            rounding.output[0], rounding.name = f"{exact}.rounded", ""
+            nodes += [rounding, helper.make_node("Sub", [exact, rounding.output[0]], [error := f"{exact}.error"])]
+            figures = ("ReduceMin", exact), ("ReduceMax", exact), ("ReduceSumSquare", exact), ("ReduceSumSquare", error)
+            nodes += [helper.make_node(kind, [name], [f"{name}.{kind}"], keepdims=0) for kind, name in figures]
+            outputs[quantiser] = [f"{name}.{kind}" for kind, name in figures]
+        return self._rebuilt(nodes, constants, [name for names in outputs.values() for name in names]), outputs
+
+    def _bypassing(self, chosen: Iterable[Quantiser]) -> tuple[list[NodeProto], dict[str, NDArray[Any]]]:
+        bypasses = {name: self._bypasses[name] for quantiser in chosen for name in quantiser.dequantised}
+        nodes = [bypasses[node.output[0]][0] if node.output[0] in bypasses else node for node in self._graph.nodes]
+        return nodes, {name: value for _, needed in bypasses.values() for name, value in needed.items()}
+
+    def _rebuilt(self, nodes: list[NodeProto], constants: dict[str, NDArray[Any]], more: Collection[str]) -> ModelProto:
+        """Return a model with these nodes and further outputs, less whatever no output needs."""
+        needed, kept = {*self._graph.outputs, *more}, []
+        for node in reversed(nodes):
+            if needed.intersection(node.output):
+                needed.update(reads(node))
+                kept.append(node)
+        model, before = ModelProto(), self._model.graph
+        model.CopyFrom(self._model)
+        model.ir_version = max(model.ir_version, 4)  # version 3 wants every weight listed as an input too
+        for field in ("node", "initializer", "input", "value_info"):
+            model.graph.ClearField(field)
+        model.graph.node.extend(reversed(kept))
+        model.graph.initializer.extend(tensor for tensor in before.initializer if tensor.name in needed)
+        model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
+        model.graph.input.extend(port for port in before.input if port.name not in self._graph.constants)
+        model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in more)
+        return model
+
+
+def _enter(found: list[Quantiser], quantiser: Quantiser, into: int | None) -> int:
+    """Add a quantiser to the list, or merge it into one that is there. Return its place."""
+    if into is None:
+        found.append(quantiser)
+        return len(found) - 1
+    first = found[into]
+    tensors = tuple(dict.fromkeys(first.tensors + quantiser.tensors))
+    found[into] = replace(first, tensors=tensors, dequantised=first.dequantised + quantiser.dequantised)
+    return into
