@@ -8,31 +8,36 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 
+from detpost.core.candidates import Selection
 from detpost.core.detections import Detections, Pixels
 from detpost.core.ort import onnxruntime
 from detpost.core.record import Record, all_labels
 from detpost.detector.api import Detector
-from detpost.detector.engine import Prepared, fill_batch, host_feeds, prepare
+from detpost.detector.engine import Engine, Prepared, fill_batch, host_feeds
 from detpost.diff.match import best_pairs
 from detpost.diff.table import Table, overlapping
 from detpost.errors import ImageError, ModelError
+from detpost.model.card import Card
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import finish_boxes
 from detpost.runtime import provider_log
 from detpost.runtime.session import brief
 
+_FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+
 
 class Bench:
     """Every variant is fed and read as the detector's own model is, on the CPU."""
 
-    def __init__(self, detector: Detector, threshold: float, count: Callable[[], object]) -> None:
-        self._detector, self._engine, self._count = detector, detector.deployment.engine, count
-        self.threshold, self.floor = threshold, max(threshold / 2, 0.05)
-        self._selection = replace(detector.selection, conf=self.floor, floor=self.floor)
+    def __init__(self, detector: Detector, card: Card, selection: Selection, count: Callable[[], object]) -> None:
+        """`count` is called after each inference."""
+        self._detector, self._engine = detector, Engine(detector.deployment.engine.session, card)
+        self.threshold, self.floor = selection.conf, selection.conf / 2
+        self._selection, self._count = replace(selection, conf=self.floor, floor=self.floor), count
         self.inferences = 0
 
     def prepare(self, pixels: Pixels) -> Prepared:
-        return prepare(pixels, self._detector.card.input)
+        return self._engine.prepare(pixels)
 
     def outputs(
         self, model: ModelProto, names: Sequence[str], images: Sequence[Prepared], literal: bool = True
@@ -50,8 +55,10 @@ class Bench:
                 disabled_optimizers=["WeightBiasQuantization"] * literal,
                 enable_fallback=False,
             )
+            floats = {port.name: _FLOATS[port.type] for port in session.get_inputs() if port.type in _FLOATS}
             for image in images:
-                feeds = host_feeds(signature, self._detector.card.input, [image], self._selection)
+                feeds = host_feeds(signature, self._engine.card.input, [image], self._selection)
+                feeds |= {name: feeds[name].astype(dtype, copy=False) for name, dtype in floats.items()}
                 results.append(dict(zip(names, session.run(list(names), feeds), strict=True)))
                 self.inferences += 1
                 self._count()
@@ -73,7 +80,7 @@ class Bench:
             kept = select_on_cpu(self._engine.host_candidates(arrays, batch), selection)[0]
         except ModelError:  # such as class ids that a quantiser has made fractions of
             return Record("").detections
-        labelled, units = detector.identity.classes is None, detector.card.output.units
+        labelled, units = detector.identity.classes is None, self._engine.card.output.units
         found = finish_boxes(kept, labelled, detector.names, image.placement, units, selection)
         return Record("").detections if isinstance(found, ImageError) else found
 

@@ -6,7 +6,7 @@ In the QDQ form each is a QuantizeLinear and a DequantizeLinear around a tensor,
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from detpost.graph.scan import BATCH_WIDE
 from detpost.graph.shapes import FLOAT_PRODUCTS, INTEGER_PRODUCTS, in_order, reads
 
-Form: TypeAlias = Literal["float", "QDQ", "QOperator", "dynamic"]
+Form: TypeAlias = Literal["float", "float16", "QDQ", "QOperator", "dynamic"]
+FORMS: tuple[Form, ...] = get_args(Form)  # the most exact first
 
 _QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 # They pass values on as they are.
@@ -43,6 +44,7 @@ class Quantiser:
     dequantised: tuple[str, ...]  # the outputs of its DequantizeLinear nodes
     stored: bool = False  # weights, or another constant
     mixed: bool = False  # it holds probabilities beside other values
+    per_channel: bool = False
 
     @property
     def name(self) -> str:
@@ -55,7 +57,9 @@ def form_of(model: ModelProto) -> Form:
         return "dynamic"
     if kinds & INTEGER_PRODUCTS or any(kind.startswith("QLinear") for kind in kinds):
         return "QOperator"
-    return "QDQ" if _DEQUANTISE in kinds else "float"
+    if _DEQUANTISE in kinds:
+        return "QDQ"
+    return "float16" if any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer) else "float"
 
 
 class _Graph:
@@ -105,7 +109,7 @@ class _Graph:
         low, high = float(((least - zero) * step).min()), float(((most - zero) * step).max())
         sources = set(self._sources(node.output[0], set()))
         mixed = bool(sources & {"Sigmoid", "Softmax"} and sources - {"Sigmoid", "Softmax"})
-        return Quantiser((tensor,), low, high, float(step.max()), (node.output[0],), mixed=mixed)
+        return Quantiser((tensor,), low, high, float(step.max()), (node.output[0],), False, mixed, step.size > 1)
 
     def _sources(self, name: str, seen: set[str]) -> Iterator[str]:
         """Yield the operators that computed a tensor's values, whatever moved or rounded them since."""
@@ -132,9 +136,10 @@ class QdqModel:
 
     def __init__(self, model: ModelProto, original: ModelProto) -> None:
         self._model, self._graph, self._original = model, _Graph(model.graph), _Graph(original.graph)
+        self._metadata = {entry.key: entry.value for entry in (*original.metadata_props, *model.metadata_props)}
         self._originals: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, tensor in self._original.constants.items():
-            if tensor.data_type == TensorProto.FLOAT:
+            if tensor.data_type in (TensorProto.FLOAT, TensorProto.FLOAT16):
                 self._originals[tuple(tensor.dims)].append(name)
         # By the output of a DequantizeLinear: the node that takes its place, and the constants that this needs.
         self._bypasses: dict[str, tuple[NodeProto, dict[str, NDArray[Any]]]] = {}
@@ -205,9 +210,9 @@ class QdqModel:
         if name is None or (quantiser := self._graph.quantiser(node, name)) is None:
             self.without_original += 1
             return None
-        restored = f"{node.output[0]}.float"
+        restored, dtype = f"{node.output[0]}.float", self._graph.value(node.input[1]).dtype
         bypass = helper.make_node("Identity", [restored], node.output)
-        self._bypasses[node.output[0]] = bypass, {restored: self._original.value(name)}
+        self._bypasses[node.output[0]] = bypass, {restored: self._original.value(name).astype(dtype)}
         return replace(quantiser, stored=True)
 
     def _original_of(self, node: NodeProto) -> str | None:
@@ -279,6 +284,8 @@ class QdqModel:
         model.graph.initializer.extend(tensor for tensor in before.initializer if tensor.name in needed)
         model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
         model.graph.input.extend(port for port in before.input if port.name not in self._graph.constants)
+        # Some tools drop the class names and the input size as they quantise.
+        helper.set_model_props(model, self._metadata)
         model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in more)
         return model
 

@@ -3,32 +3,118 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from detpost.core.detections import Pixels
 from detpost.core.joining import join_images
+from detpost.core.signature import Port, Signature
+from detpost.core.text import first_few
 from detpost.detector.api import Detector
+from detpost.diff.causes.find import Cause
 from detpost.diff.classify import SERIOUS
 from detpost.diff.compare import Comparison, Replay
-from detpost.errors import ImageError, UsageError
+from detpost.errors import ImageError, UsageError, log
 from detpost.explain.port import MOST_INFERENCES, explain_port
+from detpost.graph.scan import describe_file
+from detpost.graph.weights import load_whole
+from detpost.jobs.outputs import refuse_input, save_output
 from detpost.jobs.progress import Progress
 from detpost.media.images import read_image
 from detpost.media.video import read_frame
+from detpost.model.sources import find_model
 from detpost.runs.sources import collect
+from detpost.runtime.plan import Plan
+from detpost.runtime.session import Session
 from detpost.settings import PathLike
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def explained(
     comparison: Comparison, models: Sequence[PathLike], images: Path | None, save_model: Path | None, progress: Progress
 ) -> Comparison:
+    if save_model is not None:
+        _check_target(save_model, [find_model(model).path for model in models])
+    mended = None
     if not comparison.outcome.count(*SERIOUS):
-        return replace(comparison, replay=Replay(["no box has changed, so there is nothing to explain"]))
-    read = _reader(comparison, images)
-    steps = (step for step in progress(range(MOST_INFERENCES), total=MOST_INFERENCES))
-    with closing(steps), Detector(models[0], post_device="cpu") as detector:
-        causes, replay = explain_port(comparison, detector, read, lambda: next(steps, None))
+        causes, replay = comparison.causes, Replay(["no box has changed, so there is nothing to explain"])
+    else:
+        read = _reader(comparison, images)
+        with closing(step for step in progress(range(MOST_INFERENCES), total=MOST_INFERENCES)) as steps:
+            count = partial(next, steps, None)
+            if len(models) == 2:
+                causes, replay, mended = _two_models(comparison, models, read, count)
+            else:
+                with Detector(models[0], post_device="cpu") as detector:
+                    causes, replay = explain_port(comparison, detector, read, count)
+    if save_model is not None:
+        replay = replace(replay, lines=[*replay.lines, *_save(mended, save_model, models)])
     return replace(comparison, causes=causes, replay=replay)
+
+
+def _two_models(
+    comparison: Comparison, models: Sequence[PathLike], read: Callable[[int], Pixels], count: Callable[[], object]
+) -> tuple[list[Cause], Replay, "ModelProto | None"]:
+    # These import `onnx`, which a port does not need.
+    from detpost.explain.quantised import explain_quantised
+    from detpost.graph.quantisers import FORMS, form_of
+
+    sources = [find_model(model) for model in models]
+    signatures = [Session(source.path, Plan()).signature for source in sources]  # says what is wrong with a file
+    graphs = [load_whole(source.path) for source in sources]
+    forms = [form_of(graph) for graph in graphs]
+    first, second = sorted((0, 1), key=lambda at: FORMS.index(forms[at]))
+    original, quantised = sources[first].name, sources[second].name
+    if forms[first] == forms[second] or not forms[first].startswith("float"):
+        refusal = f"{original} is a {forms[first]} model and {quantised} a {forms[second]} model"
+        refusal += "; two models are explained only as -m FLOAT -m QUANTISED"
+    elif unlike := _unlike_ports(signatures[first], signatures[second]):
+        refusal = f"{quantised} is another model than {original}, or has other ports, which is not supported: {unlike}"
+    else:
+        with Detector(models[first], device="cpu", post_device="cpu") as detector:
+            pair = load_whole(detector.deployment.path), graphs[second]
+            causes, replay, mended = explain_quantised(comparison, detector, pair, read, count)
+        order = [f"the models were taken in the other order, since {original} is the float one"] * first
+        return causes, replace(replay, lines=[*replay.lines, *order]), mended
+    return comparison.causes, Replay([refusal]), None
+
+
+def _unlike_ports(original: Signature, quantised: Signature) -> str | None:
+    """Name a port that keeps one model from being fed and read like the other."""
+
+    def fits(ours: Port, theirs: Port) -> bool:
+        sizes = all(None in pair or pair[0] == pair[1] for pair in zip(ours.shape, theirs.shape, strict=False))
+        return sizes and ours.name == theirs.name and ours.dtype[:5] == theirs.dtype[:5]  # any float for another
+
+    for ours, theirs in (original.inputs, quantised.inputs), (original.outputs, quantised.outputs):
+        if len(ours) != len(theirs) or not all(any(fits(port, other) for other in theirs) for port in ours):
+            return f"it has {first_few(list(map(str, theirs)), 3)} for {first_few(list(map(str, ours)), 3)}"
+    return None
+
+
+def _check_target(path: Path, models: Sequence[Path]) -> None:
+    refuse_input(path, [*models, *(model.parent / name for model in models for name in describe_file(model).external)])
+    # The suffix also keeps images, runs, cards and ground truth from being replaced.
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise UsageError(f"--save-model takes a file whose name ends in .onnx, not {path}")
+
+
+def _save(mended: "ModelProto | None", path: Path, models: Sequence[PathLike]) -> list[str]:
+    if mended is None:
+        log.warning("warning: %s was not written, since nothing was mended", path)
+        return []
+    # Following a link here has its target replaced whole.
+    save_output(path.resolve() if path.is_symlink() else path, mended.SerializeToString(), [])
+    own = [layer.table for layer in find_model(path).layers]
+    lines = {}
+    for layer in (layer for model in models for layer in find_model(model).layers if layer.table not in own):
+        card = layer.origin.endswith(".toml")
+        how = f"pass it with --card, or copy it to {path.with_suffix('.toml')}" if card else "copy it to that folder"
+        lines[layer.origin] = f"{path} is not read with {layer.origin}, as its original is; {how}"
+    return list(lines.values())
 
 
 def _reader(comparison: Comparison, images: Path | None) -> Callable[[int], Pixels]:

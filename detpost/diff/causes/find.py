@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from detpost.diff.causes import faults
+from detpost.diff.causes import faults, quantisation
 from detpost.diff.causes.faults import Fault, Scene
 from detpost.diff.causes.misplacements import misplacements
 from detpost.diff.classify import SERIOUS, Kind, Outcome
@@ -91,6 +91,8 @@ def fit_faults(
         faults.mislabellings,
         faults.misscorings,
         faults.repetitions,
+        quantisation.box_grids,
+        quantisation.level_ceilings,
     ]
     # While faults are fitted, a moved box is never put down to NMS.
     state = _judged(_sample(replace(scene, rules=replace(scene.rules, may_swap=False)), outcome))
