@@ -10,10 +10,12 @@ from detpost.explain.bench import Bench
 from detpost.graph.quantisers import QdqModel, Quantiser
 
 SHARED_SCALE = "scores and boxes were quantised as one tensor; leave what follows the last convolutions in float"
+DECODING = "the decoding of boxes was quantised too; leave what follows the last convolutions in float"
 CALIBRATION = "the calibration images were too few, or unlike these, or prepared otherwise"
 _ONE_SCALE = "one scale serves channels of very different sizes; quantise per channel, or leave the layer in float"
 _TOO_COARSE = "the tensor needs finer steps than its range allows; leave it in float, or give it 16 bits"
-_COARSE_SCORES = 0.015  # four times the step that scores get on a scale of their own
+_MANY = 0.1
+_COARSE_SCORES = 0.05  # the drift that a diff allows by default
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Values:
     least: float
     greatest: float
     error: float  # of quantising it, as a share of its root mean square
+    vanished: float  # the share of its values that round to 0
+    decodes: bool  # it lies behind the last learned layers
 
     def overrun(self, quantiser: Quantiser) -> bool:
         margin = 0.05 * (quantiser.high - quantiser.low)
@@ -32,11 +36,12 @@ class Values:
 def measure(qdq: QdqModel, bench: Bench, images: Sequence[Prepared]) -> dict[Quantiser, Values]:
     model, outputs = qdq.measuring()
     answers = bench.outputs(model, [name for names in outputs.values() for name in names], images)
-    found = {}
+    found, decoding = {}, qdq.decoding()
     for quantiser, names in outputs.items():
-        least, greatest, energy, noise = np.array([[answer[name] for answer in answers] for name in names], float)
-        error = np.sqrt(noise.sum() / (energy.sum() or 1))
-        found[quantiser] = Values(float(least.min()), float(greatest.max()), float(np.nan_to_num(error)))
+        least, greatest, *sums = np.array([[answer[name] for answer in answers] for name in names], float)
+        energy, noise, before, after = np.nan_to_num(sums).sum(axis=1).tolist()
+        error, vanished = (noise / (energy or 1)) ** 0.5, (before - after) / (before or 1)
+        found[quantiser] = Values(float(least.min()), float(greatest.max()), error, vanished, quantiser in decoding)
     return found
 
 
@@ -54,12 +59,16 @@ def effect(quantiser: Quantiser, values: Values | None = None) -> tuple[str, str
         return "", ""
     if values.overrun(quantiser):
         return f"its values run from {values.least:.3g} to {values.greatest:.3g}, and are cut off", CALIBRATION
-    off = f"off by {values.error:.1%} of their usual size"
-    if quantiser.stored:
-        return f"these stored values are {off}", _TOO_COARSE if quantiser.per_channel else _ONE_SCALE
-    return f"its values are rounded to steps of {quantiser.step:.3g}, and are then {off}", _TOO_COARSE
+    if values.vanished > _MANY and not values.decodes:
+        what = f"the range is so wide that {values.vanished:.0%} of its values round to 0"
+    else:
+        what = f"rounding changes its values by {values.error:.1%}" + " as the boxes are decoded" * values.decodes
+    if values.decodes:
+        return what, DECODING
+    return what, _ONE_SCALE if quantiser.stored and not quantiser.per_channel else _TOO_COARSE
 
 
 def described(quantiser: Quantiser, values: Values | None = None) -> str:
-    scale = f"{quantiser.name} (range {quantiser.low:.3g} to {quantiser.high:.3g}, step {quantiser.step:.3g})"
+    span = f"range {quantiser.low:.3g} to {quantiser.high:.3g}, step {quantiser.step:.3g}"
+    scale = f"{quantiser.name} ({'stored, ' * quantiser.stored}{span})"
     return ": ".join(filter(None, [scale, effect(quantiser, values)[0]]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 from onnx import ModelProto
@@ -16,14 +17,14 @@ from detpost.diff.table import Table
 from detpost.errors import UsageError, log
 from detpost.explain import effects
 from detpost.explain.bench import Bench, agreement
-from detpost.explain.culprits import find_culprits
+from detpost.explain.culprits import FOR_ACCOMPLICES, find_accomplices, find_culprits
 from detpost.explain.port import MOST_INFERENCES, _starts
 from detpost.graph.quantisers import QdqModel, Quantiser, form_of, output_quantisers
 
 _SEARCHED, _CONFIRMED = 4, 16
 _USUAL_THRESHOLD = 0.25  # far below it, even a sound quantisation agrees on little
 # Levels of agreement. docs/quantisation.md has the figures behind them.
-_HARMLESS, _AGREES, _UNRELATED, _GAIN = 0.95, 0.7, 0.5, 0.05
+_HARMLESS, _AGREES, _GAIN = 0.95, 0.7, 0.05
 _UNSUPPORTED = {
     "QOperator": "its operators compute in integers; quantise it again with quant_format=QuantFormat.QDQ",
     "dynamic": "it chooses its scales anew for each image, so there is no fixed range to blame",
@@ -45,7 +46,7 @@ def explain_quantised(
     read: Callable[[int], Pixels],
     count: Callable[[], object],
 ) -> tuple[list[Cause], Replay, ModelProto | None]:
-    """Return all causes, and the mended model if there is one. The detector runs the first model, the float one."""
+    """Return the cause and the mended model, if any. The detector runs the first model, the float one."""
     if any(side.info.settings.tile for side in (comparison.a, comparison.b)):
         raise UsageError("--explain does not replay tiles; compare runs made without --tile")
     trial = _Trial(comparison, detector, models, read, count)
@@ -58,7 +59,6 @@ def explain_quantised(
     elif side == "A":
         lines = [*lines, "A is the quantised model's run, and B the float model's"]
     causes = [replace(cause, side=side) for cause in found.causes if side]
-    causes += [] if any(cause.proven for cause in causes) else comparison.causes
     return causes, Replay(lines, trial.bench.inferences), found.mended
 
 
@@ -132,8 +132,9 @@ class _Trial:
         if qdq.without_original or ceiling < _HARMLESS:
             strange = f"{counted(qdq.without_original, 'stored tensor')} of the quantised model match none in the other"
             notes = [f"with every quantiser bypassed, the agreement is {ceiling:.2f}; {strange}"]
-        if ceiling < _UNRELATED or (ceiling < _HARMLESS and qdq.without_original > _stored(qdq)):
-            return Finding(["the quantised model was not made from this float model, so nothing was searched", *notes])
+        if ceiling < _AGREES:
+            advice = "pass the very file that was quantised"
+            return Finding([f"the quantised model was not made from this float model as it stands; {advice}", *notes])
         if not qdq.quantisers:
             return Finding(["no quantiser of this model has a fixed scale that can be bypassed", self._state()])
 
@@ -143,16 +144,24 @@ class _Trial:
         log.info("searching %s on %s", counted(len(qdq.quantisers), "quantiser"), counted(len(images), "image"))
         values = effects.measure(qdq, bench, images)
         trials = (MOST_INFERENCES - bench.inferences - len(self._images)) // len(images)
-        culprits = find_culprits(_by_suspicion(values), agreement_without, trials)
-        found = self._confirm(qdq, culprits, values)
+        culprits = find_culprits(_by_suspicion(values), agreement_without, trials - FOR_ACCOMPLICES)
+        # A level of the head whose scores are crushed may have had no object in these few images.
+        decoding = qdq.decoding()
+        accomplices = [one for one in decoding if effects.crushes_scores(one) and one not in culprits]
+        accomplices += find_accomplices(decoding, [*culprits, *accomplices], agreement_without)
+        found = self._confirm(qdq, culprits, accomplices, values)
         return replace(found, lines=found.lines + notes)
 
     def _confirm(
-        self, qdq: QdqModel, culprits: dict[Quantiser, float], values: dict[Quantiser, effects.Values]
+        self,
+        qdq: QdqModel,
+        culprits: dict[Quantiser, float],
+        accomplices: list[Quantiser],
+        values: dict[Quantiser, effects.Values],
     ) -> Finding:
-        chosen = qdq.with_followers(list(culprits))
+        chosen = qdq.with_followers([*culprits, *accomplices])
         mended = qdq.bypassed(chosen)
-        boxes = self.bench.boxes(mended, self._images, literal=False) if culprits else self._wrong
+        boxes = self.bench.boxes(mended, self._images, literal=False) if chosen else self._wrong
         first = self._searched if self._searched < len(self._images) else 0
         right, wrong, boxes = (own[own.image >= first] for own in (self._right, self._wrong, boxes))
         before, after = (agreement(right, own, self.bench.floor) for own in (wrong, boxes))
@@ -160,8 +169,9 @@ class _Trial:
         spread = f"{overrun:,} of {len(values):,} tensors overrun their range in these images"
         advice = [f"{spread}: {effects.CALIBRATION}"] * (overrun > len(values) / 4)
         if after < before + _GAIN:
-            verdict = "the changes are the rounding of all" if before >= _AGREES else "the harm is spread over many"
-            return Finding([f"no few quantisers stand out, {verdict}: {self._state()}", *advice])
+            verdict = "no quantiser stands out from the rounding of all the others"
+            verdict = verdict if before >= _AGREES else "no few quantisers were found that mend the model"
+            return Finding([f"{verdict}: {self._state()}", *advice])
 
         proven = after >= _AGREES and 1 - after <= (1 - before) / 2
         where = f"{counted(len(self._images) - first, 'image')} not used in the search"
@@ -171,18 +181,21 @@ class _Trial:
         lines = [f"the model is {'mended' if proven else 'only partly mended'} with {few} in float: {rise}"]
         for one in chosen:
             if one in culprits:
-                lines.append(f"  {effects.described(one, values[one])}; alone it leaves {culprits[one]:.2f}")
+                why = f"; alone it leaves {culprits[one]:.2f}"
             else:
-                lines.append(f"  {effects.described(one)}: harmless, but a layer in float needs a result in float")
-        facts = [_facts(one, values[one]) | {"agreement_alone": round(alone, 3)} for one, alone in culprits.items()]
+                why = "; harmful with the others" if one in accomplices else "; it goes with its layer's weights"
+            lines.append(f"  {effects.described(one, values[one])}{why}")
+        facts = [_facts(one, values[one]) | {"agreement_alone": culprits.get(one)} for one in chosen]
         tensors = [name for one in chosen for name in one.tensors]
         parameters = {"tensors": tensors, "quantisers": facts, "agreement": [round(before, 3), round(after, 3)]}
-        worst = next(iter(culprits))
+        worst = chosen[0]
         detail = f"{few} {'does' if len(chosen) == 1 else 'do'} {'the' if proven else 'part of the'} harm"
         detail += f"{', above all' * (len(chosen) > 1)}: {effects.described(worst, values[worst])}"
-        changes, left = classify(right, wrong, self._rules).count(*SERIOUS), classify(right, boxes, self._rules)
-        gone, bug = max(0, changes - left.count(*SERIOUS)), effects.effect(worst, values[worst])[1]
-        cause = Cause("quantiser", detail, bug, gone, changes, None, parameters, left_in(left), True, proven)
+        changes, left = (left_in(classify(right, own, self._rules)) for own in (wrong, boxes))
+        # By kind: a lost box that is back counts, although the remaining quantisers may move it.
+        gone = sum(max(0, count - left.get(kind, 0)) for kind, count in changes.items())
+        bug = effects.effect(worst, values[worst])[1]
+        cause = Cause("quantiser", detail, bug, gone, sum(changes.values()), None, parameters, left, True, proven)
         return Finding(lines + advice, [cause], mended)
 
     def _state(self) -> str:
@@ -205,14 +218,11 @@ def _choose_images(comparison: Comparison, threshold: float) -> tuple[list[int],
 
 
 def _by_suspicion(values: dict[Quantiser, effects.Values]) -> Sequence[Quantiser]:
-    """Take in turn the noisiest and the last: near the outputs, even a small error goes straight into the boxes."""
+    """Take in turn the noisiest, those that lose most values, and the last, whose errors nothing averages out."""
     noisiest = sorted(values, key=lambda quantiser: -values[quantiser].error)
-    in_turn = (quantiser for pair in zip(reversed(values), noisiest, strict=True) for quantiser in pair)
+    emptiest = sorted(values, key=lambda quantiser: -values[quantiser].vanished)
+    in_turn = chain.from_iterable(zip(noisiest, emptiest, reversed(values), strict=True))
     return list(dict.fromkeys([*filter(effects.crushes_scores, reversed(values)), *in_turn]))
-
-
-def _stored(qdq: QdqModel) -> int:
-    return sum(len(quantiser.dequantised) for quantiser in qdq.quantisers if quantiser.stored)
 
 
 def _facts(quantiser: Quantiser, values: effects.Values | None = None) -> dict[str, object]:

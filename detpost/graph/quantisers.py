@@ -1,6 +1,6 @@
 """The quantisers of a graph, and copies of it in which some are bypassed. Imports `onnx`.
 
-In the QDQ form each is a QuantizeLinear and a DequantizeLinear around a tensor, or a DequantizeLinear on stored weights.
+In the QDQ form each is a QuantizeLinear and a DequantizeLinear around a tensor, or only the latter on stored weights.
 """
 
 from collections import defaultdict
@@ -22,7 +22,8 @@ _QUANTISE, _DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 # They pass values on as they are.
 _MOVERS = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Concat", "Gather"}
 _KEEP_SCALE = _MOVERS - {"Concat"} | {"MaxPool", "Resize"}
-_LIMITS = {
+_MOST_BINS = 32  # a product with no more weights than this only averages a distribution, as in YOLOv8's decoding
+_LIMITS: dict[int, tuple[int, int]] = {
     TensorProto.INT4: (-8, 7),
     TensorProto.UINT4: (0, 15),
     TensorProto.INT8: (-128, 127),
@@ -70,7 +71,7 @@ class _Graph:
         self.outputs = [port.name for port in graph.output]
         self.makers = {name: node for node in self.nodes for name in node.output}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.constants: dict[str, TensorProto] = {tensor.name: tensor for tensor in graph.initializer}
         for node in self.nodes:
             for name in reads(node):
                 self.readers[name].append(node)
@@ -83,7 +84,8 @@ class _Graph:
         if node.op_type == "Identity":
             return self.constants[node.input[0]]
         dtype = helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
-        return numpy_helper.from_array(self.value(node.input[0]).astype(dtype))
+        cast: TensorProto = numpy_helper.from_array(self.value(node.input[0]).astype(dtype))
+        return cast
 
     def value(self, name: str) -> NDArray[Any]:
         return numpy_helper.to_array(self.constants[name])
@@ -113,6 +115,8 @@ class _Graph:
 
     def _sources(self, name: str, seen: set[str]) -> Iterator[str]:
         """Yield the operators that computed a tensor's values, whatever moved or rounded them since."""
+        if name in self.constants and self.value(name).size > 1:  # a single one is a scale or a zero point
+            yield "Constant"
         if name in seen or name in self.constants or name not in self.makers:
             return
         seen.add(name)
@@ -231,6 +235,18 @@ class QdqModel:
                 return name
         return None
 
+    def decoding(self) -> list[Quantiser]:
+        """Return the quantisers behind the last learned layers. So little is computed there that float costs little."""
+        graph, learned = self._graph, set[str]()
+        for node in reversed(graph.nodes):
+            weights = [graph.makers[name].input[0] if self._is_stored(name) else name for name in node.input[1:2]]
+            bins = any(name in graph.constants and graph.value(name).size <= _MOST_BINS for name in weights)
+            if node.op_type in FLOAT_PRODUCTS and not bins:
+                learned.update(node.output)
+            if learned.intersection(node.output):
+                learned.update(reads(node))
+        return [one for one in self.quantisers if not learned.intersection([*one.dequantised, *self._sources_of(one)])]
+
     def with_followers(self, chosen: Sequence[Quantiser]) -> list[Quantiser]:
         """Add the quantisers behind restored weights: between two of them, ONNX Runtime rounds float weights itself."""
         graph = self._graph
@@ -247,9 +263,10 @@ class QdqModel:
         return self._rebuilt(*self._bypassing(chosen), [])
 
     def measuring(self) -> tuple[ModelProto, dict[Quantiser, list[str]]]:
-        """Return the model in float, and for each quantiser the names of four further outputs.
+        """Return the model in float, and for each quantiser the names of six further outputs.
 
-        They hold its tensor's least and greatest value, its sum of squares, and that of the quantiser's error.
+        They hold its tensor's least and greatest value, the sums of squares of it and of the quantiser's error, and how
+        many values are not 0 before and after.
         """
         nodes, constants = self._bypassing(self.quantisers)
         outputs = {}
@@ -258,7 +275,9 @@ class QdqModel:
             rounding.CopyFrom(self._graph.makers[exact])
             rounding.output[0], rounding.name = f"{exact}.rounded", ""
             nodes += [rounding, helper.make_node("Sub", [exact, rounding.output[0]], [error := f"{exact}.error"])]
-            figures = ("ReduceMin", exact), ("ReduceMax", exact), ("ReduceSumSquare", exact), ("ReduceSumSquare", error)
+            nodes += [helper.make_node("Sign", [name], [f"{name}.sign"]) for name in (exact, rounding.output[0])]
+            figures = [("ReduceMin", exact), ("ReduceMax", exact)]
+            figures += [("ReduceSumSquare", name) for name in (exact, error, f"{exact}.sign", f"{exact}.rounded.sign")]
             nodes += [helper.make_node(kind, [name], [f"{name}.{kind}"], keepdims=0) for kind, name in figures]
             outputs[quantiser] = [f"{name}.{kind}" for kind, name in figures]
         return self._rebuilt(nodes, constants, [name for names in outputs.values() for name in names]), outputs

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from detpost.core.detections import Pixels
 from detpost.core.joining import join_images
+from detpost.core.record import Record
 from detpost.core.signature import Port, Signature
 from detpost.core.text import first_few
 from detpost.detector.api import Detector
 from detpost.diff.causes.find import Cause
 from detpost.diff.classify import SERIOUS
-from detpost.diff.compare import Comparison, Replay
+from detpost.diff.compare import Comparison, Replay, compare
 from detpost.errors import ImageError, UsageError, log
 from detpost.explain.port import MOST_INFERENCES, explain_port
 from detpost.graph.scan import describe_file
@@ -38,21 +39,40 @@ def explained(
 ) -> Comparison:
     if save_model is not None:
         _check_target(save_model, [find_model(model).path for model in models])
-    mended = None
-    if not comparison.outcome.count(*SERIOUS):
-        causes, replay = comparison.causes, Replay(["no box has changed, so there is nothing to explain"])
+    replayed = _with_failures_as_empty(comparison) if len(models) == 2 else comparison
+    causes, mended = comparison.causes, None
+    if not replayed.outcome.count(*SERIOUS):
+        where = " in the images that both sides have" * bool(comparison.problems)
+        replay = Replay([f"no box has changed{where}, so there is nothing to explain"])
     else:
-        read = _reader(comparison, images)
+        read = _reader(replayed, images)
         with closing(step for step in progress(range(MOST_INFERENCES), total=MOST_INFERENCES)) as steps:
             count = partial(next, steps, None)
             if len(models) == 2:
-                causes, replay, mended = _two_models(comparison, models, read, count)
+                found, replay, mended = _two_models(replayed, models, read, count)
+                causes = found if any(cause.proven for cause in found) else [*found, *causes]
             else:
                 with Detector(models[0], post_device="cpu") as detector:
                     causes, replay = explain_port(comparison, detector, read, count)
     if save_model is not None:
         replay = replace(replay, lines=[*replay.lines, *_save(mended, save_model, models)])
     return replace(comparison, causes=causes, replay=replay)
+
+
+def _with_failures_as_empty(comparison: Comparison) -> Comparison:
+    """A step above 1 rounds the best scores to more than 1, and an image with such a score fails."""
+    sides = comparison.a, comparison.b
+    if not any(map(_has_bad_score, (record for side in sides for record in side.records))):
+        return comparison
+    a, b = (
+        replace(side, records=[replace(own, error=None) if _has_bad_score(own) else own for own in side.records])
+        for side in sides
+    )
+    return compare(a, b, comparison.rules)
+
+
+def _has_bad_score(record: Record) -> bool:
+    return (record.error or "").startswith("the model gave a score of")
 
 
 def _two_models(
@@ -79,7 +99,7 @@ def _two_models(
             causes, replay, mended = explain_quantised(comparison, detector, pair, read, count)
         order = [f"the models were taken in the other order, since {original} is the float one"] * first
         return causes, replace(replay, lines=[*replay.lines, *order]), mended
-    return comparison.causes, Replay([refusal]), None
+    return [], Replay([refusal]), None
 
 
 def _unlike_ports(original: Signature, quantised: Signature) -> str | None:

@@ -91,9 +91,9 @@ def fit_faults(
         faults.mislabellings,
         faults.misscorings,
         faults.repetitions,
-        quantisation.box_grids,
-        quantisation.level_ceilings,
     ]
+    if not only_b:  # Undoing these borrows from the other side, which must not pass for a replay's proof.
+        generators += [quantisation.box_grids, quantisation.level_ceilings]
     # While faults are fitted, a moved box is never put down to NMS.
     state = _judged(_sample(replace(scene, rules=replace(scene.rules, may_swap=False)), outcome))
     blamed: list[Blame] = []

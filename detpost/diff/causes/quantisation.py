@@ -11,7 +11,7 @@ from detpost.diff.causes.faults import Fault, Scene
 from detpost.diff.classify import Outcome
 from detpost.diff.table import Table
 
-_FEWEST_SIZES, _MOST_SIZES = 16, 400
+_FEWEST_SIZES, _MOST_SIZES = 12, 400
 _STEPS_ACROSS = np.arange(12, 400, 0.05)  # how many steps of a grid may span an image
 _FINEST_STEP = 1.5  # pixels; any finer grid may be plain rounding
 _FEWEST_AT_CEILING = 4
@@ -33,7 +33,8 @@ def box_grids(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
         coarsest = _STEPS_ACROSS[np.argmax(fits >= 0.9)]
         across = float(_STEPS_ACROSS[np.argmax(fits * (1.1 * coarsest > _STEPS_ACROSS))])
         step = float(np.nanmedian(spans[scene.faulty.image].max(axis=1))) / across
-        if step >= max(_FINEST_STEP, 3 * scene.rules.box_step):
+        two_decimals = abs(across - 100) < 0.3  # fractions that were written so, and have been scaled since
+        if step >= max(_FINEST_STEP, 3 * scene.rules.box_step) and not two_decimals:
             what = f"boxes lie on a grid of about {step:.1f} px, 1/{across:.0f} of the image"
             bug = "box coordinates are quantised; keep the box decoding in float"
             undo = partial(_off_grid, np.nan_to_num(spans) / across)
