@@ -44,6 +44,13 @@ def test_a_ceiling_on_one_size_of_box_is_named(ceiling):
     assert "and not for others" in cause.detail
 
 
+def test_a_mark_is_named_amid_more_noise_than_it_explains():
+    rng = np.random.default_rng(0)
+    sound = synthetic(rng, 60)
+    (cause,) = compare(sound, on_grid(with_noise(rng, sound, score=0.08), 128)).causes
+    assert cause.kind == "box-grid" and 0.1 < cause.explains / cause.of < 0.5
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_noise_shared_grids_and_stairs_are_not_blamed(seed):
     rng = np.random.default_rng(seed)
@@ -56,5 +63,5 @@ def test_noise_shared_grids_and_stairs_are_not_blamed(seed):
     assert not kinds(sound, noisy)
     assert not kinds(on_grid(sound, 80), on_grid(noisy, 80))
     assert not any(
-        "not for others" in cause.detail for cause in compare(sound, injected(noisy, [Bug("", "", stairs)])).causes
+        "for boxes of about" in cause.detail for cause in compare(sound, injected(noisy, [Bug("", "", stairs)])).causes
     )

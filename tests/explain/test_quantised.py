@@ -249,14 +249,11 @@ def test_a_plain_quantisation_of_yolov8n_is_mended(corpus, cli):
     Path("photos").mkdir()
     for path in sorted((corpus / "coco-val/images").iterdir())[:10]:
         shutil.copy(path, "photos")
-    model = onnx.load(corpus / "models/yolov8n-fp32-dynamic.onnx")
-    for axis, size in zip(model.graph.input[0].type.tensor_type.shape.dim, (1, 3, 544, 544), strict=True):
-        axis.dim_value = size
-    onnx.save(model, "float.onnx")
+    shutil.copyfile(corpus / "models/yolov8n-fp32.onnx", "float.onnx")
     quantise(
         "float.onnx",
         "int8.onnx",
-        [cv2.resize(cv2.imread(path), (544, 544)) for path in sorted(Path("photos").iterdir())],
+        [cv2.resize(cv2.imread(path), (640, 640)) for path in sorted(Path("photos").iterdir())],
     )
     a, b = (detpost.detect("photos", model=f"{name}.onnx", out=name, no_images=True) for name in ("float", "int8"))
     (cause,) = detpost.compare(

@@ -63,7 +63,20 @@ def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, i
     changes = outcome.count(*SERIOUS)
     if not changes:
         return []
-    return _fitted_causes(scene, outcome, inputs_wh, changes) or _empty_side(outcome, changes)
+    causes = _fitted_causes(scene, outcome, inputs_wh, changes) or _empty_side(outcome, changes)
+    return causes or _quantisation_marks(scene, outcome, changes)
+
+
+def _quantisation_marks(scene: Scene, outcome: Outcome, changes: int) -> list[Cause]:
+    """These are their own evidence, and come amid the noise of other quantisers, so they need not explain most."""
+    blamed = []
+    for side, view in ("B", (scene, outcome)), ("A", (scene.mirrored(), outcome.mirrored())):
+        blamed += [Blame(fault, side) for fault in quantisation.marks(*view)]
+    for blame in blamed:
+        scene = blame.undo(scene)
+    after = scene.outcome() if blamed else outcome
+    explained = changes - after.count(*SERIOUS)
+    return [blame.cause(explained, changes, left_in(after)) for blame in blamed if explained * 10 > changes]
 
 
 def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], changes: int) -> list[Cause]:
@@ -92,8 +105,6 @@ def fit_faults(
         faults.misscorings,
         faults.repetitions,
     ]
-    if not only_b:  # Undoing these borrows from the other side, which must not pass for a replay's proof.
-        generators += [quantisation.box_grids, quantisation.level_ceilings]
     # While faults are fitted, a moved box is never put down to NMS.
     state = _judged(_sample(replace(scene, rules=replace(scene.rules, may_swap=False)), outcome))
     blamed: list[Blame] = []

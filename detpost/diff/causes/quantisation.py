@@ -18,7 +18,11 @@ _FEWEST_AT_CEILING = 4
 _SAME_SCORE = 2e-4
 
 
-def box_grids(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
+def marks(scene: Scene, outcome: Outcome) -> list[Fault]:
+    return [*_box_grids(scene), *_level_ceilings(scene, outcome)]
+
+
+def _box_grids(scene: Scene) -> Iterator[Fault]:
     """Look for one step of which all widths and heights are multiples. Unlike edges, they ignore any padding."""
     letterboxed = np.repeat(scene.sizes.max(axis=1, keepdims=True), 2, axis=1)
     for spans in letterboxed, scene.sizes:  # the pixels that the model's input spans
@@ -33,8 +37,7 @@ def box_grids(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
         coarsest = _STEPS_ACROSS[np.argmax(fits >= 0.9)]
         across = float(_STEPS_ACROSS[np.argmax(fits * (1.1 * coarsest > _STEPS_ACROSS))])
         step = float(np.nanmedian(spans[scene.faulty.image].max(axis=1))) / across
-        two_decimals = abs(across - 100) < 0.3  # fractions that were written so, and have been scaled since
-        if step >= max(_FINEST_STEP, 3 * scene.rules.box_step) and not two_decimals:
+        if step >= max(_FINEST_STEP, 3 * scene.rules.box_step):
             what = f"boxes lie on a grid of about {step:.1f} px, 1/{across:.0f} of the image"
             bug = "box coordinates are quantised; keep the box decoding in float"
             undo = partial(_off_grid, np.nan_to_num(spans) / across)
@@ -64,8 +67,10 @@ def _off_grid(steps_wh: Floats, scene: Scene) -> Scene:
     return replace(scene, faulty=replace(scene.faulty, boxes=boxes))
 
 
-def level_ceilings(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
-    """Look for a score that boxes of one size pile up at and do not pass, although others do."""
+def _level_ceilings(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
+    """Look for a score that boxes of one size pile up at and do not pass."""
+    if np.isinf(scene.rules.score_tol):
+        return
     i, j = _pairs(outcome)
     right, faulty, boxes = scene.right.scores[i], scene.faulty.scores[j], scene.faulty.boxes[j]
     sides = (boxes[:, 2:] - boxes[:, :2]).max(axis=1, initial=0)
@@ -80,12 +85,13 @@ def level_ceilings(scene: Scene, outcome: Outcome) -> Iterator[Fault]:
         due = (relative >= least) & (relative <= most) & (right > ceiling + scene.rules.score_slack)
         if (due & piled).sum() > max(0.6 * due.sum(), 1):
             found.append((ceiling, *np.percentile(sides[piled], [10, 90]).tolist()))
-    if found and faulty.max() > found[0][0] + _SAME_SCORE:
+    if found:
+        others = ", and not for others" * bool(faulty.max() > found[-1][0] + _SAME_SCORE)
         stops = (f"at {ceiling:.2f} for boxes of about {least:.0f} to {most:.0f} px" for ceiling, least, most in found)
-        bug = "quantisation saturates one level of the head; calibrate on objects of every size, or keep it in float"
+        bug = "quantisation saturates the head, level by level; calibrate on objects of every size, or keep it in float"
         undo = partial(_lifted, [ceiling for ceiling, _, _ in found])
         parameters = dict(zip(("ceiling", "smallest", "largest"), np.round(found[0], 4).tolist(), strict=True))
-        yield Fault("score-ceiling", f"scores stop {' and '.join(stops)}, and not for others", bug, undo, parameters)
+        yield Fault("score-ceiling", f"scores stop {' and '.join(stops)}{others}", bug, undo, parameters)
 
 
 def _lifted(ceilings: Sequence[float], scene: Scene) -> Scene:
