@@ -46,6 +46,7 @@ class Hypothesis:
     nms: bool
     nms_boxes: NmsBoxes = "right"
     scoring: Scoring = "product"
+    truncated: Literal["no", "corners", "sizes"] = "no"  # to whole pixels before NMS, which is no mistake
     least_objectness: float = 0.0  # under another scoring; 0 for the selection's conf
 
     def fact(self, name: str) -> Any:

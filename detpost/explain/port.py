@@ -96,6 +96,12 @@ def explain_port(
     if unseen and counted_on(unseen).left.count(*SERIOUS):
         # A mistake in NMS shows in few images, perhaps only in these. It must then hold for the others too.
         search.settle(images)
+    if len(unseen) > _FEWEST_BOXES and not counted_on(unseen).is_reproduced:
+        # A mistake of the input, such as the interpolation, may reach none of the images that were searched.
+        replayer.limit = MOST_INFERENCES - len(images)
+        seen = search.look_again(unseen)
+        unseen, replayer.limit = [image for image in unseen if image not in seen], float("inf")
+        search.settle(images)
     whole = counted_on(images)
     reproduced = whole.is_reproduced and for_b.closeness(search.best, images, search.blames) >= _CLOSE
     reproduced = reproduced and (not unseen or (rest := counted_on(unseen)).is_reproduced or not rest.before)
@@ -203,8 +209,8 @@ def _way(search: Search, start: Hypothesis, flags: list[str]) -> str:
 def _causes(search: Search, start: Hypothesis, count: _Count, proven: bool, flags: list[str]) -> list[Cause]:
     by_kind: dict[str, list[Mistake]] = {}
     names = search.best.differs(start)
-    if search.best.selection.iou == 1 and "iou" in names:
-        names = [name for name in names if name != "max_det"]
+    if search.best.selection.max_det > start.selection.max_det and names != ["max_det"]:
+        names = [name for name in names if name != "max_det"]  # the other mistake floods a script without a cap
     for name in names:
         if name != "rounding":  # either is right
             by_kind.setdefault((own := mistake(name, search.best, start)).kind, []).append(own)

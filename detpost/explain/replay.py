@@ -7,6 +7,7 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 
+from detpost.core.boxes import corners_from_xywh
 from detpost.core.candidates import Candidates
 from detpost.core.detections import Detections, Floats, Pixels
 from detpost.core.placement import Placement
@@ -89,25 +90,17 @@ class Replayer:
         selection = hypothesis.selection
         if not len(answer.boxes):
             return Detections.empty()
-        placement, boxes = answer.placement, answer.boxes
-        origin = np.tile(placement.offset_xy, 2) * (hypothesis.nms_boxes != "input corners")
-        seen = {"right": np.eye(4), "centres": _AS_CENTRE_AND_SIZE}.get(hypothesis.nms_boxes, _AS_CORNER_AND_SIZE)
-        boxes = boxes - origin
-        if hypothesis.nms_boxes == "clipped corners":
-            boxes = boxes.clip(0, np.tile(placement.resized_wh, 2))
-        candidates = Candidates(
-            (boxes @ seen)[None],
-            _scores(answer, hypothesis)[None],
-            class_ids=None if answer.class_ids is None else answer.class_ids[None],
-            coding="xyxy",
-            nms=hypothesis.nms,
-        )
+        ids = None if answer.class_ids is None else answer.class_ids[None]
+        candidates = Candidates(answer.boxes[None], _scores(answer, hypothesis)[None], None, ids, coding="xyxy")
         if answer.turned is not None and hypothesis.nms_boxes == "right":
-            turned, origin = answer.turned[None], np.zeros(4)
+            turned = answer.turned[None]
             candidates = replace(candidates, boxes=turned[..., :4], extras=turned[..., 4:], coding="rotated")
-        (kept,) = select_on_cpu(candidates, selection)
-        found = in_model_units(merge_repeats(kept, selection) if self._labelled else kept, self._names)
-        return found.with_boxes(found.boxes @ np.linalg.inv(seen) + origin)
+        elif (hypothesis.nms_boxes, hypothesis.truncated) != ("right", "no"):
+            candidates = replace(candidates, boxes=_seen_by_nms(answer, hypothesis)[None], extras=answer.boxes[None])
+        (kept,) = select_on_cpu(replace(candidates, nms=hypothesis.nms), selection)
+        if kept.rows is not None:
+            kept = replace(kept, boxes=answer.boxes[kept.rows].astype(np.float32))
+        return in_model_units(merge_repeats(kept, selection) if self._labelled else kept, self._names)
 
     def _answer(self, image: int, hypothesis: Hypothesis) -> _Answer:
         if (key := self.feed(image, hypothesis.input)) not in self._answers:
@@ -145,6 +138,20 @@ class Replayer:
             placement,
             None if turned is None else turned[keep],
         )
+
+
+def _seen_by_nms(answer: _Answer, hypothesis: Hypothesis) -> Floats:
+    boxes, placement = answer.boxes, answer.placement
+    if hypothesis.nms_boxes != "input corners":
+        boxes = placement.points_to_image(boxes.reshape(-1, 2, 2), "input").reshape(-1, 4)
+    if hypothesis.nms_boxes == "clipped corners":
+        boxes = boxes.clip(0, placement.image_wh * 2)
+    if hypothesis.truncated == "corners":
+        boxes = np.trunc(boxes)
+    elif hypothesis.truncated == "sizes":
+        boxes = corners_from_xywh(np.trunc(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])))
+    seen = {"right": np.eye(4), "centres": _AS_CENTRE_AND_SIZE}.get(hypothesis.nms_boxes, _AS_CORNER_AND_SIZE)
+    return boxes @ seen
 
 
 def _scores(answer: _Answer, hypothesis: Hypothesis) -> Floats:

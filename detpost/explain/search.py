@@ -44,6 +44,13 @@ class Search:
                 if self.best.input == before.input:
                     break
 
+    def look_again(self, images: Sequence[int]) -> list[int]:
+        """Vary each fact of the input on the worst of further images, and return those."""
+        worst = self._worst_first(images)[:_TELLING]
+        with suppress(OutOfInferences):
+            self._refine(worst, sorted(INPUT_FACTS, key=_MAIN_FACTS.__contains__))
+        return worst
+
     def settle(self, images: Sequence[int]) -> None:
         """Choose what follows the model, for the best input: NMS, and the faults that can be fitted."""
         self._fit(images)
@@ -153,17 +160,21 @@ class Search:
         for name in POST_FACTS:
             plain = plain.with_fact(name, self._start.fact(name))
         most = int(np.bincount(self._evidence.table.image[~self._evidence.table.further]).max(initial=0))
+        plain = plain.with_fact("max_det", max(most, plain.fact("max_det")))  # scripts seldom have a cap
         misses: dict[tuple[object, ...], int] = {}
 
         def cost(hypothesis: Hypothesis) -> float:
-            if (key := tuple(map(hypothesis.fact, (*POST_FACTS, "least_objectness")))) not in misses:
+            if (key := tuple(map(hypothesis.fact, (*POST_FACTS, "least_objectness", "truncated")))) not in misses:
                 misses[key] = self._evidence.misses(hypothesis, images, self.blames)
             return (misses[key] + 0.5) * _PRICE ** len(hypothesis.differs(plain))
 
         def varied(own: Hypothesis, name: str, values: Iterable[object]) -> list[Hypothesis]:
             return [own, *(own.with_fact(name, value) for value in values)]
 
-        if cost(plain) < 1:
+        def in_whole_pixels(own: Hypothesis) -> Hypothesis:
+            return min(varied(own, "truncated", ("no", "corners", "sizes")), key=cost)
+
+        if cost(plain) < 1 or cost(plain := in_whole_pixels(plain)) < 1:
             return plain
         gates = varied(plain, "least_objectness", (self._start.least_objectness, 0))
         best = min(
@@ -176,14 +187,12 @@ class Search:
         ]
         coarse = [min(varied(own, "iou", (0.3, 0.6, 0.8, 1.0)), key=cost) for own in options]
         for own in sorted(coarse, key=cost)[:3]:
-            own = min(varied(own, "iou", (plain.fact("iou"), *_IOUS)), key=cost)
+            own = min(varied(in_whole_pixels(own), "iou", (plain.fact("iou"), *_IOUS)), key=cost)
             near = (round(own.fact("iou") + step, 2) for step in (0.01, -0.01, 0.02, -0.02))
             own = min(varied(own, "iou", [iou for iou in near if 0 < iou < 1]), key=cost)
             best = min(best, own, key=cost)
         close_calls = varied(plain, "iou", [plain.fact("iou") + step for step in (0.01, -0.01, 0.02, -0.02)])
         best = min(*close_calls, *varied(best, "multi_label", [not best.fact("multi_label")]), key=cost)
-        if best.fact("iou") == 1:  # without NMS there is mostly no cap either
-            best = min(varied(best, "max_det", [max(most, best.fact("max_det"))]), key=cost)
         return min(varied(best, "max_det", [plain.fact("max_det")]), key=cost)
 
 
