@@ -12,11 +12,12 @@ from detpost.cli.options import PATH, option
 
 @click.command("eval", cls=options.GroupedCommand, short_help="Score a run against ground truth.")
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=PATH)
-@option("Truth", "--truth", "PATH", "COCO JSON, YOLO, Pascal VOC, CVAT XML or LabelMe.", type=PATH, required=True)
+@option("Truth", "--truth", "PATH", "COCO JSON, YOLO, Pascal VOC, DOTA, CVAT XML or LabelMe.", type=PATH, required=True)
 @option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @option("Truth", "--ignore-difficult", None, "Leave out VOC's difficult objects.")
 @option("Scoring", "--conf", "X", "Count precision and recall above this.  [default: the run's]", type=float)
-@option("Scoring", "--min-ap", "X", "Exit with 1 if AP is below this.", type=float)
+@option("Scoring", "--min-ap", "X", "Exit with 1 if the boxes' AP is below this.", type=float)
+@option("Scoring", "--sigmas", "X,Y", "How far keypoints may stray: one number, or one a point.")
 @options.foreign_formats
 @options.as_json
 @option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)

@@ -9,6 +9,7 @@ from detpost.core.text import counted, first_few
 from detpost.evaluation.coco import CAP, Uncapped, coco_scores, places_by_score
 from detpost.evaluation.join import Joined
 from detpost.evaluation.match import Matches, count_on_objects
+from detpost.evaluation.shapes import HIGH_CAP, TITLES
 
 _FEWEST_BOXES = 3
 _FEWEST_FOR_RENAMING = 20
@@ -24,13 +25,19 @@ class Caveat:
     AP: float | None = None  # without this cause, where that can be told
 
 
-def find_caveats(joined: Joined, detections: Mask, matches: Matches, uncapped: Uncapped | None) -> list[Caveat]:
+def find_caveats(
+    joined: Joined,
+    detections: Mask,
+    matches: Matches,
+    uncapped: Uncapped | None,
+    high_cap: dict[str, float] | None = None,
+) -> list[Caveat]:
     strong = _strongest(joined)
     found = (
         _other_classes(joined, detections, strong[matches.nearest[strong] >= 0], matches.nearest),
         _other_images(joined, strong[matches.counted[strong]], matches.nearest),
         _partial(joined, detections),
-        _capped(uncapped),
+        _capped(uncapped, high_cap or {}),
     )
     return [caveat for caveat in found if caveat is not None]
 
@@ -115,13 +122,15 @@ def _partial(joined: Joined, detections: Mask) -> Caveat | None:
     )
 
 
-def _capped(uncapped: Uncapped | None) -> Caveat | None:
+def _capped(uncapped: Uncapped | None, high_cap: dict[str, float]) -> Caveat | None:
     if uncapped is None:
         return None
+    shapes = "".join(f"; {TITLES[name]} AP is {ap:.3f} with a cap of {HIGH_CAP:,}" for name, ap in high_cap.items())
     return Caveat(
         "cap",
         f"COCO's figures count at most {CAP} boxes of a class in an image, and there are more objects than that in "
-        f"{counted(uncapped.images, 'image')} (up to {uncapped.most_objects:,}){_then(uncapped.AP, 'without the cap')}",
+        f"{counted(uncapped.images, 'image')} (up to {uncapped.most_objects:,}){_then(uncapped.AP, 'without the cap')}"
+        + shapes,
         uncapped.AP,
     )
 

@@ -1,7 +1,9 @@
 """COCO's twelve numbers, AP per class and the precision curves, by hotcoco; and AP without COCO's cap."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +12,12 @@ from detpost.evaluation.join import Joined
 from detpost.evaluation.match import matches_at
 
 KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+KEYPOINT_KEYS = ("AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl")
 CAP = 100  # COCO counts this many boxes of each class in each image
 OVERLAPS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
 _LARGEST_AREA = 1e10  # where COCO's ranges end
+# An area outside every range makes an object ignored without making it a crowd, which small boxes would hide in.
+IGNORED_AREA = 10 * _LARGEST_AREA
 _BY_SIZE = ("APs", "APm", "APl", "ARs", "ARm", "ARl")
 
 
@@ -20,6 +25,11 @@ _BY_SIZE = ("APs", "APm", "APl", "ARs", "ARm", "ARl")
 class CocoScores:
     figures: dict[str, float | None]
     precision: Floats  # (10 overlaps, 101 recalls, classes); NaN for a class without objects
+
+    def of_class(self, index: int) -> dict[str, float | None]:
+        curves = self.precision[:, :, index]
+        parts = {"AP": curves, "AP50": curves[0]}
+        return {key: None if np.isnan(part).any() else float(part.mean()) for key, part in parts.items()}
 
 
 @dataclass(frozen=True)
@@ -40,43 +50,60 @@ def places_by_score(groups: Ints, scores: Floats) -> Ints:
     return places
 
 
-def within_cap(joined: Joined, detections: Mask) -> Mask:
+def within_cap(joined: Joined, detections: Mask, cap: int = CAP) -> Mask:
     """Mark the detections that COCO counts."""
     labels = joined.labels
     used = detections & (labels.class_ids >= 0)
     groups = labels.image[used] * len(joined.class_names) + labels.class_ids[used]
-    used[np.flatnonzero(used)] = places_by_score(groups, labels.scores[used]) < CAP
+    used[np.flatnonzero(used)] = places_by_score(groups, labels.scores[used]) < cap
     return used
 
 
 def coco_scores(joined: Joined, detections: Mask) -> CocoScores:
-    import hotcoco
+    # hotcoco would hold every box's overlap with every object, even for boxes past the cap.
+    labels, used = joined.labels, within_cap(joined, detections)
+    table = np.column_stack(
+        [labels.image[used] + 1, xywh(labels.boxes[used]), labels.scores[used], labels.class_ids[used] + 1]
+    )
+    return scored(joined, object_rows(joined), table, "bbox", [(1, 1)] * len(joined.records))
 
-    labels, objects = joined.labels, joined.objects
-    # An area outside every range makes an object ignored without making it a crowd, which small boxes would hide in.
-    sizes = np.where(objects.excused, 10 * _LARGEST_AREA, np.minimum(objects.areas, _LARGEST_AREA))
-    columns = (objects.image + 1, objects.classes + 1, _xywh(objects.boxes), sizes, objects.crowd.astype(int))
+
+def object_rows(joined: Joined) -> list[dict[str, Any]]:
+    """Return the truth as COCO's annotations. Ids count afresh from 1: real files hold zeros, strings and repeats."""
+    objects = joined.objects
+    sizes = np.where(objects.excused, IGNORED_AREA, np.minimum(objects.areas, _LARGEST_AREA))
+    columns = (objects.image + 1, objects.classes + 1, xywh(objects.boxes), sizes, objects.crowd.astype(int))
     keys = ("image_id", "category_id", "bbox", "area", "iscrowd")
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    # Ids are numbered afresh from 1: real files hold zeros, strings and repeats.
-    truth = hotcoco.COCO(
-        {
-            "images": [{"id": index + 1, "width": 1, "height": 1} for index in range(len(joined.records))],
-            "categories": [{"id": index + 1, "name": str(index)} for index in range(len(joined.class_names))],
-            "annotations": [dict(zip(keys, row, strict=True), id=number) for number, row in enumerate(rows, 1)],
-        }
-    )
-    # hotcoco would hold every box's overlap with every object, even for boxes past the cap.
-    used = within_cap(joined, detections)
-    table = np.column_stack(
-        [labels.image[used] + 1, _xywh(labels.boxes[used]), labels.scores[used], labels.class_ids[used] + 1]
-    )
+    return [dict(zip(keys, row, strict=True), id=number) for number, row in enumerate(rows, 1)]
+
+
+def scored(
+    joined: Joined,
+    objects: list[dict[str, Any]],
+    found: list[dict[str, Any]] | Floats,
+    iou_type: str,
+    sizes: Sequence[tuple[int, int]],
+    **settings: Any,
+) -> CocoScores:
+    """Run hotcoco. `found` is a table of boxes, or annotations with their areas; `settings` are its `Params`."""
+    import hotcoco
+
+    common = {
+        "images": [{"id": at, "width": width, "height": height} for at, (width, height) in enumerate(sizes, 1)],
+        "categories": [{"id": index + 1, "name": str(index)} for index in range(len(joined.class_names))],
+    }
     with warnings.catch_warnings(action="ignore"):  # about empty ranges, which are told as null
-        evaluation = hotcoco.COCOeval(truth, truth.load_res(table), "bbox")
+        truth = hotcoco.COCO(common | {"annotations": objects})
+        results = hotcoco.COCO(common | {"annotations": found}) if isinstance(found, list) else truth.load_res(found)
+        evaluation = hotcoco.COCOeval(truth, results, iou_type)
+        for name, value in settings.items():
+            setattr(evaluation.params, name, value)
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summary_lines()
-    figures = {key: float(value) if value >= 0 else None for key, value in zip(KEYS, evaluation.stats, strict=True)}
+    keys = KEYPOINT_KEYS if iou_type == "keypoints" else KEYS
+    figures = {key: float(value) if value >= 0 else None for key, value in zip(keys, evaluation.stats, strict=True)}
     assert evaluation.eval is not None
     precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]
     return CocoScores(
@@ -107,6 +134,6 @@ def uncapped_scores(joined: Joined, detections: Mask) -> Uncapped | None:
     return Uncapped(float(ap.mean()), float(ap[0]), float(ap[5]), float(ar.mean()), images, int(sizes.max()))
 
 
-def _xywh(boxes: Floats) -> Floats:
+def xywh(boxes: Floats) -> Floats:
     # Rounding gives back the very width that a COCO file held, so that an overlap at a threshold stays there.
     return np.hstack([boxes[:, :2], np.round(boxes[:, 2:] - boxes[:, :2], 9)])

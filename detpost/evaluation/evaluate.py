@@ -1,5 +1,6 @@
 """The evaluation of one set of detections."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from detpost.evaluation.caveats import Caveat, find_caveats
 from detpost.evaluation.coco import CocoScores, Uncapped, coco_scores, uncapped_scores
 from detpost.evaluation.join import Joined, join
 from detpost.evaluation.match import Matches, match
+from detpost.evaluation.shapes import ShapeScores, shape_scores
 from detpost.formats.truth import Truth
 from detpost.runs.results import Results
 
@@ -50,6 +52,7 @@ class Evaluation:
     notes: list[str]
     uncapped: Uncapped | None
     caveats: list[Caveat]
+    shapes: ShapeScores
 
 
 def detection_rows(results: Results, joined: Joined) -> Mask:
@@ -61,7 +64,13 @@ def lowest_score(results: Results, joined: Joined) -> float:
     return results.floor if results.floor is not None else float(joined.labels.scores.min(initial=1))
 
 
-def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_difficult: bool = False) -> Evaluation:
+def evaluate(
+    results: Results,
+    truth: Truth,
+    conf: float | None = None,
+    ignore_difficult: bool = False,
+    sigmas: Sequence[float] = (),
+) -> Evaluation:
     joined = join(results, truth, ignore_difficult)
     labels, objects = joined.labels, joined.objects
     detections = detection_rows(results, joined)
@@ -96,6 +105,9 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
     top_k = _top_k(results, joined, matches, shown, notes)
     confusions = figures.confusions(joined, matches, working)
     uncapped = uncapped_scores(joined, detections)
+    shapes = shape_scores(results, truth, joined, detections, sigmas, uncapped is not None)
+    notes += shapes.notes
+    joined.warnings.extend(shapes.warnings)
     return Evaluation(
         results,
         truth,
@@ -113,7 +125,8 @@ def evaluate(results: Results, truth: Truth, conf: float | None = None, ignore_d
         confusions,
         notes,
         uncapped,
-        find_caveats(joined, detections, matches, uncapped),
+        find_caveats(joined, detections, matches, uncapped, shapes.high_cap),
+        shapes,
     )
 
 
@@ -170,15 +183,19 @@ def commonest_confusions(evaluation: Evaluation, most: int) -> list[dict[str, An
 
 
 def as_json(evaluation: Evaluation) -> dict[str, Any]:
-    joined = evaluation.joined
+    joined, shapes = evaluation.joined, evaluation.shapes.scores
     return {
         "run": str(evaluation.results.path),
         "coco": evaluation.coco.figures,
+        **{name: scores.figures for name, scores in shapes.items()},
         "uncapped": evaluation.uncapped and asdict(evaluation.uncapped),
         "caveats": [asdict(caveat) for caveat in evaluation.caveats],
         "counts": asdict(evaluation.counts),
         "top_k": evaluation.top_k,
-        "classes": [asdict(of_class) for of_class in evaluation.classes],
+        "classes": [
+            asdict(of_class) | {name: scores.of_class(index) for name, scores in shapes.items()}
+            for index, of_class in enumerate(evaluation.classes)
+        ],
         "conf": evaluation.conf,
         "working_conf": evaluation.working_conf,
         "best_f1": evaluation.best_f1 and asdict(evaluation.best_f1),

@@ -50,6 +50,7 @@ class Joined:
     absent: Mask  # by image index: the results' format omits empty images, and this one is not there
     own_ids: Ints  # by row of the labels, the class id as the results have it
     class_of_id: dict[int, int]  # from such an id to its index in class_names
+    annotated: list[Annotated]  # by image index, as read
     unjoined: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -112,6 +113,7 @@ def join(results: Results, truth: Truth, ignore_difficult: bool = False) -> Join
         np.array([record not in listed for record in records], bool),
         labels.class_ids,
         class_of_id,
+        annotated,
         unjoined,
         warnings,
     )
@@ -129,6 +131,7 @@ def of_images(joined: Joined, kept: Mask) -> Joined:
         labels=labels._replace(image=numbers[labels.image]),
         objects=replace(objects, image=numbers[objects.image]),
         true_keys=list(compress(joined.true_keys, kept)),
+        annotated=list(compress(joined.annotated, kept)),
         absent=joined.absent[kept],
         own_ids=joined.own_ids[rows],
         unjoined={what: [] for what in joined.unjoined},

@@ -15,12 +15,17 @@ const toggle = (id) => update(state.id === id ? null : id);
 
 function showSummary() {
   const { counts, best, top_k: top, scope } = DATA;
-  byId("headline").append(`AP ${figure(DATA.coco.AP)}`, html("span", { class: "faint" }, ` · images: ${number(scope.images)} · objects: ${number(scope.objects)}`));
+  const shapes = Object.entries(DATA.shapes);
+  const headline = [...shapes.map(([title, { AP }]) => `${title} AP ${figure(AP)} · `), shapes.length ? "box " : ""].join("");
+  byId("headline").append(`${headline}AP ${figure(DATA.coco.AP)}`, html("span", { class: "faint" }, ` · images: ${number(scope.images)} · objects: ${number(scope.objects)}`));
   byId("sides").append(...DATA.sides.map(([path, format], side) =>
     html("span", {}, html("b", {}, ["Run", "Truth"][side]), ` ${path} `, html("span", { class: "faint" }, `(${format})`))));
-  byId("coco").append(...Object.entries(DATA.coco).map(([key, value]) =>
+  const tiles = (figures) => Object.entries(figures).map(([key, value]) =>
     html("div", { title: `Average ${key[1] === "P" ? "precision" : "recall"}, ${MEANINGS[key.slice(2)] ?? "IoU 0.5 to 0.95"}` },
-      html("span", { class: "faint" }, key), html("b", {}, figure(value)))));
+      html("span", { class: "faint" }, key), html("b", {}, figure(value))));
+  byId("coco").append(...tiles(DATA.coco));
+  byId("coco").before(...shapes.flatMap(([title, figures]) => [html("h2", {}, `By ${title === "rotated" ? "rotated box" : title}`), html("div", { class: "tiles" }, ...tiles(figures))]));
+  if (shapes.length) byId("coco").before(html("h2", {}, "By upright box, as is everything below"));
   const rates = (one) => `precision ${figure(one.precision)}, recall ${figure(one.recall)}`;
   const points = [
     [`Of ${above(DATA.conf)}, at IoU 0.5: ${rates(counts)} (${number(counts.tp)} right, ${number(counts.fp)} false, ${number(counts.fn)} missed)`],

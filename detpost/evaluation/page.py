@@ -11,6 +11,7 @@ from detpost.core.detections import Floats, Ints
 from detpost.errors import ImageError
 from detpost.evaluation.evaluate import Evaluation, commonest_confusions
 from detpost.evaluation.join import STAND_IN_SIDE
+from detpost.evaluation.shapes import TITLES
 from detpost.pages.build import build_page, find_thumbnail, shorten, take_bytes
 
 MOST_IMAGES, MOST_BOXES, MOST_IN_MATRIX = 36, 300, 100
@@ -40,6 +41,7 @@ def page(evaluation: Evaluation, images: Path | None, extra: Sequence[str] = ())
         "sides": [[shorten(str(side.path)), side.format] for side in (results, truth)],
         "scope": {"images": len(joined.records), "objects": sum(of_class.objects for of_class in classes)},
         "coco": evaluation.coco.figures,
+        "shapes": {TITLES[name]: scores.figures for name, scores in evaluation.shapes.scores.items()},
         "counts": asdict(evaluation.counts),
         "conf": evaluation.conf,
         "best": evaluation.best_f1 and asdict(evaluation.best_f1),

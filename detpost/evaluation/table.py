@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from detpost.core.text import aligned_table, counted, escape
 from detpost.evaluation.evaluate import Evaluation, lowest_score
+from detpost.evaluation.shapes import TITLES
 from detpost.evaluation.text import figure
 
 _FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR100")
@@ -15,11 +16,14 @@ def heading(evaluations: Sequence[Evaluation]) -> str:
 
 
 def rows(evaluations: Sequence[Evaluation]) -> list[list[str]]:
-    table = [["run", "images", *_FIGURES, "best F1", "at conf", "precision", "recall"]]
+    names = [name for name in TITLES if any(name in one.shapes.scores for one in evaluations)]
+    titles = [*(f"{TITLES[name]} AP" for name in names), f"{'box ' * bool(names)}AP", *_FIGURES[1:]]
+    table = [["run", "images", *titles, "best F1", "at conf", "precision", "recall"]]
     for one in evaluations:
         best = one.best_f1
         point = [figure(best.f1), f"{best.conf:g}", figure(best.precision), figure(best.recall)] if best else ["-"] * 4
-        coco = (figure(one.coco.figures[key]) for key in _FIGURES)
+        shapes = [own.figures["AP"] if (own := one.shapes.scores.get(name)) else None for name in names]
+        coco = map(figure, [*shapes, *(one.coco.figures[key] for key in _FIGURES)])
         table.append([escape(str(one.results.path)), f"{len(one.joined.records):,}", *coco, *point])
     return table
 

@@ -1,8 +1,8 @@
 """An evaluation for a terminal."""
 
 from detpost.core.text import aligned_table, counted, escape
-from detpost.evaluation.coco import KEYS
 from detpost.evaluation.evaluate import Evaluation, commonest_confusions
+from detpost.evaluation.shapes import TITLES
 
 _CONFUSIONS = 8
 
@@ -17,7 +17,7 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
     scope = f"{counted(len(joined.records), 'image')}, {counted(objects, 'object')}"
     blocks = [
         [f"run: {results.path} ({results.format})", f"truth: {truth.path} ({truth.format}); {scope}"],
-        aligned_table([list(KEYS), [figure(evaluation.coco.figures[key]) for key in KEYS]]) + caveat_lines(evaluation),
+        [line for table in coco_tables(evaluation) for line in aligned_table(table)] + caveat_lines(evaluation),
         operating_points(evaluation),
         class_heading(evaluation) + aligned_table(class_rows(evaluation)),
         _confusions(evaluation),
@@ -27,6 +27,16 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
     return [escape(line) for block in blocks if block for line in ("", *block)][1:]
 
 
+def coco_tables(evaluation: Evaluation) -> list[list[list[str]]]:
+    """Return the boxes' figures, and under them each shape's. Keypoints have other columns, and so their own table."""
+    tables: dict[tuple[str, ...], list[list[str]]] = {}
+    shapes = {TITLES[name]: scores for name, scores in evaluation.shapes.scores.items()}
+    for title, scores in ({"box": evaluation.coco} | shapes).items():
+        rows = tables.setdefault(tuple(scores.figures), [["", *scores.figures]])
+        rows.append([title.ljust(max(map(len, shapes), default=0)), *map(figure, scores.figures.values())])
+    return [[row if shapes else row[1:] for row in rows] for rows in tables.values()]
+
+
 def caveat_lines(evaluation: Evaluation) -> list[str]:
     return [f"caution: {caveat.text}" for caveat in evaluation.caveats]
 
@@ -34,8 +44,9 @@ def caveat_lines(evaluation: Evaluation) -> list[str]:
 def operating_points(evaluation: Evaluation) -> list[str]:
     counts, best, top_k = evaluation.counts, evaluation.best_f1, evaluation.top_k
     at = "all boxes" if evaluation.conf is None else f"above {evaluation.conf:g}"
+    overlap = "box IoU" if evaluation.shapes.scores else "IoU"
     lines = [
-        f"{at}, at IoU 0.5: precision {figure(counts.precision)}, recall {figure(counts.recall)} "
+        f"{at}, at {overlap} 0.5: precision {figure(counts.precision)}, recall {figure(counts.recall)} "
         f"({counts.tp:,} right, {counts.fp:,} false, {counts.fn:,} missed)"
     ]
     if best is not None:
@@ -50,11 +61,15 @@ def class_heading(evaluation: Evaluation) -> list[str]:
 
 
 def class_rows(evaluation: Evaluation) -> list[list[str]]:
-    rows = [["class", "objects", "AP", "AP50", "precision", "recall", "best F1", "at conf"]]
-    for of_class in sorted(evaluation.classes, key=lambda of_class: (-of_class.objects, of_class.label)):
+    shapes = evaluation.shapes.scores
+    titles = (f"{TITLES[name]} AP" for name in shapes)
+    aps = [*titles, "box AP" if shapes else "AP", "AP50"]
+    rows = [["class", "objects", *aps, "precision", "recall", "best F1", "at conf"]]
+    for index, of_class in sorted(enumerate(evaluation.classes), key=lambda pair: (-pair[1].objects, pair[1].label)):
         if of_class.objects or of_class.working_counts.fp:
             best = of_class.best_f1
             values = (
+                *(scores.of_class(index)["AP"] for scores in shapes.values()),
                 of_class.AP,
                 of_class.AP50,
                 of_class.working_counts.precision,

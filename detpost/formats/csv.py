@@ -74,6 +74,9 @@ def find_header(text: str) -> tuple[int, str] | None:
 def add_table(rows: Rows, path: Path, own_name: str) -> bool:
     """Add a table's boxes. Without a column of images they belong to `own_name`; return whether that is so."""
     text = read_text(path, MAX_TEXT_BYTES)
+    if path != rows.path and not text.strip():  # what Ultralytics' to_csv() gives for an image without boxes
+        rows.image(own_name)
+        return False
     if (found := find_header(text)) is None:
         raise FormatError(f"{path} has no header; {NEEDS_HEADER}")
     rows.decimal_commas = found[1] != "," and bool(_DECIMAL_COMMA.search(text))

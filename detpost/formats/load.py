@@ -46,7 +46,9 @@ def load_results(
 
 
 @dataclass(frozen=True)
-class _LoadedRun(Run):
+class LoadedRun(Run):
+    """Another tool's results, to be used as a run."""
+
     results: Results = field(repr=False)
 
     def __iter__(self) -> Iterator[Record]:
@@ -92,7 +94,7 @@ def load_run(
         named = {class_id - first: name for class_id, name in results.names.items() if class_id >= first}
         records = [replace(record, detections=_renumbered(record.detections, first, named)) for record in records]
         results = replace(results, names=named)
-    return _LoadedRun(path, {}, replace(results, records=records))
+    return LoadedRun(path, {}, replace(results, records=records))
 
 
 def _renumbered(found: Detections, first_id: int, names: Mapping[int, str]) -> Detections:

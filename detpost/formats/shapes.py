@@ -13,6 +13,7 @@ from detpost.core.masks import Masks, edges_of
 from detpost.core.outlines import Outline
 from detpost.core.record import Record
 from detpost.errors import FormatError, log
+from detpost.runs.header import RunHeader
 from detpost.runs.records import MAX_KEYPOINTS, MAX_LABEL_CELLS
 from detpost.runs.results import Results
 
@@ -147,3 +148,8 @@ def kinds_in(results: Results) -> set[str]:
     """Return those of "masks", "keypoints" and "rotated" that some box has."""
     kinds = {kind for record in results.records for found in (record.detections, record.below) for kind in found.shapes}
     return kinds | ({"masks"} if results.outlines else set())
+
+
+def stated_kinds(header: RunHeader) -> set[str]:
+    """Return the kind that a run's model gives, even if it found nothing."""
+    return {kind for kind in WORDS if kind == header.card.shapes.get("kind")}

@@ -1,6 +1,7 @@
 """YOLO's text labels, written and read: a class id, and a box's centre and size as fractions of the image."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, compress, islice
 from pathlib import Path
@@ -28,13 +29,17 @@ from detpost.formats.yolo_dataset import (
     pose_beside,
 )
 from detpost.formats.yolo_poses import KEEP, find_pose, split_pose
+from detpost.formats.yolo_shapes import pose_values, shape_values
 from detpost.runs.results import Results, fill_records, real_names, step_of
 
 _REACH = 2  # a fraction further from 0 is a pixel count
 _MOST_TO_JUDGE = 1000
 
 
-def label_text(record: Record, scores: bool = False) -> str:
+def label_text(
+    record: Record, scores: bool = False, kind: str | None = None, points: int = 0, losses: Counter[str] | None = None
+) -> str:
+    """`kind` is the shape to write, and `losses` counts what it cannot hold."""
     found = record.detections
     if not len(found):
         return ""
@@ -45,9 +50,15 @@ def label_text(record: Record, scores: bool = False) -> str:
     # Trainers discard a whole image for one value outside 0..1.
     corners = np.clip(found.boxes / ([record.width, record.height] * 2), 0, 1)
     cxcywh = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
+    lines, size = cxcywh.tolist(), (record.width, record.height)
+    if kind == "keypoints":
+        lines = [[*box, *pose_values(found, row, size, points, scores)] for row, box in enumerate(lines)]
+    elif kind:
+        losses = Counter() if losses is None else losses
+        lines = [shape_values(found, row, size, kind, losses).tolist() for row in range(len(found))]
     return "".join(
         " ".join([str(class_id), *(f"{value:.6f}" for value in box), *([f"{score:g}"] if scores else [])]) + "\n"
-        for class_id, box, score in zip(found.class_ids.tolist(), cxcywh.tolist(), found.scores.tolist(), strict=True)
+        for class_id, box, score in zip(found.class_ids.tolist(), lines, found.scores.tolist(), strict=True)
     )
 
 
@@ -55,9 +66,10 @@ def names_text(names: Mapping[int, str]) -> str:
     return "".join(f"{name}\n" for name in _by_position(names))
 
 
-def data_text(names: Mapping[int, str]) -> str:
+def data_text(names: Mapping[int, str], points: int = 0) -> str:
     listed = _by_position(names)
     data = {"train": "images", "val": "images", "nc": len(listed), "names": dict(enumerate(listed))}
+    data |= {"kpt_shape": [points, 3]} if points else {}
     return str(yaml.safe_dump(data, sort_keys=False, allow_unicode=True))
 
 

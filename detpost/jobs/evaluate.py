@@ -7,14 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
+import numpy as np
+
 from detpost.core.keywords import public
 from detpost.core.text import escape, html_table
 from detpost.errors import UsageError, log
 from detpost.evaluation import bands, table, text
 from detpost.evaluation import evaluate as evaluating
+from detpost.evaluation.shapes import expected_kinds
 from detpost.formats.load import Names, load_results, load_truth
 from detpost.formats.truth import Truth
 from detpost.jobs.outputs import save_output
+from detpost.runs.results import Results
 from detpost.runs.run import Run, path_of
 from detpost.settings import PathLike, check_fraction, optional_path
 
@@ -37,6 +41,11 @@ class Scores:
     def coco(self) -> dict[str, float | None]:
         """COCO's twelve figures, from "AP" to "ARl"."""
         return dict(self._evaluation.coco.figures)
+
+    @property
+    def shapes(self) -> dict[str, dict[str, float | None]]:
+        """The like figures for "segm", "keypoints" or "obb", where both sides have that shape."""
+        return {name: dict(scores.figures) for name, scores in self._evaluation.shapes.scores.items()}
 
     @property
     def passed(self) -> bool:
@@ -74,7 +83,7 @@ class Scores:
 
     def _repr_html_(self) -> str:
         evaluation = self._evaluation
-        coco = html_table([], [list(self.coco), list(map(text.figure, self.coco.values()))])
+        coco = "".join(html_table([], rows) for rows in text.coco_tables(evaluation))
         lines = [*text.operating_points(evaluation), *evaluation.joined.warnings, *evaluation.notes]
         lines += text.class_heading(evaluation)
         return coco + html_table(text.caveat_lines(evaluation) + lines, text.class_rows(evaluation))
@@ -135,6 +144,7 @@ class EvalOptions(TypedDict, total=False):
     ignore_difficult: bool
     conf: float | None
     min_ap: float | None
+    sigmas: str | float | Sequence[float] | None
     images: PathLike | None
     names: Names
     box_format: str | None
@@ -163,8 +173,16 @@ def evaluate(
         raise UsageError("there is no run to score; the list is empty")
     if save_bands is not None and len(paths) > 1:
         raise UsageError("--save-bands stores the bands of one model; give it one run")
-    labels = load_truth(Path(truth), images=optional_path(options.get("images")), names=options.get("truth_names"))
-    runs = [_score(path, labels, options, several) for path in paths]
+    source, sigmas = optional_path(options.get("images")), _sigmas(options.get("sigmas"))
+    sides = [
+        load_results(path, images=source, names=options.get("names"), box_format=options.get("box_format"))
+        for path in paths
+    ]
+    kinds = {kind for results in sides for kind in expected_kinds(results)}
+    labels = load_truth(Path(truth), images=source, names=options.get("truth_names"), shapes=kinds)
+    runs = [_score(results, labels, sigmas, options, several) for results in sides]
+    if sigmas and not any("keypoints" in scores.shapes for scores in runs):
+        log.warning("warning: --sigmas is not used, as there are no keypoints to compare")
     result, inputs = ScoreTable(runs) if several else runs[0], [*paths, Path(truth)]
     if html is not None:
         save_output(html, result.to_html(), inputs)
@@ -175,10 +193,23 @@ def evaluate(
     return result
 
 
-def _score(path: Path, truth: Truth, options: EvalOptions, among_others: bool) -> Scores:
-    source = optional_path(options.get("images"))
-    results = load_results(path, images=source, names=options.get("names"), box_format=options.get("box_format"))
-    evaluation = evaluating.evaluate(results, truth, options.get("conf"), options.get("ignore_difficult", False))
+def _sigmas(given: str | float | Sequence[float] | None) -> list[float]:
+    if given is None:
+        return []
+    try:
+        sigmas = np.array(given.strip("[] ").split(",") if isinstance(given, str) else given, float).ravel()
+    except (ValueError, TypeError):
+        sigmas = np.empty(0)
+    if not len(sigmas) or not ((sigmas > 0) & (sigmas <= 1)).all():
+        raise UsageError(f"--sigmas takes numbers above 0 and up to 1, such as 0.05 or 0.026,0.025; not {given!r}")
+    return list(sigmas.tolist())
+
+
+def _score(results: Results, truth: Truth, sigmas: list[float], options: EvalOptions, among_others: bool) -> Scores:
+    source, path = optional_path(options.get("images")), results.path
+    evaluation = evaluating.evaluate(
+        results, truth, options.get("conf"), options.get("ignore_difficult", False), sigmas
+    )
     for warning in evaluation.joined.warnings:
         log.warning("warning: %s%s", f"in {path}, " * among_others, warning)
     shows_bands = bool(options.get("bands") or options.get("save_bands"))

@@ -124,6 +124,13 @@ def test_ultralytics_json(tmp_path):
     assert (pose.keypoints.tolist(), obb.rotated.tolist()) == ([[[1, 3, 0.5], [2, 4, 0.25]]], [DIAMOND])
 
 
+def test_ultralytics_csv(tmp_path):
+    box, points = "{'x1': 1, 'y1': 2, 'x2': 30, 'y2': 40}", "{'x': [5], 'y': [6], 'visible': [0.5]}"
+    made(tmp_path, {"a.csv": f'name,class,confidence,box,keypoints\ncat,0,0.7,"{box}","{points}"', "b.csv": "\n"})
+    found, empty = (record.detections for record in load_results(tmp_path).records)
+    assert (found.keypoints.tolist(), len(empty)) == ([[[5, 6, 0.5]]], 0)
+
+
 def test_dota(tmp_path):
     corners = " ".join(map(str, np.ravel(DIAMOND)))
     labels = f"imagesource:GoogleEarth\ngsd:0.1\n{corners} small-vehicle 1\n{corners} ship\n"

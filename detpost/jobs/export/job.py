@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -15,18 +15,20 @@ from detpost.core.labels import class_ids_for
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few, html_table
 from detpost.errors import FormatError, UsageError, log, suggestion
-from detpost.formats import coco, csv, darknet, voc, yolo
-from detpost.formats.load import Names, load_run
+from detpost.formats import coco, csv, darknet, dota, voc, yolo
+from detpost.formats.load import LoadedRun, Names, load_run
 from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
 from detpost.jobs.export.ids import own_ids, truth_ids
 from detpost.jobs.export.names import label_paths
+from detpost.jobs.export.shapes import WITH_SHAPES, Carried
 from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
 from detpost.settings import Classes, PathLike, check_fraction, optional_path
 
-FORMATS = ("coco", "yolo", "voc", "csv", "darknet")
+FORMATS = ("coco", "yolo", "voc", "csv", "darknet", "dota")
 
-_FOLDERS = {"yolo": LABELS, "voc": voc.ANNOTATIONS}
+_FOLDERS = {"yolo": LABELS, "voc": voc.ANNOTATIONS, "dota": dota.LABELS}
+_GOES_WITH = {"truth": ["coco"], "dataset": ["coco"], "scores": ["yolo", "voc", "dota"], "shapes": [*WITH_SHAPES]}
 
 _Key: TypeAlias = tuple[str, int | None]
 
@@ -42,12 +44,13 @@ class Export:
     scores: bool = False
     overwrite: bool = False
     images: Path | None = None
+    shapes: bool = False
 
     def __post_init__(self) -> None:
         if self.to not in FORMATS:
             raise UsageError(f"--to must be one of {', '.join(FORMATS)}, not {self.to!r}{suggestion(self.to, FORMATS)}")
         check_fraction("conf", self.conf)
-        for name, formats in (("truth", ["coco"]), ("dataset", ["coco"]), ("scores", ["yolo", "voc"])):
+        for name, formats in _GOES_WITH.items():
             if getattr(self, name) and self.to not in formats:
                 raise UsageError(f"--{name} goes with --to {' or '.join(formats)}, and not with {self.to}")
 
@@ -73,6 +76,7 @@ class _Survey:
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # by title, of those that did not fail
     errors: dict[str, str] = field(default_factory=dict)
     boxes: Counter[int] = field(default_factory=Counter)
+    shapes: Carried = field(default_factory=Carried)
 
 
 @public
@@ -90,10 +94,11 @@ def export(
     images: PathLike | None = None,
     names: Names = None,
     box_format: str | None = None,
+    shapes: bool = False,
 ) -> Exported:
-    """Write a run as "coco", "csv" or "darknet" to a file, or as "yolo" or "voc" to a folder."""
-    switches = dataset, scores, overwrite
-    job = Export(str(to).lower(), Path(out), conf, classes, optional_path(truth), *switches, optional_path(images))
+    """Write a run as "coco", "csv" or "darknet" to a file, or as "yolo", "voc" or "dota" to a folder."""
+    switches = dataset, scores, overwrite, optional_path(images), shapes
+    job = Export(str(to).lower(), Path(out), conf, classes, optional_path(truth), *switches)
     needs_ids = job.to in ("yolo", "coco", "csv") and job.truth is None
     return _export(load_run(run, images=job.images, names=names, box_format=box_format, needs_ids=needs_ids), job)
 
@@ -103,6 +108,7 @@ def _export(run: Run, job: Export) -> Exported:
     _protect_inputs(run, job, survey)
     _explain_limits(run, job)
     _check_sizes(run, job, survey)
+    survey.shapes.choose(run, job.to, job.shapes, not isinstance(run, LoadedRun), bool(survey.boxes))
     count = len(run.info.card.names or ()) or None
     classes = None if job.classes is None else class_ids_for(job.classes, survey.names, count)
     keys = sorted(survey.positions, key=lambda key: (key[0], key[1] or 0))
@@ -127,17 +133,21 @@ def _export(run: Run, job: Export) -> Exported:
                 found = _passing(record, run, job.conf)
                 found = found if classes is None else found[np.isin(found.class_ids, classes)]
                 written.update(images=1, boxes=len(found))
-                yield replace(record, detections=found)
+                yield replace(record, detections=survey.shapes.only(found))
             elif job.to == "csv":
                 yield record
 
-    if job.to in ("yolo", "voc"):
-        write_folder(job.out, _label_files(records(), keys, survey.names, job), job.overwrite)
+    if job.to == "dota" and job.scores:
+        write_folder(job.out, _result_files(records(), keys, survey.names), job.overwrite)
+    elif job.to in _FOLDERS:
+        write_folder(job.out, _label_files(records(), keys, survey, job), job.overwrite)
     elif ids is not None:
-        text = coco.dataset_text(records(), survey.sizes, ids) if job.dataset else coco.results_text(records(), ids)
+        sizes, points = survey.sizes, survey.shapes.point_count
+        text = coco.dataset_text(records(), sizes, ids, points) if job.dataset else coco.results_text(records(), ids)
         write_file(job.out, text, job.overwrite)
     else:
         write_file(job.out, {"csv": csv.table_text, "darknet": darknet.output_text}[job.to](records()), job.overwrite)
+    survey.shapes.tell_losses()
     if failed := [f"{title} ({error})" for title, error in survey.errors.items()]:
         fate = "marked as failed" if job.to == "csv" else "left out"
         log.warning("%s failed in the run, %s: %s", counted(len(failed), "image"), fate, first_few(failed, 20))
@@ -145,14 +155,32 @@ def _export(run: Run, job: Export) -> Exported:
 
 
 def _label_files(
-    records: Iterator[Record], keys: list[_Key], names: dict[int, str], job: Export
+    records: Iterator[Record], keys: list[_Key], survey: _Survey, job: Export
 ) -> Iterator[tuple[str, str]]:
-    suffix, text = (".txt", yolo.label_text) if job.to == "yolo" else (".xml", voc.annotation_text)
+    names, shapes = survey.names, survey.shapes
+    kind, points = min(shapes.kinds, default=None), shapes.point_count
+    texts: dict[str, Callable[[Record], str]] = {
+        "yolo": lambda record: yolo.label_text(record, job.scores, kind, points, shapes.losses),
+        "voc": lambda record: voc.annotation_text(record, job.scores),
+        "dota": dota.label_text,
+    }
     if job.to == "yolo":
-        yield from ((NAMES, yolo.names_text(names)), (DATA, yolo.data_text(names)))
-    paths = dict(zip(keys, label_paths(keys, suffix), strict=True))
+        yield from ((NAMES, yolo.names_text(names)), (DATA, yolo.data_text(names, points)))
+    paths = dict(zip(keys, label_paths(keys, ".xml" if job.to == "voc" else ".txt"), strict=True))
     for record in records:
-        yield f"{_FOLDERS[job.to]}/{paths[record.image, record.frame]}", text(record, job.scores)
+        yield f"{_FOLDERS[job.to]}/{paths[record.image, record.frame]}", texts[job.to](record)
+
+
+def _result_files(records: Iterator[Record], keys: list[_Key], names: dict[int, str]) -> Iterator[tuple[str, str]]:
+    """Yield a file for every class, as DOTA's tools expect."""
+    images = dict(zip(keys, label_paths(keys, ".txt"), strict=True))
+    lines: dict[str, list[str]] = {dota.class_word(name): [] for name in names.values()}
+    for record in records:
+        found, image = record.detections, images[record.image, record.frame].removesuffix(".txt")
+        for class_id, line in zip(found.class_ids.tolist(), dota.result_lines(found, image), strict=True):
+            lines[dota.class_word(names[class_id])].append(line)
+    files = label_paths([(f"{dota.RESULTS}{word.replace('/', '-')}.txt", None) for word in lines], ".txt")
+    yield from zip(files, map("".join, lines.values()), strict=True)
 
 
 def _survey(run: Run, job: Export) -> _Survey:
@@ -167,6 +195,8 @@ def _survey(run: Run, job: Export) -> _Survey:
             survey.errors[record.title] = record.error
             continue
         survey.sizes[record.title] = record.width, record.height
+        survey.shapes.note(record.detections)
+        survey.shapes.note(record.below)
         capped += record.detections.capped
         class_ids = _passing(record, run, job.conf).class_ids.tolist()
         survey.boxes.update(class_ids)
@@ -221,6 +251,7 @@ def _protect_inputs(run: Run, job: Export, survey: _Survey) -> None:
         read = run.path.resolve()
         is_own |= out.is_file() and out.is_relative_to(read)
         is_own |= job.to in _FOLDERS and read.is_relative_to(out / _FOLDERS[job.to])
+        is_own |= job.to == "dota" and job.scores and read == out
     if not is_own and out.is_file():
         root = run.source_root or folder
         inputs += [root / image for image, _ in survey.positions]
