@@ -12,6 +12,7 @@ import numpy as np
 from detpost.core.candidates import Kept, Selection
 from detpost.core.detections import Pixels
 from detpost.core.signature import Signature
+from detpost.core.stopwatch import Stopwatch
 from detpost.detector import budget
 from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
@@ -54,6 +55,7 @@ class Deployment:
         self._adapted = cached_copy(self.original)
         self._choose_file()
         self.steps: list[Step] = []
+        self.timed = Stopwatch()  # of all its engines
         self.gpu: Gpu | None = None
         self._engine: Engine | None = None
         self._signature: Signature | None = None
@@ -213,6 +215,7 @@ class Deployment:
             # Only a run proves that cuDNN is there, and that an image fits.
             blank = engine.prepare(np.zeros((*card.input.size_wh[::-1], 3), np.uint8))
             engine.run([blank], self.selection)
+        engine.timed = self.timed
         return engine
 
     def _checked_gpu(self) -> Gpu | None:

@@ -11,6 +11,7 @@ from detpost.core.candidates import Candidates, Kept, Selection, is_whole
 from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import Signature
+from detpost.core.stopwatch import Stopwatch
 from detpost.errors import ModelError
 from detpost.model.card import Card, Input
 from detpost.model.layouts import read_candidates
@@ -71,6 +72,7 @@ class Engine:
     def __init__(self, session: Session, card: Card) -> None:
         self.session, self.card = session, card
         self.names = card.output_names
+        self.timed = Stopwatch()  # a deployment puts its own here
 
     def prepare(self, pixels: Pixels) -> Prepared:
         return prepare(pixels, self.card.input)
@@ -78,8 +80,10 @@ class Engine:
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         """Run images that share one input size."""
         filled = fill_batch(batch, self.session.signature.image.batch)
-        candidates = self.host_candidates(self.run_on_host(filled, selection), filled)
-        return self._shaped(candidates, select_on_cpu(candidates, selection), batch)
+        arrays = self.run_on_host(filled, selection)
+        with self.timed("post-process"):
+            candidates = self.host_candidates(arrays, filled)
+            return self._shaped(candidates, select_on_cpu(candidates, selection), batch)
 
     def _shaped(
         self, candidates: Candidates, kept: list[Kept], batch: Sequence[Prepared], trace: Tracer = trace_on_cpu
@@ -87,7 +91,10 @@ class Engine:
         return with_shapes(candidates, kept, [image.placement for image in batch], self.card.output.units, trace)
 
     def run_on_host(self, batch: Sequence[Prepared], selection: Selection) -> dict[str, NDArray[Any]]:
-        return self.session.run(self.names, host_feeds(self.session.signature, self.card.input, batch, selection))
+        with self.timed("read"):
+            feeds = host_feeds(self.session.signature, self.card.input, batch, selection)
+        with self.timed("infer"):
+            return self.session.run(self.names, feeds)
 
     def host_candidates(self, arrays: Mapping[str, NDArray[Any]], batch: Sequence[Prepared]) -> Candidates:
         card = self.card
