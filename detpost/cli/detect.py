@@ -26,6 +26,7 @@ from detpost.errors import UsageError
 @options.levels
 @options.option("Output", "--every", "N", "Take every Nth frame of a video.", type=click.IntRange(min=1), default=1)
 @options.hardware
+@options.option("Hardware", "--processes", "N", "Read and draw in N processes.  [default: for a GPU]", type=int)
 @options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster, or start a local one.")
 @options.max_pixels
 @options.debug
@@ -47,6 +48,6 @@ def detect(sources: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
         raise UsageError(f"there is no file or folder {word}; a command comes first: detpost {word} ...")
     keywords |= {name: True for name in ("tile", "ray") if keywords[name] == options.BARE}
     # Whoever names a folder wants it finished, also when `| head` has seen enough.
-    printer = progress.Printer(as_json, stop_unread=keywords["out"] is None, shapes=keywords["shapes"])
-    start.detect(sources, progress=printer, **keywords)
+    printer = progress.Printer(as_json, stop_unread=keywords["out"] is None)
+    start.detect(sources, progress=printer, grouped=progress.with_bar, **keywords)
     return int(printer.failed > 0)

@@ -29,6 +29,6 @@ def post(tensors: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     """
     from detpost.jobs.post import job
 
-    printer = progress.Printer(as_json, shapes=keywords["shapes"])
+    printer = progress.Printer(as_json)
     unjoined = job.post(tensors, decoding=progress.with_bar, writing=printer, **keywords)
     return int(bool(unjoined or printer.failed))

@@ -33,12 +33,10 @@ class Printer:
 
     as_json: bool
     stop_unread: bool = False  # end the job when nobody reads stdout any more
-    shapes: bool = False
     failed: int = 0
 
     def __call__(self, records: Iterable["Record"], /, *, total: int | None) -> Iterator["Record"]:
-        from detpost.runs.records import record_line
-        from detpost.runs.report import report_block
+        from detpost.runs.written import written
 
         many = total is None or total > _MOST_LISTED
         on_screen = sys.stdout.isatty()
@@ -47,9 +45,8 @@ class Printer:
             records = with_bar(records, total=total)
         for record in records:
             self.failed += record.error is not None
-            listing = listing and console.result(
-                record_line(record) + "\n" if self.as_json else report_block(record, self.shapes)
-            )
+            text = written(record)
+            listing = listing and console.result(text.line if self.as_json else text.block)
             if self.stop_unread and not listing and not on_screen:
                 raise BrokenPipeError
             yield record

@@ -7,27 +7,30 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from detpost.settings import PathLike
+
 PARTIAL_SUFFIX = ".detpost-partial"
 
 
 @contextmanager
-def atomic_writer(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_writer(path: PathLike, scratch: Path | None = None) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error.
 
     Until then it lies beside `path`, or in the folder `scratch` on the same file system.
     """
     # The name is short and unrelated to the target's, which may already be as long as a name can be.
-    partial = (scratch or path.parent) / f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
+    # Strings, since pathlib would take as long as the writing.
+    partial = os.path.join(scratch or os.path.dirname(path), f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}")  # noqa: PTH118, PTH120
     try:
-        with partial.open("xb") as file:
+        with open(partial, "xb") as file:  # noqa: PTH123
             yield file
-        partial.replace(path)
+        os.replace(partial, path)  # noqa: PTH105
     except BaseException:
-        partial.unlink(missing_ok=True)
+        Path(partial).unlink(missing_ok=True)
         raise
 
 
-def write_atomically(path: Path, content: bytes, scratch: Path | None = None) -> None:
+def write_atomically(path: PathLike, content: bytes, scratch: Path | None = None) -> None:
     with atomic_writer(path, scratch) as file:
         file.write(content)
 

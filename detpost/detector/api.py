@@ -1,6 +1,7 @@
 """The detector: images in, Detections out."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -29,7 +30,7 @@ from detpost.model.card import Card
 from detpost.model.identity import assumptions
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
-from detpost.post.finish import finish_boxes
+from detpost.post.finish import Finisher
 from detpost.runs.header import BakedInfo, DevicesInfo, ModelInfo, RunHeader
 from detpost.settings import DetectorOptions, PathLike, Settings, parse_size
 
@@ -53,6 +54,7 @@ class Detector:
         self.identity = identity = self.deployment.identity
         self.names = identity.names
         self.selection = self.deployment.selection
+        self.finisher = Finisher(identity.classes is None, self.names, identity.card.output.units, self.selection)
         tile = self.settings.tile
         self.tile_wh = identity.card.input.size_wh if tile is True else parse_size(tile, "--tile") if tile else None
         self.baked = baked_thresholds(self.deployment.path, self.deployment.file)
@@ -140,24 +142,25 @@ class Detector:
             return self.deployment.prepare(pixels)
 
     def infer(self, images: Sequence[Prepared]) -> list[Detections | ImageError]:
+        return [self.finisher(kept, image.placement) for kept, image in zip(self.select(images), images, strict=True)]
+
+    def select(self, images: Sequence[Prepared]) -> list[Kept]:
         by_size: dict[tuple[int, int], list[int]] = {}
         for index, image in enumerate(images):
             # Padding to a common size would make a result depend on the image's batch mates.
             by_size.setdefault(image.placement.input_wh, []).append(index)
-        results: dict[int, Detections | ImageError] = {}
+        results: dict[int, Kept] = {}
         for waiting in by_size.values():
             while waiting:
                 with self._fleet.in_use():
                     kept = self._fleet.run([images[index] for index in waiting], self.selection)
-                results |= {
-                    index: self._finish(rows, images[index]) for index, rows in zip(waiting, kept, strict=False)
-                }
+                results.update(zip(waiting, kept, strict=False))
                 waiting = waiting[len(kept) :]
         return [results[index] for index in range(len(images))]
 
-    def _finish(self, kept: Kept, image: Prepared) -> Detections | ImageError:
-        labelled = self.identity.classes is None
-        return finish_boxes(kept, labelled, self.names, image.placement, self.card.output.units, self.selection)
+    def seconds(self) -> Counter[str]:
+        """Return the time by stage that the devices have spent since the last call."""
+        return sum((deployment.timed.taken() for deployment in self._fleet.deployments), Counter())
 
     def info(self) -> RunHeader:
         """Return what a run's header says of this detector."""

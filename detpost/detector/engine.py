@@ -36,6 +36,14 @@ def prepare(pixels: Pixels, spec: Input) -> Prepared:
     return Prepared(resize(pixels, placement.resized_wh, spec.interpolation), placement)
 
 
+def prepare_for_upload(pixels: Pixels, spec: Input) -> Prepared:
+    """Leave the resizing to the GPU, where it can do it."""
+    from detpost.detector.cuda.staging import for_upload
+
+    placement = place(spec, (pixels.shape[1], pixels.shape[0]))
+    return Prepared(for_upload(pixels, placement, spec), placement)
+
+
 def fill_batch(batch: Sequence[Prepared], size: int | None) -> list[Prepared]:
     """Repeat the last image up to a batch size, if there is one."""
     return [*batch, *[batch[-1]] * ((size or 0) - len(batch))]

@@ -47,7 +47,7 @@ def replay_lines(comparison: Comparison) -> list[str]:
     if replay := comparison.replay:
         return [*replay.lines, *[f"ruled out: {'; '.join(replay.ruled_out)}"] * bool(replay.ruled_out)]
     vague = all(cause.kind == "empty" or cause.left for cause in comparison.causes)
-    hint = "to find the cause, add: --explain -m MODEL --images FOLDER"
+    hint = "to find the cause, add: --explain -m MODEL [-m QUANTISED_MODEL] --images FOLDER"
     return [hint] * (vague and bool(comparison.outcome.count(*SERIOUS)))
 
 

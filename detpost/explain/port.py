@@ -63,7 +63,7 @@ def explain_port(
     if any(side.info.settings.tile for side in (comparison.a, comparison.b)):
         raise UsageError("--explain does not replay tiles; compare runs made without --tile")
     rules, lines = _rules(comparison), list[str]()
-    default, start, card = _starts(comparison, detector, rules)
+    default, start, card = starts_of(comparison, detector, rules)
     replayer, aligned = Replayer(detector, card, read, count), comparison.aligned
     names = card.names if isinstance(card.names, tuple) else [detector.names.get(i, "") for i in detector.names]
     for_a, for_b = (
@@ -141,7 +141,7 @@ def _rules(comparison: Comparison) -> Rules:
     return replace(rules, threshold=max(threshold, min(_LOWEST_THRESHOLD, float(ours.max(initial=0)) / 4)))
 
 
-def _starts(comparison: Comparison, detector: Detector, rules: Rules) -> tuple[Hypothesis, Hypothesis, Card]:
+def starts_of(comparison: Comparison, detector: Detector, rules: Rules) -> tuple[Hypothesis, Hypothesis, Card]:
     """Return how detpost runs the model by itself, how A says that it ran, and A's card."""
     conf, card, info = rules.threshold or 0, detector.card, comparison.a.info
     # Scores that leave out the objectness end far above the threshold that it was held to.

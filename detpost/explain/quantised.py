@@ -18,7 +18,7 @@ from detpost.errors import UsageError, log
 from detpost.explain import effects
 from detpost.explain.bench import Bench, agreement
 from detpost.explain.culprits import FOR_ACCOMPLICES, find_accomplices, find_culprits
-from detpost.explain.port import MOST_INFERENCES, _starts
+from detpost.explain.port import MOST_INFERENCES, starts_of
 from detpost.graph.quantisers import QdqModel, Quantiser, form_of, output_quantisers
 
 _SEARCHED, _CONFIRMED = 4, 16
@@ -81,7 +81,7 @@ class _Trial:
         self._rules = replace(comparison.rules, threshold=threshold, score_steps=(0, 0), box_step=0)
         in_float_is_b = comparison.b.info.model.sha256 == detector.info().model.sha256
         stated = replace(comparison, a=comparison.b) if in_float_is_b else comparison
-        _, start, card = _starts(stated, detector, self._rules)
+        _, start, card = starts_of(stated, detector, self._rules)
         self.bench = Bench(detector, card, start.selection, count)
         self._numbers, self._searched = _choose_images(comparison, threshold)
         self._images = [self.bench.prepare(read(number)) for number in self._numbers]

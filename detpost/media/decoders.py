@@ -1,6 +1,7 @@
 """Decode an image whose header has been read, to upright 8-bit BGR."""
 
 import io
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import cv2
@@ -46,13 +47,26 @@ def _jpeg(file: BinaryIO, image: Image.Image) -> NDArray[Any]:
     """Use the one libjpeg binding that raises on damage, where OpenCV and Pillow fill the rest with grey."""
     file.seek(0)
     try:
-        pixels: Pixels = simplejpeg.decode_jpeg(file.read(), "BGR", fastdct=False, fastupsample=False, strict=True)
+        return _strictly(file.read())
     except ValueError as error:
         reason = str(error).lower()
         if "premature end" in reason or ("corrupt" in reason and "extraneous bytes" not in reason):
             raise
         return _with_pillow(file, image)  # a camera's harmless quirk, or rare chroma sampling
+
+
+def _strictly(jpeg: bytes) -> Pixels:
+    pixels: Pixels = simplejpeg.decode_jpeg(jpeg, "BGR", fastdct=False, fastupsample=False, strict=True)
     return pixels
+
+
+def plain_jpeg(content: bytes, max_pixels: int) -> Pixels | None:
+    """Decode a sound JPEG without EXIF, whose header needs no parsing in Python. Return None for anything else."""
+    if content.startswith(b"\xff\xd8\xff") and b"Exif\0" not in content:
+        with suppress(ValueError, KeyError, MemoryError):
+            height, width = simplejpeg.decode_jpeg_header(content)[:2]
+            return _strictly(content) if width * height <= max_pixels else None
+    return None
 
 
 def _png(file: BinaryIO, image: Image.Image) -> NDArray[Any]:

@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import cv2
 import numpy as np
@@ -16,7 +16,7 @@ from PIL.Image import Image, fromarray
 from detpost.core.detections import Pixels
 from detpost.errors import ImageError, UsageError
 from detpost.media.capture_time import capture_time
-from detpost.media.decoders import decode, from_pillow
+from detpost.media.decoders import decode, from_pillow, plain_jpeg
 from detpost.media.headers import decoding, read_header
 from detpost.media.levels import with_levels
 from detpost.settings import MAX_PIXELS, Levels, PathLike
@@ -54,23 +54,38 @@ def read_image(path: PathLike, max_pixels: int = MAX_PIXELS, levels: Levels = Le
     return read_photo(path, max_pixels, levels, timed=False).pixels
 
 
-def read_photo(path: PathLike, max_pixels: int = MAX_PIXELS, levels: Levels = Levels(), timed: bool = True) -> Photo:
-    with file_errors(Path(path)), Path(path).open("rb") as file:
-        header = read_header(file, levels)
-        width, height = header.upright_size
-        if width * height > max_pixels:
-            raise ImageError(
-                f"the picture has {width * height:,} pixels ({width} x {height}) and the limit is {max_pixels:,}; "
-                "raise it with --max-pixels"
-            )
-        exif = None
-        if not isinstance(header.image, Image):
-            header.image.check_size(max_pixels)
-            with decoding(header.format):
-                exif = header.image.capture_time()
-        elif timed:
-            exif = capture_time(header.image)
-        return Photo(decode(file, header, levels), exif)
+def read_photo(
+    path: PathLike,
+    max_pixels: int = MAX_PIXELS,
+    levels: Levels = Levels(),
+    timed: bool = True,
+    content: bytes | None = None,
+) -> Photo:
+    """`content` holds the file's bytes, if they have been read."""
+    if content is None:
+        with file_errors(Path(path)), Path(path).open("rb") as file:
+            return _read(file, max_pixels, levels, timed)
+    if (pixels := plain_jpeg(content, max_pixels)) is not None:
+        return Photo(with_levels(pixels, levels))
+    return _read(io.BytesIO(content), max_pixels, levels, timed)
+
+
+def _read(file: BinaryIO, max_pixels: int, levels: Levels, timed: bool) -> Photo:
+    header = read_header(file, levels)
+    width, height = header.upright_size
+    if width * height > max_pixels:
+        raise ImageError(
+            f"the picture has {width * height:,} pixels ({width} x {height}) and the limit is {max_pixels:,}; "
+            "raise it with --max-pixels"
+        )
+    exif = None
+    if not isinstance(header.image, Image):
+        header.image.check_size(max_pixels)
+        with decoding(header.format):
+            exif = header.image.capture_time()
+    elif timed:
+        exif = capture_time(header.image)
+    return Photo(decode(file, header, levels), exif)
 
 
 def to_pixels(image: ImageLike, levels: Levels = Levels()) -> Pixels:
@@ -125,7 +140,7 @@ def encode_image(pixels: Pixels, name: PathLike, exif: bytes | None = None) -> b
 
 
 def _suffix(name: str | os.PathLike[str]) -> str:
-    return PurePosixPath(name).suffix.lower()
+    return os.path.splitext(name)[1].lower()  # noqa: PTH122
 
 
 @contextmanager

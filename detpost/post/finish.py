@@ -1,7 +1,7 @@
 """From kept rows to Detections: once, on the host, for both post-processors."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,19 @@ def _merge_classes(kept: Kept, selection: Selection) -> Kept:
 
 def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
     return Detections(kept.boxes, kept.class_ids, kept.scores, names, kept.capped, kept.invalid, **kept.shapes)
+
+
+@dataclass(frozen=True)
+class Finisher:
+    """`finish_boxes` for one model. Another process can be sent one."""
+
+    labelled: bool
+    names: Mapping[int, str]
+    units: Units
+    selection: Selection
+
+    def __call__(self, kept: Kept, placement: Placement) -> Detections | ImageError:
+        return finish_boxes(kept, self.labelled, self.names, placement, self.units, self.selection)
 
 
 def finish_boxes(

@@ -26,11 +26,12 @@ from detpost.runs import claim
 from detpost.runs.header import FORMAT, RunHeader, parse_header
 from detpost.runs.ledger import Entry, ledger_lines, lost_entries, read_ledger
 from detpost.runs.records import parse_record, record_line
-from detpost.runs.report import report_block
 from detpost.runs.resume import Reuse, is_superseded, keys_of, spelled_like
 from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT
 from detpost.runs.sources import LEDGER, Sources
 from detpost.runs.work import Aside, Spans, Work, index_records, lines_at, work_in
+from detpost.runs.written import Written
+from detpost.settings import PathLike
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -47,12 +48,16 @@ class Journal:
         self.kept_frames: Counter[str] = Counter()  # how many records each video has from before
         self._anchor: os.stat_result | None = None
         self._header, self._overwrite, self._root = header, overwrite, root
+        self._last_key, self._in_order = "", True
+        self._image_folder: tuple[str | None, str] = None, ""  # the last that was checked: its name, and its path
+        self._reported, self._failed = 0, set[str]()
         try:
             with self.writing():
                 self.folder = out or claim.new_numbered_folder()
                 claim.earlier_header(self.folder, overwrite)
                 self.scratch, self._ledger_path = self.folder / LEDGER.parent, self.folder / LEDGER
                 self.scratch.mkdir(parents=True, exist_ok=True)
+                self._lock_path = self.scratch / "lock"
                 claim.lock(self.scratch / "lock", self.folder, self._files)
                 # While it is held open, no other file can get its number.
                 self._anchor = os.fstat(self._files.enter_context((self.scratch / "lock").open("ab")).fileno())
@@ -120,6 +125,8 @@ class Journal:
             self._write_header(header.to_dict(), finished=False)
             self._ledger = self._files.enter_context(self._ledger_path.open("ab", buffering=0))
             self._records = self._files.enter_context((self.folder / RECORDS).open("ab", buffering=0))
+            self._report = (self.scratch / f".report{PARTIAL_SUFFIX}").open("wb", buffering=0)
+            self._files.callback(self._drop_report)
             for key, (work, entry) in kept.items():
                 if key not in staying:
                     self._bring_back(moved.pop(work, work), entry)
@@ -128,6 +135,12 @@ class Journal:
         self.work.clear()
         self._entries.clear()
         return list(moved.values())
+
+    def _drop_report(self) -> None:
+        self._report.close()
+        with suppress(OSError, UsageError):
+            self._check_folder()
+            Path(self._report.name).unlink()
 
     def _owned(self, work: Work) -> Work:
         return work if work.image is None or self._is_inside(Path(work.image)) else replace(work, image=None)
@@ -207,41 +220,64 @@ class Journal:
     def _displaced(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="displaced-", dir=self.scratch))
 
-    def add(self, record: Record, entry: Entry | None = None, annotated: bytes | None = None) -> None:
-        path = self.vacant_path(entry.annotated, annotated) if entry and entry.annotated else None
+    def add(self, record: Written, entry: Entry | None = None, annotated: bytes | None = None) -> Spans:
+        """Store a record, in any order, and return where its line is."""
         with self.writing():
+            path = self._place_for(entry.annotated, annotated) if entry and entry.annotated else None
             if entry is not None:
                 _append(self._ledger, ledger_lines([entry]))
             if path is not None and annotated is not None:
                 write_atomically(path, annotated, self.scratch)
-            _append(self._records, record_line(record).encode() + b"\n")
+            _append(self._records, line := record.line.encode())
+        self._in_order &= record.image >= self._last_key
+        self._last_key, end = record.image, self._records.tell()
+        return end - len(line), end
+
+    def _place_for(self, name: str, content: bytes | None) -> PathLike:
+        """Return `vacant_path`, at the cost of one look where the image before went to the same folder."""
+        folder, _, file = name.rpartition("/")
+        if self._image_folder[0] == folder and not os.path.lexists(quick := self._image_folder[1] + file):
+            return quick
+        path = self.vacant_path(name, content)
+        self._image_folder = folder, f"{path.parent}{os.sep}"
+        return path
+
+    def record_at(self, span: Spans) -> Record:
+        return parse_record(next(lines_at(self.folder / RECORDS, span)))
+
+    def report(self, record: Written) -> None:
+        """Add a record to the report. Each of the run's comes here once, in order, those from before included."""
+        try:
+            _append(self._report, record.block.encode())
+        except OSError:
+            with self.writing():
+                raise
+        self._reported += 1
+        if record.error is not None:
+            self._failed.add(record.image)
 
     def finish(self, header: RunHeader, prune: bool = False) -> None:
         """Put the records in order, and write the report. `prune` deletes all that is set aside."""
-        path, failed, count = self.folder / RECORDS, set(), 0
+        path, failed, scattered = self.folder / RECORDS, self._failed, self._spans or not self._in_order
         with self.writing():
             self._records.close()
             self._ledger.close()
-            if self._spans:
+            if scattered:
                 spans = index_records(path)[0]
                 with atomic_writer(path, self.scratch) as ordered:
                     ordered.writelines(lines_at(path, (at for key in sorted(spans) for at in spans[key])))
-            if self._spans or any(not entry.complete for entry in read_ledger(self._ledger_path)):
+            if scattered or any(not entry.complete for entry in read_ledger(self._ledger_path)):
                 entries = {entry.key: entry for entry in read_ledger(self._ledger_path)}
                 self._write_ledger(entries[key] for key in sorted(entries))
-        with self.writing(), path.open("rb") as lines, atomic_writer(self.folder / REPORT, self.scratch) as report:
-            for record in map(parse_record, lines):
-                report.write(report_block(record, header.report_shapes).encode())
-                failed.update([record.image] * (record.error is not None))
-                count += 1
-        with self.writing():
+            self._report.close()
+            Path(self._report.name).replace(self.folder / REPORT)
             if prune:
                 self._aside.clear()
             elif aside := list(self._aside.load(header.settings.every)):
                 done = {entry.key: entry for entry in read_ledger(self._ledger_path) if entry.key not in failed}
                 aside = [work for work in aside if is_superseded(work, done, self._root)]
             self._aside.remove(() if prune else aside)
-            self._write_header(header.to_dict() | {"records": count}, finished=True)
+            self._write_header(header.to_dict() | {"records": self._reported}, finished=True)
 
     def _write_header(self, header: dict[str, Any], finished: bool) -> None:
         text = json.dumps({"format": FORMAT, "finished": finished, **header} | {"finished": finished}, indent=1)
@@ -267,7 +303,7 @@ class Journal:
 
     def _check_folder(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if self._anchor is None or os.path.samestat(self._anchor, (self.scratch / "lock").stat()):
+            if self._anchor is None or os.path.samestat(self._anchor, self._lock_path.stat()):
                 return
         raise UsageError(f"{self.folder} was moved, removed or replaced during the run, so the run has stopped")
 

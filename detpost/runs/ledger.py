@@ -1,6 +1,9 @@
 """What a run remembers of each source: how it looked, and which image was written for it."""
 
+import hashlib
 import json
+import os
+import stat
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +13,9 @@ from detpost.core.files import sha256_of
 from detpost.runs.image_names import annotated_name
 from detpost.runs.records import parse_record
 from detpost.runs.sources import Sources
+from detpost.settings import PathLike
+
+_MOST_HELD = 32 * 2**20
 
 
 class Entry(NamedTuple):
@@ -21,17 +27,33 @@ class Entry(NamedTuple):
     digest: str | None = None  # of the source's bytes; it outlives a copy or a move, as the stamp does not
 
 
-def stamp_of(path: Path) -> str | None:
+def stamp_of(path: PathLike) -> str | None:
     with suppress(OSError):
-        status = path.stat()
-        return f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+        return _stamp(os.stat(path))  # noqa: PTH116
     return None
 
 
-def digest_of(path: Path) -> str | None:
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+
+
+def digest_of(path: PathLike) -> str | None:
     with suppress(OSError):
-        return sha256_of(path)[:32] if path.is_file() else None  # opening a pipe could wait for ever
+        return sha256_of(Path(path))[:32] if Path(path).is_file() else None  # opening a pipe could wait for ever
     return None
+
+
+def read_source(key: str, path: PathLike) -> tuple[Entry, bytes | None]:
+    """Return a source's entry, and its bytes if they are few enough to hold: they are then read only once."""
+    stamp = content = digest = None
+    with suppress(OSError):
+        # Taken first: a file that changes while it is read must look changed next time.
+        stamp = _stamp(status := os.stat(path))  # noqa: PTH116
+        if stat.S_ISREG(status.st_mode) and status.st_size <= _MOST_HELD:
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                content = file.readall()
+            digest = hashlib.sha256(content).hexdigest()[:32]
+    return Entry(key, stamp, digest=digest), content
 
 
 def ledger_lines(entries: Iterable[Entry]) -> bytes:

@@ -10,6 +10,7 @@ from detpost.core.text import counted
 from detpost.errors import log
 
 _FAILURES_TOLD = 20
+_STAGES = ("read", "infer", "post-process", "draw", "write")
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Tally:
     folder: Path | None = None
     best_below: float = 0.0
     seconds: Counter[str] = field(default_factory=Counter)  # by stage, summed over the workers
+    at_once: dict[str, int] = field(default_factory=dict)  # by stage; the others share "cores"
 
     def add(self, record: Record) -> None:
         self.images += 1
@@ -59,6 +61,14 @@ class Tally:
             rows, images = counted(self.invalid_rows, "row"), counted(self.invalid_images, "image")
             log.warning("%s of the model's output held NaN or infinity, in %s; boxes may be missing", rows, images)
 
+    def limit(self) -> str:
+        """Name the stage that took longest for how much of it runs at once."""
+        loads = {stage: self.seconds[stage] / lanes for stage, lanes in self.at_once.items()}
+        sharing = {stage: seconds for stage, seconds in self.seconds.items() if stage not in loads}
+        if sharing:
+            loads[max(sharing, key=sharing.__getitem__)] = sum(sharing.values()) / self.at_once.get("cores", 1)
+        return max(loads, key=loads.__getitem__)
+
     def log_summary(self) -> None:
         notes = {"with nothing found": self.empty, "failed": self.failed, "kept from before": self.reused}
         details = ", ".join(f"{count:,} {what}" for what, count in notes.items() if count)
@@ -69,5 +79,6 @@ class Tally:
         lines = [seen + (f" ({details})" if details else "")]
         lines[0] += ", " + counted(self.boxes.total(), "box", "boxes") + (f": {classes}" if classes else "")
         if self.seconds:
-            lines.append("time: " + ", ".join(f"{stage} {spent:.2f} s" for stage, spent in self.seconds.items()))
+            spent = ", ".join(f"{stage} {self.seconds[stage]:.2f} s" for stage in _STAGES if stage in self.seconds)
+            lines.append(f"time: {spent}; the limit was {self.limit()}")
         log.info("%s", "\n".join([*lines, f"saved in {self.folder}"]))

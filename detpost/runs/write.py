@@ -26,6 +26,7 @@ from detpost.runs.records import MAX_LINE_BYTES, as_stored, is_too_large
 from detpost.runs.run import IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
+from detpost.runs.written import written
 
 
 def with_output(header: RunHeader, style: Style | None, sources: Sources | None, out: Path | None) -> RunHeader:
@@ -70,7 +71,9 @@ def write_run(
             name, annotated = free_name(image_name(record.image), record.image, sources), None
             if style is not None and photo is not None and record.error is None:
                 record, annotated = render(record, photo, name, style)
+            record = written(record, header.report_shapes)
             journal.add(record, Entry(record.image, None, name if annotated else None), annotated)
+            journal.report(record)
             tally.add(record)
             yield record
         journal.finish(header)

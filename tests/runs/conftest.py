@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from detpost.jobs.detect import stages
@@ -23,5 +25,5 @@ def detect(cli, write_image):
 def read(monkeypatch):
     """The names of the images that were read."""
     names, real = [], stages.read_photo
-    monkeypatch.setattr(stages, "read_photo", lambda path, *rest: names.append(path.name) or real(path, *rest))
+    monkeypatch.setattr(stages, "read_photo", lambda path, *rest: names.append(Path(path).name) or real(path, *rest))
     return names

@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from detpost.core.bands import Bands
 from detpost.core.record import Record
+from detpost.core.stopwatch import Stopwatch
 from detpost.core.suffixes import is_video
 from detpost.core.text import counted
 from detpost.detector.api import Detector
 from detpost.errors import ImageError, OutOfMemory, UsageError, log
-from detpost.jobs.detect.stages import Batch, Done, Recipe, Stopwatch, Task, process_all
+from detpost.jobs.detect.grouping import by_input_size, gains_by_grouping
+from detpost.jobs.detect.stages import Batch, Done, Recipe, Task, process_all
 from detpost.jobs.detect.video import annotate_clip
 from detpost.jobs.detect.weights import WeightsWatch
+from detpost.jobs.progress import Progress, unwatched
 from detpost.media.images import read_image
 from detpost.media.video import read_frame
 from detpost.runs.claim import refuse_sources_inside
@@ -29,7 +32,9 @@ from detpost.runs.resume import grown, keys_of, reusable
 from detpost.runs.run import IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
+from detpost.runs.work import Spans
 from detpost.runs.write import with_output
+from detpost.runs.written import written
 
 _SECOND_LOOKS = 4
 
@@ -43,13 +48,13 @@ class Job:
     workers: int = 1
     add: bool = False
     prune: bool = False
-    report_shapes: bool = False
+    grouped: Progress = unwatched  # is handed the images where they are done out of order
     # Does the tasks in place of this process's threads, and yields their results in order.
     pool: Callable[[Iterator[Task]], Generator[Batch, None, None]] | None = None
 
     def task(self, key: str) -> Task:
         name = None if self.recipe.style is None else annotated_name(key, self.sources)
-        return Task(key, self.sources.root / key, name)
+        return Task(key, os.path.join(self.sources.root, key), name)  # noqa: PTH118
 
 
 def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, None, None]:
@@ -60,36 +65,23 @@ def annotate(job: Job, detector: Detector, tally: Tally) -> Generator[Record, No
         _check_bands(job.recipe.bands, detector)
     timed, weights = Stopwatch(), WeightsWatch(detector)
     root, root_then = job.sources.root, job.sources.root.stat() if job.sources.root.is_dir() else None
+
+    def check() -> None:
+        _check_sources(root, root_then)
+        weights.check()
+
     with Journal(job.out, _header(job, detector, None), job.overwrite, root) as journal:
         earlier = None if job.overwrite else journal.earlier
         job, tally.folder = _resume(job, journal, detector, earlier), journal.folder
-        with closing(_results(job, detector, journal, tally)) as results:
-            for key in job.sources.keys:
-                if journal.is_done(key):
-                    for record in journal.earlier_records(key):
-                        tally.reused += 1
-                        tally.add(record)
-                        yield record
-                    continue
-                _check_sources(root, root_then)
-                weights.check()
-                if is_video(key):
-                    with closing(
-                        annotate_clip(job.task(key), detector, job.recipe, job.workers, journal, tally)
-                    ) as frames:
-                        for record in frames:
-                            tally.add(record)
-                            yield record
-                            weights.check()
-                    continue
-                done = next(results)
+        with closing(_records(job, detector, journal, tally, check)) as records:
+            for record in records:
                 with timed("write"):
-                    journal.add(done.record, done.entry, done.annotated)
-                tally.add(done.record)
-                yield done.record
+                    journal.report(text := written(record, job.recipe.report_shapes))
+                tally.add(text)
+                yield text
         with timed("write"):
             journal.finish(_header(job, detector, earlier if tally.reused else None), job.prune)
-    tally.seconds.update(timed.seconds)
+    tally.seconds.update(timed.taken() + detector.seconds())
     tally.warn_of_losses(detector.selection.max_det)
     if tally.found_nothing:
         _explain(job, detector, tally)
@@ -117,8 +109,47 @@ def _check_sources(root: Path, then: os.stat_result | None) -> None:
     raise UsageError(f"{root} was moved, removed or replaced during the run; what was finished is kept")
 
 
+def _records(
+    job: Job, detector: Detector, journal: Journal, tally: Tally, check: Callable[[], None]
+) -> Generator[Record, None, None]:
+    """Yield the records in order. Each is stored as soon as it is done, so one that is early waits on the disk."""
+    early: dict[str, Spans] = {}
+    timed = Stopwatch()
+    with closing(_results(job, detector, journal, tally)) as results:
+        for key in job.sources.keys:
+            if journal.is_done(key):
+                for record in journal.earlier_records(key):
+                    tally.reused += 1
+                    yield record
+            elif is_video(key):
+                check()
+                with closing(annotate_clip(job.task(key), detector, job.recipe, job.workers, journal, tally)) as frames:
+                    for record in frames:
+                        yield record
+                        check()
+            elif key in early:
+                yield journal.record_at(early.pop(key))
+            else:
+                check()
+                for done in results:
+                    with timed("write"):
+                        span = journal.add(done.record, done.entry, done.annotated)
+                    if done.entry.key == key:
+                        yield done.record
+                        break
+                    early[done.entry.key] = span
+                    check()
+    tally.seconds.update(timed.taken())
+
+
 def _results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
-    tasks = (job.task(key) for key in job.sources.keys if not journal.is_done(key) and not is_video(key))
+    def is_due(key: str) -> bool:
+        return not journal.is_done(key) and not is_video(key)
+
+    tasks: Iterator[Task] = map(job.task, filter(is_due, job.sources.keys))
+    if gains_by_grouping(detector):
+        total = sum(map(is_due, job.sources.keys))
+        tasks = iter(job.grouped(by_input_size(tasks, detector, job.workers), total=total))
     with closing(job.pool(tasks) if job.pool else process_all(tasks, detector, job.recipe, job.workers)) as work:
         for results, seconds in work:
             tally.seconds.update(seconds)
@@ -133,7 +164,7 @@ def _header(job: Job, detector: Detector, earlier: RunHeader | None) -> RunHeade
     # Some records were made before, perhaps elsewhere or after a fallback.
     now, used = header.devices, [*earlier.earlier_devices, earlier.devices] if earlier and earlier.format else []
     others = [then for then in used if _place(then) != _place(now) or (then.steps and then != now)]
-    return replace(header, settings=settings, earlier_devices=others or (), report_shapes=job.report_shapes)
+    return replace(header, settings=settings, earlier_devices=others or (), report_shapes=job.recipe.report_shapes)
 
 
 def _check_bands(bands: Bands, detector: Detector) -> None:

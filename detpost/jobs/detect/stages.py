@@ -1,23 +1,28 @@
 """The work on one batch of files: read, detect, draw and encode. Any thread or process may do it."""
 
-import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import groupby
+from operator import attrgetter
 from typing import TypeAlias
 
 from detpost.core.bands import Bands
+from detpost.core.candidates import Kept
+from detpost.core.detections import Detections, Pixels
 from detpost.core.pipeline import in_batches, in_order
 from detpost.core.record import Record
+from detpost.core.stopwatch import Stopwatch
 from detpost.detector.api import Detector
+from detpost.detector.engine import Prepared
 from detpost.drawing.draw import Style
 from detpost.errors import ImageError
-from detpost.media.images import read_photo
-from detpost.runs.ledger import Entry, digest_of, stamp_of
+from detpost.media.images import Photo, read_photo
+from detpost.post.finish import Finisher
+from detpost.runs.ledger import Entry, digest_of, read_source, stamp_of
 from detpost.runs.write import record_of, render
-from detpost.settings import MAX_PIXELS
+from detpost.runs.written import Written, written
+from detpost.settings import MAX_PIXELS, Levels
 
 
 @dataclass(frozen=True)
@@ -28,77 +33,105 @@ class Recipe:
     bands: Bands | None = None
     max_pixels: int = MAX_PIXELS
     every: int = 1  # of a video, every so many frames
+    report_shapes: bool = False
 
 
 @dataclass(frozen=True)
 class Task:
     key: str
-    path: Path
+    path: str
     annotated: str | None  # the annotated image's name, if one is wanted
+    input_wh: tuple[int, int] | None = None  # where tasks are grouped by it
 
 
 @dataclass(frozen=True)
 class Done:
-    record: Record
+    record: Written
     entry: Entry
     annotated: bytes | None
 
 
 Batch: TypeAlias = tuple[list[Done], Counter[str]]  # each task's result, and the seconds by stage
+Answer: TypeAlias = Kept | Detections | ImageError  # tiles give finished boxes
 
 
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
+@dataclass
+class Read:
+    """An image on its way from the file to its record."""
 
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
+    task: Task
+    entry: Entry
+    error: str | None = None
+    photo: Photo | None = None  # only if it is still needed, so that a batch holds little more than its inputs
+    prepared: Prepared | None = None
+
+
+@dataclass(frozen=True)
+class Stages:
+    """All that comes before and after the model. It holds no model, so another process can be sent it."""
+
+    recipe: Recipe
+    levels: Levels
+    prepare: Callable[[Pixels], Prepared] | None  # None for tiles
+    finisher: Finisher
+
+    def read(self, task: Task) -> Read:
+        recipe = self.recipe
+        entry, content = read_source(task.key, task.path)
         try:
-            yield
-        finally:
-            self.seconds[stage] += time.perf_counter() - start  # type: ignore[assignment]
+            photo = read_photo(task.path, recipe.max_pixels, self.levels, recipe.style is not None, content)
+        except ImageError as error:
+            return Read(task, entry._replace(digest=None), str(error))
+        digest = entry.digest or digest_of(task.path)
+        entry = entry._replace(digest=digest if stamp_of(task.path) == entry.stamp else None)
+        if self.prepare is None:
+            return Read(task, entry, None, photo)
+        return Read(task, entry, None, None if recipe.style is None else photo, self.prepare(photo.pixels))
+
+    def finish(self, reads: Sequence[Read], answers: Iterable[Answer], timed: Stopwatch) -> list[Done]:
+        """`answers` has one for each image that could be read."""
+        recipe, waiting, results = self.recipe, iter(answers), []
+        for read in reads:
+            with timed("post-process"):
+                record = Record(read.task.key, error=read.error) if read.error else self._record(read, next(waiting))
+            name, annotated = read.task.annotated, None
+            if recipe.style is not None and name is not None and read.photo is not None and record.error is None:
+                with timed("draw"):
+                    record, annotated = render(record, read.photo, name, recipe.style)
+            read.photo = read.prepared = None
+            with timed("post-process"):
+                entry = read.entry._replace(annotated=name) if annotated else read.entry
+                results.append(Done(written(record, recipe.report_shapes), entry, annotated))
+        return results
+
+    def _record(self, read: Read, answer: Answer) -> Record:
+        if isinstance(answer, Kept):
+            assert read.prepared is not None
+            size_wh, answer = read.prepared.placement.image_wh, self.finisher(answer, read.prepared.placement)
+        else:
+            assert read.photo is not None
+            size_wh = read.photo.pixels.shape[1], read.photo.pixels.shape[0]
+        return record_of(read.task.key, size_wh, answer, self.finisher.selection, self.recipe.bands)
 
 
 def process(tasks: Sequence[Task], detector: Detector, recipe: Recipe) -> Batch:
-    timed, style = Stopwatch(), recipe.style
-    entries, records, photos, sizes, inputs = {}, {}, {}, {}, []
-    for task in tasks:
-        try:
-            with timed("read"):
-                # Taken first: a file that changes while it is read must look changed next time.
-                entries[task.key] = entry = Entry(task.key, stamp_of(task.path))
-                photo = read_photo(task.path, recipe.max_pixels, detector.settings.levels, style is not None)
-                if (digest := digest_of(task.path)) and stamp_of(task.path) == entry.stamp:
-                    entries[task.key] = entry._replace(digest=digest)
-        except ImageError as error:
-            records[task.key] = Record(task.key, error=str(error))
-            continue
-        sizes[task.key] = photo.pixels.shape[1], photo.pixels.shape[0]
-        if style is not None or detector.tile_wh:
-            photos[task.key] = photo
-        if not detector.tile_wh:
-            with timed("detect"):
-                inputs.append(detector.prepare(photo.pixels))
-        del photo  # unless it is drawn, the batch holds only its shrunken copy
-    with timed("detect"):
-        whole = [photo.pixels for photo in photos.values() if detector.tile_wh]
-        answers = detector.find(whole) if whole else detector.infer(inputs)
-        for (key, size_wh), found in zip(sizes.items(), answers, strict=True):
-            records[key] = record_of(key, size_wh, found, detector.selection, recipe.bands)
-    results = []
-    for task in tasks:
-        record, annotated = records[task.key], None
-        if style is not None and task.annotated is not None and record.error is None:
-            with timed("draw"):
-                record, annotated = render(record, photos.pop(task.key), task.annotated, style)
-        results.append(
-            Done(record, entries[task.key]._replace(annotated=task.annotated if annotated else None), annotated)
-        )
-    return results, timed.seconds
+    prepare, timed = None if detector.tile_wh else detector.prepare, Stopwatch()
+    stages = Stages(recipe, detector.settings.levels, prepare, detector.finisher)
+    with timed("read"):
+        reads = list(map(stages.read, tasks))
+    answers: Sequence[Answer]
+    if detector.tile_wh:
+        answers = detector.find([read.photo.pixels for read in reads if read.photo])
+    else:
+        answers = detector.select([read.prepared for read in reads if read.prepared])
+    return stages.finish(reads, answers, timed), timed.taken()
+
+
+def batches_of(tasks: Iterable[Task], size: int) -> Iterator[list[Task]]:
+    return (batch for _, alike in groupby(tasks, attrgetter("input_wh")) for batch in in_batches(alike, size))
 
 
 def process_all(
     tasks: Iterable[Task], detector: Detector, recipe: Recipe, threads: int
 ) -> Generator[Batch, None, None]:
-    return in_order(lambda batch: process(batch, detector, recipe), in_batches(tasks, detector.batch), threads)
+    return in_order(lambda batch: process(batch, detector, recipe), batches_of(tasks, detector.batch), threads)

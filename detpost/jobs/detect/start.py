@@ -4,6 +4,8 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from threading import Thread
 from typing import Any, Unpack
@@ -14,7 +16,7 @@ from detpost.core.suffixes import is_image, is_video
 from detpost.detector.api import Detector
 from detpost.drawing.draw import StyleOptions, style_of
 from detpost.errors import UsageError, log
-from detpost.jobs.detect.workers import inferences_at_once, threads_for
+from detpost.jobs.detect.workers import check_processes, inferences_at_once, processes_for, stages_at_once, threads_for
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.shapes import tell_of_shapes, without_shapes
 from detpost.runs.run import Run, read_run
@@ -44,7 +46,9 @@ def detect(
     every: int = 1,
     ray: str | bool | None = None,
     max_pixels: int = MAX_PIXELS,
+    processes: int | None = None,
     progress: Progress = unwatched,
+    grouped: Progress = unwatched,
     **options: Unpack[DetectOptions],
 ) -> Run:
     """Run a model on files, folders or patterns, and return the run that is saved in `out`.
@@ -52,6 +56,7 @@ def detect(
     The same call continues an interrupted run. An image that fails gets a record with `error`, and raises nothing.
     Finished images that are no longer among the sources are set aside; `add` keeps them, and `prune` deletes them.
     `ray` is a cluster's address, or True for a local one. `progress` is handed the records; try `progress=tqdm`.
+    Where images are run by input size, their records come late, and `grouped` is handed the images as they start.
     """
     folder = optional_path(out)
     if folder is not None and (is_image(folder.name) or is_video(folder.name)) and not folder.is_dir():
@@ -62,6 +67,7 @@ def detect(
         raise UsageError("--add needs the run to add to; name it with --out")
     check_count("every", every)
     check_count("max_pixels", max_pixels)
+    check_processes(processes, ray or options.get("tile"))
     style, asked = style_of(options), Settings.from_options(options)  # checked before a large folder is listed
     fit = None if (file := optional_path(bands)) is None else read_bands(file)
     found, tally = collect(_paths(sources), videos=True), Tally()
@@ -83,10 +89,14 @@ def detect(
         from detpost.jobs.detect.video import expected_records
 
         tell_of_shapes(detector.identity, shapes, asked.no_shapes)
-        recipe = Recipe(None if no_images else style, fit, max_pixels, int(every))
-        job = Job(found, folder, recipe, overwrite, threads, add, prune, shapes)
+        recipe = Recipe(None if no_images else style, fit, max_pixels, int(every), shapes)
+        job = Job(found, folder, recipe, overwrite, threads, add, prune, grouped)
         if ray and isinstance(detector, RayDetector):
             job = detector.enlist(job)
+        elif count := processes_for(detector, processes, asked.workers, len(found)):
+            from detpost.jobs.detect.processes import in_processes
+
+            job = replace(job, pool=partial(in_processes, detector=detector, recipe=recipe, count=count))
         try:
             with closing(annotate(job, detector, tally)) as records:
                 total = None if progress is unwatched or add else expected_records(found, every)
@@ -95,6 +105,7 @@ def detect(
             if out is None and tally.folder:  # the same command would start a new folder
                 log.warning("to continue, repeat the command with -o %s", tally.folder)
             raise
+        tally.at_once = stages_at_once(detector, job.workers) if not ray else {}
     tally.log_summary()
     assert tally.folder is not None
     return read_run(tally.folder)

@@ -11,11 +11,12 @@ from detpost.core.detections import Pixels
 from detpost.core.files import atomic_writer
 from detpost.core.pipeline import in_batches, in_order
 from detpost.core.record import Record
+from detpost.core.stopwatch import Stopwatch
 from detpost.core.suffixes import is_video
 from detpost.detector.api import Detector
 from detpost.drawing.draw import draw
 from detpost.errors import ImageError
-from detpost.jobs.detect.stages import Recipe, Stopwatch, Task
+from detpost.jobs.detect.stages import Recipe, Task
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Frame, Video
 from detpost.runs.journal import Journal
@@ -23,6 +24,7 @@ from detpost.runs.ledger import Entry, digest_of, stamp_of
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 from detpost.runs.write import record_of
+from detpost.runs.written import Written, written
 
 _MOST_COUNTED = 200  # each video must be opened to be counted
 
@@ -51,7 +53,7 @@ def annotate_clip(
     kept, count, timed = journal.kept_frames[task.key], 0, Stopwatch()
     try:
         with journal.writing(), ExitStack() as stack:
-            video, film = stack.enter_context(Video(task.path, recipe.max_pixels)), None
+            video, film = stack.enter_context(Video(Path(task.path), recipe.max_pixels)), None
             earlier = journal.earlier_records(task.key)
             shots = ((frame, next(earlier, None)) for frame in _sampled(video, recipe.every, timed))
             batches = in_batches(shots, detector.batch)
@@ -77,14 +79,14 @@ def annotate_clip(
     except ImageError as error:
         problem = str(error)
         # The run folder holds these already, so they belong in the printed report too.
-        for record in islice(journal.earlier_records(task.key), count, None):
+        for stored in islice(journal.earlier_records(task.key), count, None):
             tally.reused += 1
-            yield record
-    tally.seconds.update(timed.seconds)
+            yield stored
+    tally.seconds.update(timed.taken())
     if problem is None:
         journal.note(entry._replace(complete=True, frames=count))
     else:
-        journal.add(failure := Record(task.key, error=problem))
+        journal.add(failure := written(Record(task.key, error=problem)))
         yield failure
 
 
@@ -100,15 +102,14 @@ def _sampled(video: Video, every: int, timed: Stopwatch) -> Iterator[Frame]:
 
 def _process(
     key: str, shots: list[tuple[Frame, Record | None]], detector: Detector, recipe: Recipe
-) -> tuple[list[tuple[Frame, Record, Pixels | None]], Counter[str]]:
+) -> tuple[list[tuple[Frame, Written, Pixels | None]], Counter[str]]:
     """Detect in the frames that have no record yet, and draw all."""
     timed, done, levels = Stopwatch(), [], detector.settings.levels
     with timed("read"):
         pixels = {
             frame.number: frame.pixels(levels) for frame, kept in shots if kept is None or recipe.style is not None
         }
-    with timed("detect"):
-        answers = iter(detector.find([pixels[frame.number] for frame, kept in shots if kept is None]))
+    answers = iter(detector.find([pixels[frame.number] for frame, kept in shots if kept is None]))
     for frame, record in shots:
         if record is None:
             height, width = pixels[frame.number].shape[:2]
@@ -116,5 +117,5 @@ def _process(
             record = replace(record, frame=frame.number, time=round(float(frame.time), 6))
         with timed("draw"):
             drawn = None if recipe.style is None else draw(pixels.pop(frame.number), record.detections, recipe.style)
-        done.append((frame, record, drawn))
-    return done, timed.seconds
+        done.append((frame, written(record, recipe.report_shapes), drawn))
+    return done, timed.taken()

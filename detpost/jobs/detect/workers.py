@@ -1,14 +1,18 @@
 """How many images to work on at once."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import cv2
 
 from detpost.detector.api import Detector
-from detpost.settings import CPU, usable_cores
+from detpost.errors import UsageError
+from detpost.settings import CPU, check_count, usable_cores
 
 _MOST = 16  # past this, Python's own share of the work is the limit
+_MOST_PROCESSES = 256
+_WORTH_PROCESSES = 1000  # images; starting them takes about half a second
 
 
 def inferences_at_once(images: int | None, limited: bool) -> int:
@@ -29,3 +33,28 @@ def threads_for(detector: Detector, asked: int | None) -> Iterator[int]:
         yield 1 if detector.tile_wh else threads  # a large image is held alone, and its tiles share the cores
     finally:
         cv2.setNumThreads(before)
+
+
+def check_processes(asked: int | None, otherwise_spread: object) -> None:
+    if asked in (None, 0):
+        return
+    check_count("processes", asked, _MOST_PROCESSES)
+    if otherwise_spread:
+        raise UsageError("--tile and --ray share out the work in their own ways; leave out --processes")
+    if not hasattr(os, "memfd_create"):
+        raise UsageError("--processes needs Linux; leave it out, and threads do the work")
+
+
+def processes_for(detector: Detector, asked: int | None, workers: int | None, sources: int) -> int:
+    """Choose the number of worker processes. Each waits while its batch is inferred, so there is one to spare."""
+    if asked is not None:
+        return asked
+    cores, on_gpu = usable_cores(), detector.deployment.plan.device != CPU
+    useful = on_gpu and min(cores, workers or cores) > 1 and sources >= _WORTH_PROCESSES and not detector.tile_wh
+    return (workers or min(cores + 1, _MOST)) * (useful and hasattr(os, "memfd_create"))
+
+
+def stages_at_once(detector: Detector, threads: int) -> dict[str, int]:
+    """Say how much of a stage can run at once. "cores" stands for all stages that have no limit of their own."""
+    on_gpu = detector.deployment.plan.device != CPU
+    return {"cores": min(threads, usable_cores()), "write": 1} | ({"infer": detector.lanes} if on_gpu else {})

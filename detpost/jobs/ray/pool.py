@@ -14,6 +14,7 @@ from detpost.jobs.detect.stages import Batch, Done, Task
 from detpost.jobs.ray.nodes import WorkerSlot, on_node
 from detpost.jobs.ray.worker import Payload, Status, Worker
 from detpost.runs.ledger import Entry, stamp_of
+from detpost.runs.written import written
 
 _AHEAD = 2  # chunks for each worker, so that it never waits for the driver
 _CHUNK_SECONDS = 1.0  # of one thread's work
@@ -86,7 +87,7 @@ class Pool:
             self._roll_call()
             if actor in self._actors:
                 record = Record(task.key, error="its Ray worker died each time, perhaps for lack of memory")
-                return [Done(record, Entry(task.key, stamp_of(task.path)), None)], Counter()
+                return [Done(written(record), Entry(task.key, stamp_of(task.path)), None)], Counter()
 
     def _take(self, actor: Any, get: Any) -> Batch | None:
         if (answer := _unless_dead(get)) is None:

@@ -87,6 +87,7 @@ class Worker:
         for done, spent in process_all(tasks, detector, self._recipe, self._threads):
             results += done
             seconds.update(spent)
+        seconds.update(detector.seconds())
         # As one string of bytes: Ray would give each small array a buffer of its own.
         return pickle.dumps((results, seconds)), self.status(shipped)
 
