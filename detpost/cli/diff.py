@@ -18,6 +18,7 @@ _GATED = {
     "gained": "Boxes that only B has.",
     "relabelled": "Boxes whose class changed.",
     "moved": "Boxes that moved by more than --box-tol.",
+    "reshaped": "Shapes that changed by more than --shape-tol, in a box that held.",
     "rescored": "Scores that drifted by more than --score-tol.",
     "changed": "All of these together.",
 }
@@ -29,6 +30,13 @@ _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "m
 @option("Tolerances", "--match-iou", "X", "The overlap that makes two boxes one.  [default: 0.5]", default=0.5)
 @option("Tolerances", "--box-tol", "PX|N%", "How far an edge may move.  [default: 2,2%: the larger]", default="2,2%")
 @option("Tolerances", "--score-tol", "X", "How far a score may drift.  [default: 0.05]", default=0.05)
+@option(
+    "Tolerances",
+    "--shape-tol",
+    "X",
+    "How far the likeness of masks, keypoints or rotated boxes may fall below 1.  [default: 0.1]",
+    default=0.1,
+)
 @option("Tolerances", "--conf", "X", "Compare only above this.  [default: the higher threshold]", type=float)
 @option("Tolerances", "--strict", None, "Count flicker and swapped boxes as differences.")
 @options.together(*(option(_GATES, f"--max-{kind}", "LIMIT", what, multiple=True) for kind, what in _GATED.items()))

@@ -1,11 +1,20 @@
-"""How a model writes keypoints."""
+"""How a model writes keypoints, and how they are joined."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from detpost.core.detections import Floats
+from detpost.core.detections import Floats, Mask
+
+MIN_POINT_SCORE = 0.5
+# Chains of points, by the number of points.
+SKELETONS: dict[int, tuple[tuple[int, ...], ...]] = {
+    # COCO's person: head, shoulders, hips, the left side and the right
+    17: ((3, 1, 0, 2, 4), (5, 6), (11, 12), (9, 7, 5, 11, 13, 15), (10, 8, 6, 12, 14, 16)),
+    # A hand: the wrist, then four points a finger, from the thumb on
+    21: tuple((0, *range(first, first + 4)) for first in range(1, 21, 4)),
+}
 
 # With v a point's x and y:
 #   plain   v, in the boxes' units
@@ -38,3 +47,8 @@ class PointCoding:
             points[..., 2] = 0.5 + 0.5 * np.tanh(points[..., 2] / 2)
         points[~np.isfinite(points).all(axis=2)] = 0  # a broken point is one that was not seen
         return points
+
+
+def is_seen(points: Floats) -> Mask:
+    seen: Mask = (points[..., 2] >= MIN_POINT_SCORE) & np.isfinite(points).all(axis=-1)
+    return seen

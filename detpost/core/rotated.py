@@ -14,6 +14,14 @@ def corners_of(boxes: Floats, angles: Floats) -> Floats:
     return np.stack([back - across, front - across, front + across, back + across], axis=1)
 
 
+def sides_of(corners: Floats) -> tuple[Floats, Floats]:
+    """Return the (n, 2) lengths of the sides, the longer first, and that side's angle."""
+    sides = corners[:, 1:3] - corners[:, :2]
+    lengths, rows = np.linalg.norm(sides, axis=2), np.arange(len(sides))
+    x, y = sides[rows, lengths.argmax(axis=1)].T
+    return np.sort(lengths)[:, ::-1], np.arctan2(y, x)
+
+
 def upright_around(corners: Floats) -> Floats:
     return np.concatenate([corners.min(axis=-2), corners.max(axis=-2)], axis=-1)
 

@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from detpost.core.detections import Floats
+from detpost.core.detections import SHAPES, Floats
 from detpost.core.joining import canonical_label, join_frames, join_images
 from detpost.core.record import Record, all_labels
 from detpost.core.text import counted
-from detpost.diff.table import Table
+from detpost.diff.table import Table, objects
 from detpost.errors import UsageError
 from detpost.formats.numbering import id_offset, with_digit_names
 from detpost.runs.results import Results
@@ -53,8 +54,9 @@ def align(a: Results, b: Results) -> Aligned:
         notes.append(f"picture sizes are unknown, so pixels are those of {NOMINAL_SIDE}x{NOMINAL_SIDE}; see --images")
         sizes = np.where(np.isnan(sizes), NOMINAL_SIDE, sizes)
     class_names, numbering = _common_classes(a, b, sides, notes)
+    shapes = _common_shapes(sides, notes)
     tables = [
-        _table(records, side, sizes, classes, own_ids, clip=not side.clipped and other.clipped)
+        _table(records, side, sizes, classes, own_ids, shapes, clip=not side.clipped and other.clipped)
         for records, side, other, (classes, own_ids) in zip(sides, (a, b), (b, a), numbering, strict=True)
     ]
     return Aligned(pairs, problems, (tables[0], tables[1]), sizes, class_names, notes)
@@ -171,8 +173,58 @@ def _common_spellings(a: Results, b: Results) -> dict[str, str]:
     return spellings
 
 
+def _common_shapes(sides: Sequence[Sequence[Record]], notes: list[str]) -> dict[str, int]:
+    """Return the shapes that both sides have, each with its number of points."""
+    points: list[dict[str, int]] = [{}, {}]
+    for own, records in zip(points, sides, strict=True):
+        for record in records:
+            for name, shapes in record.detections.shapes.items():
+                if len(shapes):
+                    own[name] = 0 if name == "masks" else max(own.get(name, 0), shapes.shape[1])
+    a, b = points
+    if (a or b) and all(any(len(record.detections) for record in records) for records in sides):
+        for name in SHAPES:
+            if (name in a) != (name in b):
+                what = "rotated boxes" if name == "rotated" else name
+                rest = (
+                    "they are not"
+                    if a.items() & b.items()
+                    else "only upright boxes are"
+                    if name == "rotated"
+                    else "only boxes are"
+                )
+                notes.append(f"only {'A' if name in a else 'B'} has {what}, so {rest} compared")
+            elif a.get(name) != b.get(name):
+                notes.append(f"A has {a[name]} keypoints a box and B has {b[name]}, so they are not compared")
+    return {name: count for name, count in a.items() if b.get(name) == count}
+
+
+def _shape_column(records: Sequence[Record], name: str, points: int, units: Floats) -> Any:
+    """Return a shape for each row of `all_labels`. `units` is the (rows, 2) pixels that a coordinate counts."""
+    parts = [found.flattened() for record in records for found in (record.detections, record.below) if len(found)]
+    if name == "masks":
+        return objects(
+            found.masks[row : row + 1] if found.masks and found.masks.counts[row] else None
+            for found in parts
+            for row in range(len(found))
+        )
+    column, start = np.full((len(units), points, 2 if name == "rotated" else 3), np.nan), 0
+    for found in parts:
+        if (own := found.shapes.get(name)) is not None:
+            column[start : start + len(own), : own.shape[1]] = own[:, :points]
+        start += len(found)
+    column[..., :2] *= units[:, None]
+    return column
+
+
 def _table(
-    records: Sequence[Record], side: Results, sizes: Floats, classes: dict[int, int], real: dict[int, int], clip: bool
+    records: Sequence[Record],
+    side: Results,
+    sizes: Floats,
+    classes: dict[int, int],
+    real: dict[int, int],
+    shapes: dict[str, int],
+    clip: bool,
 ) -> Table:
     image, boxes, scores, ids, rank, listed = all_labels(records)
     further = rank > 0
@@ -183,4 +235,6 @@ def _table(
     common, own = (np.array(list(table.values()))[np.searchsorted(known, ids)] for table in (classes, real))
     # A fixed order, so that the order within a file decides no tie.
     order = np.lexsort((further, common, -scores, *boxes.T[::-1], image))
-    return Table(image, boxes, scores, common, own, listed, further)[order]
+    units = extent[:, :2] if side.fractions else np.broadcast_to(1.0, (len(image), 2))
+    columns = {name: _shape_column(records, name, points, units) for name, points in shapes.items()}
+    return Table(image, boxes, scores, common, own, listed, further, **columns)[order]

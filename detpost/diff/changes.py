@@ -11,9 +11,10 @@ from detpost.core.detections import Ints, Mask
 from detpost.core.record import Record
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
+from detpost.diff.shapes import MEASURES
 from detpost.diff.table import overlapping
 
-_WEIGHTS = {Kind.LOST: 1, Kind.GAINED: 1, Kind.RELABELLED: 1, Kind.MOVED: 0.5, Kind.RESCORED: 0.4}
+_WEIGHTS = {Kind.LOST: 1, Kind.GAINED: 1, Kind.RELABELLED: 1, Kind.MOVED: 0.5, Kind.RESHAPED: 0.5, Kind.RESCORED: 0.4}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Box:
     label: str
     score: float
     box: tuple[float, ...]
+    row: int  # in its side's table
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Change:
     b: Box | None
     iou: float
     duplicate: bool  # a lost or gained box that holds, or lies in, a matched box of its class
+    reshaping: str = ""  # how alike a reshaped pair's shapes are, in words
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,15 @@ def image_changes(comparison: Comparison, images: Ints) -> Iterator[ImageChanges
     in_a, in_b = (partial(_box, comparison, side) for side in (0, 1))
     for image, (start, stop) in zip(images.tolist(), bounds, strict=True):
         changes = [
-            Change(at, Kind(outcome.kinds[at]), in_a(outcome.a[at]), in_b(outcome.b[at]), outcome.iou[at], repeated[at])
+            Change(
+                at,
+                Kind(outcome.kinds[at]),
+                in_a(outcome.a[at]),
+                in_b(outcome.b[at]),
+                outcome.iou[at],
+                repeated[at],
+                _reshaping(comparison, at),
+            )
             for at in order[start:stop].tolist()
         ]
         changes.sort(key=lambda change: [box.box for box in (change.a, change.b) if box])
@@ -84,12 +95,23 @@ def image_changes(comparison: Comparison, images: Ints) -> Iterator[ImageChanges
         yield ImageChanges(first, other, None if np.isnan(width) else (int(width), int(height)), changes)
 
 
+def shape_measure(comparison: Comparison) -> str:
+    return MEASURES[comparison.shapes[0]] if len(comparison.shapes) == 1 else "shape similarity"
+
+
+def _reshaping(comparison: Comparison, entry: int) -> str:
+    likeness = comparison.outcome.likeness
+    if likeness is None or comparison.outcome.kinds[entry] != Kind.RESHAPED:
+        return ""
+    return f"{shape_measure(comparison)} {likeness[entry]:.2f}"
+
+
 def _box(comparison: Comparison, side: int, row: int) -> Box | None:
     if row < 0:
         return None
     table = comparison.aligned.tables[side]
     label = comparison.aligned.class_names[table.classes[row]]
-    return Box(label, float(table.scores[row]), tuple(table.boxes[row].tolist()))
+    return Box(label, float(table.scores[row]), tuple(table.boxes[row].tolist()), row)
 
 
 def by_class(comparison: Comparison) -> list[dict[str, str | int]]:
@@ -112,7 +134,7 @@ def by_class(comparison: Comparison) -> list[dict[str, str | int]]:
 
 
 def statistics(comparison: Comparison) -> dict[str, dict[str, float] | None]:
-    """Describe the matched pairs: B's score minus A's, their IoU, and the largest shift of an edge in pixels."""
+    """Describe the matched pairs: B's score minus A's, IoU, an edge's largest shift and the shapes' likeness."""
 
     def spread(values: np.ndarray) -> dict[str, float] | None:
         if not len(values):
@@ -125,8 +147,10 @@ def statistics(comparison: Comparison) -> dict[str, dict[str, float] | None]:
 
     scores, boxes = comparison.matched("scores"), comparison.matched("boxes")
     scored = comparison.a.has_scores and comparison.b.has_scores
+    likeness = comparison.outcome.likeness
     return {
         "score_drift": spread(scores[1] - scores[0]) if scored else None,
         "overlap": spread(comparison.outcome.iou[comparison.outcome.matched]),
         "shift": spread(np.abs(boxes[1] - boxes[0]).max(axis=1, initial=0)),
+        "shape_likeness": None if likeness is None else spread(likeness[~np.isnan(likeness)]),
     }

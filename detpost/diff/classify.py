@@ -8,6 +8,7 @@ import numpy as np
 
 from detpost.core.boxes import overlaps
 from detpost.core.detections import Floats, Ints, Mask
+from detpost.core.rotated import rotated_overlaps
 from detpost.diff.match import best_pairs
 from detpost.diff.table import Table, overlapping
 
@@ -26,13 +27,14 @@ class Kind(IntEnum):
     GAINED = 5
     FLICKER = 6
     SWAPPED = 7
+    RESHAPED = 8
 
     @property
     def word(self) -> str:
         return self.name.lower()
 
 
-SERIOUS = (Kind.LOST, Kind.GAINED, Kind.RELABELLED, Kind.MOVED, Kind.RESCORED)
+SERIOUS = (Kind.LOST, Kind.GAINED, Kind.RELABELLED, Kind.MOVED, Kind.RESHAPED, Kind.RESCORED)
 HARMLESS = (Kind.FLICKER, Kind.SWAPPED)
 
 
@@ -48,6 +50,7 @@ class Rules:
     nms_iou: float | None = None  # where both sides are known to use the same
     may_swap: bool = True  # NMS may have chosen between neighbouring candidates
     flat_labels: bool = False
+    shape_tol: float = 0.1
 
     @property
     def score_slack(self) -> float:
@@ -72,13 +75,14 @@ class Outcome:
     b: Ints
     iou: Floats
     matched: Mask  # both boxes are above the threshold
+    likeness: Floats | None = None  # of a matched pair's shapes, once they are measured; else NaN
 
     def count(self, *kinds: Kind) -> int:
         return int(np.isin(self.kinds, kinds).sum())
 
     def mirrored(self) -> "Outcome":
         opposite = np.array([{Kind.LOST: Kind.GAINED, Kind.GAINED: Kind.LOST}.get(kind, kind) for kind in Kind])
-        return Outcome(opposite[self.kinds], self.b, self.a, self.iou, self.matched)
+        return Outcome(opposite[self.kinds], self.b, self.a, self.iou, self.matched, self.likeness)
 
 
 def classify(a: Table, b: Table, rules: Rules) -> Outcome:
@@ -97,6 +101,8 @@ def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
     i, j, iou = _edges(a, b, a_above, b_above, min(rules.match_iou, rules.nms_iou or 1))
     gap = np.abs(a.scores[i] - b.scores[j])
     weights = 1 + iou - np.minimum(gap, 1) / 4
+    if a.rotated is not None and b.rotated is not None:  # two boxes that cross have the same upright one
+        weights += rotated_overlaps(a.rotated[i], b.rotated[j]) / 2
     same, both, near = a.classes[i] == b.classes[j], a_above[i] & b_above[j], iou >= rules.match_iou
     steady, further = gap <= rules.score_slack, a.further[i] | b.further[j]
     a_free, b_free = np.ones(len(a), bool), np.ones(len(b), bool)
@@ -164,7 +170,10 @@ def _narrowly_kept(side: Table, rows: Ints, paired: Mask, rules: Rules) -> Mask:
     if rules.nms_iou is not None and rules.may_swap and len(rows):
         lone, others = side[rows], side[paired]
         i, j, _ = overlapping(lone, others, rules.nms_iou - _NMS_MARGIN)
-        close = overlaps(lone.boxes[i], others.boxes[j]) <= rules.nms_iou + 0.005
+        iou = overlaps(lone.boxes[i], others.boxes[j])
+        if lone.rotated is not None and others.rotated is not None:
+            iou = rotated_overlaps(lone.rotated[i], others.rotated[j])
+        close = iou <= rules.nms_iou + 0.005
         narrow[i[close & (lone.classes[i] == others.classes[j]) & (lone.scores[i] <= others.scores[j])]] = True
     return narrow
 

@@ -11,8 +11,10 @@ from detpost.diff import header_changes
 from detpost.diff.align import NOMINAL_SIDE, Aligned, Problem, align
 from detpost.diff.causes.faults import Scene
 from detpost.diff.causes.find import Cause, find_causes
+from detpost.diff.causes.find_shapes import find_shape_causes
 from detpost.diff.causes.settings import shown_to_matter
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind, Outcome, Rules, classify
+from detpost.diff.shapes import with_reshaped
 from detpost.diff.table import Table
 from detpost.errors import UsageError
 from detpost.runs.results import Results
@@ -49,6 +51,15 @@ class Comparison:
     def same(self) -> bool:
         kinds = (*SERIOUS, *HARMLESS) if self.strict else SERIOUS
         return not self.outcome.count(*kinds) and not any(problem.differs for problem in self.problems)
+
+    @property
+    def shapes(self) -> list[str]:
+        """The shapes that were compared."""
+        return list(self.aligned.tables[0].shapes)
+
+    @property
+    def box_changes(self) -> int:
+        return self.outcome.count(*SERIOUS) - self.outcome.count(Kind.RESHAPED)
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -88,11 +99,14 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
     else:
         notes.append(f"{'B' if a.has_scores else 'A'} has no scores, so only boxes and classes are compared")
         rules = replace(rules, score_tol=np.inf, may_swap=False)
-    outcome = classify(*aligned.tables, rules)
-    causes = find_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
-    causes = causes or _turned_images(aligned, outcome)
-    if stated := _settings_cause(a, b, aligned, outcome, differences, notes):
+    of_boxes = classify(*aligned.tables, rules)
+    outcome = with_reshaped(*aligned.tables, aligned.sizes, rules, of_boxes)
+    of_shapes, scene = find_shape_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
+    causes = find_causes(scene, scene.outcome() if of_shapes else of_boxes, _input_sizes(a, b))
+    causes = causes or _turned_images(aligned, of_boxes)
+    if stated := _settings_cause(a, b, aligned, of_boxes, differences, notes):
         causes = stated + [cause for cause in causes if cause.kind != "missing-nms"]
+    causes += of_shapes
 
     warnings = []
     if not len(outcome.kinds) and aligned.pairs:

@@ -64,6 +64,10 @@ def check_ap_drop(change: float, limit: float) -> Check:
 
 
 def _checks(comparison: Comparison, gate: Gate, min_count: int) -> Iterator[Check]:
+    if gate.kind == "reshaped" and not comparison.shapes and comparison.counts["matched"]:
+        raise UsageError(
+            f"{gate.text} could never be missed, since A and B have no masks, keypoints or rotated boxes in common"
+        )
     differences = (*SERIOUS, *HARMLESS) if comparison.strict else SERIOUS
     kinds = [kind.word for kind in differences] if gate.kind == "changed" else [gate.kind]
 

@@ -1,4 +1,4 @@
-const SIGNS = { lost: "−", gained: "+", relabelled: "≠", moved: "↔", rescored: "±", flicker: "?", swapped: "⇄", unchanged: "=" };
+const SIGNS = { lost: "−", gained: "+", relabelled: "≠", moved: "↔", reshaped: "≈", rescored: "±", flicker: "?", swapped: "⇄", unchanged: "=" };
 const MARKERS = { lost: "m-3.5-3h7l-3.5 6.5z", gained: "m-3.5 3h7l-3.5-6.5z", relabelled: "m-2.8-2.8h5.6v5.6h-5.6z", moved: "m0-3.6l3.6 3.6-3.6 3.6-3.6-3.6z" };
 const DOT = "m-2.4 0a2.4 2.4 0 1 0 4.8 0a2.4 2.4 0 1 0-4.8 0";
 const state = { label: null, kinds: new Set(DATA.kinds), image: 0, change: -1, overlay: false };
@@ -23,28 +23,34 @@ function showGatesAndTruth() {
   byId("judged").append(DATA.truth.filter(isChange).map((line) => line.trim()).join("\n"));
 }
 
+function undoneTogether(causes) {
+  const parts = causes.flatMap((cause) =>
+    [html("h2", {}, `${cause.proven ? "Proven cause" : "Cause"}: ${cause.detail}`), html("p", { class: "faint" }, cause.bug.replace(/^./, (first) => first.toUpperCase()) + ".")]);
+  const measured = causes.filter((cause) => cause.explains !== null);
+  if (measured.length) {
+    const { explains, of, left } = measured[0];
+    const rest = Object.entries(left).map(([kind, count]) => `${number(count)} ${kind}`).join(", ");
+    parts.push(html("p", {}, `${measured.length > 1 ? "Together they explain" : "This explains"} `,
+      html("b", {}, `${number(explains)} of ${number(of)}`), " changes.", rest && ` Left once undone: ${rest}.`));
+  }
+  return parts;
+}
+
 function showSummary() {
   showGatesAndTruth();
   byId("verdict").append(DATA.verdict);
   byId("verdict").parentNode.classList.toggle("same", DATA.same);
   byId("sides").append(...DATA.sides.map(([path, format], side) =>
     html("span", {}, html("b", {}, "AB"[side]), ` ${path} `, html("span", { class: "faint" }, `(${format})`))));
-  const causes = DATA.causes.flatMap((cause) =>
-    [html("h2", {}, `${cause.proven ? "Proven cause" : "Cause"}: ${cause.detail}`), html("p", { class: "faint" }, cause.bug.replace(/^./, (first) => first.toUpperCase()) + ".")]);
-  const measured = DATA.causes.filter((cause) => cause.explains !== null);
-  if (measured.length) {
-    const { explains, of, left } = measured[0];
-    const rest = Object.entries(left).map(([kind, count]) => `${number(count)} ${kind}`).join(", ");
-    causes.push(html("p", {}, `${measured.length > 1 ? "Together they explain" : "This explains"} `,
-      html("b", {}, `${number(explains)} of ${number(of)}`), " changes.", rest && ` Left once undone: ${rest}.`));
-  }
+  const causes = [...new Set(DATA.causes.map((cause) => cause.shape))]
+    .flatMap((shape) => undoneTogether(DATA.causes.filter((cause) => cause.shape === shape)));
   fillSection("causes", [...causes, ...DATA.replay.map((line) => html("p", {}, line))]);
   for (const id of ["warnings", "notes"]) fillSection(id, DATA[id].map((text) => html("li", {}, text)));
   const settings = DATA.settings.map(([topic, name, a, b]) => tableRow("td", [`${topic}: ${name}`, a, b]));
   fillSection("settings", settings.length ? [tableRow("th", ["setting", "A", "B"]), ...settings] : []);
   fillSection("problems", DATA.problems.map((row) => tableRow("td", row)));
   byId("sides").append(html("span", { class: "faint" }, `images compared: ${number(DATA.counts.images)} · boxes matched: ${number(DATA.counts.matched)}`));
-  const spreads = Object.entries({ score_drift: "score, B − A", overlap: "overlap (IoU)", shift: "edge shift, px" })
+  const spreads = Object.entries({ score_drift: "score, B − A", overlap: "overlap (IoU)", shift: "edge shift, px", shape_likeness: DATA.measure })
     .filter(([key]) => DATA.statistics[key])
     .map(([key, name]) => tableRow("td", [name, ...["p10", "p50", "p90"].map((at) => DATA.statistics[key][at].toFixed(key === "shift" ? 1 : 3))]));
   if (spreads.length) byId("statistics").append(tableRow("th", ["matched boxes", "10th", "median", "90th"]), ...spreads);
@@ -180,7 +186,7 @@ function pane(image, sides, rows) {
     const { shape, x, y, quiet } = place(box.edges, text, sides.length > 1 && side === 1, index < 0 || box.below);
     const looks = ["box", change.kind, quiet && "quiet", box.below && "below", sides.length > 1 && !side && "dashed"];
     const shared = { class: looks.filter(Boolean).join(" "), ...linked(index) };
-    shapes.unshift(svg("g", shared, svg("title", {}, box.line), svg("rect", { ...shape, class: "halo" }), svg("rect", shape)));
+    shapes.unshift(svg("g", shared, svg("title", {}, box.line), svg("rect", { ...shape, class: "halo" }), svg("rect", shape), ...drawShapes(box.shapes)));
     captions.push(svg("text", { x, y, ...shared }, text));
   }
   view.append(...shapes, ...captions);

@@ -15,6 +15,7 @@ from detpost.diff.compare import Comparison
 from detpost.diff.summary import replay_lines
 from detpost.errors import ImageError
 from detpost.pages.build import build_page, find_thumbnail, shorten, take_bytes
+from detpost.pages.shapes import shape_paths
 from detpost.runs.report import box_line
 
 MOST_IMAGES, MOST_BOXES, MOST_POINTS, MOST_CLASSES, MOST_PROBLEMS = 40, 300, 4_000, 500, 200
@@ -57,12 +58,13 @@ def page(
         "same": comparison.same,
         "sides": [[shorten(str(side.path)), side.format] for side in sides],
         "threshold": comparison.rules.threshold,
-        "kinds": [kind.word for kind in _KINDS],
+        "kinds": [kind.word for kind in _KINDS if kind != Kind.RESHAPED or comparison.shapes],
+        "measure": changes.shape_measure(comparison),
         "counts": comparison.counts,
         "statistics": changes.statistics(comparison),
         "causes": [
             {"detail": shorten(cause.detail, _SENTENCE), "bug": cause.bug, "explains": cause.explains, "of": cause.of}
-            | {"left": cause.left, "proven": cause.proven}
+            | {"left": cause.left, "proven": cause.proven, "shape": cause.shape}
             for cause in comparison.causes
         ],
         "replay": [shorten(line, _SENTENCE) for line in replay_lines(comparison)],
@@ -132,7 +134,11 @@ def _change(comparison: Comparison, change: Change) -> dict[str, Any]:
     for box, other, side in ((change.a, change.b, comparison.a), (change.b, change.a, comparison.b)):
         below = bool(lone and box and other and box.score < other.score and box.score <= (threshold or 0))
         boxes.append(_box(box, side.has_scores) | ({"below": True} if below else {}) if box else None)
+    for shown, box, table in zip(boxes, (change.a, change.b), comparison.aligned.tables, strict=True):
+        if shown and box and table.shapes:
+            shown["shapes"] = shape_paths(**{name: own[box.row] for name, own in table.shapes.items()})
     remarks = [f"IoU {change.iou:.2f}"] * (change.kind in (Kind.MOVED, Kind.SWAPPED) and bool(change.iou))
+    remarks += filter(None, [change.reshaping])
     return {"kind": change.kind.word, "boxes": boxes, "remarks": remarks + ["duplicate"] * bool(change.duplicate)}
 
 

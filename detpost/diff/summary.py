@@ -7,7 +7,7 @@ from typing import Any
 
 from detpost.core.text import counted
 from detpost.diff.causes.find import Cause
-from detpost.diff.changes import by_class, duplicates, statistics
+from detpost.diff.changes import by_class, duplicates, shape_measure, statistics
 from detpost.diff.classify import HARMLESS, SERIOUS
 from detpost.diff.compare import Comparison
 from detpost.diff.gates import Check, passes
@@ -46,17 +46,21 @@ def replay_lines(comparison: Comparison) -> list[str]:
     """Say what running the model again has shown, or that it could show more."""
     if replay := comparison.replay:
         return [*replay.lines, *[f"ruled out: {'; '.join(replay.ruled_out)}"] * bool(replay.ruled_out)]
-    vague = all(cause.kind == "empty" or cause.left for cause in comparison.causes)
+    vague = all(cause.kind == "empty" or cause.left.keys() - {"reshaped"} for cause in comparison.causes)
     hint = "to find the cause, add: --explain -m MODEL [-m QUANTISED_MODEL] --images FOLDER"
-    return [hint] * (vague and bool(comparison.outcome.count(*SERIOUS)))
+    return [hint] * (vague and bool(comparison.box_changes))
 
 
 def causes_block(comparison: Comparison) -> list[str]:
-    undone = [cause for cause in comparison.causes if cause.undone]
-    lines = [line for cause in comparison.causes for line in cause_lines(cause, len(undone) > 1)]
-    for cause in undone[:1]:
-        left = ", ".join(f"{count:,} {kind}" for kind, count in cause.left.items())
-        lines.append(f"  once undone: {left or 'no change left'}")
+    lines = []
+    for _, together in groupby(comparison.causes, key=lambda cause: cause.shape):
+        causes = list(together)
+        undone = [cause for cause in causes if cause.undone]
+        lines += [line for cause in causes for line in cause_lines(cause, len(undone) > 1)]
+        for cause in undone[:1]:
+            left = ", ".join(f"{count:,} {kind}" for kind, count in cause.left.items())
+            aside = ", shapes aside" * bool(comparison.shapes and not cause.shape)
+            lines.append(f"  once undone: {left or 'no change left'}{aside}")
     return [*replay_lines(comparison), *lines] if comparison.replay else [*lines, *replay_lines(comparison)]
 
 
@@ -71,6 +75,9 @@ def statistics_lines(comparison: Comparison) -> list[str]:
             )
         )
         lines.append("edge shift (px)      {p10:6.1f} / {p50:6.1f} / {p90:6.1f}   largest {max:.1f}".format(**shift))
+    if alike := figures["shape_likeness"]:
+        spread = "{p10:.3f} /  {p50:.3f} /  {p90:.3f}   min {min:.3f}, mean {mean:.3f}".format(**alike)
+        lines.append(f"{shape_measure(comparison):22}{spread}")
     return ["matched boxes          10th /   50th /   90th percentile", *lines] if lines else []
 
 
@@ -87,6 +94,7 @@ def as_json(comparison: Comparison, checks: Sequence[Check]) -> dict[str, Any]:
         "settings": [asdict(difference) for difference in comparison.settings],
         "problem_count": len(comparison.problems),
         "problems": [asdict(problem) for problem in comparison.problems[:_MOST_PROBLEMS]],
+        "shapes": comparison.shapes,
         **statistics(comparison),
         "classes": by_class(comparison),
         "gates": [asdict(check) for check in checks],

@@ -1,13 +1,17 @@
 """All boxes of one side in flat arrays, so that a whole run is compared without a loop over its images."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detpost.core.boxes import overlaps, touching_pairs
-from detpost.core.detections import Floats, Ints, Mask
+from detpost.core.detections import SHAPES, Floats, Ints, Mask
+from detpost.core.masks import Masks
 from detpost.core.record import Thresholds
+from detpost.core.rotated import rotated_overlaps, sides_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,16 +25,31 @@ class Table:
     own_ids: Ints  # as the side numbers them
     listed: Mask  # above the side's own threshold
     further: Mask  # not its box's best label
+    # Only the shapes that both sides have, as in `Detections`. A row's mask is `Masks` of one, or None.
+    masks: NDArray[np.object_] | None = None
+    keypoints: Floats | None = None
+    rotated: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.image)
 
     def __getitem__(self, rows: Any) -> "Table":
-        return Table(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return Table(*[None if column is None else column[rows] for column in vars(self).values()])  # type: ignore[arg-type]
+
+    @property
+    def shapes(self) -> dict[str, Any]:
+        return {name: own for name in SHAPES if (own := getattr(self, name)) is not None}
+
+    def without_shapes(self) -> "Table":
+        return replace(self, masks=None, keypoints=None, rotated=None)
 
     def above(self, threshold: float | None, score_step: float) -> Mask:
         """Mark the boxes that count. Undoing a fault changes scores, so the run's own thresholds tell nothing here."""
         return Thresholds(score_step=score_step).above(self.scores, self.listed, threshold) & ~self.further
+
+
+def objects(masks: Iterable[Masks | None]) -> NDArray[np.object_]:
+    return np.fromiter(masks, object)
 
 
 def overlapping(a: Table, b: Table, least: float) -> tuple[Ints, Ints, Floats]:
@@ -38,10 +57,22 @@ def overlapping(a: Table, b: Table, least: float) -> tuple[Ints, Ints, Floats]:
     found: list[tuple[Any, Any, Any]] = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
     for i, j in touching_pairs(a.image, a.boxes, b.image, b.boxes):
         iou = forgiving_overlaps(a.boxes[i], b.boxes[j])
+        if a.rotated is not None and b.rotated is not None:
+            iou = _slanted_overlaps(a.rotated[i], b.rotated[j], iou)
         close = (iou >= least) & (iou > 0)
         found.append((i[close], j[close], iou[close]))
     i, j, iou = map(np.concatenate, zip(*found, strict=True))
     return i, j, iou
+
+
+def _slanted_overlaps(a: Floats, b: Floats, upright: Floats) -> Floats:
+    """Return the rotated IoU, since slanted neighbours share most of their upright boxes.
+
+    Boxes about one centre are one object even at another angle, and keep their upright IoU if that is higher.
+    """
+    width = np.minimum(sides_of(a)[0][:, 1], sides_of(b)[0][:, 1])
+    apart = np.linalg.norm(a.mean(axis=1) - b.mean(axis=1), axis=1) > np.maximum(width / 2, 1)
+    return np.maximum(rotated_overlaps(a, b), np.where(apart, 0, upright))
 
 
 def forgiving_overlaps(a: Floats, b: Floats) -> Floats:

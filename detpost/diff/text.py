@@ -124,11 +124,12 @@ def _change_line(change: Change, scored: bool) -> str:
     was = [
         f"{name} {round(before)}"
         for name, before, after in edges
-        if abs(after - before) > 2 and kind is not Kind.RESCORED
+        if abs(after - before) > 2 and kind not in (Kind.RESCORED, Kind.RESHAPED)
     ]
     if a.label != b.label or (scored and f"{a.score:.0%}" != f"{b.score:.0%}"):
         was.insert(0, f"{a.label + ': ' if a.label != b.label else ''}{a.score:.0%}")
-    return f"~ {_line(b)}  [{kind.word}" + (f", was {', '.join(was)}]" if was else "]")
+    remarks = [kind.word, change.reshaping, f"was {', '.join(was)}" if was else ""]
+    return f"~ {_line(b)}  [{', '.join(filter(None, remarks))}]"
 
 
 def _line(box: Box) -> str:

@@ -90,12 +90,14 @@ def compare(
     match_iou: float = 0.5,
     box_tol: float | str = "2,2%",
     score_tol: float = 0.05,
+    shape_tol: float = 0.1,
     conf: float | None = None,
     strict: bool = False,
     max_lost: Limits = None,
     max_gained: Limits = None,
     max_relabelled: Limits = None,
     max_moved: Limits = None,
+    max_reshaped: Limits = None,
     max_rescored: Limits = None,
     max_changed: Limits = None,
     min_count: int = MIN_COUNT,
@@ -114,13 +116,13 @@ def compare(
     progress: Progress = unwatched,
 ) -> Diff:
     """Compare two runs, or files of any format that `detpost diff` reads. Without them, the last two of runs/."""
-    for name, value in {"match_iou": match_iou, "score_tol": score_tol, "conf": conf}.items():
+    for name, value in {"match_iou": match_iou, "score_tol": score_tol, "shape_tol": shape_tol, "conf": conf}.items():
         check_fraction(name, value)
     check_count("min_count", min_count)
     _check_ap_gate(max_ap_drop, truth)
-    rules = Rules(match_iou, *_box_tolerance(str(box_tol)), score_tol, conf)
+    rules = Rules(match_iou, *_box_tolerance(str(box_tol)), score_tol, conf, shape_tol=shape_tol)
     limits = {"lost": max_lost, "gained": max_gained, "relabelled": max_relabelled, "moved": max_moved}
-    limits |= {"rescored": max_rescored, "changed": max_changed}
+    limits |= {"reshaped": max_reshaped, "rescored": max_rescored, "changed": max_changed}
     gates = parse_gates({kind: _as_texts(given) for kind, given in limits.items()})
     models = _models(explain, model, save_model)
     paths, source = _two_paths(a, b), optional_path(images)

@@ -37,6 +37,15 @@ function bindKeys(keys) {
   });
 }
 
+// The paths of pages/shapes.py, for a group of the class "box".
+function drawShapes({ mask, rotated, points = [] } = {}) {
+  const path = (d, look) => d ? [svg("path", { d, class: `${look} halo` }), svg("path", { d, class: look })] : [];
+  return [
+    ...path(mask, "mask"), ...path(rotated, "rotated"),
+    ...["limbs", "dots"].flatMap((part) => points.flatMap((group, index) => path(group[part], `${part} group${index}`))),
+  ];
+}
+
 // An image, or a blank field, that fits `room`. `place` lays out a box and its caption on it.
 function stage(knownSize, edges, room, thumbnail) {
   const reach = (axis) => edges.flatMap((box) => [box[axis], box[axis + 2]]);

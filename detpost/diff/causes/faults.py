@@ -26,6 +26,10 @@ class Scene:
     sizes: Floats  # of each image; NaN where unknown
     rules: Rules
 
+    @property
+    def sides(self) -> tuple[Table, Table]:
+        return self.right, self.faulty
+
     def mirrored(self) -> "Scene":
         return Scene(self.faulty, self.right, self.sizes, self.rules.mirrored())
 

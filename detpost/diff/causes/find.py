@@ -32,6 +32,7 @@ class Cause:
     undone: bool = False  # it was undone or replayed, and what is left was counted
     proven: bool = False  # running the model again reproduced B, or mended it
     flags: list[str] = field(default_factory=list)  # of `detect`: those that reproduce B, for all causes together
+    shape: str | None = None  # the shapes that are at fault; None for the boxes
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,11 @@ class _State:
 
 
 def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]]) -> list[Cause]:
+    """Name the faults of the boxes. `outcome` is that of the boxes alone."""
+    if scene.right.shapes:  # undoing a fault moves boxes, and would leave their shapes behind
+        slanted = scene.right.rotated is not None
+        scene = replace(scene, right=scene.right.without_shapes(), faulty=scene.faulty.without_shapes())
+        outcome = scene.outcome() if slanted and outcome.count(*SERIOUS) else outcome
     changes = outcome.count(*SERIOUS)
     if not changes:
         return []
