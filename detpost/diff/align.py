@@ -230,7 +230,8 @@ def _table(
     further = rank > 0
     extent = np.tile(sizes[image], 2)
     boxes = boxes * extent if side.fractions else boxes
-    boxes = np.fmin(boxes.clip(0), extent) if clip else boxes
+    # The upright box around a rotated one is a by-product, which decoders clip or not as they please.
+    boxes = np.fmin(boxes.clip(0), extent) if clip or "rotated" in shapes else boxes
     known = np.array(list(classes))
     common, own = (np.array(list(table.values()))[np.searchsorted(known, ids)] for table in (classes, real))
     # A fixed order, so that the order within a file decides no tie.

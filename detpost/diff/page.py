@@ -63,8 +63,8 @@ def page(
         "counts": comparison.counts,
         "statistics": changes.statistics(comparison),
         "causes": [
-            {"detail": shorten(cause.detail, _SENTENCE), "bug": cause.bug, "explains": cause.explains, "of": cause.of}
-            | {"left": cause.left, "proven": cause.proven, "shape": cause.shape}
+            {key: getattr(cause, key) for key in ("bug", "explains", "of", "left", "proven", "shape")}
+            | {"detail": shorten(cause.detail, _SENTENCE)}
             for cause in comparison.causes
         ],
         "replay": [shorten(line, _SENTENCE) for line in replay_lines(comparison)],

@@ -15,6 +15,7 @@ from detpost.diff.classify import Kind, Outcome, Rules
 from detpost.diff.table import Table
 
 MEASURES = {"masks": "mask IoU", "keypoints": "keypoint similarity", "rotated": "rotated IoU"}
+_MASK_SIDE = 640  # masks are made at about this size, so in a larger image their pixels are larger too
 _SPREAD = 0.1  # of the box's size; COCO's constants, which suit only its 17 points, run from 0.05 to 0.21
 
 
@@ -44,9 +45,10 @@ def _measures(a: Table, b: Table, sizes: Floats) -> Iterator[tuple[Floats, Float
     """Yield for each kind of shape the likeness, and the pixels by which the shape has shifted."""
     if a.masks is not None and b.masks is not None:
         both, apart = np.array(list(map(_mask_areas, a.masks, b.masks)), float).reshape(-1, 2).T
-        # A mask that is shifted by one pixel changes about as many as its box is wide and high.
-        reach = np.maximum(*(np.abs(side.boxes[:, 2:] - side.boxes[:, :2]).sum(axis=1) for side in (a, b)))
-        yield (both - apart) / np.where(both, both + apart, np.nan), apart / reach.clip(1)
+        outline = 2 * np.maximum(*(np.abs(side.boxes[:, 2:] - side.boxes[:, :2]).sum(axis=1) for side in (a, b)))
+        zoom = np.fmax(sizes[a.image].max(axis=1) / _MASK_SIDE, 1)
+        pixels = np.where(apart < both, apart / outline.clip(1) / zoom, np.inf)  # the outline's mean shift
+        yield (both - apart) / np.where(both, both + apart, np.nan), pixels
     if a.keypoints is not None and b.keypoints is not None:
         size = np.sqrt((np.abs(areas(a.boxes)) + np.abs(areas(b.boxes))) / 2)
         yield _keypoint_similarity(a.keypoints, b.keypoints, size, sizes[a.image])
@@ -84,7 +86,7 @@ def warped_mask(
     patch = Patch(0, 0, np.zeros((0, 0), bool))
     if bits.size and width > 0 and height > 0:
         matrix = np.c_[np.diag(scale), origin - start + (scale - 1) / 2]  # OpenCV counts from a pixel's centre
-        patch = Patch(*start.tolist(), bits=cv2.warpAffine(bits * np.uint8(255), matrix, (width, height)) > 127)
+        patch = Patch(int(start[0]), int(start[1]), cv2.warpAffine(bits * np.uint8(255), matrix, (width, height)) > 127)
     return Masks.of(size_wh, [counts_from_patch(patch, size_wh)])
 
 

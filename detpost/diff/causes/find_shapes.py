@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def find_shape_causes(
         if not outcome.count(*(SERIOUS if shape == "rotated" else [Kind.RESHAPED])):
             continue
         rows = _concentric(scene) if shape == "rotated" else _holding(outcome)
-        others = {name: None for name in SHAPES if name != shape}
+        others: dict[str, Any] = {name: None for name in SHAPES if name != shape}
         right, faulty = (replace(side[own], **others) for side, own in zip(scene.sides, rows, strict=True))
         pairs = replace(scene, right=right, faulty=faulty)
         with np.errstate(all="ignore"):
@@ -73,14 +74,14 @@ def _concentric(scene: Scene) -> tuple[Ints, Ints]:
 
 
 def _best_blame(pairs: Scene, shape: str, inputs_wh: Sequence[tuple[int, int]]) -> Blame | None:
-    likeness, beyond = compare_shapes(*pairs.sides, pairs.sizes, pairs.rules) if len(pairs.right) else ([], np.zeros(0))
+    likeness, beyond = compare_shapes(*pairs.sides, pairs.sizes, pairs.rules)
     if not beyond.any():
         return None
     # Changed pairs show what a fault mends, and the others what it would break.
     rows = np.concatenate([own[:: len(own) // _SAMPLE + 1] for own in map(np.flatnonzero, (beyond, ~beyond))])
     weights = np.where(beyond[rows], beyond.sum() // _SAMPLE + 1, (~beyond).sum() // _SAMPLE + 1)
     sample = replace(pairs, right=pairs.right[rows], faulty=pairs.faulty[rows])
-    before, changed = np.asarray(likeness)[rows], beyond[rows]
+    before, changed = likeness[rows], beyond[rows]
     gains: list[tuple[int, Blame]] = []
     for side, suspected in ("B", sample), ("A", sample.mirrored()):
         for fault in _FAULTS[shape](suspected, inputs_wh):
@@ -94,7 +95,8 @@ def _best_blame(pairs: Scene, shape: str, inputs_wh: Sequence[tuple[int, int]]) 
     good = [blame for gain, blame in gains if gain >= _AS_GOOD * best]
     if not good:
         return None
-    return replace(good[0], rival=next((other.fault for other in good if other.side != good[0].side), None))
+    rivals = (other.fault for other in good if other.side != good[0].side and other.fault.kind == good[0].fault.kind)
+    return replace(good[0], rival=next(rivals, None))
 
 
 def _with_rows(side: Table, rows: Ints, shape: str, part: Table, sizes: Floats) -> Table:

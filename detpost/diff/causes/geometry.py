@@ -48,12 +48,12 @@ def warps(hints: Hints, inputs_wh: Sequence[tuple[int, int]]) -> Iterator[Warp]:
     shapes = dict.fromkeys([(1.0, 1.0), *((width / height, 1.0) for width, height in inputs_wh)])
     padded = [warp for shape in shapes for warp in _letterbox_warps(hints, np.array(shape))]
     # In images of one size, any shift is some letterbox's padding, so only a usual size is believed at once.
-    yield from filter(_usual, padded)
+    yield from filter(is_usual, padded)
     yield from _fitted_warps(hints)
-    yield from (warp for warp in padded if not _usual(warp))
+    yield from (warp for warp in padded if not is_usual(warp))
 
 
-def _usual(warp: Warp) -> bool:
+def is_usual(warp: Warp) -> bool:
     return all(name == "side" and value in _USUAL_SIDES for name, value in warp.parameters)
 
 

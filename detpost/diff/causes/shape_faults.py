@@ -68,7 +68,7 @@ def keypoint_faults(scene: Scene, inputs_wh: Sequence[tuple[int, int]]) -> Itera
     assert right is not None and faulty is not None
     if mirrored := _MIRRORED.get(right.shape[1]):
         bug = "left and right are the subject's own, not the viewer's; or a flip was undone without swapping the points"
-        yield Fault("keypoint-order", "keypoints have left and right swapped", bug, partial(_reordered, mirrored))
+        yield Fault("keypoint-order", "keypoints have left and right swapped", bug, partial(_reordered, mirrored), least=1)
     votes = np.eye(right.shape[1]) * 1e-3
     for ours, theirs, size in zip(right, faulty, np.sqrt(np.abs(areas(scene.right.boxes))), strict=True):
         votes += np.nan_to_num(point_likeness(np.linalg.norm(ours[:, None, :2] - theirs[:, :2], axis=2), size))
@@ -76,7 +76,7 @@ def keypoint_faults(scene: Scene, inputs_wh: Sequence[tuple[int, int]]) -> Itera
     bug = "the sides number the points differently, as when left and right are swapped"
     yield Fault("keypoint-order", "keypoints are in another order", bug, partial(_reordered, order), least=3)
 
-    if _astray(scene.faulty) <= _astray(scene.right):
+    if _astray(scene.right) > _astray(scene.faulty) + 0.1:
         return  # the other side is the one to suspect
     sizes = np.broadcast_to(scene.sizes[scene.right.image, None], right[..., :2].shape)
     usable = is_seen(right) & is_seen(faulty)
@@ -86,9 +86,9 @@ def keypoint_faults(scene: Scene, inputs_wh: Sequence[tuple[int, int]]) -> Itera
     bug = "the boxes were brought back to the image's pixels, and the keypoints need the same steps"
     for warp in geometry.warps(hints, inputs_wh):
         if warp.kind in ("padding", "scale", "offset", "axes-swapped"):
-            yield Fault(
-                "keypoint-place", f"keypoints {warp.what}", bug, partial(_unwarped, warp), dict(warp.parameters)
-            )
+            least = 1 if geometry.is_usual(warp) else 2  # a fitted shift or factor would suit any one object
+            undo = partial(_unwarped, warp)
+            yield Fault("keypoint-place", f"keypoints {warp.what}", bug, undo, dict(warp.parameters), least)
 
 
 def _reordered(order: Ints | list[int], scene: Scene) -> Scene:
@@ -96,11 +96,12 @@ def _reordered(order: Ints | list[int], scene: Scene) -> Scene:
     return replace(scene, faulty=replace(scene.faulty, keypoints=scene.faulty.keypoints[:, order]))
 
 
-def _astray(side: Table) -> int:
-    """Count the seen points that lie outside their box."""
+def _astray(side: Table) -> float:
+    """Return the share of the seen points that lie outside their box."""
     assert side.keypoints is not None
-    places, boxes = side.keypoints[..., :2], side.boxes[:, None]
-    return int((((places < boxes[..., :2]) | (places > boxes[..., 2:])).any(axis=2) & is_seen(side.keypoints)).sum())
+    places, boxes, seen = side.keypoints[..., :2], side.boxes[:, None], is_seen(side.keypoints)
+    outside = ((places < boxes[..., :2]) | (places > boxes[..., 2:])).any(axis=2)
+    return float(outside[seen].sum() / max(1, seen.sum()))
 
 
 def _unwarped(warp: geometry.Warp, scene: Scene) -> Scene:
@@ -128,16 +129,18 @@ def angle_faults(scene: Scene, _: Sequence[tuple[int, int]]) -> Iterator[Fault]:
         return bool(holds[oblong].sum() > share * oblong.sum())
 
     upright = [_apart(angles, 0, np.pi / 2) < _UPRIGHT for angles in (ours, theirs)]
-    if mostly(upright[1], 0.95) and not mostly(upright[0], 0.95):
-        bug = "the model gives radians, and cv2.boxPoints and cv2.RotatedRect take degrees"
-        yield Fault("angle-unit", "angles are all near 0, as radians are when taken for degrees", bug, _realigned)
-    elif mostly(_apart(ours, -theirs) < _ASKEW):
-        bug = "y points down in an image, so a positive angle turns clockwise"
+    if mostly(_apart(ours, -theirs) < _ASKEW):
+        bug = "in an image y points down, so a positive angle turns clockwise"
         yield Fault("angle-sign", "angles have the wrong sign", bug, partial(_turned, -1, 0))
-    elif mostly(_apart(ours + np.pi / 2, theirs) < _ASKEW):
+    if mostly(_apart(ours + np.pi / 2, theirs) < _ASKEW):
         bug = "width and height were swapped without turning the angle, or the angle counts from the other axis"
         yield Fault("angle-offset", "rotated boxes stand a quarter turn off", bug, partial(_turned, 1, np.pi / 2))
-    elif mostly(_apart(ours, theirs) > _ASKEW, 0.6) and not mostly(upright[0], 0.95):
+    if mostly(upright[0], 0.95):
+        return  # the other side is the one to suspect
+    if mostly(upright[1], 0.95):
+        bug = "the model gives radians, and cv2.boxPoints and cv2.RotatedRect take degrees"
+        yield Fault("angle-unit", "angles are all near 0, as radians are when taken for degrees", bug, _realigned)
+    elif mostly(_apart(ours, theirs) > _ASKEW, 0.6):
         # Times 57, the least noise in an angle is a turn of its own, so the factor itself cannot be checked.
         what = "rotated boxes have the right centres and sizes, but unrelated angles"
         yield Fault(
