@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.core.detections import Detections, Floats, Pixels, printed_boxes
+from detpost.core.keypoints import is_seen
 from detpost.drawing.bands import draw_bands
 from detpost.drawing.captions import Ink, caption_mask, score_mask
 from detpost.drawing.colors import class_color, text_color
@@ -21,7 +22,7 @@ from detpost.drawing.fonts import check_font, line_height
 from detpost.drawing.masks import draw_mask
 from detpost.drawing.outlines import Box, draw_turned, draw_upright
 from detpost.drawing.placing import TOLERABLE, CaptionPlacer
-from detpost.drawing.skeletons import draw_skeleton, is_seen
+from detpost.drawing.skeletons import draw_skeleton
 from detpost.errors import UsageError
 from detpost.settings import PathLike, optional_path
 

@@ -68,7 +68,9 @@ def keypoint_faults(scene: Scene, inputs_wh: Sequence[tuple[int, int]]) -> Itera
     assert right is not None and faulty is not None
     if mirrored := _MIRRORED.get(right.shape[1]):
         bug = "left and right are the subject's own, not the viewer's; or a flip was undone without swapping the points"
-        yield Fault("keypoint-order", "keypoints have left and right swapped", bug, partial(_reordered, mirrored), least=1)
+        yield Fault(
+            "keypoint-order", "keypoints have left and right swapped", bug, partial(_reordered, mirrored), least=1
+        )
     votes = np.eye(right.shape[1]) * 1e-3
     for ours, theirs, size in zip(right, faulty, np.sqrt(np.abs(areas(scene.right.boxes))), strict=True):
         votes += np.nan_to_num(point_likeness(np.linalg.norm(ours[:, None, :2] - theirs[:, :2], axis=2), size))
