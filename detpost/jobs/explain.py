@@ -14,7 +14,7 @@ from detpost.core.signature import Port, Signature
 from detpost.core.text import first_few
 from detpost.detector.api import Detector
 from detpost.diff.causes.find import Cause
-from detpost.diff.classify import SERIOUS
+from detpost.diff.classify import SERIOUS, classify
 from detpost.diff.compare import Comparison, Replay, compare
 from detpost.errors import ImageError, UsageError, log
 from detpost.explain.port import MOST_INFERENCES, explain_port
@@ -41,10 +41,15 @@ def explained(
         _check_target(save_model, [find_model(model).path for model in models])
     replayed = _with_failures_as_empty(comparison) if len(models) == 2 else comparison
     causes, mended = comparison.causes, None
-    if not replayed.outcome.count(*SERIOUS):
+    of_shapes = [cause for cause in causes if cause.shape]
+    if (replayed.counts["reshaped"] and not replayed.box_changes) or any(not cause.left for cause in of_shapes):
+        replay = Replay(["only shapes differ, and --explain replays boxes alone"])
+    elif not replayed.outcome.count(*SERIOUS):
         where = " in the images that both sides have" * bool(comparison.problems)
         replay = Replay([f"no box has changed{where}, so there is nothing to explain"])
     else:
+        if replayed.shapes:
+            replayed = replace(replayed, outcome=classify(*replayed.aligned.tables, replayed.rules))
         read = _reader(replayed, images)
         with closing(step for step in progress(range(MOST_INFERENCES), total=MOST_INFERENCES)) as steps:
             count = partial(next, steps, None)
@@ -54,6 +59,7 @@ def explained(
             else:
                 with Detector(models[0], post_device="cpu") as detector:
                     causes, replay = explain_port(comparison, detector, read, count)
+        causes = [*causes, *(cause for cause in of_shapes if cause not in causes)]
     if save_model is not None:
         replay = replace(replay, lines=[*replay.lines, *_save(mended, save_model, models)])
     return replace(comparison, causes=causes, replay=replay)

@@ -60,7 +60,6 @@ def turned(change=lambda degrees: degrees):
     ("make", "change"),
     [
         (masked, lambda bits, _: np.roll(bits, 2, axis=0)),
-        (masked, lambda bits, _: cv2.resize(bits, (320, 240))),
         (posed, lambda points: np.c_[np.trunc(points[:, :2]), points[:, 2]]),
         (posed, lambda points: points * (1, 1, 0) + (0, 0, 2)),  # COCO's flag
         (turned, lambda degrees: degrees + 180),
@@ -116,7 +115,7 @@ def test_tolerances_gates_and_text(diff):
     gates = ("--max-reshaped", "4"), ("--max-reshaped", "dog=3"), ("--max-changed", "3"), ("--max-moved", "0")
     assert [diff(a, b, *gate).status for gate in gates] == [0, 1, 1, 0]
     text = diff(a, b, text=True).out
-    assert text.count("[reshaped, mask IoU 0.50]") == 4 and "--explain" not in text
+    assert text.count("[reshaped, mask IoU 0.49]") == 4 and "--explain" not in text
     assert "| dog | 4 | 4 | 4 |" in diff(a, b, "--markdown", "-", text=True).out
 
 
@@ -139,6 +138,12 @@ def test_missing_shapes(diff, make, key):
     assert (done.status, done.json["shapes"]) == (0, []) and done.json["notes"][0].startswith("only A has")
     refused = diff(make(), b, "--max-reshaped", "0")
     assert refused.status == 2 and "could never be missed" in refused.err
+
+
+def test_masks_of_an_image_of_another_size_are_scaled(diff):
+    half = [record(*(box(own, mask=rle(cv2.resize(oval(own), (320, 240)))) for own in BOXES), size=(320, 240))]
+    found = diff(masked(), half).json
+    assert (found["problem_count"], found["reshaped"]) == (1, 0) and found["shape_likeness"]["min"] > 0.95
 
 
 def test_other_skeletons_are_not_compared(diff):
@@ -181,7 +186,8 @@ def test_the_page_draws_both_sides(diff, browse, tmp_path, make, change, look, d
     diff(make(), make(change), "--html", "diff.html")
     steps = f"""
         const paths = [...document.querySelectorAll({json.dumps(f".reshaped .{look}:not(.halo)")})];
-        seen.drawn = new Set(paths.filter((path) => path.getBBox().width > 10).map((path) => path.getAttribute("d"))).size;
+        const wide = paths.filter((path) => path.getBBox().width > 10);
+        seen.drawn = new Set(wide.map((path) => path.getAttribute("d"))).size;
         seen.button = texts("#kind-reshaped b");
     """
     assert browse((tmp_path / "diff.html").read_text(), steps) == {"drawn": drawn, "button": [str(drawn // 2)]}

@@ -91,6 +91,22 @@ def test_a_replayed_mistake_is_found_together_with_a_fitted_one(explain):
     assert {(cause["kind"], cause["proven"]) for cause in causes} == {("color", True), ("axes-swapped", True)}
 
 
+def test_a_fault_in_shapes_stands_beside_a_replayed_one(explain, cli, tmp_path):
+    def with_points(box, shift=0):
+        left, top, right, bottom = box["box"]
+        return box | {"keypoints": [[left + 2 + shift, top + 2, 0.9], [right - 2 + shift, bottom - 2, 0.9]]}
+
+    path = tmp_path / "a" / "detections.jsonl"
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    path.write_text(
+        "".join(json.dumps(own | {"detections": list(map(with_points, own["detections"]))}) + "\n" for own in records)
+    )
+    for flags, kinds in ([], ["keypoint-place"]), (["--agnostic-nms"], ["nms", "keypoint-place"]):
+        found = explain(flags, lambda box: with_points(box, 60))
+        assert [cause["kind"] for cause in found["causes"]] == kinds
+        assert bool(found["explain"]["inferences"]) == bool(flags)
+
+
 def test_a_port_that_finds_nothing_gets_a_likely_cause_and_no_proof(explain):
     causes = explain(["--divide", "65025"])["causes"]
     assert causes and not any(cause["proven"] for cause in causes)

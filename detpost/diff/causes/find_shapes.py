@@ -47,9 +47,10 @@ def find_shape_causes(
         )
         mended = replace(scene, right=right, faulty=faulty)
         after = with_reshaped(right, faulty, scene.sizes, scene.rules, mended.outcome())
-        changes = outcome.count(*SERIOUS)
-        explained = changes - after.count(*SERIOUS)
-        if explained * 2 > outcome.count(Kind.RESHAPED):
+        changes, reshaped = outcome.count(*SERIOUS), outcome.count(Kind.RESHAPED)
+        # A reshaped box may turn out to be rescored as well.
+        explained = max(changes - after.count(*SERIOUS), reshaped - after.count(Kind.RESHAPED))
+        if explained * 2 > reshaped:
             causes.append(replace(blame.cause(explained, changes, left_in(after)), shape=shape))
             scene, outcome = mended, after
     return causes, scene

@@ -103,7 +103,7 @@ def _astray(side: Table) -> float:
     assert side.keypoints is not None
     places, boxes, seen = side.keypoints[..., :2], side.boxes[:, None], is_seen(side.keypoints)
     outside = ((places < boxes[..., :2]) | (places > boxes[..., 2:])).any(axis=2)
-    return float(outside[seen].sum() / max(1, seen.sum()))
+    return float(np.sum(outside & seen) / max(1, seen.sum()))
 
 
 def _unwarped(warp: geometry.Warp, scene: Scene) -> Scene:
