@@ -38,7 +38,7 @@ def trial(args, row, number):
         a, b, side, story = injection.faulty_pair(rng, sound, noisy, kinds)
         causes = compare(a, b).causes
         right = {cause.kind for cause in causes} == set(kinds)
-        # Many faults of A cannot be told from their inverse in B, which is then rightly blamed.
+        # Many faults of A cannot be told from their inverse in B, and then no side is named.
         right &= side == "A" or all(cause.side != "A" for cause in causes)
     else:
         if row == "unrelated changes":
@@ -48,7 +48,9 @@ def trial(args, row, number):
             a, b = injection.subsets(rng, [sound, injection.pick(rng, others) if "family" in row else noisy], 3, 200)
         below, header, mirrored = rng.random(3) < 0.5
         causes = compare(*(injection.stored(side, below, header) for side in ((b, a) if mirrored else (a, b)))).causes
-        right = not any(cause.kind in (*injection.PLACE, *injection.CLASS) for cause in causes)
+        right = not any(
+            cause.kind in (*injection.PLACE, *injection.CLASS, "box-grid", "score-ceiling") for cause in causes
+        )
         story = f"{len(a.records)} images of {b.path.name}"
     return None if right else f"{number}: {story} -> {[(one.detail, one.explains, one.of) for one in causes]}"
 

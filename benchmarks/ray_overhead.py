@@ -18,6 +18,8 @@ from detpost.jobs.detect.stages import Recipe, Task, process
 from detpost.runs.header import RunHeader
 from detpost.runs.journal import Journal
 from detpost.runs.ledger import Entry
+from detpost.runs.resume import reusable
+from detpost.runs.run import read_run
 from detpost.runs.sources import collect
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -38,14 +40,15 @@ def timed_run(photos, model, out, *options):
 
 
 def writer_rate(out, record, count, annotated):
-    """Images a second that are unpacked and written, with the report at the end."""
+    """Images a second that are unpacked and written, the report included."""
     start, packed = time.perf_counter(), pickle.dumps([record, annotated])
     with Journal(out, RunHeader(), overwrite=False) as journal:
-        journal.start(lambda key: None)
+        journal.start({})
         for number in range(count):
             key = f"{number // 500:04}/{number:08}.jpg"
             one, content = pickle.loads(packed)
-            journal.add(replace(one, image=key), Entry(key, "0-0-0", key if content else None), content)
+            journal.add(one := replace(one, image=key), Entry(key, "0-0-0", key if content else None), content)
+            journal.report(one)
         journal.finish(RunHeader())
     return count / (time.perf_counter() - start)
 
@@ -60,7 +63,7 @@ def main(count):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(annotated)
         with Detector(model, device="cpu") as detector:
-            record = process([Task("a.jpg", path, None)], detector, Recipe())[0][0].record
+            record = process([Task("a.jpg", str(path), None)], detector, Recipe())[0][0].record
 
         plain, ray = timed_run(photos, model, scratch / "plain"), timed_run(photos, model, scratch / "ray", "--ray")
         if (scratch / "plain/report.txt").read_bytes() != (scratch / "ray/report.txt").read_bytes():
@@ -78,11 +81,9 @@ def main(count):
         sources = collect([photos])
         held, peak = (size / len(sources) for size in tracemalloc.get_traced_memory())
         print(f"driver, keys of {len(sources.keys[0])} characters: {held:.0f} bytes each, {peak:.0f} while listing")
-        with Journal(scratch / "records", RunHeader(), overwrite=False) as journal:
-            tracemalloc.reset_peak()  # opening takes a fixed amount
-            journal.start(lambda key: Entry(key, "0-0-0"))
-            journal.finish(RunHeader())
-        print(f"driver, resuming: {tracemalloc.get_traced_memory()[1] / (4 * count):.0f} more bytes a key")
+        with Journal(scratch / "plain", read_run(scratch / "plain").info, False, sources.root) as journal:
+            journal.start(reusable(journal.work, sources))
+        print(f"driver, resuming: {tracemalloc.get_traced_memory()[1] / count - held:.0f} more bytes a key")
 
 
 if __name__ == "__main__":

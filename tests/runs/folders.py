@@ -1,7 +1,10 @@
 """What a folder holds, and faults on the way to the disk."""
 
 import errno
+import os
 from pathlib import Path
+
+from detpost.core import files
 
 COMMAND = ("photos", "-m", "model.onnx", "-o")
 
@@ -21,13 +24,16 @@ class Fault:
 
     def __init__(self, patch, step, kill):
         self.left, self.kill, real_open = step, kill, Path.open
-        for name in ("replace", "unlink", "mkdir", "rmdir"):
+        for name in ("unlink", "mkdir", "rmdir"):
             patch.setattr(Path, name, self.guarded(getattr(Path, name)))
+
+        patch.setattr(os, "replace", self.guarded(os.replace))
 
         def opened(path, mode="r", *rest, **how):
             return real_open(path, mode, *rest, **how) if "r" in mode else Torn(self, real_open(path, mode, 0))
 
         patch.setattr(Path, "open", opened)
+        patch.setattr(files, "open", lambda path, mode: opened(Path(path), mode), raising=False)
 
     def guarded(self, real):
         def call(*args, **how):

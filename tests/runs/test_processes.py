@@ -1,0 +1,111 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+import detpost
+from detpost.detector.engine import Engine
+from detpost.jobs.detect import grouping
+from detpost.runs.tally import Tally
+from tests import graphs
+from tests.runs.folders import COMMAND, contents
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="worker processes need Linux")
+
+
+def children(pid):
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    found = [int(child) for file in files for child in file.read_text().split()]
+    return [child for child in found if b"detect.child" in Path(f"/proc/{child}/cmdline").read_bytes()]
+
+
+@linux
+def test_processes_give_the_same_bytes_and_notices(detect, write_image):
+    write_image("photos/large.jpg", (1500, 900))
+    Path("photos/bad.png").touch()
+    cv2.imwrite("photos/thermal.png", np.arange(8000, 8096, dtype=np.uint16).reshape(8, 12))
+    threads, processes = detect(out="threads", status=1), detect("--processes", 2, "--batch", 2, status=1)
+    assert processes.out == threads.out and "--value-range" in processes.err
+    ours, theirs = (
+        {name: data for name, data in contents(run).items() if "run.json" not in str(name)}
+        for run in ("out", "threads")
+    )
+    assert ours == theirs and not children(os.getpid())
+
+
+@linux
+def test_processes_feed_a_gpu(detect, any_gpu):
+    assert detect("--processes", 2, "--post-device", "cuda").out == detect(out="cpu").out
+
+
+@linux
+def test_a_process_that_dies_ends_the_job_and_loses_nothing(detect, write_image):
+    for number in range(12):
+        write_image(f"photos/{number}.png")
+
+    def killing(records, total):
+        yield next(records)
+        for child in children(os.getpid()):
+            os.kill(child, signal.SIGKILL)
+        yield from records
+
+    with pytest.raises(detpost.DetpostError, match="a worker process died"):
+        detpost.detect("photos", "model.onnx", out="out", processes=2, progress=killing)
+    assert "kept from before" in detect().err
+
+
+@linux
+@pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
+def test_no_process_outlives_the_job(detect, write_image, name, status):
+    for number in range(60):  # more lines than the pipe holds
+        write_image(f"photos/{number:0200}.png")
+    command = [sys.executable, "-m", "detpost", *COMMAND, "out", "--processes", "2"]
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "pipesize": 4096}
+    with subprocess.Popen(command, process_group=0, **pipes) as job:
+        signal.signal(signal.SIGINT, handler)
+        os.read(job.stdout.fileno(), 1)
+        assert len(children(job.pid)) == 2
+        os.killpg(job.pid, getattr(signal, name))
+        said = job.communicate(timeout=60)[1].decode()  # the workers share stderr, so this waits for them too
+    assert job.returncode == status and "Traceback" not in said
+    assert "kept from before" in detect().err
+
+
+def test_processes_are_refused_beside_tiles(detect):
+    assert "leave out --processes" in detect("--processes", 2, "--tile", status=2).err
+
+
+@pytest.mark.parametrize("window", [5, 100])
+def test_images_run_by_input_size_and_come_in_order(cli, write_image, monkeypatch, window):
+    graphs.constant_model("m.onnx", {"output0": graphs.yolov8_output()}, shape=("n", 3, "h", "w"))
+    for number in range(12):
+        write_image(f"photos/{number:02}.png", [(128, 40), (40, 128), (128, 128)][number % 3])
+    Path("photos/05b.png").touch()
+    batches, run = [], Engine.run
+    monkeypatch.setattr(grouping, "WINDOW", window)
+    monkeypatch.setattr(Engine, "run", lambda self, batch, *rest: batches.append(len(batch)) or run(self, batch, *rest))
+    job = "photos", "-m", "m.onnx", "--layout", "yolov8", "--imgsz", 64, "--resize", "rectangular", "--device", "cpu"
+    grouped = cli(*job, "--batch", 4, "-o", "grouped")
+    assert (batches == [4, 4, 4]) == (window == 100)
+    assert grouped.out == cli(*job, "-o", "plain").out == Path("grouped/report.txt").read_text()
+    assert Path("grouped/detections.jsonl").read_bytes() == Path("plain/detections.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("at_once", "limit"),
+    [
+        ({"cores": 2, "write": 1, "infer": 2}, "read"),
+        ({"cores": 16, "write": 1, "infer": 2}, "infer"),
+        ({"cores": 32, "write": 1}, "write"),
+    ],
+)
+def test_the_limit_is_the_stage_with_the_most_time_for_its_lanes(at_once, limit):
+    tally = Tally(at_once=at_once)
+    tally.seconds.update({"read": 10, "infer": 4, "post-process": 2, "draw": 8, "write": 1})
+    assert tally.limit() == limit
