@@ -28,9 +28,13 @@ class Placement:
         scale_x, scale_y = self.scale_xy
         return round(self.input_wh[0] / scale_x), round(self.input_wh[1] / scale_y)
 
+    def extent(self, units: Units) -> tuple[int, int]:
+        """Return the input's size in these units."""
+        return self.input_wh if units == "input" else (1, 1) if units == "fraction" else self.canvas_wh
+
     def input_scale(self, units: Units) -> Floats:
         """Return how many pixels of the input one unit spans, in x and y."""
-        extent = {"input": self.input_wh, "fraction": (1, 1), "image": self.canvas_wh}[units]
+        extent = self.extent(units)
         scale: Floats = np.divide(self.input_wh, extent)
         return scale
 
@@ -41,6 +45,6 @@ class Placement:
 
     def to_image(self, boxes: Floats, units: Units) -> Floats:
         """Undo scale and padding, and clip to the image."""
-        in_image = np.clip(self.points_to_image(boxes.reshape(-1, 2, 2), units), 0, self.image_wh)
+        in_image = np.minimum(np.maximum(self.points_to_image(boxes.reshape(-1, 2, 2), units), 0.0), self.image_wh)
         # Adding zero turns -0.0 into 0.0.
         return in_image.reshape(-1, 4).astype(np.float32) + np.float32(0)

@@ -10,7 +10,7 @@ from detpost.core.detections import Floats, Ints
 from detpost.core.joining import canonical_label
 from detpost.core.record import Record, all_labels
 from detpost.diff.align import Aligned
-from detpost.diff.causes.faults import Scene
+from detpost.diff.causes.faults import Fault, Scene
 from detpost.diff.causes.find import Blame, fit_faults
 from detpost.diff.classify import SERIOUS, Outcome, Rules
 from detpost.diff.table import Table, overlapping
@@ -49,7 +49,8 @@ class Evidence:
         """Return the faults that a script may have added after the model and NMS."""
         scene = self._as_found(hypothesis, images)
         blames = fit_faults(scene, scene.outcome(), [hypothesis.input.size_wh], only_b=True)
-        return [blame for blame in blames if blame.fault.kind != "missing-nms"]  # that one is replayed
+        # A missing NMS is replayed, and a shift of a pixel is how a script rounds.
+        return [blame for blame in blames if blame.fault.kind != "missing-nms" and not _is_rounding(blame.fault)]
 
     def closeness(self, hypothesis: Hypothesis, images: Sequence[int], blames: Sequence[Blame] = ()) -> float:
         """Return 1 for the same boxes with the same scores, and 0 where no box is shared."""
@@ -111,6 +112,10 @@ class Evidence:
         by_name = {canonical_label(name): common for common, name in enumerate(self.aligned.class_names)}
         named = {own: by_name.get(canonical_label(name)) for own, name in enumerate(self.names) if name}
         return by_id | {own: common for own, common in named.items() if common is not None}
+
+
+def _is_rounding(fault: Fault) -> bool:
+    return fault.kind == "offset" and max(map(abs, fault.parameters.values())) <= 2
 
 
 def _likeness(gaps: Floats) -> Floats:

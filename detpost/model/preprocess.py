@@ -1,6 +1,7 @@
 """From an image to the model's inputs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -58,32 +59,53 @@ def resize(pixels: Pixels, size_wh: tuple[int, int], interpolation: str) -> Pixe
 
 def value_tables(spec: Input, port: ImagePort) -> NDArray[Any]:
     """Return (channels, 256): the input value of each grey level, in the model's channel order and type."""
+    return _conversion(spec.divide, spec.mean, spec.std, port.dtype, port.channels)[0]
+
+
+@lru_cache(maxsize=64)
+def _conversion(
+    divide: float, mean: tuple[float, ...], std: tuple[float, ...], dtype: str, channels: int
+) -> tuple[NDArray[Any], bool]:
+    """Return the tables, and whether OpenCV's division, which takes a quarter of the time, gives the same bits."""
     levels = np.arange(256, dtype=np.float32)
-    if port.dtype in BYTE_TYPES:  # a quantised input spans the pixels' whole range
-        return np.tile((levels + np.iinfo(port.dtype).min).astype(port.dtype), (port.channels, 1))
-    mean, std = (np.array(values[: port.channels], np.float32)[:, None] for values in (spec.mean, spec.std))
-    tables: NDArray[Any] = ((levels / np.float32(spec.divide) - mean) / std).astype(port.dtype)
-    return tables
+    if dtype in BYTE_TYPES:  # a quantised input spans the pixels' whole range
+        return np.tile((levels + np.iinfo(dtype).min).astype(dtype), (channels, 1)), False
+    shift, scale = (np.array(values[:channels], np.float32)[:, None] for values in (mean, std))
+    tables = ((levels / np.float32(divide) - shift) / scale).astype(dtype)
+    divided = _divided(levels.astype(np.uint8)[None], divide, None)
+    return tables, dtype == "float32" and bool((tables == divided).all())
+
+
+def _divided(plane: Any, divisor: Any, target: Any) -> Any:
+    return cv2.divide(plane, divisor, dst=target, dtype=cv2.CV_32F)
 
 
 def write_input(target: NDArray[Any], pixels: Pixels, placement: Placement, spec: Input, port: ImagePort) -> None:
     """Fill one image's slot of the input tensor from BGR pixels, which may be resized already."""
     pixels = resize(pixels, placement.resized_wh, spec.interpolation)
-    (left, top), (width, height) = placement.offset_xy, placement.resized_wh
-    margins = top, placement.input_wh[1] - top - height, left, placement.input_wh[0] - left - width
-    if any(margins):
-        pixels = np.asarray(cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=(spec.pad,) * 3))
     if port.channels == 1:
         planes = [cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)]
     else:
         planes = list(cv2.split(pixels))[:: -1 if spec.color == "rgb" else 1]
-    # OpenCV's look-up takes no float16 in every version, but it only moves bits.
-    slots = target.view(np.int16) if port.dtype == "float16" else target
-    for channel, (plane, table) in enumerate(zip(planes, value_tables(spec, port).view(slots.dtype), strict=True)):
-        if port.channels_last:
-            slots[:, :, channel] = cv2.LUT(plane, table)
+    tables, divides = _conversion(spec.divide, spec.mean, spec.std, port.dtype, port.channels)
+    whole = target.transpose(2, 0, 1) if port.channels_last else target
+    (left, top), (width, height) = placement.offset_xy, placement.resized_wh
+    rows, grey = whole[:, top : top + height], tables[:, spec.pad, None, None]
+    for margin in whole[:, :top], whole[:, top + height :], rows[:, :, :left], rows[:, :, left + width :]:
+        if margin.size:
+            margin[...] = grey
+    for plane, table, inner in zip(planes, tables, rows[:, :, left : left + width], strict=True):
+        if port.channels_last or min(width, height) <= 4:  # OpenCV takes so small an array for a scalar
+            inner[...] = cv2.LUT(plane, _as_bits(table)).view(table.dtype).reshape(height, width)
+        elif divides:
+            _divided(plane, spec.divide, inner)
         else:
-            cv2.LUT(plane, table, dst=slots[channel])
+            cv2.LUT(plane, _as_bits(table), dst=_as_bits(inner))
+
+
+def _as_bits(array: NDArray[Any]) -> NDArray[Any]:
+    """OpenCV's look-up takes no float16 in every version, but it only moves bits."""
+    return array.view(np.int16) if array.dtype.char == "e" else array
 
 
 def extra_input(port: Port, fill: Fill | float, placements: Sequence[Placement], selection: Selection) -> NDArray[Any]:

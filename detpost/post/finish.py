@@ -72,14 +72,15 @@ def in_image(found: Detections, placement: Placement, units: Units, conf: float)
     """Move the boxes to the image's pixels. Raises ImageError for values that no detector can mean."""
     if len(found) and found.scores.max() > HIGHEST_SCORE:
         raise ImageError(f"the model gave a score of {found.scores.max():.3g}, outside 0..1; check its layout")
-    extent = max({"input": placement.input_wh, "fraction": (1, 1), "image": placement.canvas_wh}[units])
+    extent = max(placement.extent(units))
     # Weak boxes of a sound model are sometimes wild; confident ones are not.
-    confident = found.boxes[found.scores > max(conf, 0.25)] / extent
-    impossible = (confident[:, 2:] < confident[:, :2] - 0.05) | (confident[:, :2] > 2) | (confident[:, 2:] < -1)
-    if impossible.any():
-        box = ", ".join(f"{value:.4g}" for value in confident[impossible.any(axis=1)][0] * extent)
-        raise ImageError(f"the model gave the impossible box ({box}); check its layout")
-    if len(confident) and extent >= 32 and np.abs(confident * extent).max() <= 1.5:
+    confident = found.boxes[found.scores > max(conf, 0.25)].tolist()
+    slack, far = 0.05 * extent, 2 * extent
+    for left, top, right, bottom in confident:  # for the usual few, quicker than NumPy
+        if right < left - slack or bottom < top - slack or left > far or top > far or min(right, bottom) < -extent:
+            box = f"{left:.4g}, {top:.4g}, {right:.4g}, {bottom:.4g}"
+            raise ImageError(f"the model gave the impossible box ({box}); check its layout")
+    if confident and extent >= 32 and all(abs(edge) <= 1.5 for box in confident for edge in box):
         raise ImageError("the model's boxes are fractions, and its layout takes them for pixels; check its layout")
     boxes = placement.to_image(found.boxes, units)
     if found.keypoints is not None:
@@ -88,5 +89,5 @@ def in_image(found: Detections, placement: Placement, units: Units, conf: float)
     if found.rotated is not None:  # clipped, it would no longer be a rectangle
         found = replace(found, rotated=placement.points_to_image(found.rotated, units).astype(np.float32))
     # What lies wholly in the padding is not in the image.
-    inside = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
-    return found.with_boxes(boxes)[inside].in_report_order()
+    inside, found = boxes[:, 2:] > boxes[:, :2], found.with_boxes(boxes)
+    return (found if np.count_nonzero(inside) == inside.size else found[inside.all(axis=1)]).in_report_order()

@@ -74,8 +74,8 @@ def as_stored(found: Detections) -> Detections:
     """Round as the file does, and sort by the rounded values, so that reading it back changes nothing."""
     scores = found.top_scores.astype(np.float64)
     # Four significant digits: at a threshold of 0.001, four decimals would tie so many scores that AP moved.
-    unit = 10.0 ** np.clip(3 - np.floor(np.log10(np.maximum(scores, 1e-18))), 4, 21)
-    boxes = np.round(found.boxes.astype(np.float64), BOX_DECIMALS)
+    unit = 10.0 ** np.maximum(3 - np.floor(np.log10(np.maximum(scores, 1e-18))), 4)
+    boxes = found.boxes.astype(np.float64).round(BOX_DECIMALS)
     rounded = np.rint(scores * unit) / unit
     bands = None if found.bands is None else np.round(found.bands.astype(np.float64), BOX_DECIMALS)
     shapes = found.shapes
