@@ -24,6 +24,8 @@ MAX_BATCH = 1_024
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Classes: TypeAlias = str | int | Sequence[str | int] | None  # names or ids; a string may list several with commas
+_OneConf: TypeAlias = float | str | Mapping[str, float] | Mapping[int, float]
+Conf: TypeAlias = _OneConf | Sequence[_OneConf] | None  # 0.25, {"cat": 0.6} or [0.25, "cat=0.6"]
 Numbers: TypeAlias = str | int | Sequence[float]  # a string lists them with commas
 Size: TypeAlias = int | str | tuple[int, int]
 
@@ -205,6 +207,34 @@ class Settings:
         if self.floor is not None and self.floor > conf:
             raise UsageError(f"--floor {self.floor:g} is above --conf {conf:g}; the floor is the lower of the two")
         return float(conf), float(conf / 2 if self.floor is None else self.floor)
+
+
+def parse_conf(value: Conf) -> tuple[float | None, list[tuple[str | int, float]]]:
+    """Return the plain threshold, which is the last one given, and those for a class's name or id."""
+    plain: Any = None
+    named: list[tuple[str | int, Any]] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, Mapping):
+            named += item.items()
+        elif isinstance(item, str):
+            name, sign, text = item.rpartition("=")
+            try:
+                number = float(text)
+            except ValueError:
+                number = None
+            if number is None or (sign and not name.strip()) or re.search(r"(^|=)[0-9.]+,", name):
+                raise UsageError(f"--conf must be a number or one CLASS=NUMBER, as in --conf cat=0.6; not {item!r}")
+            if sign:
+                named.append((name, number))
+            else:
+                plain = number
+        else:
+            plain = item
+    check_fraction("conf", plain)
+    for word, conf in named:
+        if not (isinstance(conf, Real) and 0 <= float(conf) <= 1):
+            raise UsageError(f"--conf for {word!r} must be a number from 0 to 1, not {conf!r}")
+    return plain, [(word, float(conf)) for word, conf in named]
 
 
 def parse_size(value: Size, what: str = "--imgsz", most: int = MAX_SIDE) -> tuple[int, int]:

@@ -11,8 +11,7 @@ from detpost.cli.options import PATH, option
 
 @click.command(cls=options.GroupedCommand, short_help="Draw a run again, without the model.")
 @click.argument("run_path", metavar="RUN", type=PATH)
-@option("Boxes", "--conf", "X", "Draw scores above this, down to the run's floor.  [default: the run's]", type=float)
-@option("Boxes", "--classes", "A,B", "Draw only these names or ids.")
+@options.box_filter
 @option("Boxes", "--no-shapes", None, "Leave out masks, keypoints and rotated boxes.")
 @option("Output", "-o --out", "FOLDER", "Takes images/ and crops/.  [default: RUN/drawn]", type=PATH)
 @option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")

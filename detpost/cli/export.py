@@ -16,8 +16,7 @@ _FORMATS = click.Choice(["coco", "yolo", "voc", "csv", "darknet", "dota"], case_
 @option("Output", "--to", "FORMAT", "coco, yolo, voc, dota, csv or darknet.", type=_FORMATS, required=True)
 @option("Output", "-o --out", "PATH", "A folder for yolo, voc and dota, else a file.", type=PATH, required=True)
 @option("Output", "--overwrite", None, "Replace files that are in the way.")
-@option("Boxes", "--conf", "X", "Keep scores above this, down to the run's floor.  [default: the run's]", type=float)
-@option("Boxes", "--classes", "A,B", "Keep only these names or ids.")
+@options.box_filter
 @option("Formats", "--truth", "FILE", "coco: take image and category ids from this annotation file.", type=PATH)
 @option("Formats", "--dataset", None, "coco: write a data set instead of a list of results.")
 @option("Formats", "--scores", None, "yolo, voc: add each box's score. dota: write Task 1 results.")

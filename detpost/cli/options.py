@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import click
 
 from detpost.errors import suggestion
-from detpost.settings import BOX_FORMATS, DEFAULT_IOU, DEFAULT_MODEL, MAX_PIXELS, Settings
+from detpost.settings import BOX_FORMATS, DEFAULT_IOU, DEFAULT_MODEL, MAX_PIXELS, Conf, Settings, parse_conf
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -116,6 +116,21 @@ def _three_numbers(_context: click.Context, _parameter: click.Parameter, text: s
         raise click.BadParameter(f"expected one number or three, separated by commas, not {text!r}")
     return numbers * (3 // len(numbers))
 
+
+def _thresholds(_context: click.Context, _parameter: click.Parameter, words: tuple[str, ...]) -> Conf:
+    plain, named = parse_conf(words)
+    return list(words) if named else plain
+
+
+def conf(heading: str, help: str) -> Decorator:
+    return option(heading, "--conf", "[CLASS=]X", help, multiple=True, callback=_thresholds)
+
+
+box_filter = together(
+    conf("Boxes", "Keep scores above this, down to the run's floor; repeat it for classes.  [default: the run's]"),
+    option("Boxes", "--classes", "A,B", "Keep only these names or ids."),
+    option("Boxes", "--region", "X,Y,X,Y...", "Keep boxes whose centre is in this rectangle or polygon, in pixels."),
+)
 
 debug = option("Options", "--debug", None, "Show the traceback of an error.", expose_value=False)
 max_pixels = option(

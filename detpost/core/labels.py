@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from detpost.core.joining import canonical_label
 from detpost.core.names_files import from_json, from_label_map, from_lines, from_yaml
-from detpost.core.text import read_text, tidy_label
+from detpost.core.text import first_few, read_text, tidy_label
 from detpost.errors import FormatError, UsageError, suggestion
 
 MAX_CLASSES = 100_000
@@ -74,7 +75,7 @@ def sharing_a_name(names: Mapping[int, str]) -> tuple[tuple[int, ...], ...]:
 
 
 def class_ids_for(
-    wanted: str | int | Sequence[str | int], names: Mapping[int, str], count: int | None = None
+    wanted: str | int | Sequence[str | int], names: Mapping[int, str], count: int | None = None, flag: str = "--classes"
 ) -> tuple[int, ...]:
     """Turn the value of --classes into ids. A name wins over an id, since a class may be called "7"."""
     items: Iterable[str | int] = (
@@ -85,15 +86,31 @@ def class_ids_for(
         word = str(item).strip()
         named = [class_id for class_id, name in names.items() if name == word]
         named = named or [class_id for class_id, name in names.items() if name.casefold() == word.casefold()]
+        if word and not named:
+            named = [class_id for class_id, name in names.items() if canonical_label(name) == canonical_label(word)]
         if named and isinstance(item, str):
             found.update(named)
         elif word.isascii() and word.isdigit() and len(word) < 10:
             if count is not None and int(word) >= count:
-                raise UsageError(f"--classes: there is no class {word}; the ids go from 0 to {count - 1}")
+                raise UsageError(f"{flag}: there is no class {word}; the ids go from 0 to {count - 1}")
             found.add(int(word))
         elif word:
-            hint = suggestion(word, names.values()) if names else "; the classes have no names, so give ids or --names"
-            raise UsageError(f"--classes: there is no class {word!r}{hint}")
+            raise UsageError(f"{flag}: there is no class {word!r}{_nearest(word, names)}")
     if not found:
-        raise UsageError("--classes is empty; give names or ids, separated by commas")
+        raise UsageError(f"{flag} is empty; give names or ids, separated by commas")
     return tuple(sorted(found))
+
+
+def _nearest(word: str, names: Mapping[int, str]) -> str:
+    if not names:
+        return "; the classes have no names, so give ids or --names"
+    known = dict.fromkeys(names.values())
+    return suggestion(word, known) or suggestion(word.lower(), known) or f"; the classes are {first_few(known, 10)}"
+
+
+def thresholds_for(
+    named: Iterable[tuple[str | int, float]], names: Mapping[int, str], count: int | None = None
+) -> dict[int, float]:
+    """Turn the classes of --conf into ids. A class's last threshold wins."""
+    by_id = {class_id: conf for word, conf in named for class_id in class_ids_for([word], names, count, "--conf")}
+    return dict(sorted(by_id.items()))

@@ -1,6 +1,6 @@
 """One image's result, as it is stored."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import inf
@@ -19,6 +19,7 @@ class Thresholds:
     conf: float | None = None
     floor: float | None = None
     score_step: float = 0.0  # the rounding, which stands in where `conf` is not known
+    by_class: Mapping[int, float] = field(default_factory=dict)  # for these classes, in place of `conf`
 
     def above(self, scores: Floats, listed: Mask, conf: float | None) -> Mask:
         """Mark the stored scores above `conf`, by default the run's own. `listed` marks the boxes not in `below`."""
@@ -29,6 +30,25 @@ class Thresholds:
         if self.conf is not None and conf < self.conf:
             return listed | (scores > conf)
         return scores + listed * (self.score_step / 2) > conf
+
+    def above_by_class(
+        self, scores: Floats, class_ids: Ints, listed: Mask, conf: float | None, by_class: Mapping[int, float]
+    ) -> Mask:
+        """As `above`, with `by_class` in place of `conf` for some classes, and heeding the run's own such."""
+        if self.by_class and self.conf is not None:
+            # A box under its best label's threshold may have a further label that is above its own.
+            listed = listed | (scores > per_label(class_ids, self.conf, self.by_class))
+        shown = self.above(scores, listed, conf)
+        if special := by_class.keys() | self.by_class.keys():
+            for class_id in special.intersection(class_ids.ravel().tolist()):
+                own = replace(self, conf=self.by_class.get(class_id, self.conf))
+                shown = np.where(class_ids == class_id, own.above(scores, listed, by_class.get(class_id, conf)), shown)
+        return shown
+
+
+def per_label(class_ids: Ints, usual: float, by_class: Mapping[int, float]) -> Floats:
+    """Return each label's threshold."""
+    return np.reshape([by_class.get(class_id, usual) for class_id in class_ids.ravel().tolist()], class_ids.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +77,17 @@ class Record:
         self, conf: float | None = None, classes: Collection[int] | None = None, recorded: Thresholds = Thresholds()
     ) -> Detections:
         """Return the boxes above `conf` (by default, the run's own), reaching into `below`, in the report's order."""
-        found = concatenate([self.detections, self.below]) if conf is not None and len(self.below) else self.detections
-        shown = recorded.above(found.top_scores, np.arange(len(found))[:, None] < len(self.detections), conf)
-        if classes is not None:
-            shown = shown & np.isin(found.top_classes, list(classes))
+
+        def passes(found: Detections, listed: Mask) -> Mask:
+            shown = recorded.above_by_class(found.top_scores, found.top_classes, listed, conf, {})
+            return shown if classes is None else shown & np.isin(found.top_classes, list(classes))
+
+        return self.where(passes, conf is not None)
+
+    def where(self, passes: Callable[[Detections, Mask], Mask], with_below: bool) -> Detections:
+        """Keep the labels that `passes` marks, given which boxes are listed, and the boxes whose best is one."""
+        found = concatenate([self.detections, self.below]) if with_below and len(self.below) else self.detections
+        shown = passes(found, np.arange(len(found))[:, None] < len(self.detections))
         return replace(found, top_classes=np.where(shown, found.top_classes, -1))[shown[:, 0]].in_report_order()
 
 

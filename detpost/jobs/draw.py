@@ -15,7 +15,6 @@ import numpy as np
 
 from detpost.core.detections import Detections, Pixels
 from detpost.core.keywords import public
-from detpost.core.labels import class_ids_for
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
@@ -29,12 +28,13 @@ from detpost.media.mp4 import Mp4
 from detpost.media.video import INSTALL, Video, has_pyav
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.drawn import DrawnFolder
+from detpost.runs.filter import Filter, FilterOptions, filter_for
 from detpost.runs.image_names import annotated_name, free_name
 from detpost.runs.ledger import Entry, digest_of, read_ledger, stamp_of
 from detpost.runs.run import IMAGES, Run, path_of
 from detpost.runs.sources import CROPS, LEDGER, Sources
 from detpost.runs.tally import Tally
-from detpost.settings import MAX_PIXELS, Classes, PathLike, check_count, check_fraction, optional_path, usable_cores
+from detpost.settings import MAX_PIXELS, PathLike, check_count, optional_path, usable_cores
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,14 @@ class Redraw:
     sources: Sources
     out: Path
     style: Style
-    conf: float | None = None
-    classes: tuple[int, ...] | None = None
+    filter: Filter
     crops: bool = False
     overwrite: bool = False
     no_shapes: bool = False
     max_pixels: int = MAX_PIXELS
 
     def selected(self, record: Record) -> Detections:
-        found = record.selected(self.conf, self.classes, self.run.info.thresholds)
+        found = self.filter(record)
         return found.without_shapes() if self.no_shapes else found
 
 
@@ -66,9 +65,7 @@ class ImageOptions(StyleOptions, total=False):
     no_shapes: bool
 
 
-class RedrawOptions(ImageOptions, total=False):
-    conf: float | None
-    classes: Classes
+class RedrawOptions(ImageOptions, FilterOptions, total=False):
     out: PathLike | None
     images: PathLike | None
     names: Names
@@ -99,27 +96,23 @@ def draw(source: ImageLike | Run, found: Detections | None = None, **options: Un
 
 
 def _draw_run(run: Run, style: Style, options: RedrawOptions) -> Drawn:
-    conf, classes, max_pixels = options.get("conf"), options.get("classes"), options.get("max_pixels")
-    check_fraction("conf", conf)
+    max_pixels = options.get("max_pixels")
     check_count("max_pixels", max_pixels)
     root = optional_path(options.get("images")) or run.source_root
     if root is None:
         raise UsageError(f"{path_of(run)}: pass the pictures' folder with --images")
     if not root.is_dir():
         raise UsageError(f"there is no folder {root}")
-    keys, names, total = set(), run.names, 0
+    keys, total = set(), 0
     for record in run:
         if record.frame is not None and record.image not in keys and not has_pyav():
             raise UsageError(f"{record.image}: {INSTALL}")
         keys.add(record.image)
-        names = {**record.below.names, **record.detections.names} | names
         total += 1
-    if conf is not None and conf < (floor := run.info.settings.floor or 0):
-        log.warning("--conf %g is below the run's floor; no boxes under %g were recorded", conf, floor)
-    wanted = None if classes is None else class_ids_for(classes, names)
+    chosen = filter_for(run, options, "--conf %g is below the run's floor; no boxes under %g were recorded")
     out = Path(options.get("out") or run.path.parent / "drawn")
     switches = options.get("crops", False), options.get("overwrite", False), options.get("no_shapes", False)
-    job = Redraw(run, Sources(root, sorted(keys)), out, style, conf, wanted, *switches, max_pixels or MAX_PIXELS)
+    job = Redraw(run, Sources(root, sorted(keys)), out, style, chosen, *switches, max_pixels or MAX_PIXELS)
     tally = Tally(folder=out)
     for record in (options.get("progress") or unwatched)(redraw(job), total=total):
         tally.add(record)

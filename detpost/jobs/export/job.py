@@ -11,8 +11,8 @@ import numpy as np
 
 from detpost.core.detections import Detections
 from detpost.core.keywords import public
-from detpost.core.labels import class_ids_for
 from detpost.core.record import Record
+from detpost.core.region import RegionLike
 from detpost.core.text import counted, first_few, html_table
 from detpost.errors import FormatError, UsageError, log, suggestion
 from detpost.formats import coco, csv, darknet, dota, voc, yolo
@@ -22,8 +22,9 @@ from detpost.jobs.export.files import write_file, write_folder
 from detpost.jobs.export.ids import own_ids, truth_ids
 from detpost.jobs.export.names import label_paths
 from detpost.jobs.export.shapes import WITH_SHAPES, Carried
+from detpost.runs.filter import Filter, filter_for
 from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
-from detpost.settings import Classes, PathLike, check_fraction, optional_path
+from detpost.settings import Classes, Conf, PathLike, optional_path
 
 FORMATS = ("coco", "yolo", "voc", "csv", "darknet", "dota")
 
@@ -37,8 +38,6 @@ _Key: TypeAlias = tuple[str, int | None]
 class Export:
     to: str
     out: Path
-    conf: float | None = None
-    classes: Classes = None
     truth: Path | None = None
     dataset: bool = False
     scores: bool = False
@@ -49,7 +48,6 @@ class Export:
     def __post_init__(self) -> None:
         if self.to not in FORMATS:
             raise UsageError(f"--to must be one of {', '.join(FORMATS)}, not {self.to!r}{suggestion(self.to, FORMATS)}")
-        check_fraction("conf", self.conf)
         for name, formats in _GOES_WITH.items():
             if getattr(self, name) and self.to not in formats:
                 raise UsageError(f"--{name} goes with --to {' or '.join(formats)}, and not with {self.to}")
@@ -85,8 +83,9 @@ def export(
     to: str,
     out: PathLike,
     *,
-    conf: float | None = None,
+    conf: Conf = None,
     classes: Classes = None,
+    region: RegionLike | None = None,
     truth: PathLike | None = None,
     dataset: bool = False,
     scores: bool = False,
@@ -98,19 +97,20 @@ def export(
 ) -> Exported:
     """Write a run as "coco", "csv" or "darknet" to a file, or as "yolo", "voc" or "dota" to a folder."""
     switches = dataset, scores, overwrite, optional_path(images), shapes
-    job = Export(str(to).lower(), Path(out), conf, classes, optional_path(truth), *switches)
+    job = Export(str(to).lower(), Path(out), optional_path(truth), *switches)
     needs_ids = job.to in ("yolo", "coco", "csv") and job.truth is None
-    return _export(load_run(run, images=job.images, names=names, box_format=box_format, needs_ids=needs_ids), job)
+    loaded = load_run(run, images=job.images, names=names, box_format=box_format, needs_ids=needs_ids)
+    return _export(loaded, job, filter_for(loaded, {"conf": conf, "classes": classes, "region": region}))
 
 
-def _export(run: Run, job: Export) -> Exported:
-    survey = _survey(run, job)
+def _export(run: Run, job: Export, chosen: Filter) -> Exported:
+    # The classes are applied last, since a truth's categories narrow them.
+    classes, chosen = chosen.classes, replace(chosen, classes=None)
+    survey = _survey(run, chosen)
     _protect_inputs(run, job, survey)
-    _explain_limits(run, job)
+    _explain_limits(run, chosen)
     _check_sizes(run, job, survey)
     survey.shapes.choose(run, job.to, job.shapes, not isinstance(run, LoadedRun), bool(survey.boxes))
-    count = len(run.info.card.names or ()) or None
-    classes = None if job.classes is None else class_ids_for(job.classes, survey.names, count)
     keys = sorted(survey.positions, key=lambda key: (key[0], key[1] or 0))
     ids = None
     if job.to == "coco":
@@ -130,7 +130,7 @@ def _export(run: Run, job: Export) -> Exported:
             if survey.positions.get((record.image, record.frame)) != position:
                 continue
             if record.error is None and (ids is None or record.title in ids.images):
-                found = _passing(record, run, job.conf)
+                found = _passing(record, run, chosen)
                 found = found if classes is None else found[np.isin(found.class_ids, classes)]
                 written.update(images=1, boxes=len(found))
                 yield replace(record, detections=survey.shapes.only(found))
@@ -183,7 +183,7 @@ def _result_files(records: Iterator[Record], keys: list[_Key], names: dict[int, 
     yield from zip(files, map("".join, lines.values()), strict=True)
 
 
-def _survey(run: Run, job: Export) -> _Survey:
+def _survey(run: Run, chosen: Filter) -> _Survey:
     survey, capped, repeated = _Survey(run.names), 0, []
     for position, record in enumerate(run):
         if record.title in survey.sizes or record.title in survey.errors:
@@ -198,7 +198,7 @@ def _survey(run: Run, job: Export) -> _Survey:
         survey.shapes.note(record.detections)
         survey.shapes.note(record.below)
         capped += record.detections.capped
-        class_ids = _passing(record, run, job.conf).class_ids.tolist()
+        class_ids = _passing(record, run, chosen).class_ids.tolist()
         survey.boxes.update(class_ids)
         for names in (record.detections.names, record.below.names, {c: str(c) for c in class_ids}):
             survey.names.update({c: name for c, name in names.items() if name and c not in survey.names})
@@ -211,23 +211,17 @@ def _survey(run: Run, job: Export) -> _Survey:
     return survey
 
 
-def _passing(record: Record, run: Run, conf: float | None) -> Detections:
+def _passing(record: Record, run: Run, chosen: Filter) -> Detections:
     if run.labels_are_detections:
         record = replace(record, detections=record.detections.flattened(), below=record.below.flattened())
-    return record.selected(conf, recorded=run.info.thresholds)
+    return chosen(record)
 
 
-def _explain_limits(run: Run, job: Export) -> None:
-    if job.conf is None:
+def _explain_limits(run: Run, chosen: Filter) -> None:
+    if chosen.lowest is None:
         return
     conf, floor = run.info.settings.conf, run.info.settings.floor
-    if floor is not None and job.conf < floor:
-        log.warning(
-            "--conf %g is under the run's floor: no box below %g was recorded; detect with a lower --floor for those",
-            job.conf,
-            floor,
-        )
-    if conf is not None and job.conf < conf and run.labels_are_detections:
+    if conf is not None and chosen.lowest < conf and run.labels_are_detections:
         log.warning("a box's further labels were recorded only above %g; detect with a lower --conf for more", conf)
     if floor is None:
         log.info("these records do not tell their floor, so boxes just above --conf may not have been recorded")
