@@ -7,7 +7,7 @@ from detpost.core.detections import Floats
 
 def corners_of(boxes: Floats, angles: Floats) -> Floats:
     """Turn (n, 4) centres and sizes by radians, clockwise on the screen. The width runs along the angle."""
-    cos, sin = (function(angles, dtype=np.float64).astype(boxes.dtype) for function in (np.cos, np.sin))
+    cos, sin = (value.astype(boxes.dtype) for value in _cos_and_sin(angles.astype(np.float64)))
     centre, half_width, half_height = boxes[:, :2], boxes[:, 2:3] * 0.5, boxes[:, 3:] * 0.5
     along, across = half_width * np.stack([cos, sin], axis=1), half_height * np.stack([-sin, cos], axis=1)
     back, front = centre - along, centre + along
@@ -20,6 +20,19 @@ def sides_of(corners: Floats) -> tuple[Floats, Floats]:
     lengths, rows = np.linalg.norm(sides, axis=2), np.arange(len(sides))
     x, y = sides[rows, lengths.argmax(axis=1)].T
     return np.sort(lengths)[:, ::-1], np.arctan2(y, x)
+
+
+def _cos_and_sin(angles: Floats) -> tuple[Floats, Floats]:
+    """By the series of a quarter of the angle, within 1e-13. The libraries of CPUs and GPUs differ in the last bit."""
+    turns = angles / (2 * np.pi)
+    quarter = (turns - np.rint(turns)) * (np.pi / 2)
+    square, cos, sin = quarter * quarter, np.ones_like(quarter), np.ones_like(quarter)
+    for power in range(14, 0, -2):
+        cos, sin = 1 - cos * square / (power * (power - 1)), 1 - sin * square / (power * (power + 1))
+    sin = sin * quarter
+    for _ in range(2):
+        cos, sin = cos * cos - sin * sin, 2 * sin * cos
+    return cos, sin
 
 
 def upright_around(corners: Floats) -> Floats:

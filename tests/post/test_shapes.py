@@ -32,6 +32,12 @@ def random_corners(count):
     return corners_of(values[:, :4] * np.float32([3, 3, 1, 1]), values[:, 4])
 
 
+def test_the_width_runs_clockwise_along_any_angle():
+    angles = np.linspace(-50, 50, 1001)
+    corners = corners_of(np.tile([0.0, 0, 2, 0], (1001, 1)), angles)
+    assert corners[:, 1] == pytest.approx(np.stack([np.cos(angles), np.sin(angles)], axis=1), abs=1e-12)
+
+
 def test_the_overlap_of_rotated_boxes_is_that_of_clipping_them():
     a, b = np.split(random_corners(2000), 2)
     wanted = np.array(list(map(clipped_overlap, a, b)))

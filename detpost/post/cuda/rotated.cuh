@@ -3,8 +3,24 @@
 
 struct Corners { float x[4], y[4]; };
 
+__device__ inline void cos_and_sin(double angle, double& cosine, double& sine) {
+    constexpr double PI = 3.141592653589793;
+    double turns = angle / (2 * PI), quarter = (turns - rint(turns)) * (PI / 2), square = quarter * quarter;
+    cosine = sine = 1;
+#pragma unroll 1
+    for (int power = 14; power > 0; power -= 2) {
+        cosine = 1 - cosine * square / (power * (power - 1)), sine = 1 - sine * square / (power * (power + 1));
+    }
+    sine *= quarter;
+    for (int doubling = 0; doubling < 2; doubling++) {
+        double doubled = cosine * cosine - sine * sine;
+        sine = 2 * sine * cosine, cosine = doubled;
+    }
+}
+
 __device__ inline Corners corners_of(const Job& job, int image, int row) {
-    double angle = element32(job.extras, image, row, 0), sine = sin(angle), cosine = cos(angle);
+    double cosine, sine;
+    cos_and_sin(element32(job.extras, image, row, 0), cosine, sine);
     float x = element32(job.boxes, image, row, 0), y = element32(job.boxes, image, row, 1);
     float half_width = element32(job.boxes, image, row, 2) * 0.5f;
     float half_height = element32(job.boxes, image, row, 3) * 0.5f;
