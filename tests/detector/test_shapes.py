@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import detpost
@@ -188,3 +189,12 @@ def test_face_detectors_agree_on_the_eyes_and_the_nose(corpus, name):
         found = detector(corpus / "photos/astronaut.png")
     points = found.keypoints[found.scores.argmax(), :3, :2]
     assert points == pytest.approx(np.array([[204, 101], [247, 104], [224, 127]]), abs=10)
+
+
+def test_rotated_boxes_are_told_without_metadata(corpus, tmp_path):
+    model = onnx.load(corpus / "shapes/models/yolov8n-obb-fp32.onnx")
+    del model.metadata_props[:]
+    onnx.save(model, tmp_path / "bare.onnx")
+    with detpost.Detector(tmp_path / "bare.onnx", examples=[corpus / "shapes/photos/aerial-obb.jpg"]) as detector:
+        assert (detector.card.layout, detector.card.shapes.kind, detector.identity.classes) == ("yolov8", "rotated", 15)
+        assert "angles in radians" in detector.notices[-1]

@@ -235,7 +235,11 @@ def _standing(hypotheses: list[Hypothesis], forced: bool) -> list[Hypothesis]:
     # Boxes that follow the image show that the model sees something. Then no reading under which it is blind is right.
     if any(hypothesis.trial.sure and hypothesis.trial.fit is not None for hypothesis in failed):
         return []
-    return passed or [h for h in usable if all(h.verdict.weight > other.verdict.weight for other in failed)]
+    # Nor does a pass on weak rows overrule a likelier reading under which objects are seen, and follow the image.
+    seeing = [
+        h for h in usable if passed and h.trial.strength and all(h.verdict.weight > p.verdict.weight for p in passed)
+    ]
+    return seeing or passed or [h for h in usable if all(h.verdict.weight > other.verdict.weight for other in failed)]
 
 
 def _convincing(hypothesis: Hypothesis) -> bool:
