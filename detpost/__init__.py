@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from detpost.detector.postprocess import postprocess
     from detpost.errors import DetpostError
     from detpost.jobs.compare import Diff, compare
+    from detpost.jobs.count import count
     from detpost.jobs.detect.start import detect
     from detpost.jobs.draw import draw
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
+    from detpost.jobs.select import select
     from detpost.runs.header import RunHeader
     from detpost.runs.run import Run, read_run
 
@@ -32,12 +34,14 @@ _HOMES = {
     "ScoreTable": "detpost.jobs.evaluate",
     "Scores": "detpost.jobs.evaluate",
     "compare": "detpost.jobs.compare",
+    "count": "detpost.jobs.count",
     "detect": "detpost.jobs.detect.start",
     "draw": "detpost.jobs.draw",
     "evaluate": "detpost.jobs.evaluate",
     "export": "detpost.jobs.export.job",
     "postprocess": "detpost.detector.postprocess",
     "read_run": "detpost.runs.run",
+    "select": "detpost.jobs.select",
 }
 __all__ = [
     "Detections",
@@ -50,12 +54,14 @@ __all__ = [
     "ScoreTable",
     "Scores",
     "compare",
+    "count",
     "detect",
     "draw",
     "evaluate",
     "export",
     "postprocess",
     "read_run",
+    "select",
 ]
 
 

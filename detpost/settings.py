@@ -16,6 +16,7 @@ DEFAULT_CONF = 0.25
 DEFAULT_IOU = 0.45
 MAX_PIXELS = 500_000_000
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")  # of a script's results
+GROUPINGS = ("class", "image", "folder", "frame")  # of `count`
 MAX_SIDE = 16_384
 MIN_TILE = 32
 MAX_DET = 1_000_000
@@ -222,7 +223,7 @@ def parse_conf(value: Conf) -> tuple[float | None, list[tuple[str | int, float]]
                 number = float(text)
             except ValueError:
                 number = None
-            if number is None or (sign and not name.strip()) or re.search(r"(^|=)[0-9.]+,", name):
+            if number is None or (sign and not name.strip()) or re.search(r"(=[0-9.]+|^0?\.[0-9]+),", name):
                 raise UsageError(f"--conf must be a number or one CLASS=NUMBER, as in --conf cat=0.6; not {item!r}")
             if sign:
                 named.append((name, number))

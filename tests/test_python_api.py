@@ -141,12 +141,25 @@ def test_a_mistake_raises_our_error_with_its_cause(runs, call, message):
 
 @pytest.mark.parametrize(
     ("command", "function"),
-    [("detect", "detect"), ("diff", "compare"), ("eval", "evaluate"), ("export", "export"), ("draw", "draw")],
+    [
+        ("detect", "detect"),
+        ("diff", "compare"),
+        ("eval", "evaluate"),
+        ("export", "export"),
+        ("draw", "draw"),
+        ("select", "select"),
+        ("count", "count"),
+    ],
 )
 def test_each_option_is_a_typed_keyword(command, function):
     parameters = inspect.signature(getattr(detpost, function)).parameters
     flags = (max(option.opts, key=len) for option in commands.commands[command].params)
-    keywords = {flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")} - {"json", "debug"}
+    keywords = {flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")} - {
+        "json",
+        "debug",
+        "csv",
+        "null",
+    }
     assert keywords <= {name for name, found in parameters.items() if found.annotation is not found.empty}
 
 

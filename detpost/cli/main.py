@@ -14,6 +14,7 @@ import click
 
 from detpost import __version__
 from detpost.cli import console, options
+from detpost.cli.count import count
 from detpost.cli.detect import detect
 from detpost.cli.diff import diff
 from detpost.cli.doctor import doctor
@@ -22,12 +23,15 @@ from detpost.cli.eval import evaluate
 from detpost.cli.export import export
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
+from detpost.cli.select import select
 from detpost.errors import DetpostError, describe_os_error
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 _HELP = ("-h", "--help")
+# Release 0.1 took these words for sources, so a path of that name still is one.
+_LATER_COMMANDS = ("select", "count", "view")
 # What other programs call the same thing.
 _OTHER_NAMES = {
     "compare": "diff",
@@ -47,6 +51,9 @@ class _DetectByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         leading = 1 if args[:1] == ["--debug"] else 0
         word = args[leading] if len(args) > leading else None
+        if word in _LATER_COMMANDS and not ctx.resilient_parsing and os.path.lexists(word):
+            console.note(f"taking {word} for a source, as that path exists; the command works from another folder")
+            return super().parse_args(ctx, ["detect", *args])
         if word is None or word in self.commands or word in (*_HELP, "--version"):
             return super().parse_args(ctx, args)
         if not ctx.resilient_parsing and (meant := self._meant_by(word)) and not Path(word).exists():
@@ -85,7 +92,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, diff, evaluate, export, draw, inspect, doctor):
+for command in (detect, post, select, count, diff, evaluate, export, draw, inspect, doctor):
     cli.add_command(command)
 
 

@@ -24,29 +24,34 @@ _FORMULA = ("=", "+", "-", "@", "'")
 
 
 def table_text(records: Iterable[Record]) -> Iterator[str]:
+    return rows_text(COLUMNS, map(_rows, records))
+
+
+def rows_text(columns: str, parts: Iterable[Iterable[Sequence[object]]]) -> Iterator[str]:
+    """Yield the header, then each part's rows."""
     # Without the byte-order mark, Excel reads the file in a local code page.
-    yield "\ufeff" + COLUMNS.replace(" ", ",") + "\r\n"
-    for record in records:
-        yield "".join(",".join(map(_field, row)) + "\r\n" for row in _rows(record))
+    yield "\ufeff" + columns.replace(" ", ",") + "\r\n"
+    for rows in parts:
+        yield "".join(",".join(map(_field, row)) + "\r\n" for row in rows)
 
 
 def _field(value: object) -> str:
     """Quote all text and nothing else, which the csv module does only from Python 3.12."""
     if isinstance(value, str):
-        return '"' + value.replace('"', '""') + '"'
+        return '"' + _cell(value).replace('"', '""') + '"'
     return "" if value is None else str(value)
 
 
 def _rows(record: Record) -> Iterator[Sequence[object]]:
-    found, image, no_box = record.detections, (_cell(record.image), record.frame), [None] * 7
+    found, image, no_box = record.detections, (record.image, record.frame), [None] * 7
     size = record.width or None, record.height or None
     if record.error is not None:
-        yield *image, None, None, "failed", *no_box, _cell(record.error)
+        yield *image, None, None, "failed", *no_box, record.error
     elif not len(found):
         yield *image, *size, "nothing found", *no_box, None
     rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
     for class_id, label, score, box in rows:
-        yield *image, *size, "found", class_id, _cell(label), score, *box, None
+        yield *image, *size, "found", class_id, label, score, *box, None
 
 
 def _cell(text: str) -> str:

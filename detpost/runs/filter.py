@@ -11,6 +11,7 @@ from detpost.core.detections import Detections, Floats, Ints, Mask
 from detpost.core.labels import class_ids_for, thresholds_for
 from detpost.core.record import Record, Thresholds
 from detpost.core.region import Region, RegionLike, parse_region
+from detpost.core.text import first_few
 from detpost.errors import UsageError, log
 from detpost.runs.run import Run
 from detpost.settings import Classes, Conf, parse_conf
@@ -71,6 +72,9 @@ def filter_for(run: Run, options: FilterOptions, under_floor: str = _UNDER_FLOOR
     chosen = chosen or with_classes(names_in(run))
     if chosen.lowest is not None and chosen.lowest < (floor := chosen.recorded.floor or 0):
         log.warning(under_floor, chosen.lowest, floor)
+    if run.info.settings.classes and (others := sorted({*(chosen.classes or ())} - {*run.info.settings.classes})):
+        words = first_few([run.names.get(class_id, str(class_id)) for class_id in others])
+        log.warning("the run was made with other --classes, and did not look for %s", words)
     return chosen
 
 

@@ -2,10 +2,10 @@
 
 import io
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,6 +21,8 @@ from detpost.errors import FormatError, log
 MAX_LINE_BYTES = 64 * 2**20
 MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
 MAX_KEYPOINTS = 2_000
+
+_Parsed = TypeVar("_Parsed")
 
 
 class _Label(Struct, gc=False, kw_only=True):
@@ -144,8 +146,8 @@ def _entries(found: Detections) -> list[dict[str, Any]]:
     return entries
 
 
-def parse_record(line: bytes) -> Record:
-    """Parse a line, or raise ValueError with the reason."""
+def parse_line(line: bytes) -> _Line:
+    """Return a line's checked fields, or raise ValueError with the reason."""
     try:
         fields = _DECODER.decode(line)
     except msgspec.ValidationError as error:
@@ -156,11 +158,16 @@ def parse_record(line: bytes) -> Record:
             fields = msgspec.convert(json.loads(line, parse_constant=_refuse_constant), _Line, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise ValueError(f"not a JSON record ({getattr(error, 'msg', error)})") from error
+    if fields.error is None and fields.detections is None:
+        raise ValueError('a record needs "detections" or "error"')
+    return fields
+
+
+def parse_record(line: bytes) -> Record:
+    fields = parse_line(line)
     if fields.error is not None:
         return Record(fields.image, error=fields.error, frame=fields.frame, time=fields.time)
-    if fields.detections is None:
-        raise ValueError('a record needs "detections" or "error"')
-    found = _detections(fields.detections, fields.capped, fields.invalid)
+    found = _detections(fields.detections or [], fields.capped, fields.invalid)
     below = _detections(fields.below) if fields.below else _NOTHING
     _check_shapes((fields.width, fields.height), found, below)
     return Record(fields.image, fields.width, fields.height, found, below, None, fields.frame, fields.time)
@@ -226,6 +233,10 @@ def _check_shapes(size_wh: tuple[int, int], *parts: Detections) -> None:
 
 def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, None, None]:
     """Yield records in the file's order. An interrupted run's last line `may_be_torn`."""
+    return read_lines(path, parse_record, may_be_torn)
+
+
+def read_lines(path: Path, parse: Callable[[bytes], _Parsed], may_be_torn: bool) -> Generator[_Parsed, None, None]:
     with opened(path) as file:
         try:
             for number, line in enumerate(_lines(decode_text(file)), 1):  # noqa: B007
@@ -233,7 +244,7 @@ def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, Non
                     may_be_torn = False
                     raise ValueError(f"the line is longer than {MAX_LINE_BYTES // 2**20} MiB")
                 if not line.isspace():
-                    yield parse_record(line.encode())
+                    yield parse(line.encode())
         except UnicodeError as error:
             raise FormatError(f"{path} is not UTF-8 text") from error
         except ValueError as error:
