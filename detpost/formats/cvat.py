@@ -1,8 +1,9 @@
-"""CVAT's XML, for images and for video."""
+"""Reading CVAT's XML, for images and for video."""
 
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,16 +12,20 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from detpost.core.detections import Floats
+from detpost.core.keypoints import MIN_POINT_SCORE
 from detpost.core.masks import Patch, counts_from_patch
 from detpost.core.outlines import Outline, Runs, check_size
 from detpost.core.rotated import corners_of
-from detpost.errors import FormatError
-from detpost.formats.shapes import NO_SHAPES, Box, Shapes
-from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, named_truth, parse_number
+from detpost.core.suffixes import is_video
+from detpost.errors import FormatError, log
+from detpost.formats.shapes import NO_SHAPES, WORDS, Box, Shapes, box_corners, with_shapes
+from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, merged_parts, named_truth, parse_number
 from detpost.formats.xml import FLAGS, checked_label, parse_side, parse_xml, place_of
+from detpost.runs.results import Results, blank_record, fill_records, number_labels, step_of
 
 MAX_CVAT_BYTES = 512 * 2**20
 MAX_FRAMES = 1_000_000
+SCORE = "score"  # the attribute
 
 
 @dataclass(frozen=True)
@@ -28,18 +33,74 @@ class _Reading:
     notes: Notes
     wanted: Collection[str]  # kinds of shape
     joints: dict[str, list[str]]  # each skeleton's points, in their declared order
+    as_results: bool  # keypoints have scores, not visibilities
+
+
+def frame_name(frame: int) -> str:
+    return f"frame_{frame:06d}"
 
 
 def read_cvat(path: Path, wanted: Collection[str] = ()) -> Truth:
     root, notes = parse_xml(path, MAX_CVAT_BYTES, "annotations"), Notes()
-    reading = _Reading(notes, wanted, {})
+    return named_truth(
+        path, "CVAT XML", _objects(path, root, _Reading(notes, wanted, {}, False)), notes, _classes(root)
+    )
+
+
+def read_cvat_results(path: Path) -> Results:
+    root, notes = parse_xml(path, MAX_CVAT_BYTES, "annotations"), Notes()
+    video, blanks = root.findtext("meta/*/source", "").strip(), {}
+    owners: list[int] = []
+    objects: list[Shape] = []
+    for key, width, height, parts in _objects(path, root, _Reading(notes, WORDS, {}, True)):
+        if key in blanks:
+            raise FormatError(f"{path} describes {key} twice; keep one of the two")
+        frame = re.fullmatch("frame_([0-9]{1,9})", key)
+        title = f"{video}#{int(frame[1])}" if frame and is_video(video) else key
+        for shape in merged_parts(parts, f"{path}, {key}", notes):
+            objects.append(shape)
+            owners.append(len(blanks))
+            if (shape.score is None) != (objects[0].score is None) or not 0 <= (shape.score or 0) <= 1:
+                raise FormatError(f"{path}, {key}: either all objects have a {SCORE} from 0 to 1, or none")
+        blanks[key] = blank_record(title, *((width, height) if min(width, height) > 0 else (0, 0)))
+    for line in notes.to_lines():
+        log.warning("%s", line)
+    ids, names = number_labels([*_classes(root), *(shape.label for shape in objects)])
+    boxes = np.array([shape.box for shape in objects], float).reshape(-1, 4)
+    scores = np.array([1 if shape.score is None else shape.score for shape in objects], float)
+    shapes = [shape.shapes for shape in objects]
+    if turned := any(own.rotated is not None for own in shapes):  # then a box that is not turned is one at 0 degrees
+        pairs = zip(shapes, box_corners(boxes), strict=True)
+        shapes = [own._replace(rotated=corners) if own.rotated is None else own for own, corners in pairs]
+    rows, class_ids = ([*blanks.values()], np.array(owners, int)), np.array([ids[one.label] for one in objects], int)
+    results = Results(
+        path,
+        "CVAT XML",
+        fill_records(*rows, boxes, scores, class_ids, names),
+        names,
+        has_ids=not names,
+        has_scores=all(shape.score is not None for shape in objects),
+        score_step=step_of(scores, (0.01, 0.001), 0.0001),
+        flat_labels=True,
+        has_boxes=not turned,
+    )
+    return with_shapes(results, *rows, shapes)
+
+
+def _classes(root: Element) -> list[str]:
+    """Return the declared labels, without those of skeletons and their points."""
+    labels = root.findall("meta/*/labels/label")
+    own = (label for label in labels if label.findtext("type") != "skeleton" and not label.findtext("parent"))
+    return [name for label in own if (name := label.findtext("name", "").strip())]
+
+
+def _objects(path: Path, root: Element, reading: _Reading) -> list[ImageShapes]:
     for label in root.findall("meta/*/labels/label[parent]"):
         reading.joints.setdefault(label.findtext("parent", "").strip(), []).append(label.findtext("name", "").strip())
     images = (_images if root.find("track") is None else _frames)(path, root, reading)
     boxed = {shape.label for image in images for shape in image.shapes if shape.shapes.keypoints is None}
-    images = [_with_poses(image, boxed, f"{path}, {image.key}", notes) for image in images]
-    declared = [name for label in root.findall("meta/*/labels/label/name") if (name := (label.text or "").strip())]
-    return named_truth(path, "CVAT XML", [_boxes_apart(image) for image in images], notes, declared)
+    images = [_with_poses(_with_masks(image), boxed, f"{path}, {image.key}", reading.notes) for image in images]
+    return [_boxes_apart(image) for image in images]
 
 
 def _images(path: Path, root: Element, reading: _Reading) -> list[ImageShapes]:
@@ -78,7 +139,7 @@ def _frames(path: Path, root: Element, reading: _Reading) -> list[ImageShapes]:
                 shapes.setdefault(frame, []).append(shape)
         if any(after - frame > step and not outside[frame] for frame, after in pairwise(sorted(outside))):
             reading.notes.add("track", "with frames missing, where the object counts as absent", place_of(path, track))
-    return [ImageShapes(f"frame_{frame:06d}", width, height, some) for frame, some in shapes.items()]
+    return [ImageShapes(frame_name(frame), width, height, some) for frame, some in shapes.items()]
 
 
 def _labelled_frames(path: Path, root: Element, step: int) -> range:
@@ -111,6 +172,7 @@ def _shape(element: Element, owner: Element, size_wh: tuple[int, int], place: st
     def numbers(*names: str) -> list[float]:
         return [parse_number(element.get(name), name, place) for name in names]
 
+    group = owner.get("group_id", "").strip().lstrip("0") or None  # 0 is no group
     shapes, degrees = NO_SHAPES, parse_number(element.get("rotation") or "0", "rotation", place) % 180
     if degrees and element.tag != "box":
         raise FormatError(f"{place}: this <{element.tag}> is rotated, and only a <box> may be")
@@ -134,15 +196,23 @@ def _shape(element: Element, owner: Element, size_wh: tuple[int, int], place: st
         if "masks" in reading.wanted:
             shapes = Shapes(_mask(element.get("rle", ""), box, size_wh, place, reading.notes))
     elif element.tag in ("points", "skeleton") and "keypoints" in reading.wanted:
-        shapes = Shapes(keypoints=_keypoints(element, reading.joints.get(owner.get("label", "").strip()), place))
+        order = reading.joints.get(owner.get("label", "").strip())
+        shapes = Shapes(keypoints=_keypoints(element, order, place, reading.as_results))
         box = shapes.bounds() or (0, 0, 0, 0)
+    elif element.tag == "skeleton" and group and _score(element) is not None:  # its box stands for it
+        return None
     else:
         reading.notes.add(f"<{element.tag[:40]}> element", "left out, having no area", place)
         return None
     flag = element.findtext("attribute[@name='difficult']", "").strip().lower()
-    group = owner.get("group_id", "").strip().lstrip("0") or None  # 0 is no group
     label = checked_label(owner.get("label"), place)
-    return Shape(label, box, FLAGS.get(flag, False), group, element.tag in ("polygon", "mask"), shapes)
+    return Shape(label, box, FLAGS.get(flag, False), group, element.tag in ("polygon", "mask"), shapes, _score(element))
+
+
+def _score(element: Element) -> float | None:
+    with suppress(ValueError):  # a task may have given the name to an attribute of another kind
+        return float(element.findtext(f"attribute[@name='{SCORE}']", ""))
+    return None
 
 
 def _points(element: Element, place: str) -> Floats:
@@ -167,15 +237,35 @@ def _mask(text: str, box: Box, size_wh: tuple[int, int], place: str, notes: Note
     return Outline(runs=(Runs(size_wh, counts_from_patch(Patch(left, top, inside), size_wh)),))
 
 
-def _keypoints(element: Element, order: list[str] | None, place: str) -> Floats:
-    """Return x, y and COCO's visibility: 0 outside, 1 hidden, 2 seen."""
+def _keypoints(element: Element, order: list[str] | None, place: str, as_results: bool) -> Floats:
+    """Return x, y and COCO's visibility: 0 outside, 1 hidden, 2 seen. Results have a point's score instead."""
     if element.tag == "points":
         return np.pad(_points(element, place), ((0, 0), (0, 1)), constant_values=2)
     joints = {}
     for joint in element.findall("points"):
         outside, hidden = (FLAGS.get(joint.get(flag, "").strip().lower()) for flag in ("outside", "occluded"))
-        joints[joint.get("label", "").strip()] = [0] * 3 if outside else [*_points(joint, place)[0], 1 if hidden else 2]
+        name, score = joint.get("label", "").strip(), _score(joint) if as_results else None
+        # A point that was shown or hidden by hand has outlived its score.
+        if score is not None and 0 <= score <= 1 and (score < MIN_POINT_SCORE) == bool(outside):
+            joints[name] = [*_points(joint, place)[0], score]
+        else:
+            joints[name] = [0] * 3 if outside else [*_points(joint, place)[0], 1 if hidden else 2]
     return np.array([joints.get(name, [0] * 3) for name in order or joints], float).reshape(-1, 3)
+
+
+def _with_masks(image: ImageShapes) -> ImageShapes:
+    """Join a scored box and the one outline of its label and group. That is a model's object, and its box stands."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for at, shape in enumerate(image.shapes):
+        if shape.group is not None and shape.shapes.keypoints is None:
+            groups.setdefault((shape.label, shape.group), []).append(at)
+    objects = dict(enumerate(image.shapes))
+    for members in groups.values():
+        first, *others = sorted(members, key=lambda at: objects[at].is_outline)
+        box = objects[first]
+        if len(others) == 1 and objects[others[0]].is_outline and not box.is_outline and box.score is not None:
+            objects[first] = box._replace(shapes=box.shapes._replace(outline=objects.pop(others[0]).shapes.outline))
+    return image._replace(shapes=list(objects.values()))
 
 
 def _with_poses(image: ImageShapes, boxed: Collection[str], place: str, notes: Notes) -> ImageShapes:

@@ -11,7 +11,7 @@ from detpost.errors import FormatError, log
 from detpost.formats import dota
 from detpost.formats.coco import MAX_BYTES, read_coco, read_coco_truth, read_index
 from detpost.formats.csv import NEEDS_HEADER, add_table, find_header
-from detpost.formats.cvat import read_cvat
+from detpost.formats.cvat import read_cvat, read_cvat_results
 from detpost.formats.darknet import read_darknet_json, read_darknet_text
 from detpost.formats.label_studio import read_label_studio
 from detpost.formats.labelme import read_labelme
@@ -28,7 +28,9 @@ from detpost.runs.results import Results, from_run
 from detpost.runs.run import HEADER, RECORDS, read_run
 
 _HEAD_BYTES = 2**16
-_KNOWN = "a run, report.txt, COCO results, YOLO, VOC or DOTA files, darknet's text or JSON, or a script's CSV or JSON"
+_KNOWN = (
+    "a run, report.txt, COCO results, YOLO, VOC, CVAT or DOTA files, darknet's text or JSON, or a script's CSV or JSON"
+)
 _COCO, _VOC, _CVAT, _LABELME = "COCO JSON", "Pascal VOC", "CVAT XML", "LabelMe"
 _STUDIO = "Label Studio JSON"
 _ONE_FILE = (_COCO, _CVAT, _STUDIO)
@@ -43,6 +45,8 @@ def read_results(path: Path, annotations: Path | None = None, box_format: str | 
     head = head_of(path)
     if _kind(head) == _VOC:
         return read_voc_results(path, [path])
+    if _kind(head) == _CVAT:
+        return read_cvat_results(path)
     if re.match(r"\{|\[\s*([\[\]{]|$)|(\[\s*)?\"\[", head):
         is_darknet = _has_keys(head, "relative_coordinates") or _has_keys(head, "frame_id", "filename", "objects")
         if head[0] == "[" and is_darknet:

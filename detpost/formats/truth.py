@@ -60,6 +60,7 @@ class Shape(NamedTuple):
     group: str | None = None  # shapes of one label and group are the visible parts of one object
     is_outline: bool = False
     shapes: Shapes = NO_SHAPES
+    score: float | None = None
 
 
 class ImageShapes(NamedTuple):
@@ -125,7 +126,7 @@ def named_truth(path: Path, form: str, drawn: list[ImageShapes], notes: Notes, d
     for key, width, height, parts in sorted(drawn, key=lambda image: image.key):
         if key in images:
             raise FormatError(f"{path} describes {key} twice; keep one of the two")
-        shapes = _merged(parts, f"{path}, {key}", notes)
+        shapes = merged_parts(parts, f"{path}, {key}", notes)
         images[key] = Annotated(
             key,
             *((width, height) if min(width, height) > 0 else (0, 0)),
@@ -139,7 +140,7 @@ def named_truth(path: Path, form: str, drawn: list[ImageShapes], notes: Notes, d
     return Truth(path, form, list(images.values()), names, has_ids=not names, notes=notes.to_lines())
 
 
-def _merged(shapes: list[Shape], place: str, notes: Notes) -> list[Shape]:
+def merged_parts(shapes: list[Shape], place: str, notes: Notes) -> list[Shape]:
     objects: dict[object, Shape] = {}
     for index, shape in enumerate(shapes):
         key = index if shape.group is None else (shape.label, shape.group)

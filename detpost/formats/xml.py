@@ -1,22 +1,23 @@
-"""Parsing XML safely, with line numbers for errors."""
+"""Parsing XML safely, with line numbers for errors, and writing users' text into it."""
 
 import codecs
 import re
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError, TreeBuilder
+from xml.etree.ElementTree import Element, ParseError, SubElement, TreeBuilder
 
 import webencodings
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
-from detpost.core.text import opened, read_stream
+from detpost.core.text import escape, opened, read_stream
 from detpost.errors import FormatError
 from detpost.formats.truth import parse_number
 
 MAX_DEPTH = 32
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([\w.:-]+)""")
 _LINE = " line"  # no attribute of a file can have this name
+_NOT_XML = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 FLAGS = {
     "": False,
     "0": False,
@@ -78,6 +79,15 @@ def _text(path: Path, most_bytes: int) -> str:
             source = codecs.EncodedFile(file, "utf-8", encoding.codec_info.name, "replace")
         # <path> and <folder> are often in a local code page, and are not needed.
         return read_stream(source, path, most_bytes, "replace", path.stat().st_size).lstrip()
+
+
+def xml_text(value: object) -> str:
+    return escape(str(value)).translate(_NOT_XML)
+
+
+def add_children(parent: Element, **children: object) -> None:
+    for tag, value in children.items():
+        SubElement(parent, tag).text = xml_text(value)
 
 
 def place_of(path: Path, element: Element) -> str:
