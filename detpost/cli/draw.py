@@ -13,6 +13,7 @@ from detpost.cli.options import PATH, option
 @click.argument("run_path", metavar="RUN", type=PATH)
 @options.box_filter
 @option("Boxes", "--no-shapes", None, "Leave out masks, keypoints and rotated boxes.")
+@option("Boxes", "--blur", None, "Make the boxes' contents unrecognisable, and draw nothing.")
 @option("Output", "-o --out", "FOLDER", "Takes images/ and crops/.  [default: RUN/drawn]", type=PATH)
 @option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")
 @option("Output", "--overwrite", None, "Replace files that are in the way.")
@@ -31,6 +32,7 @@ def draw(run_path: Path, **keywords: Any) -> int:
     Examples:
       detpost draw runs/1 --conf 0.5
       detpost draw runs/1 --classes person --crops -o people
+      detpost draw runs/1 --classes person --blur -o to-share
     """
     from detpost.jobs import draw as job
 

@@ -82,7 +82,7 @@ def read_cvat_results(path: Path) -> Results:
         has_scores=all(shape.score is not None for shape in objects),
         score_step=step_of(scores, (0.01, 0.001), 0.0001),
         flat_labels=True,
-        has_boxes=not turned,
+        clipped=not turned,
     )
     return with_shapes(results, *rows, shapes)
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby, islice
 from math import ceil
 from pathlib import Path, PurePosixPath
@@ -18,10 +19,12 @@ from detpost.core.keywords import public
 from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
+from detpost.drawing.blur import blur
 from detpost.drawing.draw import Style, StyleOptions, style_of
 from detpost.drawing.draw import draw as draw_boxes
 from detpost.errors import ImageError, UsageError, log
 from detpost.formats.load import Names, load_run
+from detpost.jobs.blur import bridged, check_options, check_run, check_whole, to_hide
 from detpost.jobs.progress import Progress, unwatched
 from detpost.media.images import ImageLike, encode_image, image_name, read_photo, to_pixels
 from detpost.media.mp4 import Mp4
@@ -47,11 +50,27 @@ class Redraw:
     crops: bool = False
     overwrite: bool = False
     no_shapes: bool = False
+    blur: bool = False
     max_pixels: int = MAX_PIXELS
 
     def selected(self, record: Record) -> Detections:
-        found = self.filter(record)
+        found = to_hide(record, self.run, self.filter) if self.blur else self.filter(record)
         return found.without_shapes() if self.no_shapes else found
+
+    def painted(self, pixels: Pixels, found: Detections) -> Pixels:
+        return blur(pixels, found) if self.blur else draw_boxes(pixels, found, self.style)
+
+    @cached_property
+    def _ledger(self) -> dict[str, Entry]:
+        return {entry.key: entry for entry in read_ledger(self.run.path.parent / LEDGER)}
+
+    def check_source(self, key: str) -> None:
+        """Warn of a source that is not the one of the run. A blur must not miss, so then it fails."""
+        path, entry = _source(key, self), self._ledger.get(key)
+        if entry and entry.digest is not None and stamp_of(path) != entry.stamp and digest_of(path) != entry.digest:
+            if self.blur:
+                raise ImageError("it has changed since the run, so the blur might miss; detect again")
+            log.warning("%s has changed since the run, so its boxes may not fit it", key)
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,7 @@ class Drawn:
 
 class ImageOptions(StyleOptions, total=False):
     no_shapes: bool
+    blur: bool
 
 
 class RedrawOptions(ImageOptions, FilterOptions, total=False):
@@ -82,8 +102,13 @@ def draw(source: ImageLike, found: Detections, **options: Unpack[ImageOptions]) 
 def draw(source: Run | PathLike, found: None = None, **options: Unpack[RedrawOptions]) -> Drawn: ...
 @public
 def draw(source: ImageLike | Run, found: Detections | None = None, **options: Unpack[RedrawOptions]) -> Pixels | Drawn:
-    """With an image and its detections, return a new BGR array. With a run, draw it again into `out`."""
+    """With an image and its detections, return a new BGR array. With a run, draw it again into `out`.
+
+    With `blur`, the boxes' contents are made unrecognisable, and nothing is drawn.
+    """
     style = style_of(options)
+    if options.get("blur"):
+        check_options(options)
     if found is None and isinstance(source, Run | str | os.PathLike) and not is_image(path_of(source).name):
         images = optional_path(options.get("images"))
         run = load_run(source, images=images, names=options.get("names"), box_format=options.get("box_format"))
@@ -92,7 +117,11 @@ def draw(source: ImageLike | Run, found: Detections | None = None, **options: Un
         raise UsageError("draw() takes an image and its Detections, or a run alone")
     if for_runs := sorted(options.keys() - ImageOptions.__annotations__.keys()):
         raise UsageError(f"{for_runs[0]} is an option for runs; to draw fewer boxes, index the Detections")
-    return draw_boxes(to_pixels(source), found.without_shapes() if options.get("no_shapes") else found, style)
+    pixels, found = to_pixels(source), found.without_shapes() if options.get("no_shapes") else found
+    if not options.get("blur"):
+        return draw_boxes(pixels, found, style)
+    check_whole(found, found.capped)
+    return blur(pixels, found)
 
 
 def _draw_run(run: Run, style: Style, options: RedrawOptions) -> Drawn:
@@ -112,7 +141,10 @@ def _draw_run(run: Run, style: Style, options: RedrawOptions) -> Drawn:
     chosen = filter_for(run, options, "--conf %g is below the run's floor; no boxes under %g were recorded")
     out = Path(options.get("out") or run.path.parent / "drawn")
     switches = options.get("crops", False), options.get("overwrite", False), options.get("no_shapes", False)
-    job = Redraw(run, Sources(root, sorted(keys)), out, style, chosen, *switches, max_pixels or MAX_PIXELS)
+    blurs = options.get("blur", False)
+    job = Redraw(run, Sources(root, sorted(keys)), out, style, chosen, *switches, blurs, max_pixels or MAX_PIXELS)
+    if blurs:
+        check_run(run, chosen)
     tally = Tally(folder=out)
     for record in (options.get("progress") or unwatched)(redraw(job), total=total):
         tally.add(record)
@@ -124,9 +156,10 @@ def redraw(job: Redraw) -> Iterator[Record]:
     """Yield each record with the boxes that were drawn, or with the reason why it was not drawn."""
     for name in (IMAGES, CROPS):
         refuse_sources_inside(job.out / name, job.sources)
-    stored, failed = {entry.key: entry for entry in read_ledger(job.run.path.parent / LEDGER)}, set()
+    failed = set()
     try:
         with DrawnFolder(job.out, job.overwrite) as folder:
+            folder.start(job.blur)
             for clip, records in groupby(job.run, lambda record: None if record.frame is None else record.image):
                 if clip is None:
                     drawn = _redraw_images(records, job, folder)
@@ -136,17 +169,10 @@ def redraw(job: Redraw) -> Iterator[Record]:
                     for record in drawn:
                         if record.error is not None:
                             failed.add(record.image)
-                        elif (entry := stored.pop(record.image, None)) and _has_changed(entry, job):
-                            log.warning("%s has changed since the run, so its boxes may not fit it", record.image)
                         yield record
             folder.finish(failed)
     except OSError as error:
         raise UsageError(f"cannot write to {job.out}: {error.strerror}; choose another --out") from error
-
-
-def _has_changed(entry: Entry, job: Redraw) -> bool:
-    path = _source(entry.key, job)
-    return entry.digest is not None and stamp_of(path) != entry.stamp and digest_of(path) != entry.digest
 
 
 def _redraw_images(records: Iterator[Record], job: Redraw, folder: DrawnFolder) -> Generator[Record, None, None]:
@@ -165,21 +191,22 @@ def _redraw_clip(
         with ExitStack() as stack:
             video = stack.enter_context(Video(_source(key, job), job.max_pixels))
             name, frames = annotated_name(key, job.sources), video.frames()
-            for record in records:
+            selected = (replace(record, detections=job.selected(record)) for record in records)
+            for record in bridged(selected) if job.blur else selected:
                 frame = next((decoded for decoded in frames if decoded.number == record.frame), None)
                 if frame is None:
                     raise ImageError(video.damage or f"the video has no frame {record.frame}")
-                pixels = frame.pixels(job.run.info.levels)
-                found = job.selected(record)
+                pixels, found = frame.pixels(job.run.info.levels), record.detections
                 _check_size(pixels, record, found)
                 if film is None:
+                    job.check_source(key)
                     partial = stack.enter_context(folder.writing(f"{IMAGES}/{name}", key))
-                    film = stack.enter_context(Mp4(partial, video, key))
-                film.add(frame, draw_boxes(pixels, found, job.style))
+                    film = stack.enter_context(Mp4(partial, video, key, bare=job.blur))
+                film.add(frame, job.painted(pixels, found))
                 if job.crops:
                     for crop, content in crops_of(pixels, found, f"{name}-{frame.number:06}.jpg").items():
                         folder.write(crop, key, content)
-                yield replace(record, detections=found)
+                yield record
             # The last sampled frame stands for those that follow it.
             deque(islice(frames, job.run.info.settings.every), 0)
             if film is not None:
@@ -207,12 +234,14 @@ def _check_size(pixels: Pixels, record: Record, found: Detections) -> None:
 def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
     if record.error is not None:
         return record, {}
-    found = job.selected(record)
     try:
+        found = job.selected(record)
         pixels, exif = read_photo(_source(record.image, job), job.max_pixels, job.run.info.levels)
         _check_size(pixels, record, found)
+        job.check_source(record.image)
+        exif = None if job.blur else exif
         name = free_name(image_name(record.image), record.image, job.sources)
-        files = {f"{IMAGES}/{name}": encode_image(draw_boxes(pixels, found, job.style), name, exif)}
+        files = {f"{IMAGES}/{name}": encode_image(job.painted(pixels, found), name, exif)}
         files |= crops_of(pixels, found, name, exif) if job.crops else {}
     except ImageError as error:
         return Record(record.image, error=str(error)), {}

@@ -23,10 +23,13 @@ _TICK = Fraction(1, 90000)
 
 
 class Mp4:
-    """A context manager. The file is whole only after `finish`. Raises OSError if it cannot be written."""
+    """A context manager. The file is whole only after `finish`. Raises OSError if it cannot be written.
 
-    def __init__(self, path: Path, source: Video, title: str) -> None:
-        self._path, self._source, self._title = path, source, title
+    A `bare` one has neither the source's sound nor its time of recording.
+    """
+
+    def __init__(self, path: Path, source: Video, title: str, bare: bool = False) -> None:
+        self._path, self._source, self._title, self._bare = path, source, title, bare
         self._files = ExitStack()
         self._stream: Any = None
         self._held: Any = None  # the newest packet, whose duration the next one tells
@@ -78,7 +81,7 @@ class Mp4:
             raise ImageError(f"H.264 cannot hold frames of {width} x {height} pixels; pass --no-images")
         options = {"movflags": "+faststart", "fflags": "+bitexact", "movie_timescale": str(_TICK.denominator)}
         self._output = self._files.enter_context(av.open(f"file:{self._path}", "w", "mp4", container_options=options))
-        if self._source.recorded:
+        if self._source.recorded and not self._bare:
             self._output.metadata["creation_time"] = self._source.recorded
         self._stream = stream = self._output.add_stream("libx264", self._source.rate, options=dict(_X264))
         self._converter = av.video.reformatter.VideoReformatter()
@@ -91,7 +94,9 @@ class Mp4:
         sound, copies = self._files.enter_context(open_container(self._source.path)), {}
         for track in sound.streams.audio:
             name = track.codec_context.codec.canonical_name if track.codec_context else "unknown"
-            if name in _SOUND_CODECS and track.sample_rate:
+            if self._bare:
+                log.info("%s: its sound is left out, as voices can be recognised", self._title)
+            elif name in _SOUND_CODECS and track.sample_rate:
                 copies[track.index] = self._output.add_stream_from_template(track)
             else:
                 log.warning("%s: its %s sound cannot be copied into an MP4, and is left out", self._title, name)

@@ -10,9 +10,13 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 
 from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, lands_inside, sha256_of, write_atomically
+from detpost.core.text import counted, first_few
 from detpost.errors import UsageError, log
 from detpost.runs import claim
-from detpost.runs.sources import DRAWN
+from detpost.runs.run import IMAGES
+from detpost.runs.sources import CROPS, DRAWN
+
+_BLURRED = ".detpost-blurred"  # an empty file that marks the folder
 
 
 class _File(NamedTuple):
@@ -47,6 +51,26 @@ class DrawnFolder:
     def __exit__(self, *exception: object) -> None:
         self._held.close()
 
+    def start(self, blurred: bool) -> None:
+        """A folder to be shared starts empty, so that neither a failure nor a kill leaves a plain drawing in it."""
+        if not blurred:
+            with suppress(FileNotFoundError):
+                (self._path / _BLURRED).unlink()
+                log.warning("%s held blurred images, which these replace; it is no longer fit to share", self._path)
+            return
+        there = (path for name in (IMAGES, CROPS) for path in sorted((self._path / name).rglob("*")))
+        names = (path.relative_to(self._path).as_posix() for path in there if path.is_symlink() or not path.is_dir())
+        if others := [name for name in names if not name.endswith("/.DS_Store") and not self._is_removable(name)]:
+            raise UsageError(
+                f"{self._path} holds {counted(len(others), 'file')} that would stay unblurred, as draw did not write "
+                f"them or they changed since: {first_few(others, 3)}; remove them, or choose another --out"
+            )
+        for name in self._earlier:
+            if self._is_removable(name):
+                self._remove(name)
+        self._earlier.clear()
+        (self._path / _BLURRED).touch()
+
     def write(self, name: str, key: str, content: bytes) -> None:
         if self._is_free(name):
             self._note(_File(name, hashlib.sha256(content).hexdigest(), key))
@@ -72,12 +96,22 @@ class DrawnFolder:
                 if (failed if key is None else key in failed) or not self._is_ours(name):
                     kept += dict.fromkeys(files)
                     continue
-                path.unlink()
-                for parent in PurePosixPath(name).parents[:-1]:
-                    (self._path / parent).rmdir()
+                self._remove(name)
         self._list.close()
         with atomic_writer(self._path / DRAWN, self._scratch) as listed:
             listed.writelines(map(_line, kept))
+
+    def _remove(self, name: str) -> None:
+        (self._path / name).unlink()
+        with suppress(OSError):
+            for parent in PurePosixPath(name).parents[:-1]:
+                (self._path / parent).rmdir()
+
+    def _is_removable(self, name: str) -> bool:
+        path = self._path / name
+        with suppress(ValueError, OSError):
+            return name in self._earlier and lands_inside(path, self._path) and path.is_file() and self._is_ours(name)
+        return False
 
     def _is_free(self, name: str) -> bool:
         path = self._path / name

@@ -15,7 +15,7 @@ from detpost.core.record import Record
 from detpost.core.region import RegionLike
 from detpost.core.text import counted, first_few, html_table
 from detpost.errors import FormatError, UsageError, log, suggestion
-from detpost.formats import coco, csv, darknet, dota, voc, yolo
+from detpost.formats import coco, csv, cvat_writer, darknet, dota, voc, yolo
 from detpost.formats.load import LoadedRun, Names, load_run
 from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
@@ -26,10 +26,15 @@ from detpost.runs.filter import Filter, filter_for
 from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
 from detpost.settings import Classes, Conf, PathLike, optional_path
 
-FORMATS = ("coco", "yolo", "voc", "csv", "darknet", "dota")
+FORMATS = ("coco", "yolo", "voc", "csv", "darknet", "dota", "cvat")
 
 _FOLDERS = {"yolo": LABELS, "voc": voc.ANNOTATIONS, "dota": dota.LABELS}
-_GOES_WITH = {"truth": ["coco"], "dataset": ["coco"], "scores": ["yolo", "voc", "dota"], "shapes": [*WITH_SHAPES]}
+_GOES_WITH = {
+    "truth": ["coco"],
+    "dataset": ["coco"],
+    "scores": ["yolo", "voc", "dota", "cvat"],
+    "shapes": [*WITH_SHAPES],
+}
 
 _Key: TypeAlias = tuple[str, int | None]
 
@@ -95,7 +100,7 @@ def export(
     box_format: str | None = None,
     shapes: bool = False,
 ) -> Exported:
-    """Write a run as "coco", "csv" or "darknet" to a file, or as "yolo", "voc" or "dota" to a folder."""
+    """Write a run as "coco", "cvat", "csv" or "darknet" to a file, or as "yolo", "voc" or "dota" to a folder."""
     switches = dataset, scores, overwrite, optional_path(images), shapes
     job = Export(str(to).lower(), Path(out), optional_path(truth), *switches)
     needs_ids = job.to in ("yolo", "coco", "csv") and job.truth is None
@@ -141,6 +146,8 @@ def _export(run: Run, job: Export, chosen: Filter) -> Exported:
         write_folder(job.out, _result_files(records(), keys, survey.names), job.overwrite)
     elif job.to in _FOLDERS:
         write_folder(job.out, _label_files(records(), keys, survey, job), job.overwrite)
+    elif job.to == "cvat":
+        write_file(job.out, _cvat_text(records(), keys, survey, classes), job.overwrite)
     elif ids is not None:
         sizes, points = survey.sizes, survey.shapes.point_count
         text = coco.dataset_text(records(), sizes, ids, points) if job.dataset else coco.results_text(records(), ids)
@@ -181,6 +188,29 @@ def _result_files(records: Iterator[Record], keys: list[_Key], names: dict[int, 
             lines[dota.class_word(names[class_id])].append(line)
     files = label_paths([(f"{dota.RESULTS}{word.replace('/', '-')}.txt", None) for word in lines], ".txt")
     yield from zip(files, map("".join, lines.values()), strict=True)
+
+
+def _cvat_text(
+    records: Iterator[Record], keys: list[_Key], survey: _Survey, classes: tuple[int, ...] | None
+) -> Iterator[str]:
+    frames = {
+        record.title: record for image, frame in keys if (record := Record(image, frame=frame)).title in survey.sizes
+    }
+    videos = list(dict.fromkeys(record.image for record in frames.values() if record.frame is not None))
+    if videos and len({record.image for record in frames.values()}) > 1:
+        raise UsageError(
+            f"a CVAT task holds images or one video, and this run has {first_few(videos)} among other sources; "
+            "detect on each video by itself"
+        )
+    ids = {title: at if record.frame is None else record.frame for at, (title, record) in enumerate(frames.items())}
+    names = {
+        class_id: name for class_id, name in sorted(survey.names.items()) if classes is None or class_id in classes
+    }
+    points = survey.shapes.point_count
+    if used := [name for class_id, name in names.items() if survey.boxes[class_id]]:
+        poses = [f"{cvat_writer.pose_label(name)} (a skeleton of points 1 to {points})" for name in used if points]
+        log.info("the CVAT task needs these labels: %s", first_few(used + poses, 100))
+    return cvat_writer.annotations_text(records, ids, dict.fromkeys(names.values()), points, next(iter(videos), None))
 
 
 def _survey(run: Run, chosen: Filter) -> _Survey:
@@ -229,7 +259,7 @@ def _explain_limits(run: Run, chosen: Filter) -> None:
 
 def _check_sizes(run: Run, job: Export, survey: _Survey) -> None:
     unsized = [title for title, size in survey.sizes.items() if not all(size)]
-    if unsized and (job.to == "voc" or job.dataset):
+    if unsized and (job.to in ("voc", "cvat") or job.dataset):
         raise UsageError(f"{run.path} does not tell the size of {first_few(unsized)}; pass their folder as --images")
 
 

@@ -10,7 +10,7 @@ from detpost.formats.shapes import WORDS, stated_kinds
 from detpost.runs.records import MAX_KEYPOINTS
 from detpost.runs.run import Run
 
-WITH_SHAPES = ("coco", "yolo", "dota")
+WITH_SHAPES = ("coco", "yolo", "dota", "cvat")
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Carried:
         else:
             kept = ["rotated"] if is_own and "rotated" in present and to in WITH_SHAPES else []
         if left := " and ".join(WORDS[kind] for kind in present if kind not in kept):
-            if to in ("coco", "yolo") and not asked:
+            if to in ("coco", "yolo", "cvat") and not asked:
                 log.info("the %s are left out; --shapes writes them", left)
             else:
                 log.warning("%s has no place for the %s, which are left out", to, left)
