@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -15,6 +15,7 @@ from detpost.core.detections import Floats
 from detpost.core.keypoints import MIN_POINT_SCORE
 from detpost.core.masks import Patch, counts_from_patch
 from detpost.core.outlines import Outline, Runs, check_size
+from detpost.core.record import Record
 from detpost.core.rotated import corners_of
 from detpost.core.suffixes import is_video
 from detpost.errors import FormatError, log
@@ -32,27 +33,32 @@ SCORE = "score"  # the attribute
 class _Reading:
     notes: Notes
     wanted: Collection[str]  # kinds of shape
-    joints: dict[str, list[str]]  # each skeleton's points, in their declared order
-    as_results: bool  # keypoints have scores, not visibilities
+    as_results: bool = False  # keypoints have scores, not visibilities
+    joints: dict[str, list[str]] = field(default_factory=dict)  # each skeleton's points, in their declared order
+    posed: dict[str, str] = field(default_factory=dict)  # the class of each `pose_label`
 
 
 def frame_name(frame: int) -> str:
     return f"frame_{frame:06d}"
 
 
+def pose_label(label: str) -> str:
+    """A skeleton needs a label of its own, since CVAT allows no box on a skeleton's."""
+    return f"{label} pose"
+
+
 def read_cvat(path: Path, wanted: Collection[str] = ()) -> Truth:
     root, notes = parse_xml(path, MAX_CVAT_BYTES, "annotations"), Notes()
-    return named_truth(
-        path, "CVAT XML", _objects(path, root, _Reading(notes, wanted, {}, False)), notes, _classes(root)
-    )
+    return named_truth(path, "CVAT XML", _objects(path, root, _Reading(notes, wanted)), notes, _classes(root))
 
 
 def read_cvat_results(path: Path) -> Results:
     root, notes = parse_xml(path, MAX_CVAT_BYTES, "annotations"), Notes()
-    video, blanks = root.findtext("meta/*/source", "").strip(), {}
+    video = root.findtext("meta/*/source", "").strip()
+    blanks: dict[str, Record] = {}
     owners: list[int] = []
     objects: list[Shape] = []
-    for key, width, height, parts in _objects(path, root, _Reading(notes, WORDS, {}, True)):
+    for key, width, height, parts in _objects(path, root, _Reading(notes, WORDS, as_results=True)):
         if key in blanks:
             raise FormatError(f"{path} describes {key} twice; keep one of the two")
         frame = re.fullmatch("frame_([0-9]{1,9})", key)
@@ -95,6 +101,7 @@ def _classes(root: Element) -> list[str]:
 
 
 def _objects(path: Path, root: Element, reading: _Reading) -> list[ImageShapes]:
+    reading.posed.update((pose_label(name), name) for name in _classes(root))
     for label in root.findall("meta/*/labels/label[parent]"):
         reading.joints.setdefault(label.findtext("parent", "").strip(), []).append(label.findtext("name", "").strip())
     images = (_images if root.find("track") is None else _frames)(path, root, reading)
@@ -199,13 +206,14 @@ def _shape(element: Element, owner: Element, size_wh: tuple[int, int], place: st
         order = reading.joints.get(owner.get("label", "").strip())
         shapes = Shapes(keypoints=_keypoints(element, order, place, reading.as_results))
         box = shapes.bounds() or (0, 0, 0, 0)
-    elif element.tag == "skeleton" and group and _score(element) is not None:  # its box stands for it
+    elif element.tag == "skeleton" and group and owner.get("label") in reading.posed:  # its box stands for it
         return None
     else:
         reading.notes.add(f"<{element.tag[:40]}> element", "left out, having no area", place)
         return None
     flag = element.findtext("attribute[@name='difficult']", "").strip().lower()
     label = checked_label(owner.get("label"), place)
+    label = reading.posed.get(label, label) if element.tag == "skeleton" else label
     return Shape(label, box, FLAGS.get(flag, False), group, element.tag in ("polygon", "mask"), shapes, _score(element))
 
 

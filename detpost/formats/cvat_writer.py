@@ -9,16 +9,11 @@ from detpost.core.detections import BOX_DECIMALS, Detections, Floats
 from detpost.core.keypoints import is_seen
 from detpost.core.masks import Patch
 from detpost.core.record import Record
-from detpost.formats.cvat import SCORE, frame_name
+from detpost.formats.cvat import SCORE, frame_name, pose_label
 from detpost.formats.shapes import rectangle_around
 from detpost.formats.xml import add_children, xml_text
 
 _MADE_BY_A_MODEL = {"source": "auto", "occluded": "0", "z_order": "0"}
-
-
-def pose_label(label: str) -> str:
-    """A skeleton needs a label of its own, since CVAT allows no box on a skeleton's."""
-    return f"{label} pose"
 
 
 def annotations_text(

@@ -85,7 +85,7 @@ def xml_text(value: object) -> str:
     return escape(str(value)).translate(_NOT_XML)
 
 
-def add_children(parent: Element, **children: object) -> None:
+def add_children(parent: Element, /, **children: object) -> None:
     for tag, value in children.items():
         SubElement(parent, tag).text = xml_text(value)
 

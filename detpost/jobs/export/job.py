@@ -15,7 +15,7 @@ from detpost.core.record import Record
 from detpost.core.region import RegionLike
 from detpost.core.text import counted, first_few, html_table
 from detpost.errors import FormatError, UsageError, log, suggestion
-from detpost.formats import coco, csv, cvat_writer, darknet, dota, voc, yolo
+from detpost.formats import coco, csv, cvat, cvat_writer, darknet, dota, voc, yolo
 from detpost.formats.load import LoadedRun, Names, load_run
 from detpost.formats.yolo_dataset import DATA, LABELS, NAMES
 from detpost.jobs.export.files import write_file, write_folder
@@ -208,7 +208,7 @@ def _cvat_text(
     }
     points = survey.shapes.point_count
     if used := [name for class_id, name in names.items() if survey.boxes[class_id]]:
-        poses = [f"{cvat_writer.pose_label(name)} (a skeleton of points 1 to {points})" for name in used if points]
+        poses = [f"{cvat.pose_label(name)} (a skeleton of points 1 to {points})" for name in used if points]
         log.info("the CVAT task needs these labels: %s", first_few(used + poses, 100))
     return cvat_writer.annotations_text(records, ids, dict.fromkeys(names.values()), points, next(iter(videos), None))
 
