@@ -89,7 +89,7 @@ def test_a_folder_may_be_named_like_a_slip(cli, write_image, model):
         ("a.jpg b", "file,b"),
         ("diff --ht", "plain,--html"),
         ("post out.npy --images pho", "file,pho"),
-        ("export runs/1 --to c", "plain,coco plain,csv"),
+        ("export runs/1 --to c", "plain,coco plain,csv plain,cvat"),
     ],
 )
 def test_completion(monkeypatch, capfd, line, offered):
