@@ -34,7 +34,7 @@ for _ in range(int(sys.argv[2])):
 ULTRALYTICS = """
 import sys
 from ultralytics import YOLO
-model = YOLO(sys.argv[1], task="detect")
+model = YOLO(sys.argv[1], task=sys.argv[4])
 for _ in model.predict(sys.argv[2], conf=0.25, iou=0.45, save=True, project=sys.argv[3], stream=True, verbose=False):
     pass
 """
@@ -66,7 +66,7 @@ def whole_job(title, source, count, rounds, arguments, out):
         "bare run() loop": Process(out, sys.executable, "-c", BARE_LOOP, model, count),
     }
     if arguments.peers:
-        contenders["Ultralytics"] = Process(out, arguments.peers, "-c", ULTRALYTICS, model, source, out)
+        contenders["Ultralytics"] = Process(out, arguments.peers, "-c", ULTRALYTICS, model, source, out, arguments.task)
     seconds = interleaved(contenders, rounds)
     print(title)
     for name, process in contenders.items():
@@ -82,6 +82,7 @@ def main():
     parser.add_argument("model", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peers", help="the Python of the peers' environment; without it, only the bare loop competes")
+    parser.add_argument("--task", default="detect", choices=["detect", "segment", "pose", "obb"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "folder", "postprocess", "drawing"])
     arguments = parser.parse_args()
