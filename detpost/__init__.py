@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
     from detpost.jobs.select import select
+    from detpost.jobs.view.job import view
     from detpost.runs.header import RunHeader
     from detpost.runs.run import Run, read_run
 
@@ -42,6 +43,7 @@ _HOMES = {
     "postprocess": "detpost.detector.postprocess",
     "read_run": "detpost.runs.run",
     "select": "detpost.jobs.select",
+    "view": "detpost.jobs.view.job",
 }
 __all__ = [
     "Detections",
@@ -62,6 +64,7 @@ __all__ = [
     "postprocess",
     "read_run",
     "select",
+    "view",
 ]
 
 

@@ -24,6 +24,7 @@ from detpost.cli.export import export
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
 from detpost.cli.select import select
+from detpost.cli.view import view
 from detpost.errors import DetpostError, describe_os_error
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, select, count, diff, evaluate, export, draw, inspect, doctor):
+for command in (detect, post, view, select, count, diff, evaluate, export, draw, inspect, doctor):
     cli.add_command(command)
 
 

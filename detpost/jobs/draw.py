@@ -4,7 +4,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
@@ -35,7 +35,7 @@ from detpost.runs.filter import Filter, FilterOptions, filter_for
 from detpost.runs.image_names import annotated_name, free_name
 from detpost.runs.ledger import Entry, digest_of, read_ledger, stamp_of
 from detpost.runs.run import IMAGES, Run, path_of
-from detpost.runs.sources import CROPS, LEDGER, Sources
+from detpost.runs.sources import CROPS, LEDGER, Sources, source_path
 from detpost.runs.tally import Tally
 from detpost.settings import MAX_PIXELS, PathLike, check_count, optional_path, usable_cores
 
@@ -66,7 +66,7 @@ class Redraw:
 
     def check_source(self, key: str) -> None:
         """Warn of a source that is not the one of the run. A blur must not miss, so then it fails."""
-        path, entry = _source(key, self), self._ledger.get(key)
+        path, entry = source_path(self.sources.root, key), self._ledger.get(key)
         if entry and entry.digest is not None and stamp_of(path) != entry.stamp and digest_of(path) != entry.digest:
             if self.blur:
                 raise ImageError("it has changed since the run, so the blur might miss; detect again")
@@ -189,7 +189,7 @@ def _redraw_clip(
     film = None
     try:
         with ExitStack() as stack:
-            video = stack.enter_context(Video(_source(key, job), job.max_pixels))
+            video = stack.enter_context(Video(source_path(job.sources.root, key), job.max_pixels))
             name, frames = annotated_name(key, job.sources), video.frames()
             selected = (replace(record, detections=job.selected(record)) for record in records)
             for record in bridged(selected) if job.blur else selected:
@@ -215,15 +215,6 @@ def _redraw_clip(
         yield Record(key, error=str(error))
 
 
-def _source(key: str, job: Redraw) -> Path:
-    if PurePosixPath(key).is_absolute() or ".." in PurePosixPath(key).parts:
-        raise ImageError("the key is no path below the pictures' folder")
-    with suppress(UnicodeError):
-        if b"\0" not in os.fsencode(key):
-            return job.sources.root / key
-    raise ImageError("no file can have this name")
-
-
 def _check_size(pixels: Pixels, record: Record, found: Detections) -> None:
     height, width = pixels.shape[:2]
     was = (record.width, record.height) if found.masks is None else found.masks.size_wh
@@ -236,7 +227,7 @@ def _files_of(record: Record, job: Redraw) -> tuple[Record, dict[str, bytes]]:
         return record, {}
     try:
         found = job.selected(record)
-        pixels, exif = read_photo(_source(record.image, job), job.max_pixels, job.run.info.levels)
+        pixels, exif = read_photo(source_path(job.sources.root, record.image), job.max_pixels, job.run.info.levels)
         _check_size(pixels, record, found)
         job.check_source(record.image)
         exif = None if job.blur else exif

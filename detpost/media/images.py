@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -52,6 +53,19 @@ class Photo(NamedTuple):
 def read_image(path: PathLike, max_pixels: int = MAX_PIXELS, levels: Levels = Levels()) -> Pixels:
     """Return the first frame as (height, width, 3) BGR, upright. The content decides the format, not the name."""
     return read_photo(path, max_pixels, levels, timed=False).pixels
+
+
+def read_reduced(path: Path, longest: int, max_pixels: int = MAX_PIXELS, levels: Levels = Levels()) -> Pixels:
+    """As `read_image`, but a JPEG is decoded at down to an eighth of its size, while its longer side has `longest`."""
+    with file_errors(path), path.open("rb") as file:
+        header = read_header(file, levels)
+        image, (width, height) = header.image, header.size_wh
+        if header.format == "JPEG" and isinstance(image, Image) and width * height <= max_pixels:
+            scale = longest / max(width, height)
+            image.draft(None, (ceil(width * scale), ceil(height * scale)))
+            if image.size != header.size_wh:
+                return from_pillow(image, levels)
+    return read_image(path, max_pixels, levels)
 
 
 def read_photo(

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: data, images, style and script in one file that can load nothing else."""
+"""HTML pages: data, style and script in one file that can load nothing from the network."""
 
 import base64
 import hashlib
@@ -12,7 +12,9 @@ from string import Template
 from typing import Any, TypeVar
 
 import cv2
+import numpy as np
 
+from detpost.core.detections import Pixels
 from detpost.core.text import escape
 from detpost.errors import ImageError
 from detpost.media.images import read_image
@@ -31,12 +33,16 @@ class Thumbnail:
     size_wh: tuple[int, int]  # of the upright original
 
 
-def build_page(package: str, name: str, title: str, data: Mapping[str, Any]) -> str:
-    """Join a package's `name`.html (the body), .css and .js with the shared ones. The script finds `data` as DATA."""
+def build_page(package: str, name: str, title: str, data: Mapping[str, Any], loads_files: bool = False) -> str:
+    """Join a package's `name`.html (the body), .css and .js with the shared ones. The script finds `data` as DATA.
+
+    `loads_files` lets the page take images and scripts from the disk, or from the server that it is put on.
+    """
+    local = " 'self' file:" * loads_files
     style, script = (_asset(__package__, f"pages.{kind}") + _asset(package, f"{name}.{kind}") for kind in ("css", "js"))
     policy = (
-        f"default-src 'none'; img-src data:; style-src {source_hash(style)}; script-src {source_hash(script)}; "
-        "base-uri 'none'; form-action 'none'"
+        f"default-src 'none'; img-src data:{local}; style-src {source_hash(style)}; "
+        f"script-src {source_hash(script)}{local}; base-uri 'none'; form-action 'none'"
     )
     return Template(_asset(__package__, "pages.html")).substitute(
         policy=policy,
@@ -69,6 +75,13 @@ def take_bytes(items: Iterable[Item], most_bytes: int) -> list[Item]:
     return kept
 
 
+def shrunk(pixels: Pixels, longest: int) -> Pixels:
+    height, width = pixels.shape[:2]
+    scale = min(1, longest / max(width, height))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA))
+
+
 def thumbnail(
     folder: Path, key: str, most_bytes: int, frame: int | None = None, levels: Levels = Levels()
 ) -> Thumbnail:
@@ -83,9 +96,7 @@ def thumbnail(
         raise ImageError("no file can have this name") from error
     height, width = pixels.shape[:2]
     for side, quality in _SIDES_AND_QUALITIES:
-        scale = min(1, side / max(width, height))
-        size = max(1, round(width * scale)), max(1, round(height * scale))
-        small = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+        small = shrunk(pixels, side)
         encoded = base64.b64encode(cv2.imencode(".webp", small, (cv2.IMWRITE_WEBP_QUALITY, quality))[1].tobytes())
         if len(encoded) <= most_bytes:
             break

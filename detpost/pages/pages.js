@@ -29,7 +29,7 @@ function fillSection(id, children) {
 // `keys` maps a key to what it does in the viewer.
 function bindKeys(keys) {
   document.addEventListener("keydown", (event) => {
-    const typing = event.target.tagName === "SELECT" && !event.key.startsWith("Arrow");
+    const typing = event.target.tagName === "INPUT" ? event.key !== "Escape" : event.target.tagName === "SELECT" && !event.key.startsWith("Arrow");
     if (!keys[event.key] || typing || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     keys[event.key]();

@@ -7,19 +7,21 @@ import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, read_stream, read_text
 from detpost.core.walk import walk
-from detpost.errors import UsageError, log
+from detpost.errors import ImageError, UsageError, log
 from detpost.media.video import INSTALL, has_pyav
 from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT
 
 LEDGER = Path(".detpost", "ledger.jsonl")  # within a run folder
 CROPS, DRAWN = "crops", ".detpost-drawn"  # within a folder that `draw` wrote; the second lists its files
-
+GALLERY = "detpost-gallery.txt"  # marks the folder beside a page that `view` wrote
+_GALLERY_FILE = re.compile(r"[0-9a-f]{24}(\.js|\.jpg|-large\.jpg)")
 
 _LIST_FORM = 2**30, "surrogateescape"  # the most bytes; a path need not be UTF-8
 _UNREAD_VIDEO = f"video; {INSTALL}", f"videos; {INSTALL}"
@@ -44,6 +46,16 @@ class Sources:
 
     def items(self) -> Iterator[tuple[str, Path]]:
         return ((key, self.root / key) for key in self.keys)
+
+
+def source_path(root: Path, key: str) -> Path:
+    """Return a stored key's file. Runs get passed on, so a key may not lead out of the folder."""
+    if PurePosixPath(key).is_absolute() or ".." in PurePosixPath(key).parts:
+        raise ImageError("the key is no path below the pictures' folder")
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(key):
+            return root / key
+    raise ImageError("no file can have this name")
 
 
 def collect(sources: Sequence[str | os.PathLike[str]], videos: bool = False) -> Sources:
@@ -155,11 +167,11 @@ class _Finder:
             log.warning("%s", problem)
             self.files.append(folder)  # to get a failed record
 
-        def written(folder: str) -> tuple[str, ...]:
+        def written(folder: str) -> set[str]:
             # Only what a run wrote is left out: --out may name a folder that also holds sources.
             if names := _written_in(folder):
                 self.skipped["run folder", "run folders"] += 1
-            return names
+            return {*names, *gallery_files(folder)}
 
         for path, kind, target in walk(top, unlisted, written):
             if kind == "loop":
@@ -200,8 +212,17 @@ def _written_in(folder: str) -> tuple[str, ...]:
     return (HEADER, RECORDS, REPORT, IMAGES, *drawn) if is_run else drawn
 
 
+def gallery_files(folder: str) -> set[str]:
+    """Return the names that `view` wrote into a folder."""
+    if not os.path.isfile(os.path.join(folder, GALLERY)):
+        return set()
+    return {GALLERY, *filter(_GALLERY_FILE.fullmatch, os.listdir(folder))}
+
+
 def _inside_a_run(match: str, pattern: str) -> bool:
-    """Tell whether a wildcard, not the user's own words, led into a run's images."""
+    """Tell whether a wildcard, not the user's own words, led into a run's images, or among a gallery's."""
+    if _GALLERY_FILE.fullmatch(Path(match).name) and Path(match).with_name(GALLERY).is_file():
+        return True
     names = {IMAGES, CROPS}.difference(Path(pattern).parts)
     return any(
         part.name in names and part.name in _written_in(str(part.parent))

@@ -1,0 +1,34 @@
+"""detpost view"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from detpost.cli import options, progress
+from detpost.cli.options import PATH, option
+
+
+@click.command(cls=options.GroupedCommand, short_help="Make a gallery of a run, to open in a browser.")
+@click.argument("run_path", metavar="RUN", type=PATH)
+@options.box_filter
+@option("Output", "-o --out", "PAGE", "The page; PAGE_files/ goes beside it.  [default: RUN/index.html]", type=PATH)
+@option("Output", "--portable", None, "Keep a large copy of every image, so that the page needs no sources.")
+@option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH)
+@options.class_names
+@options.box_format
+@options.max_pixels
+@options.debug
+def view(run_path: Path, **keywords: Any) -> int:
+    """Make a gallery that opens from the disk: filter by class and score, sort, look closely, and save the list.
+
+    --conf is where the page's slider starts. RUN is anything that `diff` reads; a script's file needs --images.
+
+    \b
+    Examples:
+      detpost view runs/1
+      detpost view runs/1 --classes dog,cat --portable -o share/pets.html
+    """
+    from detpost.jobs.view import job
+
+    return int(job.view(run_path, progress=progress.with_bar, **keywords).missing > 0)
