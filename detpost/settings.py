@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -87,7 +87,7 @@ def _numbers(value: Numbers | None) -> tuple[float, ...]:
 class DetectorOptions(TypedDict, total=False):
     """`Settings` as keywords: the options of `detpost detect`, with underscores."""
 
-    conf: float | None
+    conf: Conf
     floor: float | None
     iou: float | None
     max_det: int
@@ -127,7 +127,7 @@ class DetectorOptions(TypedDict, total=False):
 class Settings:
     """None leaves the choice to the model's card or to detpost."""
 
-    conf: float | None = None
+    conf: Conf = None
     floor: float | None = None
     iou: float | None = None
     max_det: int = 300
@@ -172,7 +172,8 @@ class Settings:
         return cls(**{name: options[name] for name in cls.__annotations__ if options.get(name) is not None})
 
     def __post_init__(self) -> None:
-        for name in ("conf", "floor", "iou"):
+        parse_conf(self.conf)
+        for name in ("floor", "iou"):
             check_fraction(name, getattr(self, name))
         for name, most in (("max_det", MAX_DET), ("top_k", MAX_TOP_K), ("batch", MAX_BATCH), ("workers", MAX_BATCH)):
             check_count(name, getattr(self, name), most)
@@ -202,12 +203,13 @@ class Settings:
         """`post_device`, parsed. AUTO follows the model, and may fall back to the CPU."""
         return AUTO if self.post_device is None else _parse_device(self.post_device, "--post-device")
 
-    def thresholds(self, card_conf: float | None = None) -> tuple[float, float]:
-        """Return conf and floor."""
-        conf = next(value for value in (self.conf, card_conf, DEFAULT_CONF) if value is not None)
-        if self.floor is not None and self.floor > conf:
-            raise UsageError(f"--floor {self.floor:g} is above --conf {conf:g}; the floor is the lower of the two")
-        return float(conf), float(conf / 2 if self.floor is None else self.floor)
+    def thresholds(self, card_conf: float | None = None, of_classes: Iterable[float] = ()) -> tuple[float, float]:
+        """Return the plain conf, and a floor that lies under the classes' own thresholds too."""
+        conf = next(value for value in (parse_conf(self.conf)[0], card_conf, DEFAULT_CONF) if value is not None)
+        lowest = min([conf, *of_classes])
+        if self.floor is not None and self.floor > lowest:
+            raise UsageError(f"--floor {self.floor:g} is above --conf {lowest:g}; the floor is the lower of the two")
+        return float(conf), float(lowest / 2 if self.floor is None else self.floor)
 
 
 def parse_conf(value: Conf) -> tuple[float | None, list[tuple[str | int, float]]]:

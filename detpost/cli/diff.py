@@ -37,7 +37,7 @@ _COLOURS = {"- ": "red", "+ ": "green", "~ ": "yellow", "! ": "red", "cause": "m
     "How far the likeness of masks, keypoints or rotated boxes may fall below 1.  [default: 0.1]",
     default=0.1,
 )
-@option("Tolerances", "--conf", "X", "Compare only above this.  [default: the higher threshold]", type=float)
+@options.conf("Tolerances", "Compare only above this.  [default: the higher threshold]")
 @option("Tolerances", "--strict", None, "Count flicker and swapped boxes as differences.")
 @options.together(*(option(_GATES, f"--max-{kind}", "LIMIT", what, multiple=True) for kind, what in _GATED.items()))
 @option(_GATES, "--min-count", "N", "The fewest changes that make a class miss *=N%.  [default: 3]", default=3)

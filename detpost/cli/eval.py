@@ -15,7 +15,7 @@ from detpost.cli.options import PATH, option
 @option("Truth", "--truth", "PATH", "COCO JSON, YOLO, Pascal VOC, DOTA, CVAT XML or LabelMe.", type=PATH, required=True)
 @option("Truth", "--truth-names", "FILE", "Class names, for a truth that has only ids.")
 @option("Truth", "--ignore-difficult", None, "Leave out VOC's difficult objects.")
-@option("Scoring", "--conf", "X", "Count precision and recall above this.  [default: the run's]", type=float)
+@options.conf("Scoring", "Count precision and recall above this.  [default: the run's]")
 @option("Scoring", "--min-ap", "X", "Exit with 1 if the boxes' AP is below this.", type=float)
 @option("Scoring", "--sigmas", "X,Y", "How far keypoints may stray: one number, or one a point.")
 @options.foreign_formats

@@ -166,7 +166,7 @@ card_facts = together(
 card = option("Model", "--card", "FILE", "A card for the model.  [default: MODEL.toml, if there]", type=PATH)
 
 selection = together(
-    option("Boxes", "--conf", "X", "Keep scores above this.  [default: the card's, else 0.25]", type=float),
+    conf("Boxes", "Keep scores above this; repeat it for classes.  [default: the card's, else 0.25]"),
     option("Boxes", "--floor", "X", "Also record boxes down to this.  [default: half of --conf]", type=float),
     option("Boxes", "--iou", "X", f"NMS suppresses overlaps above this.  [default: {DEFAULT_IOU}]", type=float),
     option("Boxes", "--max-det", "N", f"Boxes per image.  [default: {Settings.max_det}]", type=int),

@@ -25,7 +25,7 @@ For each image, on either device and to the byte:
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -34,6 +34,7 @@ from numpy.typing import NDArray
 
 from detpost.core.detections import Floats, Ints, Mask
 from detpost.core.keypoints import PointCoding
+from detpost.core.record import per_label
 
 # A NumPy or a CuPy array, with any strides.
 Array: TypeAlias = Any
@@ -97,6 +98,21 @@ class Selection:
     agnostic: bool = False
     multi_label: bool = False
     merged: tuple[tuple[int, ...], ...] = ()  # groups of rising class ids, each of which is one class
+    # With thresholds for classes, `conf` is the lowest of all, and the host applies the rest.
+    by_class: tuple[tuple[int, float], ...] = ()
+    of_others: float | None = None
+
+    @property
+    def plain_conf(self) -> float:
+        """The threshold of the classes without their own."""
+        return self.conf if self.of_others is None else self.of_others
+
+    def with_thresholds(self, by_class: Mapping[int, float]) -> "Selection":
+        if not by_class:
+            return self
+        own = {self.merged_into.get(class_id, class_id): conf for class_id, conf in by_class.items()}
+        lowest, pairs = min(self.plain_conf, *own.values()), tuple(sorted(own.items()))
+        return replace(self, conf=lowest, floor=min(self.floor, lowest), by_class=pairs, of_others=self.plain_conf)
 
     @cached_property
     def merged_into(self) -> dict[int, int]:
@@ -119,9 +135,15 @@ class Selection:
     def conf32(self) -> np.float32:
         return _threshold(self.conf)
 
-    def above(self, scores: Floats) -> Mask:
-        """Mark the fresh scores that pass `conf`. For stored ones, see `record.Thresholds`."""
-        return scores > self.conf32
+    def above(self, scores: Floats, class_ids: Ints) -> Mask:
+        """Mark the fresh scores that pass their class's threshold. For stored ones, see `record.Thresholds`."""
+        if not self.by_class:
+            return scores > self.conf32
+        return scores > per_label(class_ids, _threshold(self.plain_conf), self._by_class32)
+
+    @cached_property
+    def _by_class32(self) -> dict[int, np.float32]:
+        return {class_id: _threshold(conf) for class_id, conf in self.by_class}
 
 
 @dataclass(frozen=True, eq=False)

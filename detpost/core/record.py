@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -46,9 +46,10 @@ class Thresholds:
         return shown
 
 
-def per_label(class_ids: Ints, usual: float, by_class: Mapping[int, float]) -> Floats:
+def per_label(class_ids: Ints, usual: SupportsFloat, by_class: Mapping[int, SupportsFloat]) -> Floats:
     """Return each label's threshold."""
-    return np.reshape([by_class.get(class_id, usual) for class_id in class_ids.ravel().tolist()], class_ids.shape)
+    own = [by_class.get(class_id, usual) for class_id in class_ids.ravel().tolist()]
+    return np.array(own, float).reshape(class_ids.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -109,7 +109,7 @@ class Detector:
                 if isinstance(found, ImageError):
                     raise found
                 warn_of_losses(found, self.selection)
-                results.append(found[self.selection.above(found.scores)])
+                results.append(found[self.selection.above(found.scores, found.class_ids)])
         return results
 
     def _pixels(self, image: ImageLike) -> Pixels:

@@ -16,8 +16,9 @@ def header_for(
     model: ModelInfo, card: Card | None, selection: Selection, devices: DevicesInfo, **more: Any
 ) -> RunHeader:
     """Build a header; `more` holds further settings."""
-    limits = selection.conf, selection.floor, selection.iou, selection.max_det, selection.top_k
+    limits = selection.plain_conf, selection.floor, selection.iou, selection.max_det, selection.top_k
     classes = None if selection.classes is None else list(selection.classes)
+    more["class_conf"] = {str(class_id): conf for class_id, conf in selection.by_class} or None
     return RunHeader(
         model=model,
         card=msgspec.convert({} if card is None else as_table(card), CardInfo),

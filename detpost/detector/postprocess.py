@@ -10,7 +10,7 @@ import numpy as np
 
 from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Detections
-from detpost.core.labels import class_ids_for, names_from_value, sharing_a_name
+from detpost.core.labels import class_ids_for, names_from_value, sharing_a_name, thresholds_for
 from detpost.core.placement import Placement
 from detpost.core.text import counted, first_few
 from detpost.detector.forms import Form, Request, form_by_shapes, form_by_values, misfit
@@ -20,10 +20,10 @@ from detpost.model.identify.readings import Reading
 from detpost.model.layouts import read_candidates
 from detpost.post.cpu.masks import trace_on_cpu
 from detpost.post.cpu.select import select_on_cpu
-from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats
+from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats, with_passing_labels
 from detpost.post.shapes import with_shapes
 from detpost.post.windows import Tracer
-from detpost.settings import DEFAULT_IOU, Settings, Size, parse_size
+from detpost.settings import DEFAULT_CONF, DEFAULT_IOU, Conf, Settings, Size, parse_conf, parse_size
 
 _PROTOTYPE_STRIDE = 4
 
@@ -31,7 +31,7 @@ _PROTOTYPE_STRIDE = 4
 def postprocess(
     raw: Array | Sequence[Array] | Mapping[str, Array],
     layout: str = "yolov8",
-    conf: float = 0.25,
+    conf: Conf = 0.25,
     iou: float = 0.45,
     *,
     max_det: int = 300,
@@ -57,17 +57,24 @@ def postprocess(
     shapes = tuple((name, tuple(array.shape)) for name, array in arrays.items())
     request = Request(layout, shapes, size_wh, None if kpt_shape is None else tuple(kpt_shape))
     given = {} if names is None else dict(enumerate(names_from_value(names)))
-    usual = _selection(conf, iou, max_det, top_k, agnostic_nms, multi_label)
+    plain, named = (conf, []) if isinstance(conf, float) else parse_conf(conf)
+    usual = _selection(DEFAULT_CONF if plain is None else plain, iou, max_det, top_k, agnostic_nms, multi_label)
 
     def read(form: Form) -> list[Detections]:
         labels = _labels(given, form.reading)
         selection = replace(usual, merged=merged) if (merged := sharing_a_name(labels)) else usual
         if classes is not None:
             selection = replace(selection, classes=class_ids_for(classes, labels, form.reading.classes))
+        if named:
+            selection = selection.with_thresholds(thresholds_for(named, labels, form.reading.classes))
         rows = _select(form._replace(shape=None) if no_shapes else form, arrays, size_wh, selection)
-        return [
+        results = [
             in_model_units(kept if form.reading.classes else merge_repeats(kept, selection), labels) for kept in rows
         ]
+        if named:
+            passing = (found[selection.above(found.scores, found.class_ids)] for found in results)
+            return [with_passing_labels(found, selection) for found in passing]
+        return results
 
     form = form_by_shapes(request)
     if form is None or not _names_fit(given, form.reading):
@@ -133,8 +140,9 @@ def selection_for(
     settings: Settings, names: Mapping[int, str], classes: int | None, card_conf: float | None = None
 ) -> Selection:
     wanted = None if settings.classes is None else class_ids_for(settings.classes, names, classes)
+    by_class = thresholds_for(parse_conf(settings.conf)[1], names, classes)
     return Selection(
-        *settings.thresholds(card_conf),
+        *settings.thresholds(card_conf, by_class.values()),
         DEFAULT_IOU if settings.iou is None else float(settings.iou),
         int(settings.max_det),
         int(settings.top_k),
@@ -142,7 +150,7 @@ def selection_for(
         bool(settings.agnostic_nms),
         bool(settings.multi_label),
         sharing_a_name(names),
-    )
+    ).with_thresholds(by_class)
 
 
 def merge_notice(selection: Selection, names: Mapping[int, str]) -> str | None:

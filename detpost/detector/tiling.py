@@ -44,7 +44,7 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     boxes = found.boxes + np.tile(seen[:, :2], 2)
     margins = _CUT_MARGIN * np.tile(seen[:, 2:] - seen[:, :2], 2)
     cut = (np.abs(boxes - seen) <= margins) & (seen != np.array(places[0]))
-    whole, above = ~cut.any(axis=1), selection.above(found.scores)
+    whole, above = ~cut.any(axis=1), selection.above(found.scores, found.class_ids)
 
     tile_height = places[1][3] - places[1][1]
     groups = _groups(*_links(found, boxes, seen, cut, source, selection, blur, tile_height), source, whole, above)
@@ -68,7 +68,7 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     if result.rotated is not None:
         result = result.with_boxes(upright_around(result.rotated).clip(0, places[0][2:] * 2).astype(np.float32))
     order = np.argsort(-result.scores, kind="stable")
-    capped = found.capped or bool(selection.above(result.scores[order[selection.max_det :]]).any())
+    capped = found.capped or bool(selection.above(result.scores, result.class_ids)[order[selection.max_det :]].any())
     return replace(result[order[: selection.max_det]], capped=capped).in_report_order()
 
 
@@ -124,7 +124,7 @@ def _fragments(
     part, host = _neighbours(boxes, np.zeros(len(boxes), int), sizes, tile_height)
     inside = shared_areas(boxes[part], boxes[host]) >= _INSIDE * sizes[part]
     alike = (merged.class_ids[part] == merged.class_ids[host]) | selection.agnostic
-    above = selection.above(scores)
+    above = selection.above(scores, merged.class_ids)
     left_over = cut[part] & alike & (scores[host] >= scores[part] / 2) & (above[host] | ~above[part])
     # Out of context, a piece of a bus is a train and a leg is a person. The whole pass saw them in theirs.
     overruled = (overview[part] == 0) & (sizes[part] >= (_PLAIN_TO_SEE * blur) ** 2) & (overview[host] >= scores[part])

@@ -36,6 +36,7 @@ class Aligned:
     sizes: Floats  # (images, 2); NaN where unknown
     class_names: list[str]
     notes: list[str]
+    class_of_id: list[dict[int, int]]  # for each side, from its ids to indices of class_names
 
 
 def align(a: Results, b: Results) -> Aligned:
@@ -59,7 +60,7 @@ def align(a: Results, b: Results) -> Aligned:
         _table(records, side, sizes, classes, own_ids, shapes, clip=not side.clipped and other.clipped)
         for records, side, other, (classes, own_ids) in zip(sides, (a, b), (b, a), numbering, strict=True)
     ]
-    return Aligned(pairs, problems, (tables[0], tables[1]), sizes, class_names, notes)
+    return Aligned(pairs, problems, (tables[0], tables[1]), sizes, class_names, notes, [own for own, _ in numbering])
 
 
 def _by_key(side: Results) -> dict[tuple[str, float], Record]:

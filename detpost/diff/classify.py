@@ -1,7 +1,8 @@
 """Pair the boxes of two sides, and say what became of each."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 import numpy as np
@@ -51,6 +52,11 @@ class Rules:
     may_swap: bool = True  # NMS may have chosen between neighbouring candidates
     flat_labels: bool = False
     shape_tol: float = 0.1
+    asked: Sequence[tuple[str | int, float]] = ()  # --conf CLASS=X, as given
+    by_class: Mapping[int, float] = field(default_factory=dict)  # for these common classes, in place of `threshold`
+
+    def above(self, table: Table, side: int) -> Mask:
+        return table.above(self.threshold, self.score_steps[side], self.by_class)
 
     @property
     def score_slack(self) -> float:
@@ -97,7 +103,7 @@ def _digest(table: Table) -> bytes:
 
 
 def _classify(a: Table, b: Table, rules: Rules) -> Outcome:
-    a_above, b_above = (side.above(rules.threshold, step) for side, step in zip((a, b), rules.score_steps, strict=True))
+    a_above, b_above = rules.above(a, 0), rules.above(b, 1)
     i, j, iou = _edges(a, b, a_above, b_above, min(rules.match_iou, rules.nms_iou or 1))
     gap = np.abs(a.scores[i] - b.scores[j])
     weights = 1 + iou - np.minimum(gap, 1) / 4

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from detpost.core.detections import Floats, Ints
-from detpost.core.text import counted
+from detpost.core.labels import thresholds_for
+from detpost.core.text import counted, first_few
 from detpost.diff import header_changes
 from detpost.diff.align import NOMINAL_SIDE, Aligned, Problem, align
 from detpost.diff.causes.faults import Scene
@@ -70,11 +71,12 @@ class Comparison:
     @cached_property
     def above(self) -> tuple[Table, Table]:
         """Each side's boxes that were compared."""
-        a, b = (
-            t[t.above(self.rules.threshold, s)]
-            for t, s in zip(self.aligned.tables, self.rules.score_steps, strict=True)
-        )
+        a, b = (table[self.rules.above(table, side)] for side, table in enumerate(self.aligned.tables))
         return a, b
+
+    @property
+    def class_thresholds(self) -> dict[str, float]:
+        return {self.aligned.class_names[index]: conf for index, conf in self.rules.by_class.items()}
 
     def column(self, name: str) -> Ints:
         """Return "image" or "classes" for each entry of the outcome; A's, where there is a box of A."""
@@ -95,10 +97,11 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
         raise UsageError("every image failed on both sides, so there is nothing to compare")
     rules = _fitted_rules(a, b, rules or Rules(), aligned, differences)
     if a.has_scores and b.has_scores:
-        rules = replace(rules, threshold=_threshold(a, b, aligned, rules, notes))
+        threshold = _threshold(a, b, aligned, replace(rules, by_class={}), notes)
+        rules = replace(rules, threshold=threshold, by_class=_class_thresholds(a, b, aligned, rules, notes))
     else:
         notes.append(f"{'B' if a.has_scores else 'A'} has no scores, so only boxes and classes are compared")
-        rules = replace(rules, score_tol=np.inf, may_swap=False)
+        rules = replace(rules, score_tol=np.inf, may_swap=False, by_class=_asked(a, b, aligned, rules))
     of_boxes = classify(*aligned.tables, rules)
     outcome = with_reshaped(*aligned.tables, aligned.sizes, rules, of_boxes)
     of_shapes, scene = find_shape_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
@@ -169,6 +172,38 @@ def _threshold(a: Results, b: Results, aligned: Aligned, rules: Rules, notes: li
                 threshold = edge
                 notes.append(f"{name} states no threshold, but its scores end at {lowest[0]:.3g}; compared from there")
     return threshold
+
+
+def _asked(a: Results, b: Results, aligned: Aligned, rules: Rules) -> dict[int, float]:
+    """Give the classes of --conf their common indices. An id is A's, and a name that of either side."""
+    ours, theirs = aligned.class_of_id
+    index_of = ours | {-1 - class_id: index for class_id, index in theirs.items()}
+    names = {**a.names, **{-1 - class_id: name for class_id, name in b.names.items()}}
+    by_id = thresholds_for(rules.asked, names, len(a.info.card.names or ()) or None)
+    return {index_of[class_id]: conf for class_id, conf in by_id.items() if class_id in index_of}
+
+
+def _class_thresholds(a: Results, b: Results, aligned: Aligned, rules: Rules, notes: list[str]) -> dict[int, float]:
+    """For each class with a threshold of its own, return the highest of the sides' and the one asked for."""
+    asked = _asked(a, b, aligned, rules)
+    recorded = [
+        {index_of[one]: conf for one, conf in side.info.thresholds.by_class.items() if one in index_of}
+        for side, index_of in zip((a, b), aligned.class_of_id, strict=True)
+    ]
+    if not (special := sorted({*asked, *recorded[0], *recorded[1]})):
+        return {}
+    plain = [_own_threshold(side, table) for side, table in zip((a, b), aligned.tables, strict=True)]
+    inferred = _threshold(a, b, aligned, replace(rules, threshold=None, by_class={}), [])
+    least = [None if inferred in plain else inferred, a.info.baked.conf, b.info.baked.conf]
+    by_class = {}
+    for index in special:
+        own = (confs.get(index, usual) for confs, usual in zip(recorded, plain, strict=True))
+        by_class[index] = max(conf for conf in (*own, *least, asked.get(index, rules.threshold)) if conf is not None)
+    words = [f"{aligned.class_names[index]} {conf:g}" for index, conf in by_class.items()]
+    notes.append(f"compared above a threshold of their own: {first_few(words, 20)}")
+    if raised := [aligned.class_names[index] for index, conf in asked.items() if conf < by_class[index]]:
+        notes.append(f"--conf lies below a side's own threshold, which is taken instead, for {first_few(raised)}")
+    return by_class
 
 
 def _input_sizes(a: Results, b: Results) -> list[tuple[int, int]]:

@@ -70,7 +70,7 @@ def _states(comparison: Comparison, side: int, truth: Truth) -> tuple[NDArray[np
     """Return for each row of a side's table whether it is right or false, and its object. Row -1 is no box."""
     aligned, table = comparison.aligned, comparison.aligned.tables[side]
     results = (comparison.a, comparison.b)[side]
-    rows = np.flatnonzero(table.above(comparison.rules.threshold, comparison.rules.score_steps[side]))
+    rows = np.flatnonzero(comparison.rules.above(table, side))
     by_image = np.split(rows, np.searchsorted(table.image[rows], np.arange(1, len(aligned.pairs))))
     ids = table.own_ids if results.has_ids else table.classes
     # Both sides go by the same keys and sizes, so that they meet the same objects.

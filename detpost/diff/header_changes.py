@@ -7,7 +7,7 @@ from typing import Any
 from detpost.runs import header
 from detpost.runs.results import Results
 
-_HARMLESS_SETTINGS = ("conf", "floor", "top_k", "bands")
+_HARMLESS_SETTINGS = ("conf", "class_conf", "floor", "top_k", "bands")
 _NOT_SHOWN = (".extra", ".tensors", ".batch", ".memory_limit", ".steps", ".ray_workers")
 
 

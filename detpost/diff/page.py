@@ -129,10 +129,12 @@ def _sizes(image: ImageChanges) -> list[tuple[int, int] | None]:
 
 def _change(comparison: Comparison, change: Change) -> dict[str, Any]:
     threshold = comparison.rules.threshold
-    lone = threshold is not None and not comparison.outcome.matched[change.entry]
+    lone = (threshold is not None or bool(comparison.rules.by_class)) and not comparison.outcome.matched[change.entry]
     boxes: list[dict[str, Any] | None] = []
-    for box, other, side in ((change.a, change.b, comparison.a), (change.b, change.a, comparison.b)):
-        below = bool(lone and box and other and box.score < other.score and box.score <= (threshold or 0))
+    sides = (change.a, change.b), (change.b, change.a), (comparison.a, comparison.b), comparison.aligned.tables
+    for box, other, side, table in zip(*sides, strict=True):
+        limit = comparison.rules.by_class.get(int(table.classes[box.row]), threshold) if box else None
+        below = bool(lone and box and other and box.score < other.score and box.score <= (limit or 0))
         boxes.append(_box(box, side.has_scores) | ({"below": True} if below else {}) if box else None)
     for shown, box, table in zip(boxes, (change.a, change.b), comparison.aligned.tables, strict=True):
         if shown and box and table.shapes:

@@ -26,7 +26,11 @@ def verdict(comparison: Comparison) -> str:
 def scope(comparison: Comparison) -> str:
     a, b = map(len, comparison.above)
     threshold = comparison.rules.threshold
-    above = "" if threshold is None else f" above {threshold:.3g}"
+    above = (
+        ""
+        if threshold is None
+        else f" above {threshold:.3g}" + " or their class's own" * bool(comparison.rules.by_class)
+    )
     images, matched = counted(comparison.counts["images"], "image"), comparison.counts["matched"]
     return f"{images}; {matched:,} matched of {a:,} boxes{above} in A and {b:,} in B"
 
@@ -90,6 +94,7 @@ def as_json(comparison: Comparison, checks: Sequence[Check]) -> dict[str, Any]:
         **({"explain": asdict(comparison.replay)} if comparison.replay else {}),
         "duplicates": int(duplicates(comparison).sum()),
         "threshold": comparison.rules.threshold,
+        **({"class_thresholds": comparison.class_thresholds} if comparison.rules.by_class else {}),
         **{name: {"path": str(side.path), "format": side.format, "boxes": len(boxes)} for name, side, boxes in sides},
         "settings": [asdict(difference) for difference in comparison.settings],
         "problem_count": len(comparison.problems),

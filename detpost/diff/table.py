@@ -1,6 +1,6 @@
 """All boxes of one side in flat arrays, so that a whole run is compared without a loop over its images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,9 +43,10 @@ class Table:
     def without_shapes(self) -> "Table":
         return replace(self, masks=None, keypoints=None, rotated=None)
 
-    def above(self, threshold: float | None, score_step: float) -> Mask:
+    def above(self, threshold: float | None, score_step: float, by_class: Mapping[int, float] | None = None) -> Mask:
         """Mark the boxes that count. Undoing a fault changes scores, so the run's own thresholds tell nothing here."""
-        return Thresholds(score_step=score_step).above(self.scores, self.listed, threshold) & ~self.further
+        rounded = Thresholds(score_step=score_step)
+        return rounded.above_by_class(self.scores, self.classes, self.listed, threshold, by_class or {}) & ~self.further
 
 
 def objects(masks: Iterable[Masks | None]) -> NDArray[np.object_]:

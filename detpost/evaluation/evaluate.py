@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from detpost.core.detections import Ints, Mask
+from detpost.core.labels import thresholds_for
 from detpost.core.record import Thresholds
-from detpost.core.text import counted
+from detpost.core.text import counted, first_few
 from detpost.evaluation import figures
 from detpost.evaluation.caveats import Caveat, find_caveats
 from detpost.evaluation.coco import CocoScores, Uncapped, coco_scores, uncapped_scores
@@ -17,6 +18,7 @@ from detpost.evaluation.match import Matches, match
 from detpost.evaluation.shapes import ShapeScores, shape_scores
 from detpost.formats.truth import Truth
 from detpost.runs.results import Results
+from detpost.settings import Conf, parse_conf
 
 _COMPARABLE_FLOOR = 0.01
 _FAINT = 0.05  # a run with a threshold below this was made for mAP, not for use
@@ -53,6 +55,7 @@ class Evaluation:
     uncapped: Uncapped | None
     caveats: list[Caveat]
     shapes: ShapeScores
+    class_conf: dict[str, float]  # for these classes, in place of conf
 
 
 def detection_rows(results: Results, joined: Joined) -> Mask:
@@ -67,7 +70,7 @@ def lowest_score(results: Results, joined: Joined) -> float:
 def evaluate(
     results: Results,
     truth: Truth,
-    conf: float | None = None,
+    asked: Conf = None,
     ignore_difficult: bool = False,
     sigmas: Sequence[float] = (),
 ) -> Evaluation:
@@ -75,7 +78,12 @@ def evaluate(
     labels, objects = joined.labels, joined.objects
     detections = detection_rows(results, joined)
     coco, matches = coco_scores(joined, detections), match(joined, detections)
-    shown = Thresholds(results.conf, results.floor).above(labels.scores, labels.listed, conf)
+    conf, named = parse_conf(asked)
+    names, recorded = _names_by_id(results, joined), results.info.thresholds.by_class
+    by_class = thresholds_for(named, names, len(results.info.card.names or ()) or None)
+    thresholds = Thresholds(results.conf, results.floor, by_class=recorded)
+    shown = thresholds.above_by_class(labels.scores, joined.own_ids, labels.listed, conf, by_class)
+    by_class = {**recorded, **by_class} if conf is None else by_class
     conf = results.conf if conf is None else conf
     lowest = lowest_score(results, joined)
     totals = np.bincount(objects.classes[objects.regular], minlength=len(joined.class_names))
@@ -87,21 +95,25 @@ def evaluate(
 
     rows = np.flatnonzero(matches.counted)
     counts, best = tallied(rows, int(totals.sum()))
-    faint = best is not None and (lowest if conf is None else conf) < _FAINT
+    faint = best is not None and not by_class and (lowest if conf is None else conf) < _FAINT
     working_conf, working = conf, shown
     if faint and best is not None and best.conf >= _FAINT:
         working_conf, working = best.conf, labels.scores > best.conf
     rows = rows[np.argsort(labels.class_ids[rows], kind="stable")]
-    by_class = np.split(rows, np.searchsorted(labels.class_ids[rows], np.arange(1, len(totals))))
+    class_rows = np.split(rows, np.searchsorted(labels.class_ids[rows], np.arange(1, len(totals))))
     classes = []
-    for index, (name, own, total) in enumerate(zip(joined.class_names, by_class, totals.tolist(), strict=True)):
+    for index, (name, own, total) in enumerate(zip(joined.class_names, class_rows, totals.tolist(), strict=True)):
         curves = coco.precision[:, :, index]
         ap, ap50 = (float(part.mean()) if total else None for part in (curves, curves[0]))
         at_work = figures.count(working[own], matches.hit[own] >= 0, total)
         classes.append(ClassFigures(name, total, ap, ap50, *tallied(own, total), at_work))
 
     notes = _notes(results, joined, coco, lowest)
-    joined.warnings.extend(_unrecorded(results, joined, conf))
+    if by_class:
+        words = [f"{names.get(class_id, class_id)} {own:g}" for class_id, own in by_class.items()]
+        notes.append(f"counted above a threshold of their own: {first_few(words, 20)}")
+    least = min((own for own in (conf, *by_class.values()) if own is not None), default=None)
+    joined.warnings.extend(_unrecorded(results, joined, least))
     top_k = _top_k(results, joined, matches, shown, notes)
     confusions = figures.confusions(joined, matches, working)
     uncapped = uncapped_scores(joined, detections)
@@ -127,7 +139,25 @@ def evaluate(
         uncapped,
         find_caveats(joined, detections, matches, uncapped, shapes.high_cap),
         shapes,
+        {names.get(class_id, str(class_id)): own for class_id, own in by_class.items()},
     )
+
+
+def _names_by_id(results: Results, joined: Joined) -> dict[int, str]:
+    """Return the results' class names, or else the truth's."""
+    return dict(results.names) or {one: joined.class_names[index] for one, index in joined.class_of_id.items()}
+
+
+def best_conf(evaluation: Evaluation) -> list[str]:
+    """Return values for --conf, with the classes as the results call them."""
+    if evaluation.best_f1 is None:
+        return []
+    words = {}
+    for class_id, index in sorted(evaluation.joined.class_of_id.items()):
+        if index >= 0 and (best := evaluation.classes[index].best_f1):
+            name = evaluation.results.names.get(class_id, "")
+            words[name if name.strip() and name.isprintable() else str(class_id)] = best.conf
+    return [f"{evaluation.best_f1.conf:.8g}", *(f"{word}={conf:.8g}" for word, conf in words.items())]
 
 
 def _top_k(
@@ -197,6 +227,8 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
             for index, of_class in enumerate(evaluation.classes)
         ],
         "conf": evaluation.conf,
+        **({"class_conf": evaluation.class_conf} if evaluation.class_conf else {}),
+        "best_conf": best_conf(evaluation),
         "working_conf": evaluation.working_conf,
         "best_f1": evaluation.best_f1 and asdict(evaluation.best_f1),
         "confusions": commonest_confusions(evaluation, 20),

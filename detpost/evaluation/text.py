@@ -1,7 +1,9 @@
 """An evaluation for a terminal."""
 
+import shlex
+
 from detpost.core.text import aligned_table, counted, escape
-from detpost.evaluation.evaluate import Evaluation, commonest_confusions
+from detpost.evaluation.evaluate import Evaluation, best_conf, commonest_confusions
 from detpost.evaluation.shapes import TITLES
 
 _CONFUSIONS = 8
@@ -20,6 +22,7 @@ def text_lines(evaluation: Evaluation, extra: list[str]) -> list[str]:
         [line for table in coco_tables(evaluation) for line in aligned_table(table)] + caveat_lines(evaluation),
         operating_points(evaluation),
         class_heading(evaluation) + aligned_table(class_rows(evaluation)),
+        _best_thresholds(evaluation),
         _confusions(evaluation),
         extra,
         [f"note: {note}" for note in evaluation.notes],
@@ -44,6 +47,7 @@ def caveat_lines(evaluation: Evaluation) -> list[str]:
 def operating_points(evaluation: Evaluation) -> list[str]:
     counts, best, top_k = evaluation.counts, evaluation.best_f1, evaluation.top_k
     at = "all boxes" if evaluation.conf is None else f"above {evaluation.conf:g}"
+    at += " or the class's own" * bool(evaluation.class_conf)
     overlap = "box IoU" if evaluation.shapes.scores else "IoU"
     lines = [
         f"{at}, at {overlap} 0.5: precision {figure(counts.precision)}, recall {figure(counts.recall)} "
@@ -85,6 +89,11 @@ def class_rows(evaluation: Evaluation) -> list[list[str]]:
                 ]
             )
     return rows
+
+
+def _best_thresholds(evaluation: Evaluation) -> list[str]:
+    options = " ".join(f"--conf {shlex.quote(word)}" for word in best_conf(evaluation))
+    return ["best thresholds for each class, to paste:", f"  {options}"] if options else []
 
 
 def _confusions(evaluation: Evaluation) -> list[str]:

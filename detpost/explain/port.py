@@ -130,6 +130,10 @@ def explain_port(
 def _rules(comparison: Comparison) -> Rules:
     """Compare above what B has, since a script's threshold is not stated and need not be A's."""
     (a, b), rules = comparison.aligned.tables, comparison.rules
+    if rules.by_class:  # a replay has one threshold, and only a run is known to hold the boxes down to the lowest
+        confs = [conf for conf in (rules.threshold, *rules.by_class.values()) if conf is not None]
+        whole = (max(confs) if side.floor is None else side.floor for side in (comparison.a, comparison.b))
+        rules = replace(rules, threshold=max(min(confs), *whole), by_class={})
     ours, theirs = (table.scores[table.above(None, 0)] for table in (a, b))
     lowest = float(min(ours.min(initial=1), theirs.min(initial=1))) - max(rules.score_steps)
     threshold = lowest if rules.threshold is None else rules.threshold

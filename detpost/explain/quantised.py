@@ -78,7 +78,7 @@ class _Trial:
         lowest = comparison.rules.threshold or float(scores.min())
         threshold = max(lowest, min(_USUAL_THRESHOLD, float(scores.max()) / 2))
         threshold = threshold if comparison.a.has_scores or comparison.b.has_scores else _USUAL_THRESHOLD
-        self._rules = replace(comparison.rules, threshold=threshold, score_steps=(0, 0), box_step=0)
+        self._rules = replace(comparison.rules, threshold=threshold, by_class={}, score_steps=(0, 0), box_step=0)
         in_float_is_b = comparison.b.info.model.sha256 == detector.info().model.sha256
         stated = replace(comparison, a=comparison.b) if in_float_is_b else comparison
         _, start, card = starts_of(stated, detector, self._rules)

@@ -84,7 +84,7 @@ class Replayer:
         """Return the boxes that `detect` would list, or raise its ImageError for values that no detector can mean."""
         answer, selection = self._answer(image, hypothesis), hypothesis.selection
         found = in_image(self._in_input(answer, hypothesis), answer.placement, "input", selection.conf)
-        return found[selection.above(found.scores)]
+        return found[selection.above(found.scores, found.class_ids)]
 
     def _in_input(self, answer: _Answer, hypothesis: Hypothesis) -> Detections:
         selection = hypothesis.selection

@@ -19,7 +19,7 @@ from detpost.formats.load import Names, load_results, load_truth
 from detpost.jobs.outputs import save_output
 from detpost.jobs.progress import Progress, unwatched
 from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
-from detpost.settings import PathLike, check_count, check_fraction, optional_path
+from detpost.settings import Conf, PathLike, check_count, check_fraction, optional_path, parse_conf
 
 Limits: TypeAlias = int | str | Sequence[int | str] | None  # such as 3, "2%" or ["2%", "person=0"]
 
@@ -91,7 +91,7 @@ def compare(
     box_tol: float | str = "2,2%",
     score_tol: float = 0.05,
     shape_tol: float = 0.1,
-    conf: float | None = None,
+    conf: Conf = None,
     strict: bool = False,
     max_lost: Limits = None,
     max_gained: Limits = None,
@@ -116,11 +116,12 @@ def compare(
     progress: Progress = unwatched,
 ) -> Diff:
     """Compare two runs, or files of any format that `detpost diff` reads. Without them, the last two of runs/."""
-    for name, value in {"match_iou": match_iou, "score_tol": score_tol, "shape_tol": shape_tol, "conf": conf}.items():
+    for name, value in {"match_iou": match_iou, "score_tol": score_tol, "shape_tol": shape_tol}.items():
         check_fraction(name, value)
     check_count("min_count", min_count)
     _check_ap_gate(max_ap_drop, truth)
-    rules = Rules(match_iou, *_box_tolerance(str(box_tol)), score_tol, conf, shape_tol=shape_tol)
+    plain, named = parse_conf(conf)
+    rules = Rules(match_iou, *_box_tolerance(str(box_tol)), score_tol, plain, shape_tol=shape_tol, asked=named)
     limits = {"lost": max_lost, "gained": max_gained, "relabelled": max_relabelled, "moved": max_moved}
     limits |= {"reshaped": max_reshaped, "rescored": max_rescored, "changed": max_changed}
     gates = parse_gates({kind: _as_texts(given) for kind, given in limits.items()})

@@ -20,7 +20,7 @@ from detpost.formats.truth import Truth
 from detpost.jobs.outputs import save_output
 from detpost.runs.results import Results
 from detpost.runs.run import Run, path_of
-from detpost.settings import PathLike, check_fraction, optional_path
+from detpost.settings import Conf, PathLike, check_fraction, optional_path, parse_conf
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +57,11 @@ class Scores:
     def caveats(self) -> list[str]:
         """Why the figures may mislead; empty for a healthy run."""
         return [caveat.text for caveat in self._evaluation.caveats]
+
+    @property
+    def best_conf(self) -> list[str]:
+        """The thresholds with the best F1, overall and for each class, as `conf=` takes them."""
+        return evaluating.best_conf(self._evaluation)
 
     @property
     def failed_images(self) -> list[str]:
@@ -142,7 +147,7 @@ class ScoreTable:
 class EvalOptions(TypedDict, total=False):
     truth_names: Names
     ignore_difficult: bool
-    conf: float | None
+    conf: Conf
     min_ap: float | None
     sigmas: str | float | Sequence[float] | None
     images: PathLike | None
@@ -162,7 +167,7 @@ def evaluate(
     run: Run | PathLike | Sequence[Run | PathLike], truth: PathLike, **options: Unpack[EvalOptions]
 ) -> Scores | ScoreTable:
     """Score a run, or a file of any format that `detpost eval` reads, against ground truth. A list gives a table."""
-    check_fraction("conf", options.get("conf"))
+    parse_conf(options.get("conf"))
     check_fraction("min_ap", options.get("min_ap"))
     if isinstance(run, str) or not isinstance(run, Sequence):
         several, paths = False, [path_of(run)]

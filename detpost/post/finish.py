@@ -62,10 +62,22 @@ def finish_boxes(
 ) -> Detections | ImageError:
     """Return an image's boxes, or what was wrong with them. `labelled`: the model gives class ids itself."""
     found = in_model_units(merge_repeats(kept, selection) if labelled else kept, names)
+    found = with_passing_labels(found, selection) if selection.by_class else found
     try:
         return in_image(found, placement, units, selection.conf)
     except ImageError as error:
         return error
+
+
+def with_passing_labels(found: Detections, selection: Selection) -> Detections:
+    """Drop the further labels that are not above their own class's threshold."""
+    kept = selection.above(found.top_scores, found.top_classes)
+    kept[:, 0] = True
+    order = np.argsort(~kept, axis=1, kind="stable")
+    classes, scores = np.where(kept, found.top_classes, -1), found.top_scores * kept
+    return replace(
+        found, top_classes=np.take_along_axis(classes, order, 1), top_scores=np.take_along_axis(scores, order, 1)
+    )
 
 
 def in_image(found: Detections, placement: Placement, units: Units, conf: float) -> Detections:

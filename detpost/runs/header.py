@@ -83,6 +83,7 @@ class SettingsInfo(_Section, frozen=True):
     value_range: Sequence[Finite] | None = None
     bands: str | None = None  # their SHA-256
     every: Annotated[int, Meta(ge=1, le=2**63 - 1)] = 1
+    class_conf: dict[Annotated[str, Meta(pattern="^[0-9]{1,9}$")], Finite] | None = None  # by id, in place of conf
 
 
 class BakedInfo(Struct, frozen=True):
@@ -146,7 +147,8 @@ class RunHeader(_Section, frozen=True):
 
     @property
     def thresholds(self) -> Thresholds:
-        return Thresholds(self.settings.conf, self.settings.floor)
+        by_class = {int(class_id): conf for class_id, conf in (self.settings.class_conf or {}).items()}
+        return Thresholds(self.settings.conf, self.settings.floor, by_class=by_class)
 
     @property
     def levels(self) -> Levels:

@@ -87,7 +87,7 @@ def record_of(
 ) -> Record:
     if isinstance(found, ImageError):
         return Record(key, error=str(found))
-    above = selection.above(found.scores)
+    above = selection.above(found.scores, found.class_ids)
     if found.invalid and not above.any():
         # With broken outputs, "nothing there" would be a guess.
         return Record(key, error=f"{counted(found.invalid, 'row')} of the model's output held NaN or infinity")

@@ -173,9 +173,9 @@ def _rescored(fault: Callable[[Floats], Floats], scene: Scene) -> Scene:
     threshold = max(theirs, float(fault(np.array([own]))[0]))
     if threshold >= scene.faulty.scores.max(initial=0):  # nothing would be left to compare
         return scene
-    return replace(
-        scene, right=replace(right, scores=fault(right.scores)), rules=replace(scene.rules, threshold=threshold)
-    )
+    by_class = {one: max(conf, float(fault(np.array([conf]))[0])) for one, conf in scene.rules.by_class.items()}
+    rules = replace(scene.rules, threshold=threshold, by_class=by_class)
+    return replace(scene, right=replace(right, scores=fault(right.scores)), rules=rules)
 
 
 def repetitions(scene: Scene, outcome: Outcome) -> Iterator[Fault]:

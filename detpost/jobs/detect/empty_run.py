@@ -24,7 +24,8 @@ def explain_empty_run(detector: Detector, images: Sequence[Pixels], best_recorde
     """Look again at a few of the run's images, without a threshold and with other input ranges."""
     spec, selection = detector.card.input, detector.selection
     best = max(best_recorded, _best_score(detector, spec, images))
-    text = f"nothing was found above --conf {selection.conf:g}; the best score was {best:.3g}"
+    limit = "the classes' --conf" if selection.by_class else f"--conf {selection.conf:g}"
+    text = f"nothing was found above {limit}; the best score was {best:.3g}"
     if selection.classes is not None:
         return f"{text} among --classes"
     if best >= max(_FAINT, selection.conf / 2):

@@ -250,9 +250,13 @@ def _passing(record: Record, run: Run, chosen: Filter) -> Detections:
 def _explain_limits(run: Run, chosen: Filter) -> None:
     if chosen.lowest is None:
         return
-    conf, floor = run.info.settings.conf, run.info.settings.floor
-    if conf is not None and chosen.lowest < conf and run.labels_are_detections:
-        log.warning("a box's further labels were recorded only above %g; detect with a lower --conf for more", conf)
+    conf, floor, own = chosen.recorded.conf, chosen.recorded.floor, chosen.recorded.by_class
+    pairs = [(chosen.by_class.get(one, chosen.conf), own.get(one, conf)) for one in (-1, *chosen.by_class, *own)]
+    lowered = [was for now, was in pairs if now is not None and was is not None and now < was]
+    if lowered and run.labels_are_detections:
+        log.warning(
+            "a box's further labels were recorded only above %g; detect with a lower --conf for more", max(lowered)
+        )
     if floor is None:
         log.info("these records do not tell their floor, so boxes just above --conf may not have been recorded")
 

@@ -48,7 +48,7 @@ from detpost.post.shapes import with_shapes
 from detpost.runs.header import DevicesInfo, ModelInfo, RunHeader
 from detpost.runtime.memory import Step, note_no_workspace
 from detpost.runtime.plan import Plan
-from detpost.settings import AUTO, Settings, device_of, usable_cores
+from detpost.settings import AUTO, Settings, device_of, parse_conf, usable_cores
 
 _QUANTISED = "the scores are integers, so still quantised; save (value - zero_point) * scale as float32"
 
@@ -64,7 +64,7 @@ class Replay:
         self._wanted: list[Wanted] = []
         self._of_model = None if self._source is None else self._load(self._source)
         self.identity: Identity | None = None
-        self.selection = selection_for(replace(settings, classes=None), {}, None)
+        self.selection = selection_for(replace(settings, classes=None, conf=parse_conf(settings.conf)[0]), {}, None)
         self._gpu = _checked_gpu(settings)
         self._steps: list[Step] = []
         if self._gpu is not None:
