@@ -1,4 +1,5 @@
-"""Post-processing on a GPU beside torchvision and NumPy, precision and recall, then images a second end to end.
+"""Post-processing on a GPU beside torchvision and NumPy, precision and recall, then images a second end to end,
+with and without CUDA graphs.
 
 Run it from a checkout: python benchmarks/gpu.py [MODEL.onnx [PHOTO_FOLDER]]
 It needs NumPy and CuPy. Parts that need more (torch, torchvision, ONNX Runtime for CUDA) are skipped with a reason.
@@ -214,6 +215,7 @@ def post_processing(gpu, arguments):
 
 
 def end_to_end(gpu, arguments):
+    from detpost.detector.cuda.graphs import BATCHES_BEFORE_CAPTURE
     from detpost.jobs.doctor.facts import inference_error
 
     if reason := inference_error(gpu.gpu_index):
@@ -222,13 +224,22 @@ def end_to_end(gpu, arguments):
     images = list(islice(cycle(photos(arguments.folder)), END_TO_END_IMAGES))
     print(f"{arguments.model or 'the default model'}, {len(images)} decoded pictures a round, by the wall clock")
     for batch in BATCHES:
-        with detpost.Detector(arguments.model, device="cuda", batch=batch) as detector:
-            seconds = interleaved({"detect": partial(detector.detect, images)}, END_TO_END_ROUNDS)["detect"]
-            plan, rates = detector.deployment.plan, [len(images) / time for time in seconds]
-        print(
-            f"batch {batch}: {statistics.median(rates):.0f} images a second ({min(rates):.0f} to {max(rates):.0f}); "
-            f"ran batch {plan.batch} on {plan.device}, post-processing on {plan.post_device}"
-        )
+        make = partial(detpost.Detector, arguments.model, device="cuda", batch=batch)
+        with make() as plain, make(cuda_graph=True) as replaying:
+            detectors = {"plain": plain, "--cuda-graph": replaying}
+            for _ in range(BATCHES_BEFORE_CAPTURE + 1):  # so that no capture is timed, and the last round replays
+                results = [[found.boxes.tobytes() for found in one.detect(images)] for one in detectors.values()]
+            if results[0] != results[1]:
+                raise DetpostError("the boxes differ with --cuda-graph")
+            contenders = {name: partial(detector.detect, images) for name, detector in detectors.items()}
+            for name, seconds in interleaved(contenders, END_TO_END_ROUNDS).items():
+                deployment, rates = detectors[name].deployment, [len(images) / time for time in seconds]
+                plan, graphs = deployment.plan, ", ".join(deployment.graphs or ["none"])
+                print(
+                    f"batch {batch}, {name}: {statistics.median(rates):.0f} images a second "
+                    f"({min(rates):.0f} to {max(rates):.0f}); "
+                    f"ran batch {plan.batch} on {plan.device}, post-processing on {plan.post_device}; graphs: {graphs}"
+                )
 
 
 SECTIONS = {"post-processing": post_processing, "precision-recall": precision_recall, "end-to-end": end_to_end}

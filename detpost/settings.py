@@ -121,6 +121,7 @@ class DetectorOptions(TypedDict, total=False):
     memory_limit: int | str | None
     half: bool
     tf32: bool
+    cuda_graph: bool
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ class Settings:
     memory_limit: int | str | None = None
     half: bool = False
     tf32: bool = True
+    cuda_graph: bool = False
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Settings":

@@ -186,6 +186,7 @@ hardware = together(
     option("Hardware", "--memory-limit", "SIZE", "Cap the runtime's memory, such as 512MiB."),
     option("Hardware", "--half", None, "Run a float32 model in float16."),
     option("Hardware", "--tf32/--no-tf32", None, "Let a GPU round float32 products.  [default: on]", default=True),
+    option("Hardware", "--cuda-graph", None, "Replay recurring input shapes as CUDA graphs (experimental)."),
 )
 
 levels = together(

@@ -53,8 +53,11 @@ def estimate(
     own = int(np.prod(shapes[image.name])) * np.dtype(image.dtype).itemsize
     if identity is not None and plan.device == plan.post_device:
         from detpost.detector.cuda.engine import own_bytes
+        from detpost.detector.cuda.staging import SLOTS
 
         own = own_bytes(image, size_wh, batch, identity.rows, identity.classes, selection)
+        if identity.card.shapes and identity.card.shapes.prototypes:
+            own += SLOTS * graph.outputs  # each batch in work keeps what its masks are traced from
     return Estimate(graph.weights, graph.activations, own + graph.outputs, graph.complete)
 
 

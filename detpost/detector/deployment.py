@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,10 +26,13 @@ from detpost.graph.half import half_path
 from detpost.graph.scan import RAGGED, GraphFile, describe_file, ensure_unchanged
 from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource
-from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in
+from detpost.runtime.memory import Shortage, Step, note_no_workspace, shortage_in, tell
 from detpost.runtime.plan import Plan, leaner_plan
 from detpost.runtime.session import Session
 from detpost.settings import AUTO, CPU, Device, Settings
+
+if TYPE_CHECKING:
+    from detpost.detector.cuda.graphs import Graphs
 
 CLOSED = "this detector is closed"
 
@@ -55,6 +59,7 @@ class Deployment:
         self._adapted = cached_copy(self.original)
         self._choose_file()
         self.steps: list[Step] = []
+        self.graphs: list[str] | None = [] if settings.cuda_graph else None  # the shapes that were captured
         self.timed = Stopwatch()  # of all its engines
         self.gpu: Gpu | None = None
         self._engine: Engine | None = None
@@ -201,7 +206,7 @@ class Deployment:
             if self._fit_estimate() or capped:
                 return None
         card = self.identity.card
-        engine = Engine(session, card)
+        engine, graphs = Engine(session, card), self._graphs_for(session)
         if self.gpu is not None:
             from detpost.detector.cuda.engine import CudaEngine
             from detpost.detector.cuda.selftest import ensure_checked
@@ -210,13 +215,24 @@ class Deployment:
                 ensure_checked(self.gpu, shapes=True)
             ragged = bool(self.file.operators & RAGGED) and (self.identity.classes is None or not card.output.nms)
             noted = partial(note_no_workspace, self.steps)
-            engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind, noted)
+            engine = CudaEngine(session, card, self.gpu, bound, ragged or self.identity.blind, noted, graphs)
         if self.gpu is not None or plan.device != CPU or plan.limit is not None:
             # Only a run proves that cuDNN is there, and that an image fits.
             blank = engine.prepare(np.zeros((*card.input.size_wh[::-1], 3), np.uint8))
             engine.run([blank], self.selection)
         engine.timed = self.timed
         return engine
+
+    def _graphs_for(self, session: Session) -> "Graphs | None":
+        if self.graphs is None:
+            return None
+        from detpost.detector.cuda.graphs import WITHOUT, Graphs, obstacle
+
+        if (reason := obstacle(session, self.plan, self.identity.blind)) is None and self.gpu is not None:
+            return Graphs(session, self.identity.card, self.gpu, partial(tell, self.steps), self.graphs)
+        if all(step.action != WITHOUT for step in self.steps):
+            self._tell(Step(WITHOUT, str(reason)))
+        return None
 
     def _checked_gpu(self) -> Gpu | None:
         if (index := self.plan.post_device.gpu) is None:
@@ -289,5 +305,4 @@ class Deployment:
         self._tell(Step(action, shortfall))
 
     def _tell(self, step: Step) -> None:
-        self.steps.append(step)
-        log.warning("%s", step)
+        tell(self.steps, step)

@@ -102,4 +102,5 @@ class Fleet:
                 for deployment in loaded
                 for step in deployment.steps
             ],
+            cuda_graphs=None if loaded[0].graphs is None else sorted({n for one in loaded for n in one.graphs or ()}),
         )

@@ -8,7 +8,7 @@ from detpost.runs import header
 from detpost.runs.results import Results
 
 _HARMLESS_SETTINGS = ("conf", "class_conf", "floor", "top_k", "bands")
-_NOT_SHOWN = (".extra", ".tensors", ".batch", ".memory_limit", ".steps", ".ray_workers")
+_NOT_SHOWN = (".extra", ".tensors", ".batch", ".memory_limit", ".steps", ".ray_workers", ".cuda_graphs")
 
 
 @dataclass(frozen=True)

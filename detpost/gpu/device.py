@@ -2,10 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -57,6 +57,7 @@ class Gpu(GpuResource):
         self._kernels: dict[tuple[Program, str], Any] = {}
         self._modules: dict[Program, Any] = {}
         self._events: list[Any] = []  # held, so that they are destroyed on this GPU
+        self._beside: dict[str, Gpu] = {}  # held, so that their streams outlive whatever uses them
         self.memory()  # opens the context: a stream that fails to would complain as it is destroyed
         self._stream, self._copy_stream = self._new_stream(), self._new_stream()
         self.stream_ptr: int = self._stream.ptr
@@ -66,9 +67,17 @@ class Gpu(GpuResource):
 
     def on_current_stream(self) -> "Gpu":
         """Return this GPU, with its compiled kernels, working on the stream that the caller has made current."""
+        return self._twin(self._callers_stream())
+
+    def beside(self, name: str) -> "Gpu":
+        """Return this GPU working on another stream, the same for each name. The two do not wait for each other."""
+        if name not in self._beside:
+            self._beside[name] = self._twin(self._new_stream())
+        return self._beside[name]
+
+    def _twin(self, stream: Any) -> "Gpu":
         twin = copy(self)
-        twin._stream = self._callers_stream()
-        twin.stream_ptr = twin._stream.ptr
+        twin._stream, twin.stream_ptr, twin._beside = stream, stream.ptr, {}
         return twin
 
     @on_own_gpu
@@ -119,6 +128,34 @@ class Gpu(GpuResource):
         self._select()
         self._stream.wait_event(event)
 
+    @on_own_gpu
+    def mark(self, event: Any) -> None:
+        """Put an event behind the work queued so far."""
+        self._select()
+        event.record(self._stream)
+
+    @on_own_gpu
+    def capture(self, work: Callable[[], object]) -> Any:
+        """Return what `work` queues as a graph, without running it. No other thread may use this stream meanwhile."""
+        self._select()
+        # In the stricter modes, an allocation or a wait on any thread of the process would spoil the capture.
+        self._stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
+        try:
+            work()
+        except BaseException:
+            with suppress(RuntimeError):
+                self._stream.end_capture()
+            raise
+        return self._stream.end_capture()
+
+    @on_own_gpu
+    def replay(self, graph: Any) -> None:
+        try:
+            self._select()
+            graph.launch(self._stream)
+        except RuntimeError as error:
+            self._fail(error, "leave out --cuda-graph")
+
     def fetch(self, array: Array) -> NDArray[Any]:
         """Wait for a host copy of an array of any strides. It takes no GPU memory."""
         if not array.size:
@@ -154,7 +191,7 @@ class Gpu(GpuResource):
             with self._using(self._stream):
                 kernel = self._kernels.get((program, name)) or self._compile(program, name)
                 step = "run on"
-                kernel(grid, (threads,), arguments)
+                kernel(grid, (threads,), tuple(map(_opaque, arguments)))
         except (RuntimeError, OSError, self._cupy.cuda.compiler.CompileException) as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise
@@ -166,15 +203,19 @@ class Gpu(GpuResource):
         self._follow_stream(self._callers_stream())
 
     @on_own_gpu
-    def wait(self) -> None:
+    def wait(self, event: Any = None) -> None:
+        """Wait for all queued work, or only up to an event."""
         try:
             self._select()
-            self._stream.synchronize()
+            (self._stream if event is None else event).synchronize()
         except RuntimeError as error:
-            if _OUT_OF_MEMORY.search(str(error)):
-                raise
             # The model's kernels share the stream, so this fault need not be ours.
-            raise DeviceError(f"CUDA failed on {self.name} ({error}); use --device cpu") from error
+            self._fail(error, "use --device cpu")
+
+    def _fail(self, error: RuntimeError, advice: str) -> NoReturn:
+        if _OUT_OF_MEMORY.search(str(error)):
+            raise error
+        raise DeviceError(f"CUDA failed on {self.name} ({error}); {advice}") from error
 
     @on_own_gpu
     def drain(self) -> None:
@@ -243,6 +284,13 @@ class Gpu(GpuResource):
             self._modules[program] = self._cupy.RawModule(code=program.source(), options=OPTIONS)
         kernel = self._kernels[program, name] = self._modules[program].get_function(name)
         return kernel
+
+
+def _opaque(argument: Any) -> Any:
+    """Hide a struct's fields: CuPy would have NumPy describe each of them, in Python, at every launch."""
+    if isinstance(argument, np.ndarray) and argument.dtype.names:
+        return np.ndarray(1, f"V{argument.nbytes}", argument)
+    return argument
 
 
 def _same_bytes(device_array: Array, host_array: NDArray[Any]) -> int:

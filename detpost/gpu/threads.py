@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from detpost.gpu import driver
 
@@ -22,13 +22,19 @@ class GpuResource:
     gpu_index: int | None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing() or (index := vars(self).get("gpu_index")) is None or _is_current(index):
+        if is_finalizing() or (index := vars(self).get("gpu_index")) is None:
+            return
+        if _is_current(index):
+            self.before_destruction()
             return
         # Not the pool: the garbage collector may have stopped this thread inside one of the pool's locks.
         with suppress(RuntimeError):
-            thread = threading.Thread(target=_disgpu, args=(index, vars(self)))
+            thread = threading.Thread(target=_disgpu, args=(index, self))
             thread.start()
             thread.join()
+
+    def before_destruction(self) -> None:
+        """Called on the object's GPU, with its attributes still there."""
 
 
 _Owner = TypeVar("_Owner", bound=GpuResource)
@@ -66,6 +72,12 @@ def run_on(index: int | None, work: Callable[[], _Result]) -> _Result:
     return results.pop()
 
 
+def run_apart(index: int, work: Callable[[], _Result]) -> _Result:
+    """Return `work()`, called on a thread that then ends, and takes CUDA's "last error" with it."""
+    with ThreadPoolExecutor(1, f"detpost-cuda:{index}", _adopt, (index,)) as thread:
+        return thread.submit(work).result()
+
+
 def on_own_gpu(
     method: Callable[Concatenate[_Owner, _Arguments], _Result],
 ) -> Callable[Concatenate[_Owner, _Arguments], _Result]:
@@ -78,9 +90,10 @@ def on_own_gpu(
     return moved
 
 
-def _disgpu(index: int, attributes: dict[str, Any]) -> None:
+def _disgpu(index: int, resource: GpuResource) -> None:
     _adopt(index)
-    attributes.clear()
+    resource.before_destruction()
+    vars(resource).clear()
 
 
 def _is_current(index: int) -> bool:

@@ -101,6 +101,7 @@ class DevicesInfo(_Section, frozen=True):
     memory_limit: int | UnsetType | None = UNSET
     steps: Sequence[dict[str, Any]] = ()  # the fallbacks
     ray_workers: "Sequence[DevicesInfo]" = ()
+    cuda_graphs: list[str] | None = None  # with --cuda-graph, each as batch x width x height
 
 
 class DrawingInfo(_Section, frozen=True):

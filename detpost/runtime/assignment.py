@@ -21,10 +21,6 @@ class Assignment:
     on_cpu: Counter[str]
 
     @property
-    def wholly_on_gpu(self) -> bool:
-        return bool(self.on_gpu) and not self.on_cpu
-
-    @property
     def belongs_on_cpu(self) -> bool:
         """Whether the CPU does most of the work anyway, so that the GPU would only add copies."""
         if not self.on_gpu:

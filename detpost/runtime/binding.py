@@ -14,6 +14,7 @@ from detpost.gpu.device import Gpu
 from detpost.runtime.session import Session
 
 _REMEMBERED_SHAPES = 64
+_RUNS_BETWEEN_WAITS = 32  # ONNX Runtime frees the pinned buffers of earlier runs only in one that waits
 _Layout = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
@@ -22,7 +23,9 @@ class Buffers:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self._flat: dict[tuple[bool, str, str], Array] = {}
+        self._flat: dict[tuple[bool, str, np.dtype[Any]], Array] = {}
+        self._views: dict[tuple[bool, str, np.dtype[Any]], Array] = {}  # the last of each
+        self.joins = 0
 
     def device(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self._view(False, name, shape, dtype)
@@ -31,19 +34,26 @@ class Buffers:
         return self._view(True, name, shape, dtype)  # type: ignore[no-any-return]
 
     def _view(self, pinned: bool, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        key, size = (pinned, name, np.dtype(dtype).name), prod(shape)
+        key, size = (pinned, name, np.dtype(dtype)), prod(shape)
+        if key in self._views and self._views[key].shape == shape:
+            return self._views[key]
+        self._views.pop(key, None)
         if key not in self._flat or self._flat[key].shape[0] < size:
             self._flat.pop(key, None)
             self._flat[key] = (self.gpu.pinned if pinned else self.gpu.empty)(max(size, 1), dtype)
-        return self._flat[key][:size].reshape(shape)
+        view = self._views[key] = self._flat[key][:size].reshape(shape)
+        return view
 
-    def uploaded(self, name: str, array: NDArray[Any]) -> Array:
-        staged, target = self.pinned(name, array.shape, array.dtype), self.device(name, array.shape, array.dtype)
+    def uploaded(self, name: str, array: NDArray[Any], through: "Buffers | None" = None) -> Array:
+        """Queue a copy, by way of pinned memory of `through` that is in use until the copy is done."""
+        staged = (through or self).pinned(name, array.shape, array.dtype)
+        target = self.device(name, array.shape, array.dtype)
         staged[...] = array
         self.gpu.upload(target, staged)
         return target
 
     def join(self, use: str, parts: Sequence[Array], dtype: str) -> Array:
+        self.joins += 1
         batch, _, columns = parts[0].shape
         whole = self.device(f"joined {use}", (batch, sum(part.shape[1] for part in parts), columns), dtype)
         start = 0
@@ -58,8 +68,13 @@ class BoundRunner:
 
     def __init__(self, session: Session, buffers: Buffers, names: Sequence[str]) -> None:
         self._session, self._buffers, self._names = session, buffers, names
-        # A node on the CPU fetches its input without waiting for that stream.
-        self._waits_for_input = not (session.assignment and session.assignment.wholly_on_gpu)
+        session.keep_stream(buffers.gpu)
+        # Inputs from the host, and ports of nodes on the CPU, are copied without waiting for that stream.
+        self._queues = not session.signature.other_inputs and session.ports_on_gpu()
+        # Work on the CPU in the middle of a run waits for the GPU anyway.
+        self._queues &= not (session.assignment and session.assignment.shortfall())
+        self._queued_runs = 0
+        self._bound: tuple[object, dict[str, Array]] | None = None  # the input in the binding, and the outputs
         self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._shapes_vary = False
 
@@ -72,7 +87,7 @@ class BoundRunner:
         return dict(zip(self._names, self._session.binding.copy_outputs_to_cpu(), strict=True))
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Return device arrays, which the next run overwrites."""
+        """Return device arrays, which the next run overwrites. The run may still be under way."""
         input_shape = tuple(inputs[self._session.signature.image.name].shape)
         layout = self._layouts.pop(input_shape, None)
         if layout is not None and not self._shapes_vary:
@@ -88,16 +103,25 @@ class BoundRunner:
             del self._layouts[next(iter(self._layouts))]
         return {name: self._buffers.uploaded(name, array) for name, array in arrays.items()}
 
-    def _run_in_place(self, inputs: Mapping[str, Array], layout: _Layout) -> dict[str, Array]:
-        outputs = {name: self._buffers.device(name, *layout[name]) for name in self._names}
+    def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         self._bind_inputs(inputs)
         for name, array in outputs.items():
             self._session.binding.bind_output(name, *self._description(array))
-        self._session.run_bound()
-        return outputs
+
+    def _run_in_place(self, inputs: Mapping[str, Array], layout: _Layout) -> dict[str, Array]:
+        image = inputs[self._session.signature.image.name]
+        if self._bound is None or self._bound[0] is not image or not self._queues:
+            self._bound = None  # it would hold buffers that are about to grow
+            outputs = {name: self._buffers.device(name, *layout[name]) for name in self._names}
+            self.bind(inputs, outputs)
+            self._bound = image, outputs
+        self._queued_runs = (self._queued_runs + 1) % _RUNS_BETWEEN_WAITS
+        self._session.run_bound(wait=not (self._queues and self._queued_runs))
+        return self._bound[1]
 
     def _bind_inputs(self, inputs: Mapping[str, Array]) -> None:
-        if self._waits_for_input:
+        self._bound = None
+        if not self._queues:
             self._buffers.gpu.wait()
         self._session.binding.clear_binding_outputs()
         for name, array in inputs.items():

@@ -5,6 +5,8 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from detpost.errors import log
+
 _ARENA_FULL = re.compile(r"Available memory of (\d+) is smaller than requested bytes of (\d+)")
 _ARENA_REFUSED = re.compile(r"Failed to allocate memory for requested buffer of size (\d+)")
 _CUPY_REFUSED = re.compile(r"Out of memory allocating ([\d,]+) b")
@@ -87,6 +89,11 @@ class Step:
         else:
             cause = {"reason": "memory"} | asdict(self.cause)
         return {"action": self.action, **cause, "message": str(self)}
+
+
+def tell(steps: list[Step], step: Step) -> None:
+    steps.append(step)
+    log.warning("%s", step)
 
 
 def note_no_workspace(steps: list[Step], need: int, available: int) -> None:

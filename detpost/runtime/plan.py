@@ -17,6 +17,7 @@ class Plan:
     reserved: int = 0  # detpost's own buffers on the model's GPU
     tight: bool = False  # the arena grows only by what is asked, and keeps no memory pattern
     low_workspace: bool = False
+    captured_sizes: tuple[tuple[str, int], ...] | None = None  # the free axes of a session made for a CUDA graph
 
 
 def leaner_plan(plan: Plan, smallest_batch: int = 1) -> tuple[Plan, str] | None:

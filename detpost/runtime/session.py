@@ -1,10 +1,15 @@
 """An ONNX Runtime session that runs where it was told to, or raises."""
 
+import atexit
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
@@ -25,14 +30,22 @@ _Result = TypeVar("_Result")
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _TYPES = {"float": "float32", "double": "float64"}
 _ARENA_REGISTRY = forks.Lock()
+# A new CUDA session waits for its whole GPU, which CUDA forbids while any stream there is being captured.
+OPENING_OR_CAPTURING = forks.Lock()
 _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cudaError|no kernel image")
+# Held from here, so that the garbage collector cannot destroy a stream before the session that will wait for it.
+_STREAM_OWNERS: "WeakKeyDictionary[Session, object]" = WeakKeyDictionary()
+# At exit, the order of destruction is anybody's guess.
+atexit.register(lambda: forks.never_free(list(_STREAM_OWNERS.items())))
 
 
 class Session(GpuResource):
+    _holds_pinned = False
+
     def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None, file: GraphFile | None = None) -> None:
         """`file` is what the path has to hold. Once loaded, the session needs none of the model's files."""
         self.gpu_index = plan.device.gpu
-        self.path, self.file = path, file or describe_file(path)
+        self.path, self.file, self._plan = path, file or describe_file(path), plan
         self._binding: Any = None
         with unchanged(path, self.file):
             try:
@@ -64,9 +77,33 @@ class Session(GpuResource):
             self._binding = self._session.io_binding()
         return self._binding
 
-    def run_bound(self) -> None:
-        # It waits for the GPU at its end. Told not to, ONNX Runtime never frees the run's pinned buffers.
-        self._infer(lambda: self._session.run_with_iobinding(self.binding), "failed")
+    def run_bound(self, wait: bool = True) -> None:
+        """Without `wait`, the run is only queued, and its pinned buffers are held until a run that waits."""
+        self._holds_pinned = True
+        self._infer(lambda: self._session.run_with_iobinding(self.binding, _run_options(wait)), "failed")
+        self._holds_pinned = not wait
+
+    def keep_stream(self, owner: object) -> None:
+        """Keep the owner of the session's stream alive for longer than the session."""
+        self._stream_owner = _STREAM_OWNERS[self] = owner
+
+    def before_destruction(self) -> None:
+        # Left to itself, ONNX Runtime would free its pinned arena in a stream's callback, which CUDA forbids.
+        # A run that is cancelled from the start queues the release of the buffers, and a second one waits for that.
+        for _ in range(2 * self._holds_pinned):
+            with suppress(Exception):
+                self._session.run_with_iobinding(self._binding, _run_options(wait=True, cancelled=True))
+
+    def ports_on_gpu(self) -> bool:
+        """Tell whether only GPU nodes read the inputs and write the outputs."""
+        places = *self._session.get_input_memory_infos(), *self._session.get_output_memory_infos()
+        return all(place.name == "Cuda" for place in places)
+
+    def for_capture(self, shape: tuple[int, ...], stream_ptr: int) -> "Session":
+        """Load the model again for one input shape, so that its arithmetic on shapes is folded away."""
+        axes = next(node.shape for node in self._session.get_inputs() if node.name == self.signature.image.name)
+        sizes = tuple((axis, size) for axis, size in zip(axes, shape, strict=False) if isinstance(axis, str))
+        return Session(self.path, replace(self._plan, captured_sizes=sizes), stream_ptr, self.file)
 
     @on_own_gpu
     def _open(self, plan: Plan, stream_ptr: int | None) -> Any:
@@ -76,10 +113,13 @@ class Session(GpuResource):
         # Spinning threads would take the cores that read and draw between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = not plan.tight
+        for axis, size in plan.captured_sizes or ():
+            options.add_free_dimension_override_by_name(axis, size)
         with detached(self.path, self.file, options) as model:
             if plan.device == CPU:
                 return _open_on_cpu(model, options, plan)
-            return _open_on_cuda(model, options, plan, stream_ptr)
+            with OPENING_OR_CAPTURING:
+                return _open_on_cuda(model, options, plan, stream_ptr)
 
     @on_own_gpu
     def _infer(self, inference: Callable[[], _Result], what: str) -> _Result:
@@ -111,6 +151,16 @@ class Session(GpuResource):
             cure = "export it without plugins, or run it in its own runtime and pass the outputs to `detpost post`"
             raise PluginError(f"{self.path} {what}: {text}; {cure}") from error
         raise ModelError(f"{self.path} {what}: {text}") from error
+
+
+@cache
+def _run_options(wait: bool, cancelled: bool = False) -> Any:
+    options = onnxruntime().RunOptions()
+    options.terminate = cancelled
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not wait)))
+    # ONNX Runtime's own graphs belong to the thread that made them, and could not hold our kernels.
+    options.add_run_config_entry("gpu_graph_id", "-1")
+    return options
 
 
 def brief(message: str) -> str:
@@ -159,6 +209,8 @@ def cuda_options(plan: Plan, stream_ptr: int | None) -> dict[str, Any]:
     if plan.low_workspace:
         # The first selects cuDNN's fallback engines. The second reaches only FusedConv nodes.
         chosen |= {"cudnn_conv_algo_search": "DEFAULT", "cudnn_conv_use_max_workspace": 0}
+    if plan.captured_sizes is not None:
+        chosen["enable_cuda_graph"] = 1  # makes it refuse control flow, and copies to or from the CPU
     return chosen
 
 
@@ -170,9 +222,15 @@ def _open_on_cuda(model: Path | bytes, options: Any, plan: Plan, stream_ptr: int
             "&& pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [(CUDA_PROVIDER, cuda_options(plan, stream_ptr)), "CPUExecutionProvider"]
+    if plan.captured_sizes is not None:  # a job is under way, and listening would swallow what it prints
+        with provider_log.muted():
+            session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        if CUDA_PROVIDER not in session.get_providers():
+            raise DeviceError("ONNX Runtime's CUDA provider did not load a second time")
+        return session
     with provider_log.overheard() as heard:
         ort.preload_dlls()
-        providers = [(CUDA_PROVIDER, cuda_options(plan, stream_ptr)), "CPUExecutionProvider"]
         session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     # A missing library raises nothing: the session just settles on the CPU.
     if CUDA_PROVIDER not in session.get_providers():

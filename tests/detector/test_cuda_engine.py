@@ -1,6 +1,8 @@
-from collections import Counter
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -10,10 +12,10 @@ import detpost
 from detpost.core.candidates import Selection
 from detpost.detector.cuda.engine import CudaEngine, own_bytes
 from detpost.errors import KernelError
-from detpost.runtime.assignment import Assignment
 from detpost.runtime.binding import BoundRunner, Buffers
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
+from detpost.settings import device_of
 from tests import graphs
 
 pytestmark = pytest.mark.emulated
@@ -25,9 +27,9 @@ def host(tmp_path):
 
 
 @pytest.fixture
-def engine(host, emulator):
-    host.session.assignment = Assignment(Counter(Conv=1), Counter())
-    return CudaEngine(host.session, host.card, emulator, True, False)
+def engine(host, emulator, emulated_gpu):
+    session = Session(host.session.path, Plan(device_of(0)), emulator.stream_ptr)
+    return CudaEngine(session, host.card, emulator, True, False)
 
 
 def check(engine, *levels, side=50, preparer=None):
@@ -45,7 +47,7 @@ def test_a_warm_batch_allocates_nothing_and_waits_once(engine, emulator):
     check(engine, 200, 150, side=9)
     emulator.calls.clear()
     check(engine, 120, 250, side=110)
-    assert emulator.calls == {"upload": 1, "follow": 1, "launch": 3, "download": 1, "wait": 1}
+    assert emulator.calls == {"upload": 1, "follow": 1, "launch": 3, "inference": 1, "download": 1, "wait": 1}
 
 
 def test_threads_get_their_own_results(engine):
@@ -68,6 +70,56 @@ def test_the_next_batch_is_uploaded_during_inference(engine, emulator, monkeypat
         monkeypatch.setattr(emulator, "upload_ahead", lambda *arguments: (upload(*arguments), uploaded.set()))
         check(engine, 100)
         first.result()
+
+
+def test_the_next_batch_is_queued_while_one_is_waited_for(engine, emulator, emulated_gpu, monkeypatch):
+    check(engine, 150)
+    stream, waiting, queued = emulated_gpu.streams[emulator.stream_ptr], Event(), Event()
+    synchronize, download = stream.synchronize, emulator.download
+
+    def busy(*until):
+        waiting.set()
+        assert queued.wait(10), "the second batch did not get its turn"
+        synchronize(*until)
+
+    monkeypatch.setattr(stream, "synchronize", busy)
+    emulator.calls.clear()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(check, engine, 200)
+        assert waiting.wait(30)
+        monkeypatch.setattr(emulator, "download", lambda *arguments: (download(*arguments), queued.set()))
+        check(engine, 100)
+        first.result()
+    assert emulator.calls["inference"] == emulator.calls["wait"] == 2
+
+
+def test_the_providers_pinned_buffers_are_freed_now_and_then_and_at_the_end(emulated_gpu, host):
+    detector, held = detpost.Detector(host.session.path, device="cuda:1"), []
+    for _ in range(70):
+        detector(np.zeros((9, 9, 3), np.uint8))
+        held.append(len(detector.deployment.engine.session._session.pinned))
+    assert max(held) == 31 and held[-1]
+    detector.cycle = detector
+    del detector
+    gc.collect()
+    assert not emulated_gpu.calls["pinned memory freed in a callback"]
+    assert emulated_gpu.thread.device == 0
+
+
+def test_waiting_for_the_gpu_is_inference_and_waiting_for_the_turn_is_nothing(engine, emulator, monkeypatch):
+    now, wait, shaped = [0], emulator.wait, engine._shaped
+
+    def after(seconds, call):
+        return lambda *arguments: (now.append(now.pop() + seconds), call(*arguments))[1]
+
+    check(engine, 150)
+    engine.timed.taken()
+    monkeypatch.setattr("detpost.core.stopwatch.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(emulator, "wait", after(1, wait))
+    monkeypatch.setattr(engine, "_shaped", after(10, shaped))
+    monkeypatch.setattr(engine, "_lock", MagicMock(__enter__=after(100, id)))
+    check(engine, 200)
+    assert now == [111] and engine.timed.taken() == {"infer": 1, "post-process": 10}
 
 
 def test_a_short_batch_is_filled_up_unless_it_recurs_or_follows_a_failure(engine, emulator, monkeypatch):

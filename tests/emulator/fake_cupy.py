@@ -4,9 +4,11 @@ As in CUDA, each thread has a current device and a current stream on each device
 """
 
 import ctypes
+import itertools
 import threading
 import weakref
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +19,7 @@ from tests.emulator import build, signatures
 _FAULTS = {1: "threads wait at different barriers", 2: "a partial warp mask is not emulated"}
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 _TO_DEVICE, _TO_HOST = 1, 2
+_CLOCK = itertools.count()
 
 
 class DeviceArray:
@@ -61,7 +64,7 @@ class _Stream:
 
     def __init__(self, cupy, device, own=True):
         self.cupy, self.device, self.own, self.ptr = cupy, device, own, id(self)
-        self.uploads, self.downloads = [], []
+        self.uploads, self.downloads, self.captured = [], [], None
         cupy.streams[self.ptr] = self
 
     def check(self):
@@ -86,19 +89,37 @@ class _Stream:
         self.cupy.count("follow")
         with self.cupy.lock:
             for upload in event.uploads:
-                upload.follower = self
+                upload.follower, upload.tick = self, next(_CLOCK)
                 upload.land()
 
-    def synchronize(self):
+    def do(self, call, work):
+        if self.captured is not None:
+            return self.captured.append(work)
+        self.cupy.count(call)
+        self.land()
+        work()
+
+    def begin_capture(self, mode):
         self.check()
+        self.captured = []
+
+    def end_capture(self):
+        works, self.captured = self.captured, None
+        return SimpleNamespace(launch=lambda on: (on.check(), on.do("replay", lambda: [work() for work in works])))
+
+    def synchronize(self, before=float("inf")):
+        """Finish the copies that were queued before that tick of the clock."""
+        self.check()
+        if self.captured is not None:
+            raise RuntimeError("cudaErrorStreamCaptureUnsupported")
         self.cupy.count("wait")
         self.land()
         with self.cupy.lock:
-            while self.downloads:
-                target, data = self.downloads.pop(0)
+            while self.downloads and self.downloads[0][0] < before:
+                _, target, data = self.downloads.pop(0)
                 ctypes.memmove(target, data, len(data))
             for stream in self.cupy.streams.values():
-                done = [upload for upload in stream.uploads if upload.landed and self in (stream, upload.follower)]
+                done = [up for up in stream.uploads if up.landed and self in (stream, up.follower) and up.tick < before]
                 stream.uploads = [upload for upload in stream.uploads if upload not in done]
                 assert all(up.source.tobytes() == up.sent for up in done), "pinned memory changed during its upload"
 
@@ -108,7 +129,7 @@ class _Upload:
 
     def __init__(self, target, source):
         self.target, self.source, self.sent, self.landed = target, source, source.tobytes(), False
-        self.follower = None
+        self.follower, self.tick = None, next(_CLOCK)
 
     def land(self):
         if not self.landed:
@@ -143,6 +164,7 @@ class FakeCupy:
                 memcpyHostToDevice=_TO_DEVICE,
                 memcpyDeviceToHost=_TO_HOST,
                 streamPerThread=2,
+                streamCaptureModeRelaxed=2,
             ),
         )
 
@@ -163,8 +185,7 @@ class FakeCupy:
         return DeviceArray(memory, SimpleNamespace(id=self._device()))
 
     def copyto(self, dst, src, casting):
-        self._queue("copy", dst, src)
-        np.copyto(dst._memory, src._memory, casting=casting)
+        self._queue("copy", lambda: np.copyto(dst._memory, src._memory, casting=casting), dst, src)
 
     def RawModule(self, *, code, options):
         library = ctypes.CDLL(str(build.library(code, self._sanitizer)))
@@ -178,23 +199,24 @@ class FakeCupy:
         self.thread.device = device
         self._device()
 
-    def _queue(self, call, *arguments):
+    def _queue(self, call, work, *arguments):
         stream = self.cuda.get_current_stream(self._device())
         assert all(array.device.id == stream.device for array in arguments if isinstance(array, DeviceArray))
-        self.count(call)
         if not stream.own:
             self.count(f"{call} on the caller's stream")
-        stream.land()
+        stream.do(call, work)
 
     def _kernel(self, library, code, name):
         expected, loaded_on = signatures.expectations(signatures.kernels(code)[name], code), self._device()
 
         def launch(grid, block, args):
             assert self._device() == loaded_on, f"{name} was loaded on another device"
-            self._queue("launch", *args)
             (threads,), (x, y, z) = block, (*grid, 1, 1)[:3]
             assert 0 < threads <= 1024 and x > 0 and 0 < y < 65536 and 0 < z < 65536
             values = signatures.packed(name, expected, args)
+            self._queue("launch", lambda: run(values, x, y, z, threads), *args)
+
+        def run(values, x, y, z, threads):
             pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
             backwards = self.calls["wait"] % 2  # no result may depend on which thread runs first
             with _ONE_LAUNCH_AT_A_TIME:
@@ -215,6 +237,7 @@ class FakeCupy:
     def _memcpy(self, dst, src, size, kind, stream_ptr):
         stream = self.streams[stream_ptr]
         stream.check()
+        assert stream.captured is None, "a copy in a graph is not emulated"
         self.count("upload" if kind == _TO_DEVICE else "download")
         with self.lock:
             if kind == _TO_DEVICE and (source := _bytes_at(self._pinned_blocks, src, size)) is not None:
@@ -222,7 +245,7 @@ class FakeCupy:
                 return
             stream.land()
             if kind == _TO_HOST:
-                stream.downloads.append((dst, ctypes.string_at(src, size)))
+                stream.downloads.append((next(_CLOCK), dst, ctypes.string_at(src, size)))
             else:
                 ctypes.memmove(dst, src, size)
 
@@ -230,7 +253,7 @@ class FakeCupy:
         def record(stream):
             assert stream.device == device, "an event recorded on another device's stream"
             with self.lock:
-                event.uploads = list(stream.uploads)
+                event.uploads, event.synchronize = list(stream.uploads), partial(stream.synchronize, next(_CLOCK))
 
         device, event = self._device(), SimpleNamespace(uploads=[], record=record)
         return event

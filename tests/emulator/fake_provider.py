@@ -12,6 +12,7 @@ class FakeCudaSession:
 
     def __init__(self, cupy, path, options, plan, stream_ptr):
         self._cupy, self._gpu, self._stream = cupy, plan.device.gpu, cupy.streams.get(stream_ptr)
+        self.pinned = []
         assert self._stream is None or self._stream.device == plan.device.gpu
         cupy.cuda.runtime.setDevice(plan.device.gpu)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -22,6 +23,8 @@ class FakeCudaSession:
 
     def __del__(self):
         self._cupy.cuda.runtime.setDevice(self._gpu)
+        if self.pinned:
+            self._cupy.count("pinned memory freed in a callback")
 
     def get_provider_graph_assignment_info(self):
         return [
@@ -37,11 +40,28 @@ class FakeCudaSession:
         self._cupy.cuda.runtime.setDevice(self._gpu)
         return self._real.run(names, feeds)
 
-    def run_with_iobinding(self, binding):
-        """Takes no run options: the one that skips the closing wait leaks pinned memory."""
+    def get_input_memory_infos(self):
+        """Any node on the CPU counts as reading an input."""
+        on_cpu = any(part.ep_name.startswith("CPU") for part in self.get_provider_graph_assignment_info())
+        return [SimpleNamespace(name="Cpu" if on_cpu else "Cuda")]
+
+    get_output_memory_infos = get_input_memory_infos
+
+    def run_with_iobinding(self, binding, options):
+        """A run holds pinned buffers, which a graph of it reads, until a run that waits frees them."""
         self._cupy.cuda.runtime.setDevice(self._gpu)
-        self._cupy.count("inference")
-        self._real.run_with_iobinding(binding)
+        held = self.pinned
+
+        def work():
+            assert held is self.pinned, "a graph reads pinned buffers that its session has freed"
+            self._real.run_with_iobinding(binding)
+
+        if not options.terminate:
+            self._stream.do("inference", work)
+            held.append(None)
+        if options.get_run_config_entry("disable_synchronize_execution_providers") == "0":
+            self._stream.synchronize()
+            self.pinned = []
 
     def io_binding(self):
         real = self._real.io_binding()

@@ -49,6 +49,8 @@ def packed(kernel, expected, arguments):
         raise TypeError(f"{kernel} takes {len(expected)} arguments, got {len(arguments)}")
     values = []
     for (name, pointer, dtype), value in zip(expected, arguments, strict=True):
+        if isinstance(value, np.ndarray) and value.dtype.kind == "V" and not value.dtype.names:
+            value = value.base  # the struct, whose fields `Gpu` hides from CuPy
         on_host = isinstance(value, np.generic | np.ndarray)
         if pointer:
             fits = not on_host and hasattr(value, "flags") and value.flags.c_contiguous

@@ -1,7 +1,8 @@
 """The engine whose images are prepared and post-processed on a GPU."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 from threading import Lock
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.core.candidates import Array, Kept, Selection
+from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Pixels
 from detpost.core.signature import ImagePort
-from detpost.detector.cuda.staging import SLOTS, Stager, for_upload, slot_bytes
+from detpost.detector.cuda.graphs import Case, Graphs
+from detpost.detector.cuda.staging import SLOTS, Slot, Stager, for_upload, slot_bytes
 from detpost.detector.engine import Engine, Prepared, extra_feeds, fill_batch
 from detpost.gpu.device import Gpu
 from detpost.gpu.threads import GpuResource, on_own_gpu
@@ -21,10 +23,12 @@ from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import place
 from detpost.post.cuda import structs
 from detpost.post.cuda.masks import CudaTracer
-from detpost.post.cuda.select import CudaSelector
+from detpost.post.cuda.select import CudaSelector, Results
 from detpost.runtime.batch_sizes import BatchSizes
 from detpost.runtime.binding import BoundRunner, Buffers
 from detpost.runtime.session import Session
+
+_Pending = tuple[Candidates, Callable[[], list[Kept]]]  # the call is due once the slot is done
 
 
 def own_bytes(
@@ -38,7 +42,7 @@ def own_bytes(
 
 
 class CudaEngine(Engine, GpuResource):
-    """Several threads may call `run`: while one has the GPU, the next uploads its images."""
+    """Several threads may call `run`. They take turns to queue their work; uploads, waits and unpacking overlap."""
 
     def __init__(
         self,
@@ -48,16 +52,18 @@ class CudaEngine(Engine, GpuResource):
         bound: bool,
         through_host: bool,
         on_shortage: Callable[[int, int], None] | None = None,
+        graphs: Graphs | None = None,
     ) -> None:
         """`bound`: the session shares the GPU and its stream. `through_host`: its few rows need a look on the host."""
         super().__init__(session, card)
-        self.gpu_index = gpu.gpu_index
+        self.gpu_index, self._gpu = gpu.gpu_index, gpu
         self._buffers = Buffers(gpu)
         self._runner = BoundRunner(session, self._buffers, self.names) if bound else None
         self._stager = Stager(self._buffers, card.input, session.signature.image)
-        self._through_host = through_host
+        self._through_host, self._graphs = through_host, graphs
         self._selector = CudaSelector(gpu, on_shortage)
-        self._tracer = CudaTracer(gpu)
+        self._tracers: dict[int, CudaTracer] = {}
+        self._read: tuple[Mapping[str, Array], Candidates] | None = None
         self._sizes = BatchSizes()
         self._lock = Lock()
 
@@ -79,45 +85,86 @@ class CudaEngine(Engine, GpuResource):
     def _select_uploaded(
         self, on_host: Mapping[str, NDArray[Any]], batch: Sequence[Prepared], wanted: int, selection: Selection
     ) -> list[Kept]:
-        with self._turn():
-            return self._select(self._uploaded(on_host, batch), batch, wanted, selection)
+        with self._stager.staged(()) as slot:
+            with self._lock, self.timed("post-process"):
+                candidates = self._candidates(self._uploaded(on_host, batch, slot), batch)
+                pending = self._send_back(slot, candidates, self._selector.queue(candidates, selection), selection)
+            return self._collect(slot, pending, batch[:wanted], "post-process")
 
     @on_own_gpu
     def _run_bound(
         self, runner: BoundRunner, batch: Sequence[Prepared], wanted: int, selection: Selection
     ) -> list[Kept]:
-        size_wh, signature = batch[0].placement.input_wh, self.session.signature
+        size_wh = batch[0].placement.input_wh
         filled = fill_batch(batch, self._sizes.choose(size_wh, len(batch)))
-        feeds = extra_feeds(signature, self.card.input, filled, selection)
         try:
-            with self._stager.staged(filled) as slot, self._turn():
-                feeds[signature.image.name] = self._stager.tensor(slot, len(filled), size_wh)
-                arrays = self._uploaded(runner.run_to_host(feeds), filled) if self._through_host else runner.run(feeds)
-                kept = self._select(arrays, filled, wanted, selection)
+            with self._stager.staged(filled) as slot:
+                with self._lock, self.timed("infer"):
+                    pending = self._send_back(slot, *self._queue(runner, slot, filled, selection), selection)
+                kept = self._collect(slot, pending, batch[:wanted], "infer")
         except BaseException:
             self._sizes.forget()
             raise
         self._sizes.remember(size_wh, len(filled))
         return kept
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except BaseException:
-                self._buffers.gpu.drain()  # queued copies still read buffers that the next batch writes
-                raise
+    def _queue(
+        self, runner: BoundRunner, slot: Slot, batch: Sequence[Prepared], selection: Selection
+    ) -> tuple[Candidates, Results | None]:
+        """Queue the model and the kernels. The stream keeps them behind the last batch's use of the same buffers."""
+        size_wh, signature = batch[0].placement.input_wh, self.session.signature
+        case = Case(len(batch), size_wh, selection)
+        if self._graphs and (graph := self._graphs.captured.get(case)):
+            self._stager.tensor(slot, len(batch), size_wh, graph.buffers)
+            self._gpu.replay(graph.graph)
+            return graph.candidates, graph.results
+        feeds = extra_feeds(signature, self.card.input, batch, selection)
+        tensor = feeds[signature.image.name] = self._stager.tensor(slot, len(batch), size_wh)
+        arrays = self._uploaded(runner.run_to_host(feeds), batch, slot) if self._through_host else runner.run(feeds)
+        if self._graphs:
+            self._graphs.offer(case, tensor, arrays)
+        candidates = self._candidates(arrays, batch)
+        return candidates, self._selector.queue(candidates, selection)
 
-    def _uploaded(self, on_host: Mapping[str, NDArray[Any]], batch: Sequence[Prepared]) -> dict[str, Array]:
+    def _uploaded(self, on_host: Mapping[str, NDArray[Any]], batch: Sequence[Prepared], slot: Slot) -> dict[str, Array]:
         if "class_ids" in self.card.output.roles:
             self.host_candidates(on_host, batch)
-        return {name: self._buffers.uploaded(name, array) for name, array in on_host.items()}
+        return {name: self._buffers.uploaded(name, array, slot.buffers) for name, array in on_host.items()}
 
-    def _select(
-        self, arrays: Mapping[str, Array], batch: Sequence[Prepared], wanted: int, selection: Selection
-    ) -> list[Kept]:
-        """Return the rows of the first `wanted` images; the others only fill the batch."""
-        card, size_wh = self.card, batch[0].placement.input_wh
+    def _candidates(self, arrays: Mapping[str, Array], batch: Sequence[Prepared]) -> Candidates:
+        if self._read is not None and self._read[0] is arrays:
+            return self._read[1]
+        card, size_wh, joins = self.card, batch[0].placement.input_wh, self._buffers.joins
         candidates = read_candidates(card.output, arrays, size_wh, len(batch), self._buffers.join, card.shapes)
-        return self._shaped(candidates, self._selector.select(candidates, selection), batch[:wanted], self._tracer)
+        # Views stay right while the model writes to the same arrays. Copies do not.
+        self._read = (arrays, candidates) if joins == self._buffers.joins else None
+        return candidates
+
+    def _send_back(self, slot: Slot, candidates: Candidates, results: Results | None, selection: Selection) -> _Pending:
+        """Queue copies, into the slot, of all that the next batch would overwrite."""
+        unpack: Callable[[], list[Kept]]
+        if results is None:
+            unpack = self._selector.select_on_host(candidates, selection).copy
+        else:
+            unpack = partial(results.unpack, results.download(self._gpu, slot.buffers))
+        if candidates.prototypes is not None:
+            own = {}
+            for name in ("extras", "prototypes"):
+                shared = getattr(candidates, name)
+                own[name] = slot.buffers.device(name, shared.shape, shared.dtype)
+                self._gpu.copy(own[name], shared)
+            candidates = replace(candidates, **own)
+        self._gpu.mark(slot.done)
+        return candidates, unpack
+
+    def _collect(self, slot: Slot, pending: _Pending, batch: Sequence[Prepared], stage: str) -> list[Kept]:
+        """Return the rows of these images. Any others only filled the batch."""
+        with self.timed(stage):
+            self._gpu.wait(slot.done)
+        with self.timed("post-process"):
+            candidates, unpack = pending
+            if candidates.prototypes is None:
+                return self._shaped(candidates, unpack(), batch)
+            if slot.number not in self._tracers:  # on the model's stream, tracing would wait for the next batch
+                self._tracers[slot.number] = CudaTracer(self._gpu.beside(f"slot {slot.number}"))
+            return self._shaped(candidates, unpack(), batch, self._tracers[slot.number])

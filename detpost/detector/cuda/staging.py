@@ -55,13 +55,16 @@ def slot_bytes(batch: int, size_wh: tuple[int, int]) -> int:
 
 
 class Slot:
-    """One batch's images, in pinned memory and on the GPU: a table of `SOURCE`, then the pixels."""
+    """What one batch has to itself while others are in work.
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    Its images lie in pinned memory and on the GPU: a table of `SOURCE`, then the pixels. Its results go to `buffers`.
+    """
+
+    def __init__(self, gpu: Gpu, number: int) -> None:
+        self._gpu, self.number, self.buffers = gpu, number, Buffers(gpu)
         self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
         self.device: Array = None
-        self.arrived = gpu.event()
+        self.arrived, self.done = gpu.event(), gpu.event()
 
     def send(self, batch: Sequence[Prepared], spec: Input) -> None:
         room = slot_bytes(len(batch), batch[0].placement.input_wh)
@@ -70,16 +73,17 @@ class Slot:
             self.device = self._gpu.empty(room, np.uint8, ahead=True)
             self._pinned = self._gpu.pinned(room, np.uint8)
         end = len(batch) * SOURCE.itemsize
-        table = self._pinned[:end].view(SOURCE)
+        table: list[tuple[float, ...]] = []
         for index, image in enumerate(batch):
             if index and image is batch[index - 1]:  # fills up a short batch
-                table[index] = table[index - 1]
+                table.append(table[-1])
                 continue
             pixels, size = for_upload(image.pixels, image.placement, spec), image.placement.resized_wh
             height, width = pixels.shape[:2]
-            table[index] = (end, width / size[0], height / size[1], width, height, *size, *image.placement.offset_xy)
-            self._pinned[end : end + pixels.size].reshape(height, width, 3)[...] = pixels
+            table.append((end, width / size[0], height / size[1], width, height, *size, *image.placement.offset_xy))
+            np.ndarray(pixels.shape, np.uint8, self._pinned, end)[...] = pixels  # NumPy lets go of the GIL for this
             end += pixels.size
+        np.ndarray(len(batch), SOURCE, self._pinned)[:] = table
         self._gpu.upload_ahead(self.device[:end], self._pinned[:end], self.arrived)
 
 
@@ -91,15 +95,16 @@ class Stager:
         self._tables: Array = None
         # Last in, first out: a lone thread never pays for the second slot.
         self._idle: LifoQueue[Slot] = LifoQueue()
-        for _ in range(SLOTS):
-            self._idle.put(Slot(buffers.gpu))
+        for number in range(SLOTS):
+            self._idle.put(Slot(buffers.gpu, number))
 
     @contextmanager
     def staged(self, batch: Sequence[Prepared]) -> Iterator[Slot]:
-        """Start the upload of images that share an input size. The block must end by waiting for the GPU."""
+        """Start the upload of images that share an input size, if any. The block must wait for its GPU work."""
         slot = self._idle.get()
         try:
-            slot.send(batch, self._spec)
+            if batch:
+                slot.send(batch, self._spec)
             yield slot
         except BaseException:
             self._buffers.gpu.drain()
@@ -107,12 +112,12 @@ class Stager:
         finally:
             self._idle.put(slot)
 
-    def tensor(self, slot: Slot, count: int, size_wh: tuple[int, int]) -> Array:
-        """Queue the kernel, and return the input tensor, which the next call overwrites."""
+    def tensor(self, slot: Slot, count: int, size_wh: tuple[int, int], buffers: Buffers | None = None) -> Array:
+        """Queue the kernel, and return the input tensor, which the next call with those buffers overwrites."""
         gpu, spec, port = self._buffers.gpu, self._spec, self._port
         if self._tables is None:
             self._tables = self._buffers.uploaded("value tables", value_tables(spec, port))
-        tensor = self._buffers.device("input tensor", port.shape(count, size_wh), port.dtype)
+        tensor = (buffers or self._buffers).device("input tensor", port.shape(count, size_wh), port.dtype)
         pointers = map(gpu.pointer, (slot.device, self._tables, tensor))
         form = port.channels, port.channels_last, tensor.itemsize, spec.color == "rgb", spec.pad
         canvas = np.array([(*pointers, *size_wh, *form)], CANVAS)

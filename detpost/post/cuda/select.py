@@ -16,6 +16,25 @@ from detpost.gpu.views import view_of
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.cuda import structs
 from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, SUPPRESS_THREADS, VIEWS
+from detpost.runtime.binding import Buffers
+
+
+@dataclass(frozen=True)
+class Results:
+    """Where the kernels leave the kept rows."""
+
+    on_gpu: Array
+    shape: tuple[int, int]  # as int32, with a row for each image
+    labels: int
+    extras: int
+    top_k: int
+
+    def download(self, gpu: Gpu, buffers: Buffers) -> NDArray[np.int32]:
+        gpu.download(rows := buffers.pinned("kept rows", self.shape, np.int32), self.on_gpu)
+        return rows
+
+    def unpack(self, rows: NDArray[np.int32]) -> list[Kept]:
+        return [_unpack(row, self.labels, self.extras, self.top_k) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -27,10 +46,7 @@ class _Plan:
     program: Program
     job: NDArray[np.void]
     gate_blocks: int
-    device_results: Array
-    host_results: NDArray[np.int32]  # a row for each image
-    labels: int
-    extras: int
+    results: Results
 
 
 class CudaSelector:
@@ -40,35 +56,40 @@ class CudaSelector:
         """`on_shortage` gets the bytes needed and available, the first time that the CPU has to stand in."""
         self._gpu, self._on_shortage = gpu, on_shortage
         self._buffers: dict[str, Array] = {}
-        self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._host = Buffers(gpu)
         self._plan: _Plan | None = None
         self._refused_bytes = inf
 
     def select(self, candidates: Candidates, selection: Selection) -> list[Kept]:
-        batch = candidates.scores.shape[0]
+        if (results := self.queue(candidates, selection)) is None:
+            return self.select_on_host(candidates, selection)
+        rows = results.download(self._gpu, self._host)
+        self._gpu.wait()
+        return results.unpack(rows)
+
+    def queue(self, candidates: Candidates, selection: Selection) -> Results | None:
+        """Launch the kernels. Without rows or workspace, return None: that is work for `select_on_host`."""
         if 0 in candidates.scores.shape:
-            self._gpu.wait()  # callers count on their queued work being done
-            return [
-                _unpack(np.zeros(HEADER, np.int32), 1, structs.extra_count(candidates), selection.top_k)
-                for _ in range(batch)
-            ]
+            return None
         # A batch that is interrupted leaves no plan, so the next one starts from cleared tallies.
         plan, self._plan = self._plan, None
         key = _key(candidates, selection)
         if plan is None or plan.key != key:
             plan = self._prepare(key, candidates, selection)
         if plan is None:
-            return self._select_on_host(candidates, selection)
-        gpu, program = self._gpu, plan.program
-        gpu.launch(program, "gate", (plan.gate_blocks, batch), GATE_THREADS, plan.job)
-        gpu.launch(program, "suppress", (batch,), SUPPRESS_THREADS, plan.job)
-        gpu.download(plan.host_results, plan.device_results)
-        gpu.wait()
+            return None
+        batch = plan.results.shape[0]
+        self._gpu.launch(plan.program, "gate", (plan.gate_blocks, batch), GATE_THREADS, plan.job)
+        self._gpu.launch(plan.program, "suppress", (batch,), SUPPRESS_THREADS, plan.job)
         self._plan = plan
-        return [_unpack(result, plan.labels, plan.extras, selection.top_k) for result in plan.host_results]
+        return plan.results
 
-    def _select_on_host(self, candidates: Candidates, selection: Selection) -> list[Kept]:
+    def select_on_host(self, candidates: Candidates, selection: Selection) -> list[Kept]:
         """Select on the CPU, which needs no workspace and gives the same result."""
+        if 0 in candidates.scores.shape:
+            self._gpu.wait()  # callers count on their queued work being done
+            nothing, extras = np.zeros(HEADER, np.int32), structs.extra_count(candidates)
+            return [_unpack(nothing, 1, extras, selection.top_k) for _ in range(candidates.scores.shape[0])]
         arrays = {name: self._gpu.fetch(array) for name in VIEWS if (array := getattr(candidates, name)) is not None}
         if "owners" in arrays:
             arrays["owners"] = np.broadcast_to(arrays["owners"], arrays["scores"].shape[:2])
@@ -128,13 +149,11 @@ class CudaSelector:
         for name, value in fields.items():
             job[name][0] = value
 
-        if self._pinned.size < needs["results"]:
-            self._pinned = self._gpu.pinned(self._buffers["results"].size, np.uint8)
-        host_results = self._pinned[: needs["results"]].view(np.int32).reshape(batch, -1)
         gate_blocks = -(-rows * sizes["lanes"] // GATE_THREADS)
         program = structs.program_for(candidates.scores.dtype, index_size, candidates.extras is not None)
-        widths = sizes["labels"], sizes["extra_count"]
-        return _Plan(key, candidates.priors, program, job, gate_blocks, buffers["results"], host_results, *widths)
+        shape = batch, needs["results"] // 4 // batch
+        results = Results(buffers["results"], shape, sizes["labels"], sizes["extra_count"], selection.top_k)
+        return _Plan(key, candidates.priors, program, job, gate_blocks, results)
 
     def _buffer(self, name: str, size: int) -> Array:
         held = self._buffers[name].size if name in self._buffers else -1
