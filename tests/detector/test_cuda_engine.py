@@ -147,8 +147,8 @@ def test_own_bytes_is_what_gets_allocated(engine, emulator, monkeypatch):
     held, empty = [], emulator.empty
     monkeypatch.setattr(emulator, "empty", lambda *a, **named: held.append(empty(*a, **named)) or held[-1])
     check(engine, 200, 150)
-    second_slot, outputs, no_wanted_classes = held[0].nbytes, 2 * 7 * 84 * 4, 1
-    allocated = sum(array.nbytes for array in held) + second_slot - outputs - no_wanted_classes
+    second_slot, outputs, empty_tables = held[0].nbytes, 2 * 7 * 84 * 4, 2
+    allocated = sum(array.nbytes for array in held) + second_slot - outputs - empty_tables
     assert own_bytes(engine.session.signature.image, (64, 64), 2, 84, 3, Selection()) == allocated
 
 

@@ -46,12 +46,14 @@ def edited(path, edit):
 
 
 def following_the_image(graph):
-    """Add the input's mean to the last output, or a little of it, so that each image has its own answer."""
+    """Raise the last output with the input's mean, so that each image has its own answer."""
     name = graph.output[-1].name
     next(node for node in graph.node if name in node.output).output[0] = "fixed"
     graph.initializer.append(helper.make_tensor("share", 1, [], [1.5 if len(graph.output) > 1 else 0.01]))
     graph.node.append(helper.make_node("ReduceMean", ["images"], ["brightness"], keepdims=0))
-    graph.node.append(helper.make_node("Mul", ["brightness", "share"], ["more"]))
+    graph.node.append(helper.make_node("Mul", ["brightness", "share"], ["factor"]))
+    graph.node.append(helper.make_node("Abs", ["fixed"], ["size"]))
+    graph.node.append(helper.make_node("Mul", ["size", "factor"], ["more"]))
     graph.node.append(helper.make_node("Add", ["fixed", "more"], [name]))
 
 

@@ -89,12 +89,14 @@ class _Stream:
         self.cupy.count("follow")
         with self.cupy.lock:
             for upload in event.uploads:
-                upload.follower, upload.tick = self, next(_CLOCK)
+                if upload.follower is None:
+                    upload.follower, upload.tick = self, next(_CLOCK)
                 upload.land()
 
     def do(self, call, work):
         if self.captured is not None:
-            return self.captured.append(work)
+            self.captured.append(work)
+            return
         self.cupy.count(call)
         self.land()
         work()
