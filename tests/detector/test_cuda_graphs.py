@@ -58,7 +58,7 @@ def following_the_image(graph):
 
 
 def test_full_and_short_batches_give_the_same_bytes(any_gpu, path):
-    assert devices_after(path, batch=2) == (["2x64x64"], [])
+    assert devices_after(path, IMAGES[:14], batch=3) == (["3x64x64"], [])
 
 
 @pytest.mark.parametrize("task", ["segment", "pose", "obb"])
@@ -86,7 +86,7 @@ def test_a_replayed_batch_is_one_kernel_and_one_graph_on_each_gpu(emulated_gpu, 
     detector = detpost.Detector(path, device="cuda:1", batch=2, cuda_graph=True)
     detector.detect(IMAGES[:8])
     emulated_gpu.calls.clear()
-    detector(IMAGES[0])
+    detector.detect(IMAGES[:2])
     assert emulated_gpu.calls == {"upload": 1, "follow": 1, "launch": 1, "replay": 1, "download": 1, "wait": 1}
 
 
@@ -105,7 +105,7 @@ def with_node(operator, **attributes):
     def edit(graph):
         graph.node.append(helper.make_node(operator, ["images"], ["beside"], **attributes))
         graph.node.append(helper.make_node("Cast", ["beside"], ["real"], to=1))
-        graph.node.append(helper.make_node("ReduceMax", ["real"], ["most"], keepdims=0))
+        graph.node.append(helper.make_node("ReduceSum", ["real"], ["most"], keepdims=0))
         graph.node.append(helper.make_node("Sub", ["most", "most"], ["zero"]))
         next(node for node in graph.node if "output0" in node.output).output[0] = "fixed"
         graph.node.append(helper.make_node("Add", ["fixed", "zero"], ["output0"]))
@@ -119,7 +119,7 @@ def with_node(operator, **attributes):
         (id, {"device": "cpu"}, "on one GPU"),
         (id, {"post_device": "cpu"}, "on one GPU"),
         (id, {"memory_limit": "1GiB"}, "--memory-limit"),
-        (with_node("NonZero"), {}, "depends on the image (NonZero)"),
+        (with_node("Unique"), {}, "depends on the image (Unique)"),
         (with_node("LpPool", kernel_shape=[2, 2]), {}, "1 LpPool"),
         (lambda graph: graph.input.append(graphs.port("scale_factor", "float32", ["batch", 2])), {}, "scale_factor"),
     ],
