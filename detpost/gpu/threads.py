@@ -8,9 +8,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial, wraps
+from queue import SimpleQueue
 from typing import Concatenate, ParamSpec, TypeVar
 
 from detpost.gpu import driver
@@ -40,6 +41,7 @@ class GpuResource:
 _Owner = TypeVar("_Owner", bound=GpuResource)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Jobs = SimpleQueue[tuple[Callable[[], None], Future[None]] | None]
 
 _MOST_THREADS = 1024  # a thread is started only when none is idle
 _thread = threading.local()
@@ -49,6 +51,10 @@ def run_on(index: int | None, work: Callable[[], _Result]) -> _Result:
     """Return `work()`, called where that GPU is current. None stands for the CPU."""
     if index is None or _is_current(index):
         return work()
+    return _handed_over(_threads(index).submit, work)
+
+
+def _handed_over(submit: Callable[[Callable[[], None]], Future[None]], work: Callable[[], _Result]) -> _Result:
     # Through lists, since a future would keep a failed attempt, and its GPU memory, alive for a moment longer.
     waiting, results, errors = [work], [], []
 
@@ -59,7 +65,7 @@ def run_on(index: int | None, work: Callable[[], _Result]) -> _Result:
             errors.append(error)
 
     try:
-        finished = _threads(index).submit(attempt)
+        finished = submit(attempt)
     except RuntimeError:  # the interpreter is exiting
         return work()
     try:
@@ -70,6 +76,32 @@ def run_on(index: int | None, work: Callable[[], _Result]) -> _Result:
     if errors:
         raise errors.pop()
     return results.pop()
+
+
+class OneThread:
+    """Runs work on a GPU, always from the same thread. Unlike a pool, it may be called while garbage is collected."""
+
+    def __init__(self, index: int) -> None:
+        self._jobs: _Jobs = SimpleQueue()
+        self._thread = threading.Thread(target=_serve, args=(index, self._jobs), daemon=True)
+        self._thread.start()
+
+    def __call__(self, work: Callable[[], _Result]) -> _Result:
+        return work() if self._thread.ident == threading.get_ident() else _handed_over(self._submit, work)
+
+    def __del__(self) -> None:
+        self._jobs.put(None)
+
+    def _submit(self, work: Callable[[], None]) -> Future[None]:
+        finished: Future[None] = Future()
+        self._jobs.put((work, finished))
+        return finished
+
+
+def _serve(index: int, jobs: _Jobs) -> None:
+    _adopt(index)
+    for work, finished in iter(jobs.get, None):
+        finished.set_result(work())
 
 
 def run_apart(index: int, work: Callable[[], _Result]) -> _Result:

@@ -68,7 +68,8 @@ class BoundRunner:
 
     def __init__(self, session: Session, buffers: Buffers, names: Sequence[str]) -> None:
         self._session, self._buffers, self._names = session, buffers, names
-        session.keep_stream(buffers.gpu)
+        self._in_binding: list[Array] = []
+        session.keep_alive(buffers.gpu, self._in_binding)
         # Inputs from the host, and ports of nodes on the CPU, are copied without waiting for that stream.
         self._queues = not session.signature.other_inputs and session.ports_on_gpu()
         # Work on the CPU in the middle of a run waits for the GPU anyway.
@@ -105,13 +106,13 @@ class BoundRunner:
 
     def bind(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         self._bind_inputs(inputs)
+        self._in_binding += outputs.values()
         for name, array in outputs.items():
             self._session.binding.bind_output(name, *self._description(array))
 
     def _run_in_place(self, inputs: Mapping[str, Array], layout: _Layout) -> dict[str, Array]:
         image = inputs[self._session.signature.image.name]
         if self._bound is None or self._bound[0] is not image or not self._queues:
-            self._bound = None  # it would hold buffers that are about to grow
             outputs = {name: self._buffers.device(name, *layout[name]) for name in self._names}
             self.bind(inputs, outputs)
             self._bound = image, outputs
@@ -124,6 +125,7 @@ class BoundRunner:
         if not self._queues:
             self._buffers.gpu.wait()
         self._session.binding.clear_binding_outputs()
+        self._in_binding[:] = inputs.values()
         for name, array in inputs.items():
             if isinstance(array, np.ndarray):
                 self._session.binding.bind_cpu_input(name, array)

@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from operator import call
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
+from detpost.core.candidates import Array
 from detpost.core.ort import onnxruntime
 from detpost.core.signature import Port, Signature
 from detpost.errors import DeviceError, ModelError, OutOfMemory, PluginError
-from detpost.gpu.threads import GpuResource, on_own_gpu
+from detpost.gpu.device import Gpu
+from detpost.gpu.threads import GpuResource, OneThread, on_own_gpu
 from detpost.graph.scan import GraphFile, describe_file, unchanged
 from detpost.graph.weights import detached
 from detpost.runtime import forks, provider_log
@@ -33,14 +36,15 @@ _ARENA_REGISTRY = forks.Lock()
 # A new CUDA session waits for its whole GPU, which CUDA forbids while any stream there is being captured.
 OPENING_OR_CAPTURING = forks.Lock()
 _CUDA_FAULT = re.compile(r"(CUDA|CUDNN|CUDNN_FE|CUBLAS) (failure|error)|cuDNN|cudaError|no kernel image")
-# Held from here, so that the garbage collector cannot destroy a stream before the session that will wait for it.
-_STREAM_OWNERS: "WeakKeyDictionary[Session, object]" = WeakKeyDictionary()
+# Held from here, so that the garbage collector cannot destroy them before a session's last run.
+_KEPT: "WeakKeyDictionary[Session, object]" = WeakKeyDictionary()
 # At exit, the order of destruction is anybody's guess.
-atexit.register(lambda: forks.never_free(list(_STREAM_OWNERS.items())))
+atexit.register(lambda: forks.never_free(list(_KEPT.items())))
 
 
 class Session(GpuResource):
     _holds_pinned = False
+    _thread: OneThread | None = None
 
     def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None, file: GraphFile | None = None) -> None:
         """`file` is what the path has to hold. Once loaded, the session needs none of the model's files."""
@@ -79,20 +83,25 @@ class Session(GpuResource):
 
     def run_bound(self, wait: bool = True) -> None:
         """Without `wait`, the run is only queued, and its pinned buffers are held until a run that waits."""
-        self._holds_pinned = True
-        self._infer(lambda: self._session.run_with_iobinding(self.binding, _run_options(wait)), "failed")
-        self._holds_pinned = not wait
+        if not wait and self.gpu_index is not None:
+            self._thread = self._thread or OneThread(self.gpu_index)  # a run frees only its own thread's buffers
+            self._holds_pinned = True
+        self._infer(partial(self._run_with, _run_options(wait)), "failed")
+        self._holds_pinned &= not wait
 
-    def keep_stream(self, owner: object) -> None:
-        """Keep the owner of the session's stream alive for longer than the session."""
-        self._stream_owner = _STREAM_OWNERS[self] = owner
+    def _run_with(self, options: Any) -> None:
+        (self._thread or call)(lambda: self._session.run_with_iobinding(self.binding, options))
+
+    def keep_alive(self, gpu: Gpu, bound: list[Array]) -> None:
+        """Have the owner of the stream, and whatever is in the list of bound arrays, outlive the session."""
+        self._kept = _KEPT[self] = gpu, bound
 
     def before_destruction(self) -> None:
-        # Left to itself, ONNX Runtime would free its pinned arena in a stream's callback, which CUDA forbids.
-        # A run that is cancelled from the start queues the release of the buffers, and a second one waits for that.
-        for _ in range(2 * self._holds_pinned):
+        # Left with pinned buffers, ONNX Runtime would free their arena in a stream's callback, which CUDA forbids.
+        if self._holds_pinned:
             with suppress(Exception):
-                self._session.run_with_iobinding(self._binding, _run_options(wait=True, cancelled=True))
+                self._run_with(_run_options(wait=True))
+            self._kept[0].drain()
 
     def ports_on_gpu(self) -> bool:
         """Tell whether only GPU nodes read the inputs and write the outputs."""
@@ -154,9 +163,8 @@ class Session(GpuResource):
 
 
 @cache
-def _run_options(wait: bool, cancelled: bool = False) -> Any:
+def _run_options(wait: bool) -> Any:
     options = onnxruntime().RunOptions()
-    options.terminate = cancelled
     options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not wait)))
     # ONNX Runtime's own graphs belong to the thread that made them, and could not hold our kernels.
     options.add_run_config_entry("gpu_graph_id", "-1")

@@ -93,11 +93,13 @@ def test_the_next_batch_is_queued_while_one_is_waited_for(engine, emulator, emul
     assert emulator.calls["inference"] == emulator.calls["wait"] == 2
 
 
-def test_the_providers_pinned_buffers_are_freed_now_and_then_and_at_the_end(emulated_gpu, host):
-    detector, held = detpost.Detector(host.session.path, device="cuda:1"), []
-    for _ in range(70):
-        detector(np.zeros((9, 9, 3), np.uint8))
-        held.append(len(detector.deployment.engine.session._session.pinned))
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_the_providers_pinned_buffers_are_freed_now_and_then_and_at_the_end(emulated_gpu, host, device):
+    detector, held = detpost.Detector(host.session.path, device=device), []
+    with ThreadPoolExecutor(1) as even, ThreadPoolExecutor(1) as odd:
+        for thread in [even, odd] * 35:
+            thread.submit(detector, np.zeros((9, 9, 3), np.uint8)).result()
+            held.append(sum(map(len, detector.deployment.engine.session._session.pinned.values())))
     assert max(held) == 31 and held[-1]
     detector.cycle = detector
     del detector

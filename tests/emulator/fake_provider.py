@@ -1,5 +1,6 @@
 """A CPU session with the habits of ONNX Runtime's CUDA provider that detpost has to allow for."""
 
+import threading
 from types import SimpleNamespace
 
 from detpost.core.ort import onnxruntime
@@ -12,7 +13,7 @@ class FakeCudaSession:
 
     def __init__(self, cupy, path, options, plan, stream_ptr):
         self._cupy, self._gpu, self._stream = cupy, plan.device.gpu, cupy.streams.get(stream_ptr)
-        self.pinned = []
+        self.pinned = {}  # by thread
         assert self._stream is None or self._stream.device == plan.device.gpu
         cupy.cuda.runtime.setDevice(plan.device.gpu)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -23,7 +24,7 @@ class FakeCudaSession:
 
     def __del__(self):
         self._cupy.cuda.runtime.setDevice(self._gpu)
-        if self.pinned:
+        if any(self.pinned.values()):
             self._cupy.count("pinned memory freed in a callback")
 
     def get_provider_graph_assignment_info(self):
@@ -48,20 +49,19 @@ class FakeCudaSession:
     get_output_memory_infos = get_input_memory_infos
 
     def run_with_iobinding(self, binding, options):
-        """A run holds pinned buffers, which a graph of it reads, until a run that waits frees them."""
+        """A run holds pinned buffers, which a graph of it reads, until a run on its thread that waits."""
         self._cupy.cuda.runtime.setDevice(self._gpu)
-        held = self.pinned
+        held = self.pinned.setdefault(thread := threading.current_thread(), [])
 
         def work():
-            assert held is self.pinned, "a graph reads pinned buffers that its session has freed"
+            assert held is self.pinned.get(thread), "a graph reads pinned buffers that its session has freed"
             self._real.run_with_iobinding(binding)
 
-        if not options.terminate:
-            self._stream.do("inference", work)
-            held.append(None)
+        self._stream.do("inference", work)
+        held.append(None)
         if options.get_run_config_entry("disable_synchronize_execution_providers") == "0":
             self._stream.synchronize()
-            self.pinned = []
+            del self.pinned[thread]
 
     def io_binding(self):
         real = self._real.io_binding()
