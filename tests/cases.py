@@ -6,7 +6,7 @@ import numpy as np
 
 from detpost.core.candidates import GRID_CODINGS, Candidates, Coding, Selection
 
-CODINGS = get_args(Coding)
+CODINGS = [coding for coding in get_args(Coding) if coding != "rotated"]  # that needs angles: see shaped.py
 
 
 def strided(rng, array):

@@ -7,6 +7,7 @@ GPU 0 would open a context there. So work for any GPU but the thread's current o
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -91,6 +92,14 @@ class OneThread:
 
     def __del__(self) -> None:
         self._jobs.put(None)
+
+    def end(self) -> None:
+        self._jobs.put(None)
+        if self._thread.ident != threading.get_ident():
+            self._thread.join()
+            # Native libraries learn of a thread's end only after `join` has returned.
+            while os.path.exists(f"/proc/self/task/{self._thread.native_id}"):
+                time.sleep(0.001)
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:
         finished: Future[None] = Future()

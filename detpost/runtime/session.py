@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from operator import call
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
@@ -43,7 +43,7 @@ atexit.register(lambda: forks.never_free(list(_KEPT.items())))
 
 
 class Session(GpuResource):
-    _holds_pinned = False
+    _last_run: Literal["done", "queued", "failed"] = "done"
     _thread: OneThread | None = None
 
     def __init__(self, path: Path, plan: Plan, stream_ptr: int | None = None, file: GraphFile | None = None) -> None:
@@ -85,9 +85,9 @@ class Session(GpuResource):
         """Without `wait`, the run is only queued, and its pinned buffers are held until a run that waits."""
         if not wait and self.gpu_index is not None:
             self._thread = self._thread or OneThread(self.gpu_index)  # a run frees only its own thread's buffers
-            self._holds_pinned = True
+        self._last_run = "failed"
         self._infer(partial(self._run_with, _run_options(wait)), "failed")
-        self._holds_pinned &= not wait
+        self._last_run = "done" if wait else "queued"
 
     def _run_with(self, options: Any) -> None:
         (self._thread or call)(lambda: self._session.run_with_iobinding(self.binding, options))
@@ -98,10 +98,15 @@ class Session(GpuResource):
 
     def before_destruction(self) -> None:
         # Left with pinned buffers, ONNX Runtime would free their arena in a stream's callback, which CUDA forbids.
-        if self._holds_pinned:
-            with suppress(Exception):
-                self._run_with(_run_options(wait=True))
-            self._kept[0].drain()
+        if self._thread is None or self._last_run == "done":
+            return
+        if failed := self._last_run == "failed":
+            # Another run would fail too. But even a cancelled one frees the buffers of threads that have ended.
+            self._thread.end()
+            self._thread = None
+        with suppress(Exception):
+            self._run_with(_run_options(wait=True, cancelled=failed))
+        self._kept[0].drain()
 
     def ports_on_gpu(self) -> bool:
         """Tell whether only GPU nodes read the inputs and write the outputs."""
@@ -163,8 +168,9 @@ class Session(GpuResource):
 
 
 @cache
-def _run_options(wait: bool) -> Any:
+def _run_options(wait: bool, cancelled: bool = False) -> Any:
     options = onnxruntime().RunOptions()
+    options.terminate = cancelled
     options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not wait)))
     # ONNX Runtime's own graphs belong to the thread that made them, and could not hold our kernels.
     options.add_run_config_entry("gpu_graph_id", "-1")

@@ -108,6 +108,17 @@ def test_the_providers_pinned_buffers_are_freed_now_and_then_and_at_the_end(emul
     assert emulated_gpu.thread.device == 0
 
 
+def test_they_are_freed_also_when_the_model_can_no_longer_run(emulated_gpu, host):
+    def full(*arguments):
+        raise RuntimeError("cudaErrorMemoryAllocation")
+
+    detector, image = detpost.Detector(host.session.path, device="cuda"), np.zeros((9, 9, 3), np.uint8)
+    detector(image)
+    detector.deployment.engine.session._session._real.run_with_iobinding = full
+    detector(image)
+    assert detector.deployment.plan.tight and not emulated_gpu.calls["pinned memory freed in a callback"]
+
+
 def test_waiting_for_the_gpu_is_inference_and_waiting_for_the_turn_is_nothing(engine, emulator, monkeypatch):
     now, wait, shaped = [0], emulator.wait, engine._shaped
 

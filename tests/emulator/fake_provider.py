@@ -49,8 +49,11 @@ class FakeCudaSession:
     get_output_memory_infos = get_input_memory_infos
 
     def run_with_iobinding(self, binding, options):
-        """A run holds pinned buffers, which a graph of it reads, until a run on its thread that waits."""
+        """A run holds pinned buffers, which a graph of it reads, until its thread waits in a run or ends."""
         self._cupy.cuda.runtime.setDevice(self._gpu)
+        self.pinned = {thread: held for thread, held in self.pinned.items() if thread.is_alive()}
+        if options.terminate:
+            raise RuntimeError("Exiting due to terminate flag being set to true")
         held = self.pinned.setdefault(thread := threading.current_thread(), [])
 
         def work():

@@ -133,6 +133,7 @@ def test_a_warm_batch_costs_two_launches_one_copy_and_one_wait(emulator):
         ({"boxes": np.ones((1, 4, 4))}, r"expected boxes of shape \(1, 5, 4\), found \(1, 4, 4\)"),
         ({"objectness": np.ones((1, 5), np.float16)}, "found float16 and float32"),
         ({"coding": "prior"}, "needs priors"),
+        ({"coding": "rotated"}, "need angles"),
     ],
 )
 def test_arrays_that_do_not_match_are_refused(gpu, change, message):

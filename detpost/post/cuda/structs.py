@@ -156,3 +156,5 @@ def _check(candidates: Candidates) -> None:
             raise ModelError(f"expected {name} of shape {shapes[0]}, found {array.shape}")
     if candidates.priors is None and candidates.coding in GRID_CODINGS:
         raise ModelError(f"the box coding {candidates.coding!r} needs priors")
+    if candidates.extras is None and candidates.coding == "rotated":
+        raise ModelError("rotated boxes need angles")
