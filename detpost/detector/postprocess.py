@@ -199,10 +199,10 @@ def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
 
 @cache
 def _on_gpu(index: int) -> Callable[[Form, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
+    from detpost.gpu.buffers import Buffers
     from detpost.gpu.device import open_gpu
     from detpost.post.cuda.masks import CudaTracer
     from detpost.post.cuda.select import CudaSelector
-    from detpost.runtime.binding import Buffers
 
     gpu, lock = open_gpu(index), Lock()
     selector, tracer, buffers = CudaSelector(gpu), CudaTracer(gpu), Buffers(gpu)

@@ -95,7 +95,7 @@ class Gpu(GpuResource):
     def pinned(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Return page-locked host memory, the only kind that is copied without blocking."""
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        self._select()
+        self.make_current()
         try:
             return np.ndarray(shape, dtype, buffer=self._cupy.cuda.alloc_pinned_memory(max(size, 1)))
         except RuntimeError as error:
@@ -110,7 +110,7 @@ class Gpu(GpuResource):
 
     @on_own_gpu
     def event(self) -> Any:
-        self._select()
+        self.make_current()
         self._events.append(event := self._cupy.cuda.Event(disable_timing=True))
         return event
 
@@ -118,26 +118,26 @@ class Gpu(GpuResource):
     def upload_ahead(self, device_array: Array, pinned_array: NDArray[Any], arrived: Any) -> None:
         """Copy beside the queued work. Both arrays are in use until `follow(arrived)` and then `wait`."""
         size, kind = _same_bytes(device_array, pinned_array), self._runtime.memcpyHostToDevice
-        self._select()
+        self.make_current()
         self._runtime.memcpyAsync(device_array.data.ptr, pinned_array.ctypes.data, size, kind, self._copy_stream.ptr)
         arrived.record(self._copy_stream)
 
     @on_own_gpu
     def follow(self, event: Any) -> None:
         """Make later work wait for an event, without holding up the host."""
-        self._select()
+        self.make_current()
         self._stream.wait_event(event)
 
     @on_own_gpu
     def mark(self, event: Any) -> None:
         """Put an event behind the work queued so far."""
-        self._select()
+        self.make_current()
         event.record(self._stream)
 
     @on_own_gpu
     def capture(self, work: Callable[[], object]) -> Any:
         """Return what `work` queues as a graph, without running it. No other thread may use this stream meanwhile."""
-        self._select()
+        self.make_current()
         # In the stricter modes, an allocation or a wait on any thread of the process would spoil the capture.
         self._stream.begin_capture(self._runtime.streamCaptureModeRelaxed)
         try:
@@ -151,7 +151,7 @@ class Gpu(GpuResource):
     @on_own_gpu
     def replay(self, graph: Any) -> None:
         try:
-            self._select()
+            self.make_current()
             graph.launch(self._stream)
         except RuntimeError as error:
             self._fail(error, "leave out --cuda-graph")
@@ -206,7 +206,7 @@ class Gpu(GpuResource):
     def wait(self, event: Any = None) -> None:
         """Wait for all queued work, or only up to an event."""
         try:
-            self._select()
+            self.make_current()
             (self._stream if event is None else event).synchronize()
         except RuntimeError as error:
             # The model's kernels share the stream, so this fault need not be ours.
@@ -222,13 +222,13 @@ class Gpu(GpuResource):
         """Let both streams finish after a failure, without hiding that failure behind another."""
         for stream in (self._copy_stream, self._stream):
             with suppress(RuntimeError):
-                self._select()
+                self.make_current()
                 stream.synchronize()
 
     @on_own_gpu
     def memory(self) -> tuple[int, int]:
         """Return the GPU's free and total bytes."""
-        self._select()
+        self.make_current()
         free, total = self._runtime.memGetInfo()
         return free, total
 
@@ -240,15 +240,15 @@ class Gpu(GpuResource):
             self._cupy.get_default_memory_pool().free_all_blocks()
             self._cupy.get_default_pinned_memory_pool().free_all_blocks()
 
-    def _select(self) -> None:
-        # It differs only on the threads of `gpu.threads`, which nobody else uses.
+    def make_current(self) -> None:
+        """Only for work that is `on_own_gpu`. There, it changes nothing but on the threads of `gpu.threads`."""
         if self._runtime.getDevice() != self.gpu_index:
             self._runtime.setDevice(self.gpu_index)
 
     @contextmanager
     def _using(self, stream: Any) -> Iterator[None]:
         # `with stream` would end on the default stream, not on one that the caller chose by `use()`.
-        self._select()
+        self.make_current()
         before = self._cupy.cuda.get_current_stream(self.gpu_index)
         stream.use()
         try:
@@ -265,18 +265,18 @@ class Gpu(GpuResource):
 
     @on_own_gpu
     def _new_stream(self) -> Any:
-        self._select()
+        self.make_current()
         return self._cupy.cuda.Stream(non_blocking=True)
 
     @on_own_gpu
     def _follow_stream(self, stream: Any) -> None:
-        self._select()
+        self.make_current()
         self._stream.wait_event(stream.record())
 
     @on_own_gpu
     def _transfer(self, target: int, source: int, size: int, kind: int) -> None:
         if size:
-            self._select()
+            self.make_current()
             self._runtime.memcpyAsync(target, source, size, kind, self.stream_ptr)
 
     def _compile(self, program: Program, name: str) -> Any:

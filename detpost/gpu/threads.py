@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial, wraps
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -98,7 +99,7 @@ class OneThread:
         if self._thread.ident != threading.get_ident():
             self._thread.join()
             # Native libraries learn of a thread's end only after `join` has returned.
-            while os.path.exists(f"/proc/self/task/{self._thread.native_id}"):
+            while Path(f"/proc/self/task/{self._thread.native_id}").exists():
                 time.sleep(0.001)
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:

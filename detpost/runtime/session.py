@@ -90,7 +90,11 @@ class Session(GpuResource):
         self._last_run = "done" if wait else "queued"
 
     def _run_with(self, options: Any) -> None:
-        (self._thread or call)(lambda: self._session.run_with_iobinding(self.binding, options))
+        def run() -> None:
+            self._kept[0].make_current()  # ONNX Runtime takes that for granted
+            self._session.run_with_iobinding(self.binding, options)
+
+        (self._thread or call)(run)
 
     def keep_alive(self, gpu: Gpu, bound: list[Array]) -> None:
         """Have the owner of the stream, and whatever is in the list of bound arrays, outlive the session."""

@@ -12,7 +12,8 @@ import detpost
 from detpost.core.candidates import Selection
 from detpost.detector.cuda.engine import CudaEngine, own_bytes
 from detpost.errors import KernelError
-from detpost.runtime.binding import BoundRunner, Buffers
+from detpost.gpu.buffers import Buffers
+from detpost.runtime.binding import BoundRunner
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
 from detpost.settings import device_of

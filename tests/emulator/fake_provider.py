@@ -50,7 +50,7 @@ class FakeCudaSession:
 
     def run_with_iobinding(self, binding, options):
         """A run holds pinned buffers, which a graph of it reads, until its thread waits in a run or ends."""
-        self._cupy.cuda.runtime.setDevice(self._gpu)
+        self._stream.check()
         self.pinned = {thread: held for thread, held in self.pinned.items() if thread.is_alive()}
         if options.terminate:
             raise RuntimeError("Exiting due to terminate flag being set to true")

@@ -5,9 +5,9 @@ import numpy as np
 from detpost.core.signature import ImagePort
 from detpost.detector.cuda.staging import Stager
 from detpost.detector.engine import Prepared
+from detpost.gpu.buffers import Buffers
 from detpost.model.card import Input
 from detpost.model.preprocess import place, value_tables, write_input
-from detpost.runtime.binding import Buffers
 
 SIZE_WH = (40, 24)
 SIZES = [(40, 24), (1, 1), (7, 50), (53, 31), (13, 9), (90, 2), (48, 48), (300, 200)]

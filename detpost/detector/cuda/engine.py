@@ -16,6 +16,7 @@ from detpost.core.signature import ImagePort
 from detpost.detector.cuda.graphs import Case, Graphs
 from detpost.detector.cuda.staging import SLOTS, Slot, Stager, for_upload, slot_bytes
 from detpost.detector.engine import Engine, Prepared, extra_feeds, fill_batch
+from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu
 from detpost.gpu.threads import GpuResource, on_own_gpu
 from detpost.model.card import Card
@@ -25,7 +26,7 @@ from detpost.post.cuda import structs
 from detpost.post.cuda.masks import CudaTracer
 from detpost.post.cuda.select import CudaSelector, Results
 from detpost.runtime.batch_sizes import BatchSizes
-from detpost.runtime.binding import BoundRunner, Buffers
+from detpost.runtime.binding import BoundRunner
 from detpost.runtime.session import Session
 
 _Pending = tuple[Candidates, Callable[[], list[Kept]]]  # the call is due once the slot is done

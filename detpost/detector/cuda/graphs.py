@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from detpost.core.candidates import Array, Candidates, Selection
 from detpost.errors import DeviceError
+from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu
 from detpost.gpu.threads import run_apart
 from detpost.graph.scan import RAGGED
 from detpost.model.card import Card
 from detpost.model.layouts import read_candidates
 from detpost.post.cuda.select import CudaSelector, Results
-from detpost.runtime.binding import BoundRunner, Buffers
+from detpost.runtime.binding import BoundRunner
 from detpost.runtime.memory import Step, shortage_in
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import OPENING_OR_CAPTURING, Session, brief

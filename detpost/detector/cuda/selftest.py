@@ -14,6 +14,7 @@ from detpost.core.signature import ImagePort
 from detpost.detector.cuda import staging
 from detpost.detector.engine import Prepared
 from detpost.errors import DeviceError, KernelError
+from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu, open_gpu
 from detpost.gpu.kernels import OPTIONS
 from detpost.model.card import Input
@@ -24,7 +25,6 @@ from detpost.post.cuda import masks
 from detpost.post.cuda.select import CudaSelector
 from detpost.post.cuda.structs import SCORE_TYPES, VIEWS, program_for
 from detpost.post.shapes import with_shapes
-from detpost.runtime.binding import Buffers
 
 _CACHE_KIND = "selftest"
 

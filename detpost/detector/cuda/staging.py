@@ -13,11 +13,11 @@ from detpost.core.detections import Pixels
 from detpost.core.placement import Placement
 from detpost.core.signature import ImagePort
 from detpost.detector.engine import Prepared
+from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import Program
 from detpost.model.card import Input
 from detpost.model.preprocess import resize, value_tables
-from detpost.runtime.binding import Buffers
 
 PROGRAM = Program("detector/cuda/preprocess.cu")
 SOURCE = np.dtype(

@@ -68,9 +68,9 @@ class Replay:
         self._gpu = _checked_gpu(settings)
         self._steps: list[Step] = []
         if self._gpu is not None:
+            from detpost.gpu.buffers import Buffers
             from detpost.post.cuda.masks import CudaTracer
             from detpost.post.cuda.select import CudaSelector
-            from detpost.runtime.binding import Buffers
 
             self._selector = CudaSelector(self._gpu, partial(note_no_workspace, self._steps))
             self._buffers, self._tracer = Buffers(self._gpu), CudaTracer(self._gpu)

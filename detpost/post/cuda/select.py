@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.errors import log
+from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import view_of
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.cuda import structs
 from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, SUPPRESS_THREADS, VIEWS
-from detpost.runtime.binding import Buffers
 
 
 @dataclass(frozen=True)
