@@ -67,6 +67,8 @@ def random_case(seed, rows=None):
     if coding in GRID_CODINGS:
         extras["priors"] = np.hstack([rng.integers(0, 40, (rows, 2)), rng.choice([4, 8], (rows, 3))]).astype(np.float32)
         extras["variances"] = (0.1, 0.2) if rng.random() < 0.5 else (1.0, 1.0)
+    if coding == "rotated":
+        extras["extras"] = strided(rng, spoil(rng, rng.integers(-4, 9, (batch, rows, 1)) * np.pi / 8).astype(dtype))
     if rng.random() < (0.8 if activation == "softmax" else 0.15):
         extras["background"] = int(rng.choice([0, classes - 1]))
     candidates = Candidates(

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from detpost.core.candidates import Kept
+from detpost.core.rotated import corners_of, rotated_overlaps
 
 F = np.float32
 
@@ -36,7 +37,20 @@ def nms(boxes, scores, iou, class_ids=None):
     return kept
 
 
+def corners(candidates, image, row):
+    return corners_of(candidates.boxes[image, [row]].astype(F), candidates.extras[image, [row], 0].astype(F))
+
+
+def suppresses(candidates, image, boxes, kept, row, iou):
+    if candidates.coding != "rotated":
+        return overlap(boxes[kept], boxes[row]) > F(iou)
+    touching = overlap(boxes[kept], boxes[row]) > 0
+    return touching and rotated_overlaps(corners(candidates, image, kept), corners(candidates, image, row))[0] > F(iou)
+
+
 def decode(candidates, image, row):
+    if candidates.coding == "rotated":
+        return np.ravel([extreme(corners(candidates, image, row)[0], axis=0) for extreme in (np.min, np.max)])
     v = candidates.boxes[image, row].astype(F)
     coding = candidates.coding
     if len(v) > 4:
@@ -134,7 +148,7 @@ def select_one(candidates, selection, image):
     kept, labels, capped = [], {}, False
     for score, row, k in sorted(entries, key=lambda entry: (-entry[0], entry[1], entry[2])):
         rivals = (r for r, other in kept if r != row and (s.agnostic or other == k))
-        if candidates.nms and any(overlap(boxes[r], boxes[row]) > F(s.iou) for r in rivals):
+        if candidates.nms and any(suppresses(candidates, image, boxes, r, row, s.iou) for r in rivals):
             continue
         if row not in labels and len(labels) == s.max_det:
             capped = bool(score > s.conf32)

@@ -115,9 +115,9 @@ def test_logits_and_boxes_that_both_end_in_four(tmp_path, family, classes, step,
 @NOISE
 def test_masks_and_key_points_are_set_aside_without_metadata(tmp_path, caplog, noise):
     masks = np.ones((1, 32, 32, 40), "float32")
-    small("yolov8", noise=noise, names="a b", outputs=lambda s: [*h.yolov8(s, 32), masks]).check(tmp_path)
+    assert small("yolov8", noise=noise, names="a b", outputs=lambda s: [*h.yolov8(s, 32), masks]).check(tmp_path).masks
     small("yolov8", classes=1, outputs=lambda s: h.yolov8(s, 51)).check(tmp_path)
-    assert caplog.text.count("only the boxes are read") == 2
+    assert caplog.text.count("only the boxes are read") == 1  # that noise is no keypoints
 
 
 @pytest.mark.parametrize("classes", [1, 3, 80])

@@ -24,11 +24,6 @@ def with_scores(change):
     return [output]
 
 
-def with_angles():
-    (output,) = h.yolov8(SCENE)
-    return [np.concatenate([output, np.random.default_rng(0).uniform(0, 1.5, output[:, :1].shape)], axis=1)]
-
-
 CASES = {
     "a level missing": (lambda: raw.scrfd(SCENE)[1:], "no known layout"),
     "SSD offsets": (lambda: [h.ssd(SCENE)[0], normal(1, 3000, 4)], "prior_sizes"),
@@ -37,7 +32,6 @@ CASES = {
     "depth": (lambda: [normal(1, 256, 320, mean=30)], "segmentation or depth"),
     "classifier": (lambda: [normal(1, 1000)], "classifier"),
     "embeddings": (lambda: [normal(1, 197, 768)], "no known layout"),
-    "rotated": (with_angles, "rotated boxes"),
     "percentages": (lambda: with_scores(lambda scores: scores * 100), "outside 0..1"),
     "logits": (lambda: with_scores(h.logit), "activation"),
     "two heads": (lambda: [*h.yolov8(SCENE), *h.yolov8(h.Scene(5, SCENE.size))], "output.tensors"),

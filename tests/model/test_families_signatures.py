@@ -18,7 +18,8 @@ MASKS = np.zeros((1, 32, 160, 160), "float32")
 RAW_MASKS = RAW.but(names="output0 output1", outputs=lambda s: [*h.yolov8(s, 32), MASKS])
 LISTED_MASKS = LISTED.but(names="output0 output1", outputs=lambda s: [*h.table(s, extra=32), MASKS])
 LISTED_POINTS, POSE = LISTED.but(outputs=lambda s: h.table(s, extra=51)), {"task": "pose", "kpt_shape": "[17, 3]"}
-LISTED_ANGLES = LISTED.but(outputs=lambda s: h.table(s, extra=1))
+RAW_ANGLES = RAW.but(outputs=lambda s: [np.pad(h.yolov8(s)[0], ((0, 0), (0, 1), (0, 0)))])
+LISTED_ANGLES = LISTED.but(outputs=lambda s: [h.one(h.centred((rows := s.padded())[0]), *rows[1:], np.zeros(300))])
 TORCHVISION = FAMILIES["torchvision"]
 
 ULTRALYTICS = {
@@ -37,6 +38,9 @@ ULTRALYTICS = {
     "yolo11n-pose": ultralytics(RAW.but(outputs=lambda s: h.yolov8(s, 51)), head="Pose", **POSE),
     "yolo11n-pose,nms=True": ultralytics(LISTED_POINTS, head="Pose", nms=True, **POSE),
     "yolo26n-pose,nms=False": ultralytics(LISTED_POINTS, head="Pose26", end2end=True, nms=False, **POSE),
+    "yolo11n-obb": ultralytics(RAW_ANGLES, "obb", "OBB"),
+    "yolo11n-obb,nms=True": ultralytics(LISTED_ANGLES, "obb", "OBB", nms=True),
+    "yolo26n-obb,nms=False": ultralytics(LISTED_ANGLES, "obb", "OBB26", end2end=True),
     "rtdetr-l": ultralytics(FAMILIES["ultralytics-rtdetr"], head="RTDETRDecoder"),
 }
 DECODED = {
@@ -68,17 +72,15 @@ DECODED = {
 }
 CLASSIFIER = RAW.but(classes=1000, size=(224, 224), outputs=lambda s: [np.full((1, 1000), 0.001, "float32")])
 REFUSED = {
-    "ultralytics/yolo11n-obb": (ultralytics(RAW.but(outputs=lambda s: h.yolov8(s, 1)), "obb", "OBB"), "rotated"),
-    "ultralytics/yolo11n-obb,nms=True": (ultralytics(LISTED_ANGLES, "obb", "OBB", nms=True), "rotated"),
-    "ultralytics/yolo26n-obb,nms=False": (ultralytics(LISTED_ANGLES, "obb", "OBB26", end2end=True), "rotated"),
     "ultralytics/yolo11n-cls,imgsz=224": (ultralytics(CLASSIFIER, "classify", "Classify"), "classifier"),
 }
 
 
 @pytest.mark.parametrize("name", DECODED)
 def test_decoded(tmp_path, caplog, name):
-    DECODED[name].check(tmp_path, device="cpu")
-    assert ("only the boxes are read" in caplog.text) == ("-seg" in name or "-pose" in name)
+    found = DECODED[name].check(tmp_path, device="cpu")
+    assert (found.masks is not None, found.rotated is not None) == ("-seg" in name, "-obb" in name)
+    assert ("do not lie on their objects" in caplog.text) == ("-pose" in name)  # these keypoints are noise
 
 
 @pytest.mark.parametrize("name", REFUSED)
