@@ -109,7 +109,7 @@ def main():
             if arguments.rounds:
                 seconds = interleaved(contenders, arguments.rounds)
                 times = ", ".join(f"{name} {statistics.median(own):.1f} s" for name, own in seconds.items())
-                print(f"{title}: {times}: {ratio(*seconds.values())}, {job.peak_mib:.0f} MiB", flush=True)
+                print(f"{title}: {times}: {ratio(*seconds.values())}", flush=True)
             if arguments.gil:
                 serial = seconds_under_the_gil(job, work / f"{title}.txt") / arguments.images
                 print(f"{title}: {serial * 1000:.2f} ms an image under the GIL", flush=True)

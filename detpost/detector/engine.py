@@ -1,6 +1,7 @@
 """One model on one pair of devices: images in, kept rows out."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,10 +60,16 @@ def extra_feeds(
 
 
 def host_feeds(
-    signature: Signature, spec: Input, batch: Sequence[Prepared], selection: Selection
+    signature: Signature,
+    spec: Input,
+    batch: Sequence[Prepared],
+    selection: Selection,
+    spare: NDArray[Any] | None = None,
 ) -> dict[str, NDArray[Any]]:
+    """`spare` is an earlier input tensor, which is filled again if its shape fits."""
     port, batch = signature.image, fill_batch(batch, signature.image.batch)
-    tensor = np.empty(port.shape(len(batch), batch[0].placement.input_wh), port.dtype)
+    shape = port.shape(len(batch), batch[0].placement.input_wh)
+    tensor = spare if spare is not None and spare.shape == shape else np.empty(shape, port.dtype)
     for slot, image in zip(tensor if port.batched else [tensor], batch, strict=True):
         write_input(slot, image.pixels, image.placement, spec, port)
     return {port.name: tensor} | extra_feeds(signature, spec, batch, selection)
@@ -81,6 +88,7 @@ class Engine:
         self.session, self.card = session, card
         self.names = card.output_names
         self.timed = Stopwatch()  # a deployment puts its own here
+        self._tensors: list[NDArray[Any]] = []  # idle ones; fresh memory would cost a page fault every 4 KiB
 
     def prepare(self, pixels: Pixels) -> Prepared:
         return prepare(pixels, self.card.input)
@@ -100,9 +108,14 @@ class Engine:
 
     def run_on_host(self, batch: Sequence[Prepared], selection: Selection) -> dict[str, NDArray[Any]]:
         with self.timed("read"):
-            feeds = host_feeds(self.session.signature, self.card.input, batch, selection)
+            signature, spare = self.session.signature, None
+            with suppress(IndexError):
+                spare = self._tensors.pop()
+            feeds = host_feeds(signature, self.card.input, batch, selection, spare)
         with self.timed("infer"):
-            return self.session.run(self.names, feeds)
+            arrays = self.session.run(self.names, feeds)
+        self._tensors.append(feeds[signature.image.name])
+        return arrays
 
     def host_candidates(self, arrays: Mapping[str, NDArray[Any]], batch: Sequence[Prepared]) -> Candidates:
         card = self.card

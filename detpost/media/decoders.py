@@ -17,8 +17,8 @@ from detpost.media.levels import with_levels
 from detpost.settings import Levels
 
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code; 5 to 8 transpose first
-# Of a JPEG's header: frames, tables, comments and application data, but for APP1, which holds EXIF.
-_PLAIN_SEGMENTS = {bytes([0xFF, kind]) for kind in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE, 0xE0, *range(0xE2, 0xF0))}
+# Of a JPEG's header: frames, tables, comments and application data.
+_SEGMENTS = {bytes([0xFF, kind]) for kind in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))}
 
 
 def decode(file: BinaryIO, header: Header, levels: Levels) -> Pixels:
@@ -65,7 +65,7 @@ def _strictly(jpeg: bytes) -> Pixels:
 def plain_jpeg(content: bytes, max_pixels: int) -> Pixels | None:
     """Decode a sound JPEG without EXIF, whose header needs no parsing in Python. Return None for anything else."""
     at = 2
-    while (marker := content[at : at + 2]) in _PLAIN_SEGMENTS:
+    while (marker := content[at : at + 2]) in _SEGMENTS and not content.startswith(b"Exif", at + 4):
         at += 2 + int.from_bytes(content[at + 2 : at + 4])
     if content.startswith(b"\xff\xd8") and marker == b"\xff\xda":  # the pixels start
         with suppress(ValueError, KeyError, MemoryError):

@@ -90,10 +90,10 @@ def write_input(target: NDArray[Any], pixels: Pixels, placement: Placement, spec
     tables, divides = _conversion(spec.divide, spec.mean, spec.std, port.dtype, port.channels)
     whole = target.transpose(2, 0, 1) if port.channels_last else target
     (left, top), (width, height) = placement.offset_xy, placement.resized_wh
-    rows, grey = whole[:, top : top + height], tables[:, spec.pad, None, None]
+    rows = whole[:, top : top + height]
     for margin in whole[:, :top], whole[:, top + height :], rows[:, :, :left], rows[:, :, left + width :]:
-        if margin.size:
-            margin[...] = grey
+        for channel in range(len(tables) if margin.size else 0):
+            margin[channel].fill(tables[channel, spec.pad])
     for plane, table, inner in zip(planes, tables, rows[:, :, left : left + width], strict=True):
         if port.channels_last or min(width, height) <= 4:  # OpenCV takes so small an array for a scalar
             inner[...] = cv2.LUT(plane, _as_bits(table)).view(table.dtype).reshape(height, width)

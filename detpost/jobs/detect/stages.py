@@ -1,9 +1,10 @@
 """The work on one batch of files: read, detect, draw and encode. Any thread or process may do it."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -23,6 +24,8 @@ from detpost.runs.ledger import Entry, digest_of, read_source, stamp_of
 from detpost.runs.write import record_of, render
 from detpost.runs.written import Written, written
 from detpost.settings import MAX_PIXELS, Levels
+
+_CHUNK_SECONDS, _LARGEST_CHUNK = 0.05, 8
 
 
 @dataclass(frozen=True)
@@ -134,4 +137,17 @@ def batches_of(tasks: Iterable[Task], size: int) -> Iterator[list[Task]]:
 def process_all(
     tasks: Iterable[Task], detector: Detector, recipe: Recipe, threads: int
 ) -> Generator[Batch, None, None]:
-    return in_order(lambda batch: process(batch, detector, recipe), batches_of(tasks, detector.batch), threads)
+    """With a quick model, a thread takes several images at a time: each step then finds its code in the cache."""
+    if detector.batch > 1 or threads == 1:
+        yield from in_order(lambda batch: process(batch, detector, recipe), batches_of(tasks, detector.batch), threads)
+        return
+    waiting, size = iter(tasks), 1
+
+    def work(chunk: list[Task]) -> Batch:
+        nonlocal size
+        start = time.perf_counter()
+        batch = process(chunk, detector, recipe)
+        size = max(1, min(int(_CHUNK_SECONDS * len(chunk) / (time.perf_counter() - start)), _LARGEST_CHUNK))
+        return batch
+
+    yield from in_order(work, iter(lambda: list(islice(waiting, size)), []), threads)
