@@ -10,7 +10,7 @@ import pytest
 
 import detpost
 from detpost.detector.engine import Engine
-from detpost.jobs.detect import grouping
+from detpost.jobs.detect import grouping, processes, workers
 from detpost.runs.tally import Tally
 from tests import graphs
 from tests.runs.folders import COMMAND, contents
@@ -29,8 +29,8 @@ def test_processes_give_the_same_bytes_and_notices(detect, write_image):
     write_image("photos/large.jpg", (1500, 900))
     Path("photos/bad.png").touch()
     cv2.imwrite("photos/thermal.png", np.arange(8000, 8096, dtype=np.uint16).reshape(8, 12))
-    threads, processes = detect(out="threads", status=1), detect("--processes", 2, "--batch", 2, status=1)
-    assert processes.out == threads.out and "--value-range" in processes.err
+    threads, spread = detect(out="threads", status=1), detect("--processes", 2, "--batch", 2, status=1)
+    assert spread.out == threads.out and "--value-range" in spread.err
     ours, theirs = (
         {name: data for name, data in contents(run).items() if "run.json" not in str(name)}
         for run in ("out", "threads")
@@ -75,6 +75,21 @@ def test_no_process_outlives_the_job(detect, write_image, name, status):
         said = job.communicate(timeout=60)[1].decode()  # the workers share stderr, so this waits for them too
     assert job.returncode == status and "Traceback" not in said
     assert "kept from before" in detect().err
+
+
+@linux
+@pytest.mark.parametrize(("share", "started"), [(1, 2), (0, 0)])
+def test_processes_take_over_only_from_a_quick_model(detect, write_image, monkeypatch, share, started):
+    for number in range(20):
+        write_image(f"photos/{number}.png")
+    monkeypatch.setattr(workers, "_WORTH_PROCESSES", 10)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(processes, "_TRIAL", 4)
+    monkeypatch.setattr(processes, "_QUICK", share)
+    made, child = [], processes._Child
+    monkeypatch.setattr(processes, "_Child", lambda stages: made.append(stages) or child(stages))
+    assert detect().out == detect("--processes", 0, out="threads").out == detect().out
+    assert len(made) == started
 
 
 def test_processes_are_refused_beside_tiles(detect):

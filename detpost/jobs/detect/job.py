@@ -18,7 +18,7 @@ from detpost.core.text import counted
 from detpost.detector.api import Detector
 from detpost.errors import ImageError, OutOfMemory, UsageError, log
 from detpost.jobs.detect.grouping import by_input_size, gains_by_grouping
-from detpost.jobs.detect.stages import Batch, Done, Recipe, Task, process_all
+from detpost.jobs.detect.stages import Done, Pool, Recipe, Task, process_all
 from detpost.jobs.detect.video import annotate_clip
 from detpost.jobs.detect.weights import WeightsWatch
 from detpost.jobs.progress import Progress, unwatched
@@ -49,8 +49,7 @@ class Job:
     add: bool = False
     prune: bool = False
     grouped: Progress = unwatched  # is handed the images where they are done out of order
-    # Does the tasks in place of this process's threads, and yields their results in order.
-    pool: Callable[[Iterator[Task]], Generator[Batch, None, None]] | None = None
+    pool: Pool | None = None  # in place of this process's threads
 
     def task(self, key: str) -> Task:
         name = None if self.recipe.style is None else annotated_name(key, self.sources)

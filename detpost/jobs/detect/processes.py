@@ -4,22 +4,26 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any
 
-from detpost.core.pipeline import in_order
 from detpost.detector.api import Detector
 from detpost.detector.engine import prepare, prepare_for_upload
 from detpost.errors import DetpostError, log
 from detpost.jobs.detect.child import PixelFile, Reply
-from detpost.jobs.detect.stages import Batch, Recipe, Stages, Task, batches_of
+from detpost.jobs.detect.stages import Batch, Recipe, Stages, Task, in_chunks, process_all
 from detpost.settings import CPU
 
 # Not multiprocessing, which would run the caller's script again.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from detpost.jobs.detect.child import serve; serve(int(sys.argv[1]))"
+# Else glibc gives each batch's images back to the system, and the next batch faults their pages in again.
+_TUNING = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)}
+_TRIAL, _QUICK = 64, 1 / 3  # images; the share of their time
 
 
 class _Child:
@@ -32,7 +36,7 @@ class _Child:
             stdout=subprocess.PIPE,
             pass_fds=[self._descriptor],
             process_group=0,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=_TUNING | os.environ,
         )
         self._pixels, self._first = PixelFile(self._descriptor), [stages]
 
@@ -78,7 +82,23 @@ def in_processes(tasks: Iterator[Task], detector: Detector, recipe: Recipe, coun
         finally:
             idle.put(child)
 
+    if (first := next(tasks, None)) is None:  # as in a run that is already finished
+        return
+    tasks = chain([first], tasks)
     with ExitStack() as children:
         for _ in range(count):
             idle.put(children.enter_context(closing(_Child(stages))))
-        yield from in_order(work, batches_of(tasks, detector.batch), count)
+        yield from in_chunks(work, tasks, detector.batch, count)
+
+
+def in_processes_if_quick(
+    tasks: Iterator[Task], detector: Detector, recipe: Recipe, count: int
+) -> Generator[Batch, None, None]:
+    """Start on threads, and stay there if the model on the CPU takes much of the time anyway."""
+    spent: Counter[str] = Counter()
+    with closing(process_all(islice(tasks, _TRIAL), detector, recipe, count)) as trial:
+        for done, seconds in trial:
+            spent.update(seconds := seconds + detector.seconds())
+            yield done, seconds
+    quick = spent["infer"] < _QUICK * spent.total()
+    yield from (in_processes if quick else process_all)(tasks, detector, recipe, count)

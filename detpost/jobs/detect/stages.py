@@ -55,6 +55,7 @@ class Done:
 
 
 Batch: TypeAlias = tuple[list[Done], Counter[str]]  # each task's result, and the seconds by stage
+Pool: TypeAlias = Callable[[Iterator[Task]], Generator[Batch, None, None]]  # does tasks, and yields them in order
 Answer: TypeAlias = Kept | Detections | ImageError  # tiles give finished boxes
 
 
@@ -130,24 +131,26 @@ def process(tasks: Sequence[Task], detector: Detector, recipe: Recipe) -> Batch:
     return stages.finish(reads, answers, timed), timed.taken()
 
 
-def batches_of(tasks: Iterable[Task], size: int) -> Iterator[list[Task]]:
-    return (batch for _, alike in groupby(tasks, attrgetter("input_wh")) for batch in in_batches(alike, size))
-
-
 def process_all(
     tasks: Iterable[Task], detector: Detector, recipe: Recipe, threads: int
 ) -> Generator[Batch, None, None]:
-    """With a quick model, a thread takes several images at a time: each step then finds its code in the cache."""
-    if detector.batch > 1 or threads == 1:
-        yield from in_order(lambda batch: process(batch, detector, recipe), batches_of(tasks, detector.batch), threads)
-        return
+    return in_chunks(lambda chunk: process(chunk, detector, recipe), tasks, detector.batch, threads)
+
+
+def in_chunks(
+    work: Callable[[list[Task]], Batch], tasks: Iterable[Task], batch: int, threads: int
+) -> Generator[Batch, None, None]:
+    """Hand out batches of one input size. Without batches, quick images go several at a time, which costs less."""
+    if batch > 1 or threads == 1:
+        sizes = groupby(tasks, attrgetter("input_wh"))
+        return in_order(work, (chunk for _, alike in sizes for chunk in in_batches(alike, batch)), threads)
     waiting, size = iter(tasks), 1
 
-    def work(chunk: list[Task]) -> Batch:
+    def measured(chunk: list[Task]) -> Batch:
         nonlocal size
         start = time.perf_counter()
-        batch = process(chunk, detector, recipe)
+        done = work(chunk)
         size = max(1, min(int(_CHUNK_SECONDS * len(chunk) / (time.perf_counter() - start)), _LARGEST_CHUNK))
-        return batch
+        return done
 
-    yield from in_order(work, iter(lambda: list(islice(waiting, size)), []), threads)
+    return in_order(measured, iter(lambda: list(islice(waiting, size)), []), threads)

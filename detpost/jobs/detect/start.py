@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from threading import Thread
 from typing import Any, Unpack
@@ -16,7 +15,7 @@ from detpost.core.suffixes import is_image, is_video
 from detpost.detector.api import Detector
 from detpost.drawing.draw import StyleOptions, style_of
 from detpost.errors import UsageError, log
-from detpost.jobs.detect.workers import check_processes, inferences_at_once, processes_for, stages_at_once, threads_for
+from detpost.jobs.detect.workers import check_processes, inferences_at_once, pool_for, stages_at_once, threads_for
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.shapes import tell_of_shapes, without_shapes
 from detpost.runs.run import Run, read_run
@@ -93,10 +92,8 @@ def detect(
         job = Job(found, folder, recipe, overwrite, threads, add, prune, grouped)
         if ray and isinstance(detector, RayDetector):
             job = detector.enlist(job)
-        elif count := processes_for(detector, processes, asked.workers, len(found)):
-            from detpost.jobs.detect.processes import in_processes
-
-            job = replace(job, pool=partial(in_processes, detector=detector, recipe=recipe, count=count))
+        else:
+            job = replace(job, pool=pool_for(detector, recipe, processes, threads, len(found)))
         try:
             with closing(annotate(job, detector, tally)) as records:
                 total = None if progress is unwatched or add else expected_records(found, every)

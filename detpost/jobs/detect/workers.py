@@ -3,12 +3,17 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
 
 import cv2
 
 from detpost.detector.api import Detector
 from detpost.errors import UsageError
 from detpost.settings import CPU, check_count, usable_cores
+
+if TYPE_CHECKING:
+    from detpost.jobs.detect.stages import Pool, Recipe
 
 _MOST = 16  # past this, Python's own share of the work is the limit
 _MOST_PROCESSES = 256
@@ -45,13 +50,20 @@ def check_processes(asked: int | None, otherwise_spread: object) -> None:
         raise UsageError("--processes needs Linux; leave it out, and threads do the work")
 
 
-def processes_for(detector: Detector, asked: int | None, workers: int | None, sources: int) -> int:
-    """Choose the number of worker processes. Each waits while its batch is inferred, so there is one to spare."""
-    if asked is not None:
-        return asked
-    cores, on_gpu = usable_cores(), detector.deployment.plan.device != CPU
-    useful = on_gpu and min(cores, workers or cores) > 1 and sources >= _WORTH_PROCESSES and not detector.tile_wh
-    return (workers or min(cores + 1, _MOST)) * (useful and hasattr(os, "memfd_create"))
+def pool_for(detector: Detector, recipe: "Recipe", asked: int | None, threads: int, sources: int) -> "Pool | None":
+    """Choose whether worker processes do the job, and how many."""
+    may_help = min(threads, usable_cores()) > 1 and sources >= _WORTH_PROCESSES and not detector.tile_wh
+    if asked == 0 or not (asked or (may_help and hasattr(os, "memfd_create"))):
+        return None
+    from detpost.jobs.detect.processes import in_processes, in_processes_if_quick
+
+    on_gpu = detector.deployment.plan.device != CPU
+    if not (asked or on_gpu) and detector.deployment.plan.limit is not None:
+        return None
+    count = asked or min(threads + on_gpu, _MOST)  # one waits while the GPU has its batch
+    return partial(
+        in_processes if asked or on_gpu else in_processes_if_quick, detector=detector, recipe=recipe, count=count
+    )
 
 
 def stages_at_once(detector: Detector, threads: int) -> dict[str, int]:
