@@ -65,14 +65,17 @@ def whole_job(title, source, count, rounds, arguments, out):
         "detpost": Process(out, sys.executable, "-m", "detpost", source, "-m", model, "-o", out, "--device", "cpu"),
         "bare run() loop": Process(out, sys.executable, "-c", BARE_LOOP, model, count),
     }
+    if arguments.task != "detect":
+        del contenders["bare run() loop"]
     if arguments.peers:
         contenders["Ultralytics"] = Process(out, arguments.peers, "-c", ULTRALYTICS, model, source, out, arguments.task)
-    seconds = interleaved(contenders, rounds)
+    seconds = interleaved(contenders, rounds, None if count == 1 else ())  # one picture has warmed all up
     print(title)
     for name, process in contenders.items():
         memory = f", {process.peak_mib:.0f} MiB" if process.peak_mib else ""
         print(f"  {name}: {statistics.median(seconds[name]):.2f} s{memory}")
-    print(f"  detpost takes {ratio(seconds['detpost'], seconds['bare run() loop'])} the bare loop's time")
+    if arguments.task == "detect":
+        print(f"  detpost takes {ratio(seconds['detpost'], seconds['bare run() loop'])} the bare loop's time")
     if arguments.peers:
         print(f"  detpost is {ratio(seconds['Ultralytics'], seconds['detpost'])} as fast as Ultralytics", flush=True)
 
@@ -92,8 +95,10 @@ def main():
     photos = [path for _, path in collect([arguments.folder]).items()]
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "out")
-        if "one" in arguments.only:
-            whole_job("one picture", photos[0], 1, 3 * arguments.rounds, arguments, out)
+        if {"one", "folder"} & set(arguments.only):
+            whole_job(
+                "one picture", photos[0], 1, 3 * arguments.rounds if "one" in arguments.only else 1, arguments, out
+            )
         if "folder" in arguments.only:
             whole_job(f"{len(photos)} pictures", arguments.folder, len(photos), arguments.rounds, arguments, out)
     for script in ("postprocess", "drawing"):
