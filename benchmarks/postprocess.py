@@ -26,7 +26,9 @@ PHOTOS, ROUNDS = 100, 7
 def real_outputs(model, folder):
     with detpost.Detector(model, device="cpu") as detector:
         for path in sorted(folder.glob("*.jpg"))[:PHOTOS]:
-            (output,) = detector.deployment.engine.run_on_host([detector.prepare(read_image(path))]).values()
+            (output,) = detector.deployment.engine.run_on_host(
+                [detector.prepare(read_image(path))], detector.selection
+            ).values()
             yield output
 
 

@@ -22,7 +22,7 @@ from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
 from detpost.detector.header import header_for, reading_info
-from detpost.detector.postprocess import merge_notice, warn_of_losses
+from detpost.detector.selection import merge_notice, warn_of_losses
 from detpost.errors import ImageError, UsageError, log
 from detpost.graph.baked import baked_thresholds, idle_options
 from detpost.media.images import ImageLike, to_pixels

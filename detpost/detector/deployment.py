@@ -18,7 +18,7 @@ from detpost.detector import budget
 from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.identities import identity_of
-from detpost.detector.postprocess import selection_for
+from detpost.detector.selection import selection_for
 from detpost.errors import DeviceError, KernelError, ModelError, OutOfMemory, UsageError, log
 from detpost.gpu.device import Gpu
 from detpost.graph.adapt import adapt, cached_copy

@@ -12,8 +12,8 @@ from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Detections
 from detpost.core.labels import class_ids_for, names_from_value, sharing_a_name, thresholds_for
 from detpost.core.placement import Placement
-from detpost.core.text import counted, first_few
 from detpost.detector.forms import Form, Request, form_by_shapes, form_by_values, misfit
+from detpost.detector.selection import selection_for, warn_of_losses
 from detpost.errors import DeviceError, UsageError, log
 from detpost.model.card import Output
 from detpost.model.identify.readings import Reading
@@ -23,7 +23,7 @@ from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats, with_passing_labels
 from detpost.post.shapes import with_shapes
 from detpost.post.windows import Tracer
-from detpost.settings import DEFAULT_CONF, DEFAULT_IOU, Conf, Settings, Size, parse_conf, parse_size
+from detpost.settings import DEFAULT_CONF, Conf, Settings, Size, parse_conf, parse_size
 
 _PROTOTYPE_STRIDE = 4
 
@@ -134,37 +134,6 @@ def _scaled(found: Detections, size_wh: tuple[int, int]) -> Detections:
     scale = np.array([*size_wh, 1], np.float32)
     points = {name: own * scale[: own.shape[2]] for name, own in found.shapes.items() if name != "masks"}
     return replace(found.with_boxes(found.boxes * np.tile(scale[:2], 2)), **points)
-
-
-def selection_for(
-    settings: Settings, names: Mapping[int, str], classes: int | None, card_conf: float | None = None
-) -> Selection:
-    wanted = None if settings.classes is None else class_ids_for(settings.classes, names, classes)
-    by_class = thresholds_for(parse_conf(settings.conf)[1], names, classes)
-    return Selection(
-        *settings.thresholds(card_conf, by_class.values()),
-        DEFAULT_IOU if settings.iou is None else float(settings.iou),
-        int(settings.max_det),
-        int(settings.top_k),
-        wanted,
-        bool(settings.agnostic_nms),
-        bool(settings.multi_label),
-        sharing_a_name(names),
-    ).with_thresholds(by_class)
-
-
-def merge_notice(selection: Selection, names: Mapping[int, str]) -> str | None:
-    if not selection.merged:
-        return None
-    groups = [f"{names[group[0]]} ({first_few(list(map(str, group)))})" for group in selection.merged]
-    return f"classes that share a name count as one, under the first id: {first_few(groups)}"
-
-
-def warn_of_losses(found: Detections, selection: Selection) -> None:
-    if found.capped:
-        log.warning("--max-det %d cut boxes off; raise it to keep them", selection.max_det)
-    if found.invalid:
-        log.warning("%s of the model's output held NaN or infinity", counted(found.invalid, "row"))
 
 
 @lru_cache(maxsize=16)

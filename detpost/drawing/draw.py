@@ -1,12 +1,11 @@
 """Draw boxes, their shapes and their captions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
 from pathlib import Path
-from statistics import median
 from typing import Any, TypedDict
 
 import cv2
@@ -133,7 +132,7 @@ def _viewed_extent(width: int, height: int, boxes: list[Box]) -> float:
     """Return the size to scale lines and captions to: part of a large image with many small boxes."""
     extent = math.sqrt(width * height)
     if extent > _MAX_WHOLE_VIEW and len(boxes) >= _CROWD:
-        typical = median(map(_side, boxes))
+        typical = _median(map(_side, boxes))
         # Whole steps, so that the frames of a video mostly agree.
         while extent > max(_MAX_WHOLE_VIEW, 16 * typical):
             extent /= 1.6
@@ -217,3 +216,9 @@ def _ink_ramp(class_id: int) -> NDArray[np.uint8]:
     background = class_color(class_id)
     ramp = np.linspace(background[::-1], text_color(background)[::-1], 256)
     return ramp.round().astype(np.uint8).reshape(256, 1, 3)
+
+
+def _median(values: Iterable[float]) -> float:
+    """Importing `statistics` would take longer than drawing."""
+    ordered = sorted(values)
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

@@ -17,8 +17,8 @@ from detpost.detector.choices import first_plan
 from detpost.detector.engine import all_outputs, prepare
 from detpost.detector.header import header_for, reading_info
 from detpost.detector.identities import identity_of
-from detpost.detector.postprocess import merge_notice, selection_for
 from detpost.detector.probe import strongest_rows
+from detpost.detector.selection import merge_notice, selection_for
 from detpost.errors import DeviceError, FormatError, ImageError, ModelError, PluginError, log
 from detpost.gpu.device import Gpu
 from detpost.graph.adapt import adapt, cached_copy
