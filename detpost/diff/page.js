@@ -25,7 +25,7 @@ function showGatesAndTruth() {
 
 function undoneTogether(causes) {
   const parts = causes.flatMap((cause) =>
-    [html("h2", {}, `${cause.proven ? "Proven cause" : "Cause"}: ${cause.detail}`), html("p", { class: "faint" }, cause.bug.replace(/^./, (first) => first.toUpperCase()) + ".")]);
+    [html("h2", {}, `${cause.proven ? "Proven cause" : "Cause"}: ${cause.detail}`), html("p", { class: "faint" }, `Usually: ${cause.bug}`)]);
   const measured = causes.filter((cause) => cause.explains !== null);
   if (measured.length) {
     const { explains, of, left } = measured[0];

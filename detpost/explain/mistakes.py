@@ -5,7 +5,7 @@ from typing import NamedTuple
 from detpost.explain.hypotheses import Hypothesis, input_flags
 from detpost.model.card import Input
 
-_LETTERBOXES = {"letterbox": "a letterbox", "rectangular": "a rectangular letterbox"}
+_LETTERBOXES = {"letterbox": "letterbox", "rectangular": "rectangular letterbox"}
 
 
 class Mistake(NamedTuple):
@@ -67,7 +67,7 @@ def mistake(name: str, found: Hypothesis, right: Hypothesis) -> Mistake:
 
 def _resizing(spec: Input) -> str:
     if spec.resize in _LETTERBOXES:
-        return f"{_LETTERBOXES[spec.resize]} ({'centred' if spec.place == 'center' else 'top left'})"
+        return f"a {'centred' if spec.place == 'center' else 'top-left'} {_LETTERBOXES[spec.resize]}"
     return "a stretch" if spec.resize == "stretch" else "the shortest edge"
 
 
