@@ -77,19 +77,55 @@ def test_no_process_outlives_the_job(detect, write_image, name, status):
     assert "kept from before" in detect().err
 
 
-@linux
-@pytest.mark.parametrize(("share", "started"), [(1, 2), (0, 0)])
-def test_processes_take_over_only_from_a_quick_model(detect, write_image, monkeypatch, share, started):
+@pytest.fixture
+def worth_processes(write_image, monkeypatch):
     for number in range(20):
         write_image(f"photos/{number}.png")
     monkeypatch.setattr(workers, "_WORTH_PROCESSES", 10)
     monkeypatch.setattr(workers, "usable_cores", lambda: 2)
     monkeypatch.setattr(processes, "_TRIAL", 4)
+    monkeypatch.setattr(processes, "_QUICK", 1)
+
+
+@linux
+@pytest.mark.parametrize(("share", "started"), [(1, 2), (0, 0)])
+def test_processes_take_over_only_from_a_quick_model(detect, worth_processes, monkeypatch, share, started):
     monkeypatch.setattr(processes, "_QUICK", share)
     made, child = [], processes._Child
-    monkeypatch.setattr(processes, "_Child", lambda stages: made.append(stages) or child(stages))
+    monkeypatch.setattr(processes, "_Child", lambda held: made.append(held) or child(held))
     assert detect().out == detect("--processes", 0, out="threads").out == detect().out
     assert len(made) == started
+
+
+@linux
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "cause"),
+    [
+        (sys, "executable", "/nowhere/python", "No such file"),
+        (sys, "executable", "/opt/viewer", "built into /opt/viewer"),
+        (sys, "executable", None, "built into this program"),
+        (processes, "_START", "raise SystemExit(3)", "status 3"),
+    ],
+)
+def test_threads_stand_in_for_processes_that_cannot_start_unless_those_were_asked_for(
+    detect, worth_processes, monkeypatch, owner, name, value, cause
+):
+    expected, descriptors = detect("--processes", 0, out="threads").out, len(list(Path("/proc/self/fd").iterdir()))
+    monkeypatch.setattr(owner, name, value)
+    result = detect()
+    assert result.out == expected and cause in result.err and "threads do the work" in result.err
+    assert cause in detect("--processes", 2, out="asked", status=2).err
+    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
+
+
+@linux
+def test_processes_ignore_what_is_printed_at_start_and_scripts_in_the_working_directory(detect, monkeypatch, tmp_path):
+    Path("hooks").mkdir()
+    Path("hooks/sitecustomize.py").write_text("print('welcome', flush=True)")
+    Path("numpy.py").write_text("raise SystemExit")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hooks"))
+    monkeypatch.setattr(sys, "path", ["", *sys.path])  # as in a notebook
+    assert detect("--processes", 1).out == detect(out="threads").out
 
 
 def test_processes_are_refused_beside_tiles(detect):

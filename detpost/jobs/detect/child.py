@@ -1,6 +1,6 @@
 """A worker process. It reads, finishes, draws and encodes images, while its parent runs the model.
 
-The two exchange pickles over the child's standard streams, and pixels through a file in memory.
+The two exchange pickles over pipes, and pixels through a file in memory.
 """
 
 import logging
@@ -50,17 +50,19 @@ class PixelFile:
         return Prepared(self._bytes[shared.start : end].reshape(shared.shape), shared.placement)
 
 
-def serve(descriptor: int) -> None:
-    """Answer requests until the parent closes the stream, or is gone."""
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must not get among the replies
+def serve(memory: str, pipe: str) -> None:
+    """Answer requests until the parent closes the stream, or is gone. The arguments are file descriptors."""
+    requests, replies = sys.stdin.buffer, os.fdopen(int(pipe), "wb")
     cv2.setNumThreads(1)
-    notices, pixels, timed, reads = BufferingHandler(capacity=10_000), PixelFile(descriptor), Stopwatch(), list[Read]()
+    notices, pixels, timed, reads = BufferingHandler(10_000), PixelFile(int(memory)), Stopwatch(), list[Read]()
     log.addHandler(notices)
     log.setLevel(logging.INFO)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), replies:
         stages: Stages = pickle.load(requests)
+        reply = Reply(None, [])  # says that it has started
         while True:
+            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
             tasks, kept = pickle.load(requests)
             value: Any = None
             failure = None
@@ -72,10 +74,8 @@ def serve(descriptor: int) -> None:
                     value = stages.finish(reads, kept, timed), timed.taken()
             except Exception as error:  # the parent raises it
                 failure = error
-            said = [(record.levelno, record.getMessage()) for record in notices.buffer]
+            reply = Reply(value, [(record.levelno, record.getMessage()) for record in notices.buffer], failure)
             notices.flush()
-            pickle.dump(Reply(value, said, failure), replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
 
 
 def _share(reads: list[Read], pixels: PixelFile) -> list[Shared]:

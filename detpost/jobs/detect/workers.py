@@ -58,12 +58,13 @@ def pool_for(detector: Detector, recipe: "Recipe", asked: int | None, threads: i
     from detpost.jobs.detect.processes import in_processes, in_processes_if_quick
 
     on_gpu = detector.deployment.plan.device != CPU
-    if not (asked or on_gpu) and detector.deployment.plan.limit is not None:
+    if asked:
+        return partial(in_processes, detector=detector, recipe=recipe, count=asked, threads=None)
+    if not on_gpu and detector.deployment.plan.limit is not None:
         return None
-    count = asked or min(threads + on_gpu, _MOST)  # one waits while the GPU has its batch
-    return partial(
-        in_processes if asked or on_gpu else in_processes_if_quick, detector=detector, recipe=recipe, count=count
-    )
+    count = min(threads + on_gpu, _MOST)  # one waits while the GPU has its batch
+    pool = in_processes if on_gpu else in_processes_if_quick
+    return partial(pool, detector=detector, recipe=recipe, count=count, threads=threads)
 
 
 def stages_at_once(detector: Detector, threads: int) -> dict[str, int]:
