@@ -60,7 +60,9 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
 
     result = found[labelled].with_boxes(merged)
     if any(part.shapes for part in parts):
-        members = [[row, *np.flatnonzero(pieces & (slots == slot))] for slot, row in enumerate(placed.tolist())]
+        members = [[row] for row in placed.tolist()]
+        for row in np.flatnonzero(pieces).tolist():
+            members[slots[row]].append(row)
         result = replace(result, **joined_shapes(parts, places, found, members))
     overview, of_whole_pass = np.zeros(len(placed), np.float32), deciding & (source == 0)
     overview[slots[of_whole_pass]] = found.scores[of_whole_pass]
