@@ -145,6 +145,24 @@ def test_columns_that_are_no_keypoints_are_left_with_a_notice(cli, write_image, 
     assert "do not lie on their objects" in done.err and "keypoints" not in done.out
 
 
+@pytest.mark.parametrize(
+    ("task", "line"),
+    [
+        ("segment", 'prototypes = "protos"'),
+        ("segment", "channels_last = true"),
+        ("segment", "points = 5"),
+        ("pose", 'prototypes = "output0"'),
+        ("pose", 'origin = "prior"'),
+        ("pose", "points = 2"),
+        ("obb", 'kind = "masks"'),
+    ],
+)
+def test_a_card_s_wrong_shapes_are_named(cli, write_image, tmp_path, task, line):
+    Path("card.toml").write_text(f"[shapes]\n{line}\n")
+    done = cli(write_image(), "-m", shaped_model(tmp_path / "m.onnx", task), "--card", "card.toml")
+    assert done.status == 2 and f"shapes.{line}" in done.err
+
+
 @each_task
 def test_each_tile_s_shapes_land_where_its_boxes_do(tmp_path, task):
     with detpost.Detector(shaped_model(tmp_path / "m.onnx", task), tile=64, tile_overlap=0) as detector:

@@ -17,7 +17,7 @@ from detpost.model.identify.class_names import fitted_names, usual_names
 from detpost.model.identify.evidence import Clues, fills_for
 from detpost.model.identify.experiment import Lab, Sample, Scene
 from detpost.model.identify.refusals import check_task
-from detpost.model.identify.shapes import choose_shape, stated_by
+from detpost.model.identify.shapes import blaming, choose_shape, refuse_unmet, stated_by
 from detpost.model.identity import Fact, Identity, Status
 from detpost.model.preprocess import BYTE_TYPES
 from detpost.model.sources import FLAGS, Layer, known_layers
@@ -51,14 +51,15 @@ def identify(clues: Clues, layers: Sequence[Layer], lab: Lab, scenes: Callable[[
         layers.append(Layer({"input": {"size": size}}, "the graph failed at other sizes"))
     stated = merge_tables(*(layer.table for layer in layers))
     subject = replace(subject, clues=replace(clues, shapes=stated.get("shapes", {})))
-    chosen = choose(subject, stated.get("layout"), stated.get("output", {}))
+    with blaming(asked := given.get("shapes", {})):
+        chosen = choose(subject, stated.get("layout"), stated.get("output", {}))
     reading, trial = chosen.reading, chosen.trial
     forced = "layout" in stated or "tensors" in stated.get("output", {})
     status: Status = ("given" if forced else "assumed") if trial.status == "open" else trial.status
     if status == "passed" and reading.assumes_anchors and (trial.fit or 0) < _ANCHORS_FIT:
         status = "assumed"
         chosen.trial = replace(trial, why=f"the boxes' sizes, which the anchors set, are unconfirmed: {trial.why}")
-    shape, of_shape = _shape(chosen, subject, notices)
+    shape, of_shape = _shape(chosen, subject, asked, notices)
     notices += _notices(chosen, subject.sample, shape)
 
     table = merge_tables(reading.family.table, stated, {"output": as_table(Card(output=reading.output))["output"]})
@@ -78,12 +79,16 @@ def identify(clues: Clues, layers: Sequence[Layer], lab: Lab, scenes: Callable[[
     )
 
 
-def _shape(chosen: Hypothesis, subject: Subject, notices: list[str]) -> tuple[Shape | None, dict[str, Fact]]:
+def _shape(
+    chosen: Hypothesis, subject: Subject, asked: Table, notices: list[str]
+) -> tuple[Shape | None, dict[str, Fact]]:
     reading, stated = chosen.reading, subject.clues.shapes
     if stated.get("kind") == "none" or not (stated or reading.output.skip or "shapes" in reading.family.table):
         return None, {}
     sample = subject.lab.sample(subject.input_for(chosen.input))
     shape, fact = choose_shape(reading, stated, sample, subject.lab.strongest)
+    if shape is not None or (subject.lab.live and asked.keys() - {"kind"}):  # saved outputs may be the boxes' alone
+        refuse_unmet(asked, shape, fact)
     if shape is None and (stated or reading.output.skip):
         columns = f" ({reading.output.skip} columns)" * bool(reading.output.skip)
         notices.append(f"only the boxes are read, not the masks or keypoints{columns}: {fact.evidence}")

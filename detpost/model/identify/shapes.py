@@ -1,7 +1,9 @@
 """Find the masks, keypoints or rotated boxes among the outputs, once the boxes are read."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 from msgspec.structs import replace
@@ -128,6 +130,32 @@ def choose_shape(
         else:
             why = "read as keypoints, they do not lie on their objects"
     return None, Fact(False, why)
+
+
+def refuse_unmet(asked: Table, shape: Shape | None, fact: Fact) -> None:
+    """Raise ModelError if the user's [shapes] are not the ones that are read."""
+    wanted, read = parse_card({"shapes": asked}, "the card").shapes or Shape(), shape or Shape()
+    met = {key for key in asked if getattr(wanted, key) == getattr(read, key)}
+    if wanted.tensor and read.tensor and {*read.tensor.names} <= {*wanted.tensor.names}:
+        met.add("tensor")
+    if unmet := {key: value for key, value in asked.items() if key not in met}:
+        found = "" if shape is None else f"they hold {shape.kind}: "
+        raise ModelError(f"{_listed(unmet)} does not suit the model's outputs: {found}{fact.evidence}")
+
+
+@contextmanager
+def blaming(asked: Table) -> Iterator[None]:
+    """Wrong [shapes] set the wrong columns aside, and then no layout fits."""
+    try:
+        yield
+    except ModelError as error:
+        if not (suspects := {key: asked[key] for key in ("kind", "points", "values") if key in asked}):
+            raise
+        raise ModelError(f"with {_listed(suspects)}, {error}") from error
+
+
+def _listed(table: Table) -> str:
+    return ", ".join(f"shapes.{key} = {json.dumps(value)}" for key, value in table.items())
 
 
 def _lie_on(points: Floats, boxes: Floats) -> bool:
