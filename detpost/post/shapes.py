@@ -23,14 +23,13 @@ def with_shapes(
 ) -> list[Kept]:
     """Add the shapes of as many images as there are placements."""
     kept = kept[: len(placements)]
+    if candidates.shape == "none" or not kept:
+        return kept
     shapes: list[Any]
-    match candidates.shape:
-        case "none":
-            return kept
-        case "masks":
-            shapes = _masks(candidates, kept, placements, units, trace)
-        case _:
-            shapes = [points_of(candidates, own) for own in kept]
+    if candidates.shape == "masks":
+        shapes = _masks(candidates, kept, placements, units, trace)
+    else:
+        shapes = [points_of(candidates, own) for own in kept]
     return [replace(own, shapes={candidates.shape: found}) for own, found in zip(kept, shapes, strict=True)]
 
 

@@ -118,6 +118,10 @@ def test_postprocess_gives_shapes_in_the_inputs_pixels():
         detpost.postprocess(graphs.yolov8_output(), "yolov8-seg")
 
 
+def test_an_empty_batch_has_no_masks():
+    assert detpost.postprocess({name: array[:0] for name, array in outputs("segment").items()}) == []
+
+
 def test_the_report_lists_them_on_request_and_still_reads(cli, write_image, tmp_path):
     options = write_image(), "-m", shaped_model(tmp_path / "m.onnx", "pose"), "-o", "run"
     assert "keypoints" not in cli(*options).out

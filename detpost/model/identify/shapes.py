@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -154,7 +155,7 @@ def blaming(asked: Table) -> Iterator[None]:
         raise ModelError(f"with {_listed(suspects)}, {error}") from error
 
 
-def _listed(table: Table) -> str:
+def _listed(table: Mapping[Any, Any]) -> str:
     return ", ".join(f"shapes.{key} = {json.dumps(value)}" for key, value in table.items())
 
 
