@@ -1,6 +1,7 @@
 """What is no detector, or cannot be read for certain, exits with 2 and shows its outputs."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.model import heads as h
@@ -54,3 +55,17 @@ def test_a_layout_that_does_not_fit(tmp_path, cli, write_image, layout, words):
     model = FAMILIES["yolov6"].but(size=SCENE.size).save(tmp_path / "m.onnx")
     result = cli("detect", write_image(), "-m", model, "--layout", layout)
     assert result.status == 2 and words in result.err and "(1, 1680, 85)" in result.err
+
+
+def test_scores_above_1_are_blamed_on_quantisation_only_in_a_quantised_model(tmp_path, cli, write_image):
+    (output,) = with_scores(lambda scores: scores * 2.5)
+    path = FAMILIES["yolov8"].but(size=SCENE.size).save(tmp_path / "m.onnx", {"out": output.astype("float32")})
+    assert "quantised" not in cli("detect", write_image(), "-m", path).err
+    model = onnx.load(path)
+    model.graph.node[-1].output[0] = "float"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(2.5), "step"))
+    model.graph.node.append(onnx.helper.make_node("QuantizeLinear", ["float", "step"], ["levels"]))
+    model.graph.node.append(onnx.helper.make_node("DequantizeLinear", ["levels", "step"], ["out"]))
+    onnx.save(model, path)
+    result = cli("detect", write_image(), "-m", path)
+    assert result.status == 2 and "outside 0..1" in result.err and "this model is quantised" in result.err

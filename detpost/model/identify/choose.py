@@ -9,6 +9,7 @@ from msgspec import structs
 
 from detpost.core.candidates import GRID_CODINGS
 from detpost.errors import ModelError
+from detpost.graph.scan import QUANTISED
 from detpost.model import catalog
 from detpost.model.card import Input, Table
 from detpost.model.identify import refusals
@@ -87,7 +88,8 @@ def choose(subject: Subject, layout: str | None, given: Table) -> Hypothesis:
         pool = [hypothesis for hypothesis in every if not hypothesis.verdict.findings.impossible][:1]
     if not pool:
         failures = [(h.verdict, h.trial) for h in every if h.trial.status == "failed" and h.usual_input]
-        raise ModelError(refusals.reason(sample, verdicts, failures, families[0].name if forced else None))
+        quantised = bool(subject.clues.operators & QUANTISED)
+        raise ModelError(refusals.reason(sample, verdicts, failures, families[0].name if forced else None, quantised))
     return _with_nms(_best(pool, sample), subject.clues, given)
 
 

@@ -13,6 +13,10 @@ _OTHER_TASKS = {
     "classify": "this model is a classifier, not a detector: it gives no boxes",
 }
 _MAPS = "this model gives maps of the picture, as for segmentation or depth, not boxes"
+_QUANTISED = (
+    "this model is quantised, which may have ruined its outputs, as when scores share one scale with pixel "
+    "coordinates; if its float form runs, leave the last layers out of the quantisation"
+)
 _NO_LAYOUT = "no known layout fits this model's outputs"
 
 
@@ -49,9 +53,15 @@ def ambiguity(sample: Sample, best: Reading, rival: Reading) -> str:
 
 
 def reason(
-    sample: Sample, verdicts: Sequence[Verdict], failures: Sequence[tuple[Verdict, Trial]], forced: str | None
+    sample: Sample,
+    verdicts: Sequence[Verdict],
+    failures: Sequence[tuple[Verdict, Trial]],
+    forced: str | None,
+    quantised: bool,
 ) -> str:
-    return f"{_reason(sample, verdicts, failures, forced)}\noutputs: {sample.describe()}"
+    why = _reason(sample, verdicts, failures, forced)
+    values_fail = bool(verdicts) and not why.startswith(_MAPS)
+    return "\n".join([why, *[_QUANTISED] * (quantised and values_fail), f"outputs: {sample.describe()}"])
 
 
 def _reason(
