@@ -14,6 +14,7 @@ from detpost.detector.api import Detector
 from detpost.diff.causes.find import Cause, left_in
 from detpost.diff.classify import SERIOUS, Outcome, Rules, classify
 from detpost.diff.compare import Comparison, Replay
+from detpost.diff.table import Table
 from detpost.errors import UsageError, log
 from detpost.explain.evidence import Evidence
 from detpost.explain.hypotheses import Hypothesis, flags_of
@@ -107,24 +108,43 @@ def explain_port(
     reproduced = reproduced and (not unseen or (rest := counted_on(unseen)).is_reproduced or not rest.before)
     proven = reproduced and whole.boxes >= _FEWEST_BOXES
     flags = flags_of(search.best, start, default)
-    causes = _causes(search, start, whole, proven, flags)
+    close_call = _iou_rests_on_one_box(for_b, search, start, images)
+    causes = _causes(search, start, whole, proven, flags, unproven=["iou"] * close_call)
     gone = f"{whole.gone:,} of {counted(whole.before, 'change')} gone in {counted(len(images), 'image')}"
     way = _way(search, start, flags)
     if not reproduced:
         closest = [f"the closest is {way} ({gone})"] * (bool(causes) and whole.gone * 2 > whole.before)
         lines[:0] = ["nothing that was tried reproduces B", *closest]
         lines += ["the search ran out of inferences"] * (not search.finished)
-        return comparison.causes, Replay(lines, replayer.inferences, _TRIED * search.finished)
+        return comparison.causes, Replay(lines, replayer.inferences, _TRIED * (search.finished and not closest))
     if not proven:
         lines.insert(0, f"{way} finds next to nothing, like B; other mistakes may too, so this is no proof")
     elif unseen:
         lines.insert(0, f"B is reproduced by {way} ({gone}, {len(unseen):,} of them not used to search the input)")
     else:
         lines.insert(0, f"B is reproduced by {way} ({gone}; there is no other image to confirm it on)")
-    if proven and not search.best.differs(default) and not search.blames:
+    if close_call:
+        lines.append("the IoU rests on one box, which may be a close call in NMS; more images would tell")
+    elif not causes and search.best.selection.iou != start.selection.iou:
+        lines.append(f"the changes are close calls in NMS, which an IoU of {search.best.selection.iou:g} settles")
+    elif proven and not search.best.differs(default) and not search.blames:
         lines.append("B is how detpost itself runs this model, so the mistake may be A's")
         causes = [replace(cause, side=None) for cause in causes]
     return causes, Replay(lines, replayer.inferences)
+
+
+def _iou_rests_on_one_box(evidence: Evidence, search: Search, start: Hypothesis, images: Sequence[int]) -> bool:
+    if "iou" not in search.best.differs(start):
+        return False
+    plainer = search.best.with_fact("iou", start.fact("iou"))
+    return evidence.misses(plainer, images, search.blames) - evidence.misses(search.best, images, search.blames) <= 1
+
+
+def _holds_all_above(table: Table, rules: Rules) -> float:
+    """A side that states no floor may share A's threshold for a class, unless it has weaker boxes of that class."""
+    others = ~np.isin(table.classes, list(rules.by_class)), rules.threshold
+    groups = [others, *((table.classes == own, conf) for own, conf in rules.by_class.items())]
+    return max(float(table.scores[rows].min(initial=conf)) for rows, conf in groups if conf is not None)
 
 
 def _rules(comparison: Comparison) -> Rules:
@@ -132,7 +152,8 @@ def _rules(comparison: Comparison) -> Rules:
     (a, b), rules = comparison.aligned.tables, comparison.rules
     if rules.by_class:  # a replay has one threshold, and only a run is known to hold the boxes down to the lowest
         confs = [conf for conf in (rules.threshold, *rules.by_class.values()) if conf is not None]
-        whole = (max(confs) if side.floor is None else side.floor for side in (comparison.a, comparison.b))
+        floors = zip((comparison.a.floor, comparison.b.floor), (a, b), strict=True)
+        whole = [_holds_all_above(table, rules) if floor is None else floor for floor, table in floors]
         rules = replace(rules, threshold=max(min(confs), *whole), by_class={})
     ours, theirs = (table.scores[table.above(None, 0)] for table in (a, b))
     lowest = float(min(ours.min(initial=1), theirs.min(initial=1))) - max(rules.score_steps)
@@ -210,14 +231,17 @@ def _way(search: Search, start: Hypothesis, flags: list[str]) -> str:
     return " and ".join([*[f"`{' '.join(flags)}`"] * bool(flags), *more]) or "detpost's own way of running the model"
 
 
-def _causes(search: Search, start: Hypothesis, count: _Count, proven: bool, flags: list[str]) -> list[Cause]:
-    by_kind: dict[str, list[Mistake]] = {}
+def _causes(
+    search: Search, start: Hypothesis, count: _Count, proven: bool, flags: list[str], unproven: Sequence[str]
+) -> list[Cause]:
+    by_kind: dict[tuple[str, bool], list[Mistake]] = {}
     names = search.best.differs(start)
     if search.best.selection.max_det > start.selection.max_det and names != ["max_det"]:
         names = [name for name in names if name != "max_det"]  # the other mistake floods a script without a cap
     for name in names:
         if name != "rounding":  # either is right
-            by_kind.setdefault((own := mistake(name, search.best, start)).kind, []).append(own)
+            own = mistake(name, search.best, start)
+            by_kind.setdefault((own.kind, name not in unproven), []).append(own)
     left = left_in(count.left)
     causes = [
         Cause(
@@ -227,8 +251,9 @@ def _causes(search: Search, start: Hypothesis, count: _Count, proven: bool, flag
             *(count.gone, count.before, "B"),
             left=left,
             undone=True,
+            proven=proven and shown,
         )
-        for kind, mistakes in by_kind.items()
+        for (kind, shown), mistakes in by_kind.items()
     ]
-    causes += [blame.cause(count.gone, count.before, left) for blame in search.blames]
-    return [replace(cause, proven=proven, flags=flags) for cause in causes]
+    causes += [replace(blame.cause(count.gone, count.before, left), proven=proven) for blame in search.blames]
+    return [replace(cause, flags=flags) for cause in causes]

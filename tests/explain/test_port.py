@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -159,3 +160,30 @@ def test_a_real_model_s_port_is_explained(corpus, tmp_path):
     causes = detpost.compare(a, b, explain=True, model=model).to_dict()["causes"]
     assert [(cause["kind"], cause["proven"]) for cause in causes] == [("color", True), ("resize", True)]
     assert causes[0]["flags"] == ["--color", "rgb", "--place", "center"]
+
+
+@pytest.mark.parametrize(
+    ("iou", "causes", "words"), [(0.45, [], "close calls in NMS"), (0.35, [("nms", False)], "rests on one box")]
+)
+def test_one_box_proves_no_iou(explain, iou, causes, words):
+    def run(iou, conf):
+        return detpost.detect("photos/3.png", model="m.onnx", out=f"{iou}-{conf}", conf=conf, iou=iou, top_k=1)
+
+    usual, wider = (set(run(own, 0.25).to_table()["score"]) for own in (iou, 0.7))
+    conf = max(wider - usual) - 0.001  # keeps one of the boxes that only the wider IoU has
+    changes = detpost.compare(run(iou, conf), run(0.7, conf), explain=True, model="m.onnx")
+    assert [(cause["kind"], cause["proven"]) for cause in changes.to_dict()["causes"]] == causes
+    assert words in str(changes) and "may be A's" not in str(changes)
+
+
+def test_a_class_s_own_threshold_in_a_does_not_hide_a_script_s_weaker_boxes(explain, cli):
+    cli("photos", "-m", "m.onnx", "--no-images", "-o", "strict", "--conf", "cat=0.95")
+    cli("photos", "-m", "m.onnx", "--no-images", "-o", "b", "--agnostic-nms")
+    cli("export", "b", "--to", "csv", "-o", "b.csv")
+    assert "reproduced by `--agnostic-nms`" in cli("diff", "strict", "b.csv", "--explain", "-m", "m.onnx").out
+
+
+def test_nothing_is_ruled_out_where_a_replay_comes_close(explain):
+    turn = itertools.count()
+    result = explain(["--color", "bgr"], lambda box: box | {"score": 1.0} if next(turn) % 3 == 0 else box)["explain"]
+    assert result["lines"][1].startswith("the closest is `--color bgr") and not result["ruled_out"]
