@@ -1,6 +1,6 @@
 """How often `detpost diff` names an injected fault, and how often it blames a sound run.
 
-python benchmarks/causes.py FLOAT_RUN INT8_RUN [OTHER_FAMILY_RUN ...], all on the same images, with COCO's classes.
+python benchmarks/causes.py FLOAT_RUN INT8_RUN OTHER_FAMILY_RUN..., all on the same images, with COCO's classes.
 """
 
 import argparse

@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 import cv2
@@ -49,7 +49,7 @@ with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
 def free_model(real, photos, path):
     """The pixel in the middle of an image chooses its answer."""
     session, answers = onnxruntime.InferenceSession(real, providers=["CPUExecutionProvider"]), []
-    for photo in photos[:: len(photos) // RECORDED][:RECORDED]:
+    for photo in islice(cycle(photos[:: max(1, len(photos) // RECORDED)]), RECORDED):
         pixels = cv2.imread(str(photo))
         below, beside = (max(pixels.shape) - side for side in pixels.shape[:2])
         margins = below // 2, below - below // 2, beside // 2, beside - beside // 2
