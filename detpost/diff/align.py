@@ -56,6 +56,8 @@ def align(a: Results, b: Results) -> Aligned:
         sizes = np.where(np.isnan(sizes), NOMINAL_SIDE, sizes)
     class_names, numbering = _common_classes(a, b, sides, notes)
     shapes = _common_shapes(sides, notes)
+    if a.outlines and b.outlines and "masks" not in shapes:
+        notes.append("the polygons are not compared, since the images' sizes are unknown; see --images")
     tables = [
         _table(records, side, sizes, classes, own_ids, shapes, clip=not side.clipped and other.clipped)
         for records, side, other, (classes, own_ids) in zip(sides, (a, b), (b, a), numbering, strict=True)

@@ -45,6 +45,23 @@ def load_results(
     return results if names is None else _with_names(results, _class_names(names))
 
 
+def with_masks_sized_by(results: Results, other: Results) -> Results:
+    """Fill the polygons that wait for their image's size, where the other side of a diff knows it."""
+    if not results.outlines:
+        return results
+    sizes = {record.title: (record.width, record.height) for record in other.records if record.width}
+    paired = join_images([record.title for record in results.records], sizes)
+
+    def filled(record: Record) -> Record:
+        if record.title not in paired or record.title not in results.outlines:
+            return record
+        masks = shapes_in_pixels(results, record, sizes[paired[record.title]]).masks
+        return replace(record, detections=replace(record.detections, masks=masks))
+
+    waiting = {title: outlines for title, outlines in results.outlines.items() if title not in paired}
+    return replace(results, records=list(map(filled, results.records)), outlines=waiting)
+
+
 @dataclass(frozen=True)
 class LoadedRun(Run):
     """Another tool's results, to be used as a run."""

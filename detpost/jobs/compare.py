@@ -1,7 +1,6 @@
 """`detpost diff`"""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from detpost.diff.ap_change import ApChange, ap_change
 from detpost.diff.classify import Rules
 from detpost.diff.gates import MIN_COUNT, Check, check_ap_drop, check_gates, parse_gates, passes, verdict_lines
 from detpost.errors import UsageError, log
-from detpost.formats.load import Names, load_results, load_truth
+from detpost.formats.load import Names, load_results, load_truth, with_masks_sized_by
 from detpost.jobs.outputs import save_output
 from detpost.jobs.progress import Progress, unwatched
 from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
@@ -128,6 +127,7 @@ def compare(
     models = _models(explain, model, save_model)
     paths, source = _two_paths(a, b), optional_path(images)
     first, second = (load_results(path, images=source, names=names, box_format=box_format) for path in paths)
+    first, second = with_masks_sized_by(first, second), with_masks_sized_by(second, first)
     comparison = comparing.compare(first, second, rules, strict)
     if explain:
         from detpost.jobs.explain import explained  # loads ONNX Runtime
@@ -162,7 +162,7 @@ def compare(
 
 
 def _models(explain: bool, model: PathLike | Sequence[PathLike] | None, save_model: PathLike | None) -> list[PathLike]:
-    models = [model] if isinstance(model, str | os.PathLike) else list(model or ())
+    models = list(model) if isinstance(model, Sequence) and not isinstance(model, str) else [model] if model else []
     if models and not explain:
         raise UsageError("a diff needs a model only to run it again; add --explain, or leave out -m")
     if explain and len(models) not in (1, 2):

@@ -47,6 +47,8 @@ class ModelSource:
 
 
 def find_model(model: PathLike | None, card: PathLike | None = None) -> ModelSource:
+    if not isinstance(model, str | os.PathLike | None):
+        raise ModelError(f"model takes a path or a model's name, not a {type(model).__name__}")
     text = DEFAULT_MODEL if model is None else os.fspath(model)
     path = Path(text).expanduser()
     given: tuple[Layer, ...] = () if card is None else (card_layer(Path(card)),)

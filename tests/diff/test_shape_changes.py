@@ -191,3 +191,16 @@ def test_the_page_draws_both_sides(diff, browse, tmp_path, make, change, look, d
         seen.button = texts("#kind-reshaped b");
     """
     assert browse((tmp_path / "diff.html").read_text(), steps) == {"drawn": drawn, "button": [str(drawn // 2)]}
+
+
+def test_polygons_take_their_size_from_the_other_side_or_are_said_to_be_left_out(cli, tmp_path):
+    left, top, right, bottom = BOXES[0]
+    run = masked(boxes=BOXES[:1])[0]
+    (tmp_path / "a.jsonl").write_text(json.dumps(run) + "\n")
+    found = run["detections"][0]
+    triangle = {"x": [left, right, left], "y": [top, top, bottom]}
+    row = {"box": BOXES[0], "confidence": found["score"], "name": found["label"], "segments": triangle}
+    (tmp_path / "b.json").write_text(json.dumps({run["image"]: [row]}))
+    for sides in ("a.jsonl", "b.json"), ("b.json", "a.jsonl"):
+        assert json.loads(cli("diff", *sides, "--json").out)["reshaped"] == 1
+    assert "polygons are not compared" in cli("diff", "b.json", "b.json").out
