@@ -94,7 +94,12 @@ def load_run(
         _checked_format(box_format)
         if names is not None:
             raise UsageError(f"--names is for other tools' files, and {path} is a run; detect with --names")
-        return read_run(source)
+        run = read_run(source)
+        if images is not None and run.header and not run.info.sources.root:
+            first_key = next((record.image for record in run), None)
+            if first_key is not None and not Path(first_key).suffix:
+                log.warning("%s is keyed by its tensor files, not by pictures; repeat `post` with --images", path)
+        return run
     results = load_results(path, images=images, names=names, box_format=box_format)
     if results.fractions:
         raise UsageError(f"{path} holds fractions of each image; pass --images FOLDER")

@@ -168,3 +168,11 @@ def test_the_arrays_of_efficient_nms(cli, write_image, model):
     scores, classes = np.array([[0.9, 0.6] + [0] * 8], "float32"), np.array([[1, 2] + [0] * 8], "int32")
     np.savez("a.npz", num_dets=np.array([[2]], "int32"), det_boxes=boxes, det_scores=scores, det_classes=classes)
     assert cli("post", "a.npz", "-m", model, "--images", write_image()).out == block("a.png")
+
+
+def test_a_run_made_without_pictures_says_why_it_finds_none(cli, write_image, model):
+    save("dog.npy")
+    write_image("photos/dog.png")
+    for out, options in ("bare", ["--size", "128x96"]), ("whole", ["--images", "photos"]):
+        cli("post", "dog.npy", "-m", model, "-o", out, *options)
+        assert ("repeat `post` with --images" in cli("view", out, "--images", "photos").err) == (out == "bare")
