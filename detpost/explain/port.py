@@ -27,7 +27,7 @@ MOST_INFERENCES = 280  # working out the model may have taken a few more
 _SEARCHED, _CONFIRMED, _FOR_PRUNING, _FOR_A = 14, 30, 12, 100
 _LOWEST_THRESHOLD = 0.1  # below it lie thousands of boxes that tell nothing more
 _FEWEST_BOXES = 3
-_CLOSE = 0.6  # quantising a model leaves it less close than this
+_CLOSE, _VERY_CLOSE = 0.6, 0.8  # quantising a model leaves it less close than the first
 _TRIED = (
     "RGB against BGR",
     "value ranges, means and deviations",
@@ -46,6 +46,7 @@ class _Count:
     before: int
     left: Outcome
     boxes: int
+    closeness: float
 
     @property
     def gone(self) -> int:
@@ -54,7 +55,8 @@ class _Count:
     @property
     def is_reproduced(self) -> bool:
         # A script's own rounding leaves a few changes among many boxes.
-        return self.left.count(*SERIOUS) <= max(self.before / 10, min(self.before / 3, self.boxes / 100))
+        share = 1 / 7 if self.closeness >= _VERY_CLOSE else 1 / 10
+        return self.left.count(*SERIOUS) <= max(self.before * share, min(self.before / 3, self.boxes / 100))
 
 
 def explain_port(
@@ -92,7 +94,9 @@ def explain_port(
     search.settle(searched)
 
     def counted_on(own: Sequence[int]) -> _Count:
-        return _Count(int(changes[list(own)].sum()), for_b.outcome(search.best, own, search.blames), for_b.boxes(own))
+        replay = search.best, own, search.blames
+        left, closeness = for_b.outcome(*replay), for_b.closeness(*replay)
+        return _Count(int(changes[list(own)].sum()), left, for_b.boxes(own), closeness)
 
     if unseen and counted_on(unseen).left.count(*SERIOUS):
         # A mistake in NMS shows in few images, perhaps only in these. It must then hold for the others too.
@@ -104,7 +108,7 @@ def explain_port(
         unseen, replayer.limit = [image for image in unseen if image not in seen], float("inf")
         search.settle(images)
     whole = counted_on(images)
-    reproduced = whole.is_reproduced and for_b.closeness(search.best, images, search.blames) >= _CLOSE
+    reproduced = whole.is_reproduced and whole.closeness >= _CLOSE
     reproduced = reproduced and (not unseen or (rest := counted_on(unseen)).is_reproduced or not rest.before)
     proven = reproduced and whole.boxes >= _FEWEST_BOXES
     flags = flags_of(search.best, start, default)
@@ -116,7 +120,9 @@ def explain_port(
         closest = [f"the closest is {way} ({gone})"] * (bool(causes) and whole.gone * 2 > whole.before)
         lines[:0] = ["nothing that was tried reproduces B", *closest]
         lines += ["the search ran out of inferences"] * (not search.finished)
-        return comparison.causes, Replay(lines, replayer.inferences, _TRIED * (search.finished and not closest))
+        likely = closest and whole.closeness >= _VERY_CLOSE  # then it says more than a fit does
+        found = causes if likely else comparison.causes
+        return found, Replay(lines, replayer.inferences, _TRIED * (search.finished and not closest))
     if not proven:
         lines.insert(0, f"{way} finds next to nothing, like B; other mistakes may too, so this is no proof")
     elif unseen:

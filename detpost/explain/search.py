@@ -165,7 +165,8 @@ class Search:
 
         def cost(hypothesis: Hypothesis) -> float:
             if (key := tuple(map(hypothesis.fact, (*POST_FACTS, "least_objectness", "truncated")))) not in misses:
-                misses[key] = self._evidence.misses(hypothesis, images, self.blames)
+                blames = self.blames if hypothesis.scoring == "product" else _apart_from_scores(self.blames)
+                misses[key] = self._evidence.misses(hypothesis, images, blames)
             return (misses[key] + 0.5) * _PRICE ** len(hypothesis.differs(plain))
 
         def varied(own: Hypothesis, name: str, values: Iterable[object]) -> list[Hypothesis]:
@@ -176,10 +177,12 @@ class Search:
 
         if cost(plain) < 1 or cost(plain := in_whole_pixels(plain)) < 1:
             return plain
-        gates = varied(plain, "least_objectness", (self._start.least_objectness, 0))
-        best = min(
-            plain, *(own.with_fact("scoring", how) for own in gates for how in ("class", "objectness")), key=cost
-        )
+        best = plain
+        if self._replayer.has_objectness:
+            gates = varied(plain, "least_objectness", (self._start.least_objectness, 0))
+            scorings = [plain, *(own.with_fact("scoring", how) for own in gates for how in ("class", "objectness"))]
+            # Without NMS, the repeats would drown the difference.
+            best = min(scorings, key=lambda own: min(map(cost, varied(own, "iou", [1.0]))))
         best = min(varied(best, "max_det", [most] * (most >= 5)), key=cost)
         options = [
             best.with_fact("nms", True).with_fact("agnostic", agnostic).with_fact("nms_boxes", boxes)
