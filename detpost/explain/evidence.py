@@ -20,6 +20,7 @@ from detpost.explain.replay import Replayer
 # Gaps in score count on a logarithmic scale between these, so that a step towards the truth shows at any distance.
 _EXACT, _UNRELATED = 0.002, 0.6
 _MOST_BOXES, _STRONGEST = 300, 10
+_THINNEST = 8  # pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,9 @@ class Evidence:
         scene = self._as_found(hypothesis, images)
         for blame in blames:
             scene = blame.undo(scene)
-        return replace(scene, right=_clipped(scene.right, scene.sizes), faulty=_clipped(scene.faulty, scene.sizes))
+        return replace(
+            scene, right=_comparable(scene.right, scene.sizes), faulty=_comparable(scene.faulty, scene.sizes)
+        )
 
     def outcome(self, hypothesis: Hypothesis, images: Sequence[int], blames: Sequence[Blame] = ()) -> Outcome:
         return self.scene(hypothesis, images, blames).outcome()
@@ -123,7 +126,11 @@ def _likeness(gaps: Floats) -> Floats:
     return alike
 
 
-def _clipped(table: Table, sizes: Floats) -> Table:
-    """Leave out what lies wholly outside the image, as `detect` does and a script need not."""
-    boxes = np.fmin(table.boxes.clip(0), np.tile(sizes[table.image], 2))
-    return replace(table, boxes=boxes)[np.all(boxes[:, 2:] > boxes[:, :2], axis=1)]
+def _comparable(table: Table, sizes: Floats) -> Table:
+    """Leave out what lies outside the image, as `detect` does and a script need not, and widen slivers."""
+    ends = sizes[table.image]
+    boxes = np.fmin(table.boxes.clip(0), np.tile(ends, 2))
+    inside = np.all((boxes[:, 2:] >= np.maximum(boxes[:, :2], 1)) & ~(boxes[:, :2] > ends - 1), axis=1)
+    # Cut to whole pixels, a sliver would no longer overlap itself.
+    missing = (_THINNEST - (boxes[:, 2:] - boxes[:, :2])).clip(0) / 2
+    return replace(table, boxes=boxes + np.hstack([-missing, missing]))[inside]

@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 import numpy as np
 
-from detpost.core.boxes import corners_from_xywh
+from detpost.core.boxes import areas, corners_from_xywh
 from detpost.core.candidates import Candidates
 from detpost.core.detections import Detections, Floats, Pixels
 from detpost.core.placement import Placement
@@ -151,7 +151,9 @@ def _seen_by_nms(answer: _Answer, hypothesis: Hypothesis) -> Floats:
     elif hypothesis.truncated == "sizes":
         boxes = corners_from_xywh(np.trunc(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])))
     seen = {"right": np.eye(4), "centres": _AS_CENTRE_AND_SIZE}.get(hypothesis.nms_boxes, _AS_CORNER_AND_SIZE)
-    return boxes @ seen
+    boxes = boxes @ seen
+    # To OpenCV, any two boxes without an area are the same one.
+    return np.where((areas(boxes) == 0)[:, None], np.array([-2.0, -2, -1, -1]), boxes)
 
 
 def _scores(answer: _Answer, hypothesis: Hypothesis) -> Floats:

@@ -17,6 +17,7 @@ _GAIN = 0.02  # in closeness, that counts as more than chance
 _PRICE = 1.35  # a further mistake after the model must divide the misses by this
 _MOST_ROWS = 12_000  # before NMS, in the images that its settings are tuned on
 _IOUS = (0.5, 0.7, 0.6, 0.4, 0.3, 0.45, 0.65, 0.2, 0.8, 0.1, 0.9, 0.55, 0.35, 0.25, 0.75, 0.15, 0.85, 0.95, 0.0, 1.0)
+_NO_CAP = 100_000  # scripts seldom have one
 _MAIN_FACTS = ("color", "values", "resize")
 
 
@@ -160,7 +161,8 @@ class Search:
         for name in POST_FACTS:
             plain = plain.with_fact(name, self._start.fact(name))
         most = int(np.bincount(self._evidence.table.image[~self._evidence.table.further]).max(initial=0))
-        plain = plain.with_fact("max_det", max(most, plain.fact("max_det")))  # scripts seldom have a cap
+        if most > plain.fact("max_det"):
+            plain = plain.with_fact("max_det", _NO_CAP)
         misses: dict[tuple[object, ...], int] = {}
 
         def cost(hypothesis: Hypothesis) -> float:
