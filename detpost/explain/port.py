@@ -119,7 +119,7 @@ def explain_port(
     if not reproduced:
         closest = [f"the closest is {way} ({gone})"] * (bool(causes) and whole.gone * 2 > whole.before)
         lines[:0] = ["nothing that was tried reproduces B", *closest]
-        lines += ["the search ran out of inferences"] * (not search.finished)
+        lines += ["the search ran out of inferences"] * search.ran_out
         likely = closest and whole.closeness >= _VERY_CLOSE  # then it says more than a fit does
         found = causes if likely else comparison.causes
         return found, Replay(lines, replayer.inferences, _TRIED * (search.finished and not closest))

@@ -29,6 +29,7 @@ class Search:
         self.best, self.blames = start, list[Blame]()
         self._views: list[list[Blame]] = [[]]  # the side as it is, and with suspected faults undone
         self.finished = False  # every hypothesis was tried
+        self.ran_out = True  # of inferences, until `run` has come to its end
 
     def run(self, images: Sequence[int]) -> None:
         with suppress(OutOfInferences):
@@ -44,6 +45,7 @@ class Search:
                 self.finished = True
                 if self.best.input == before.input:
                     break
+            self.ran_out = False
 
     def look_again(self, images: Sequence[int]) -> list[int]:
         """Vary each fact of the input on the worst of further images, and return those."""
