@@ -17,9 +17,7 @@ from detpost.cli.options import PATH, option
 @option("Output", "-o --out", "FOLDER", "Takes images/ and crops/.  [default: RUN/drawn]", type=PATH)
 @option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")
 @option("Output", "--overwrite", None, "Replace files that are in the way.")
-@option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH)
-@options.class_names
-@options.box_format
+@options.run_with_sources
 @options.max_pixels
 @options.style
 @options.debug

@@ -231,3 +231,8 @@ foreign_formats = together(
     class_names,
     box_format,
 )
+run_with_sources = together(
+    option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH),
+    class_names,
+    box_format,
+)

@@ -18,9 +18,7 @@ from detpost.cli.options import PATH, option
 @option("Images", "--min-count", "N", "List only images with N such boxes or more.", type=int)
 @option("Output", "--copy-to", "FOLDER", "Also copy them there, with their sub-folders.", type=PATH)
 @option("Output", "-0 --null", None, "End each path with NUL, for `xargs -0`.")
-@option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH)
-@options.class_names
-@options.box_format
+@options.run_with_sources
 @options.debug
 def select(run: Path, null: bool, **keywords: Any) -> int:
     """Print the paths of a run's source images and videos that have a box which passes the filter, one a line.

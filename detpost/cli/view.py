@@ -14,9 +14,7 @@ from detpost.cli.options import PATH, option
 @options.box_filter
 @option("Output", "-o --out", "PAGE", "The page; PAGE_files/ goes beside it.  [default: RUN/index.html]", type=PATH)
 @option("Output", "--portable", None, "Keep a large copy of every image, so that the page needs no sources.")
-@option("Options", "--images", "FOLDER", "Where the images are.  [default: where they were]", type=PATH)
-@options.class_names
-@options.box_format
+@options.run_with_sources
 @options.max_pixels
 @options.debug
 def view(run_path: Path, **keywords: Any) -> int:

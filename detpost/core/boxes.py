@@ -6,11 +6,17 @@ import numpy as np
 
 from detpost.core.detections import Floats, Ints
 
+CORNERS = np.array([[0, 1], [2, 1], [2, 3], [0, 3]])  # clockwise from the top left
 _PAIRS_AT_ONCE = 300_000
 
 
 def areas(boxes: Floats) -> Floats:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def box_corners(boxes: Floats) -> Floats:
+    """Return upright boxes as rotated ones."""
+    return boxes[..., CORNERS]
 
 
 def shared_areas(a: Floats, b: Floats) -> Floats:

@@ -7,7 +7,8 @@ import numpy as np
 
 from detpost.core.detections import Floats, Mask
 
-MIN_POINT_SCORE = 0.5
+MAX_KEYPOINTS = 2_000  # of one box
+MIN_POINT_SCORE = 0.5  # a point with a lower score is not seen, and is exported as not labelled
 # Chains of points, by the number of points.
 SKELETONS: dict[int, tuple[tuple[int, ...], ...]] = {
     # COCO's person: head, shoulders, hips, the left side and the right

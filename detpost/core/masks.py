@@ -70,8 +70,7 @@ class Masks:
         return edges_of(self.counts[index], self.size_wh)
 
     def area(self, index: int) -> int:
-        edges = self.edges(index)
-        return int((edges[1::2] - edges[::2]).sum())
+        return area_of(self.edges(index))
 
     def patch(self, index: int) -> Patch:
         edges, height = self.edges(index), self.size_wh[1]
@@ -82,6 +81,10 @@ class Masks:
         left, columns, rows = int(x[0, 0]), int(x[-1, 1] - x[0, 0]) + 1, bottom - top
         runs = np.diff(((x - left) * rows + y - top + (0, 1)).ravel(), prepend=0, append=columns * rows)
         return Patch(left, top, (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(columns, rows).T)
+
+
+def area_of(edges: Edges) -> int:
+    return int((edges[1::2] - edges[::2]).sum())
 
 
 def without_pairs(edges: Edges) -> Edges:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from detpost.core.boxes import box_corners
 from detpost.core.detections import Floats, Mask
 from detpost.errors import UsageError
 
@@ -40,7 +41,7 @@ def parse_region(value: RegionLike) -> Region:
     if len(corners) == 2:
         if not (corners[0] < corners[1]).all():
             raise UsageError(f"--region {value!r} is empty; a rectangle is LEFT,TOP,RIGHT,BOTTOM, not a place and size")
-        corners = numbers[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+        corners = box_corners(numbers)
     if np.linalg.matrix_rank(corners - corners[0]) < 2:
         raise UsageError(f"--region {value!r} is empty: its corners lie on one line")
     return Region(corners)

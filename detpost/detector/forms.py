@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detpost.core.candidates import Array
+from detpost.core.keypoints import MAX_KEYPOINTS
 from detpost.errors import UsageError
 from detpost.model import catalog
 from detpost.model.card import Shape, Table
@@ -30,7 +31,7 @@ class Request(NamedTuple):
     def stated(self) -> Table:
         if self.kpt_shape is None:
             return catalog.split_task(self.layout)[1]
-        if len(self.kpt_shape) != 2 or not 0 < self.kpt_shape[0] <= 2_000 or self.kpt_shape[1] not in (2, 3):
+        if len(self.kpt_shape) != 2 or not 0 < self.kpt_shape[0] <= MAX_KEYPOINTS or self.kpt_shape[1] not in (2, 3):
             raise UsageError(f"kpt_shape must be (points, 2) or (points, 3), not {self.kpt_shape}")
         return {"kind": "keypoints", "points": self.kpt_shape[0], "values": self.kpt_shape[1]}
 

@@ -104,8 +104,9 @@ def compare(a: Results, b: Results, rules: Rules | None = None, strict: bool = F
         rules = replace(rules, score_tol=np.inf, may_swap=False, by_class=_asked(a, b, aligned, rules))
     of_boxes = classify(*aligned.tables, rules)
     outcome = with_reshaped(*aligned.tables, aligned.sizes, rules, of_boxes)
-    of_shapes, scene = find_shape_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, _input_sizes(a, b))
-    causes = find_causes(scene, scene.outcome() if of_shapes else of_boxes, _input_sizes(a, b))
+    input_sizes = _input_sizes(a, b)
+    of_shapes, scene = find_shape_causes(Scene(*aligned.tables, aligned.sizes, rules), outcome, input_sizes)
+    causes = find_causes(scene, scene.outcome() if of_shapes else of_boxes, input_sizes)
     causes = causes or _turned_images(aligned, of_boxes)
     if stated := _settings_cause(a, b, aligned, of_boxes, differences, notes):
         causes = stated + [cause for cause in causes if cause.kind != "missing-nms"]

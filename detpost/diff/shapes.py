@@ -9,7 +9,7 @@ import numpy as np
 from detpost.core.boxes import areas
 from detpost.core.detections import Floats, Mask
 from detpost.core.keypoints import MIN_POINT_SCORE, is_seen
-from detpost.core.masks import Edges, Masks, Patch, counts_from_patch, without_pairs
+from detpost.core.masks import Masks, Patch, area_of, counts_from_patch, without_pairs
 from detpost.core.rotated import rotated_overlaps
 from detpost.diff.classify import Kind, Outcome, Rules
 from detpost.diff.table import Table
@@ -67,11 +67,7 @@ def _mask_areas(a: Masks | None, b: Masks | None) -> tuple[int, int]:
     if a and b and a.counts[0] == b.counts[0]:
         return 2 * a.area(0), 0
     first, second = (mask.edges(0) if mask else np.empty(0, np.int64) for mask in (a, b))
-    return _area(first) + _area(second), _area(without_pairs(np.append(first, second)))
-
-
-def _area(edges: Edges) -> int:
-    return int((edges[1::2] - edges[::2]).sum())
+    return area_of(first) + area_of(second), area_of(without_pairs(np.append(first, second)))
 
 
 def warped_mask(

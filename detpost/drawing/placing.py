@@ -7,6 +7,7 @@ from typing import TypeAlias
 import cv2
 import numpy as np
 
+from detpost.core.boxes import CORNERS
 from detpost.core.detections import Floats
 from detpost.drawing.outlines import FAR, Box
 
@@ -19,7 +20,6 @@ _LINE = 0.015  # for each em of an outline
 _POINT = 0.08
 _TAKEN = 1000.0  # for each cell of a caption, or of the strongest box's outline
 _SMALL_OBJECT = 60  # square ems; a caption hides little of a larger one
-_CORNERS = np.array([[0, 1], [2, 1], [2, 3], [0, 3]])
 _REACH = 12  # cells, which makes three ems
 _DISTANCES = 0.1 * np.hypot(*np.ogrid[-_REACH : _REACH + 1, -_REACH : _REACH + 1]).astype(np.float32)
 
@@ -36,7 +36,7 @@ class CaptionPlacer:
             return
         # An upright outline takes the cells inside its box, and so leaves free the places that touch it.
         cells = [(box[0] // cell, box[1] // cell, box[2] // cell - 1, box[3] // cell - 1) for box in boxes]
-        outlines = np.array(cells, np.int32).take(_CORNERS, axis=1)
+        outlines = np.array(cells, np.int32).take(CORNERS, axis=1)
         areas: list[float] = [max(2, x1 - x0 + 1) * max(2, y1 - y0 + 1) for x0, y0, x1, y1 in cells]
         for index, corners in enumerate(turned):
             if corners is not None:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from detpost.core.boxes import areas
+from detpost.core.boxes import areas, box_corners
 from detpost.core.detections import Detections, Floats, Ints, Mask
 from detpost.core.masks import Masks, counts_from_edges
 from detpost.core.outlines import Outline, check_size
@@ -21,7 +21,6 @@ from detpost.formats.shapes import (
     NO_SHAPES,
     WORDS,
     Shapes,
-    box_corners,
     kinds_in,
     rectangle_around,
     shapes_in_pixels,

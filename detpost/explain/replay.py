@@ -12,7 +12,7 @@ from detpost.core.candidates import Candidates
 from detpost.core.detections import Detections, Floats, Pixels
 from detpost.core.placement import Placement
 from detpost.detector.api import Detector
-from detpost.detector.engine import Engine
+from detpost.detector.engine import Engine, fill_batch
 from detpost.explain.hypotheses import Hypothesis
 from detpost.model.card import Card, Input
 from detpost.model.preprocess import place, value_tables
@@ -114,18 +114,19 @@ class Replayer:
     def _infer(self, image: int, hypothesis: Hypothesis) -> _Answer:
         engine = Engine(self.session, msgspec.structs.replace(self.card, input=hypothesis.input, shapes=None))
         prepared, selection = engine.prepare(self._read(image)), hypothesis.selection
-        batch, placement = [prepared] * (self.port.batch or 1), prepared.placement
+        batch, placement = fill_batch([prepared], self.port.batch), prepared.placement
         candidates = engine.host_candidates(engine.run_on_host(batch, selection), batch)
+        scale = np.tile(placement.input_scale(self.card.output.units), 2)
         with np.errstate(all="ignore"):
             scored = score(candidates, 0, replace(selection, merged=()))
-            boxes = decode(candidates, 0, scored.rows) * np.tile(placement.input_scale(self.card.output.units), 2)
+            boxes = decode(candidates, 0, scored.rows) * scale
         objectness = None
         if candidates.objectness is not None and candidates.activation in ("none", "sigmoid"):
             objectness = candidates.objectness[0][scored.rows].astype(np.float32)[:, None]
             objectness = sigmoid(objectness) if candidates.activation == "sigmoid" else objectness
         turned = None
         if candidates.coding == "rotated":
-            sizes = candidates.boxes[0][scored.rows] * np.tile(placement.input_scale(self.card.output.units), 2)
+            sizes = candidates.boxes[0][scored.rows] * scale
             turned = np.hstack([sizes, extras_of(candidates, 0, scored.rows)])
         keep = np.isfinite(boxes).all(axis=1)
         if objectness is None:

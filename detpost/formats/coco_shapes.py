@@ -7,11 +7,12 @@ import numpy as np
 
 from detpost.core.detections import BOX_DECIMALS, Detections
 from detpost.core.documents import Count
+from detpost.core.keypoints import MIN_POINT_SCORE
 from detpost.core.masks import counts_from_edges, edges_of, without_pairs
 from detpost.core.outlines import Outline, Runs, check_size
 from detpost.core.rotated import corners_of
 from detpost.errors import FormatError
-from detpost.formats.shapes import SEEN, Shapes, points_of, rectangle_around
+from detpost.formats.shapes import Shapes, points_of, rectangle_around
 
 
 class Shaped(msgspec.Struct, gc=False, kw_only=True):
@@ -66,10 +67,10 @@ def shape_keys(found: Detections, row: int, dataset: bool) -> dict[str, Any]:
     area = None
     if found.keypoints is not None and np.isfinite(points := found.keypoints[row]).all():
         points = np.column_stack([points[:, :2].round(BOX_DECIMALS), points[:, 2]])
-        listed = [[x, y, 2] if score >= SEEN else [0, 0, 0] for x, y, score in points.tolist()]
+        listed = [[x, y, 2] if score >= MIN_POINT_SCORE else [0, 0, 0] for x, y, score in points.tolist()]
         keys["keypoints"] = [value for point in (listed if dataset else points.tolist()) for value in point]
         if dataset:
-            keys["num_keypoints"] = int((points[:, 2] >= SEEN).sum())
+            keys["num_keypoints"] = int((points[:, 2] >= MIN_POINT_SCORE).sum())
     if found.rotated is not None and np.isfinite(corners := found.rotated[row]).all():
         *rectangle, angle = rectangle_around(corners)
         keys["rotated"] = corners.round(BOX_DECIMALS).tolist()

@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from detpost.core.boxes import box_corners
 from detpost.core.detections import Floats
 from detpost.core.keypoints import MIN_POINT_SCORE
 from detpost.core.masks import Patch, counts_from_patch
@@ -19,7 +20,7 @@ from detpost.core.record import Record
 from detpost.core.rotated import corners_of
 from detpost.core.suffixes import is_video
 from detpost.errors import FormatError, log
-from detpost.formats.shapes import NO_SHAPES, WORDS, Box, Shapes, box_corners, with_shapes
+from detpost.formats.shapes import NO_SHAPES, WORDS, Box, Shapes, with_shapes
 from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, merged_parts, named_truth, parse_number
 from detpost.formats.xml import FLAGS, checked_label, parse_side, parse_xml, place_of
 from detpost.runs.results import Results, blank_record, fill_records, number_labels, step_of

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from detpost.core.boxes import box_corners
 from detpost.core.detections import BOX_DECIMALS, Detections, Floats
 from detpost.core.record import Record
 from detpost.core.rotated import upright_around
 from detpost.core.text import escape, read_text
 from detpost.errors import FormatError
-from detpost.formats.shapes import Shapes, box_corners, with_shapes
+from detpost.formats.shapes import Shapes, with_shapes
 from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, named_truth, parse_number
 from detpost.formats.yolo_dataset import key_of
 from detpost.runs.results import MAX_TEXT_BYTES, Results, fill_records, number_labels, step_of

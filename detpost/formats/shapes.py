@@ -9,15 +9,15 @@ import numpy as np
 
 from detpost.core.detections import Detections, Floats, Ints
 from detpost.core.documents import MAX_NUMBER
+from detpost.core.keypoints import MAX_KEYPOINTS
 from detpost.core.masks import Masks, edges_of
 from detpost.core.outlines import Outline
 from detpost.core.record import Record
 from detpost.errors import FormatError, log
 from detpost.runs.header import RunHeader
-from detpost.runs.records import MAX_KEYPOINTS, MAX_LABEL_CELLS
+from detpost.runs.records import MAX_LABEL_CELLS
 from detpost.runs.results import Results
 
-SEEN = 0.5  # a keypoint with a lower score is written as not labelled
 WORDS = {"masks": "masks", "keypoints": "keypoints", "rotated": "rotated boxes"}
 Box: TypeAlias = tuple[float, float, float, float]
 
@@ -73,11 +73,6 @@ def points_of(values: Any, width: int, name: str, count: int | None = None) -> F
         amount = f"{count * width} finite numbers" if count else f"finite numbers, {width} to a point"
         raise FormatError(f"{name} must hold {amount}, found {str(values)[:40]}")
     return numbers.reshape(-1, width)
-
-
-def box_corners(boxes: Floats) -> Floats:
-    """Return upright boxes as rotated ones."""
-    return boxes[..., [[0, 1], [2, 1], [2, 3], [0, 3]]]
 
 
 def rectangle_around(points: Floats) -> list[float]:

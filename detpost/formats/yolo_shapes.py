@@ -4,9 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from detpost.core.boxes import box_corners
 from detpost.core.detections import Detections, Floats
+from detpost.core.keypoints import MIN_POINT_SCORE
 from detpost.core.outlines import trace
-from detpost.formats.shapes import SEEN, box_corners
 
 
 def shape_values(found: Detections, row: int, size_wh: tuple[int, int], kind: str, losses: Counter[str]) -> Floats:
@@ -39,7 +40,7 @@ def pose_values(found: Detections, row: int, size_wh: tuple[int, int], count: in
         return np.zeros(3 * count)
     points: Floats = found.keypoints[row] / (*size_wh, 1)
     if not scores:
-        seen = (points[:, 2] >= SEEN) & (np.abs(points[:, :2] - 0.5) <= 0.5).all(1)
+        seen = (points[:, 2] >= MIN_POINT_SCORE) & (np.abs(points[:, :2] - 0.5) <= 0.5).all(1)
         points[:, 2] = 2
         points[~seen] = 0
     return points.ravel()

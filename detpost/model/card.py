@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from detpost.core.candidates import Activation, Coding, ShapeKind
-from detpost.core.keypoints import PointOrigin
+from detpost.core.keypoints import MAX_KEYPOINTS, PointOrigin
 from detpost.core.placement import Units
 from detpost.core.text import read_text
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
@@ -105,7 +105,7 @@ class Shape(Struct, frozen=True, forbid_unknown_fields=True):
     prototypes: str | None = None  # the output that a mask's columns weigh
     channels_last: bool | None = None  # of that output
     tensor: Tensor | None = None  # of keypoints that have outputs of their own
-    points: Annotated[int, Meta(ge=1, le=2_000)] | None = None
+    points: Annotated[int, Meta(ge=1, le=MAX_KEYPOINTS)] | None = None
     values: Literal[2, 3] | None = None  # of a point: x, y and perhaps a score
     origin: PointOrigin | None = None
     logits: bool | None = None  # a point's score still needs a sigmoid

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from detpost.core.detections import BOX_DECIMALS, Detections
 from detpost.core.documents import Count, Finite
+from detpost.core.keypoints import MAX_KEYPOINTS
 from detpost.core.masks import Masks
 from detpost.core.record import Record
 from detpost.core.text import decode_text, opened
@@ -20,7 +21,6 @@ from detpost.errors import FormatError, log
 
 MAX_LINE_BYTES = 64 * 2**20
 MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
-MAX_KEYPOINTS = 2_000
 
 _Parsed = TypeVar("_Parsed")
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from detpost.core.candidates import GRID_CODINGS, Candidates, Kept, points_of
 from detpost.core.detections import Floats
-from detpost.core.keypoints import PointOrigin
+from detpost.core.keypoints import MAX_KEYPOINTS, PointOrigin
 from detpost.errors import ModelError
 from detpost.model.card import Output, Shape, Table, Tensor, merge_tables, parse_card
 from detpost.model.catalog import TASKS
@@ -33,7 +33,7 @@ def stated_by(metadata: Mapping[str, str]) -> Table:
     """Return the [shapes] that an exporter's metadata states."""
     table: Table = {"kind": TASKS[metadata["task"]]} if metadata.get("task") in TASKS else {}
     sides = [int(side) for side in re.findall(r"[0-9]{1,4}", metadata.get("kpt_shape", "")[:40])]
-    if len(sides) == 2 and 0 < sides[0] <= 2_000 and sides[1] in (2, 3):
+    if len(sides) == 2 and 0 < sides[0] <= MAX_KEYPOINTS and sides[1] in (2, 3):
         table |= {"kind": "keypoints", "points": sides[0], "values": sides[1]}
     return table
 
