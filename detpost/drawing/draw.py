@@ -1,12 +1,9 @@
 """Draw boxes, their shapes and their captions."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import lru_cache
-from numbers import Integral
 from pathlib import Path
-from typing import Any, TypedDict
 
 import cv2
 import numpy as np
@@ -17,15 +14,14 @@ from detpost.core.keypoints import is_seen
 from detpost.drawing.bands import draw_bands
 from detpost.drawing.captions import Ink, caption_mask, score_mask
 from detpost.drawing.colors import class_color, text_color
-from detpost.drawing.fonts import check_font, line_height
+from detpost.drawing.fonts import line_height
 from detpost.drawing.masks import draw_mask
 from detpost.drawing.outlines import Box, draw_turned, draw_upright
 from detpost.drawing.placing import TOLERABLE, CaptionPlacer
 from detpost.drawing.skeletons import draw_skeleton
+from detpost.drawing.style import Style, check_style
 from detpost.errors import UsageError
-from detpost.settings import PathLike, optional_path
 
-MAX_STYLE_PIXELS = 1000
 _MIN_FONT_SIZE = 7
 _MIN_EMS_FOR_SCORES = 10  # in a narrower image, captions with scores would hide all of it
 _MIN_SHRUNK_SIZE = 10
@@ -34,42 +30,6 @@ _MIN_EMS_IN_CROWD = 4  # a smaller box starts with the small caption, which leav
 _SQUARE_EMS_A_BOX = 32  # with less of the image, so do all boxes
 _ENOUGH_NAMED = 10  # after so many of a class, a small box in a crowd gets its score alone
 _MAX_WHOLE_VIEW = 900  # pixels; a crowd in a larger image is looked at from closer
-
-
-@dataclass(frozen=True)
-class Style:
-    line_width: int | None = None  # pixels; None follows the image's size
-    font_size: int | None = None  # likewise
-    font: Path | None = None  # tried before the built-in and system fonts
-    captions: bool = True
-    scores: bool = True
-
-
-class StyleOptions(TypedDict, total=False):
-    line_width: int | None
-    font_size: int | None
-    font: PathLike | None
-    no_captions: bool
-    no_scores: bool
-
-
-def style_of(options: Mapping[str, Any]) -> Style:
-    """Take the style among a function's keywords, and check it."""
-    sizes = options.get("line_width"), options.get("font_size")
-    style = Style(
-        *sizes, optional_path(options.get("font")), not options.get("no_captions"), not options.get("no_scores")
-    )
-    check_style(style)
-    return style
-
-
-def check_style(style: Style) -> None:
-    """Raise UsageError if the style cannot be drawn."""
-    for option, value in ("--line-width", style.line_width), ("--font-size", style.font_size):
-        if value is not None and not (isinstance(value, Integral) and 1 <= value <= MAX_STYLE_PIXELS):
-            raise UsageError(f"{option} must be from 1 to {MAX_STYLE_PIXELS} pixels, found {value}")
-    if style.font is not None:
-        check_font(Path(style.font))
 
 
 def draw(pixels: Pixels, detections: Detections, style: Style = Style()) -> Pixels:

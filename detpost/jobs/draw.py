@@ -20,8 +20,8 @@ from detpost.core.pipeline import in_order
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
 from detpost.drawing.blur import blur
-from detpost.drawing.draw import Style, StyleOptions, style_of
 from detpost.drawing.draw import draw as draw_boxes
+from detpost.drawing.style import Style, StyleOptions, style_of
 from detpost.errors import ImageError, UsageError, log
 from detpost.formats.load import Names, load_run
 from detpost.jobs.blur import bridged, check_options, check_run, check_whole, to_hide

@@ -2,15 +2,24 @@
 
 from pathlib import Path
 
-from detpost.errors import UsageError, log
+from detpost.errors import FormatError, UsageError, log
 from detpost.model.identity import Identity
-from detpost.runs.claim import holds_boxes_alone
+from detpost.runs.header import parse_header, read_header
+from detpost.runs.run import HEADER
 
 
 def without_shapes(out: Path | None, overwrite: bool, shapes: bool, no_shapes: bool) -> bool:
     if shapes and no_shapes:
         raise UsageError("--shapes lists what --no-shapes leaves out; choose one")
-    return no_shapes or (not (overwrite or shapes) and holds_boxes_alone(out))
+    return no_shapes or (not (overwrite or shapes) and _holds_boxes_alone(out))
+
+
+def _holds_boxes_alone(folder: Path | None) -> bool:
+    """Tell whether a folder holds a run without shapes, which then goes on without."""
+    try:
+        return folder is not None and not parse_header(read_header(folder / HEADER)).card.shapes
+    except FormatError:
+        return False
 
 
 def tell_of_shapes(identity: Identity, shapes: bool, no_shapes: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from detpost.errors import FormatError, UsageError, log
-from detpost.runs.header import NewerFormat, RunHeader, differences, parse_header, read_header
+from detpost.runs.header import NewerFormat, RunHeader, differences, read_header
 from detpost.runs.run import DEFAULT_PARENT, HEADER, IMAGES, RECORDS, REPORT, numbered_runs
 from detpost.runs.sources import LEDGER, Sources
 
@@ -56,14 +56,6 @@ def earlier_header(folder: Path, overwrite: bool) -> dict[str, Any] | None:
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             raise UsageError(f"{path} was not written by detpost, and is in the way; choose another --out")
     return None
-
-
-def holds_boxes_alone(folder: Path | None) -> bool:
-    """Tell whether a folder holds a run without shapes, which then goes on without."""
-    try:
-        return folder is not None and not parse_header(read_header(folder / HEADER)).card.shapes
-    except FormatError:
-        return False
 
 
 def _is_blank(path: Path) -> bool:

@@ -14,7 +14,8 @@ from detpost.core.candidates import Selection
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted
-from detpost.drawing.draw import Style, draw
+from detpost.drawing.draw import draw
+from detpost.drawing.style import Style
 from detpost.errors import ImageError
 from detpost.media.images import Photo, encode_image, image_name
 from detpost.runs.claim import refuse_sources_inside

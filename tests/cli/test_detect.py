@@ -122,6 +122,12 @@ def test_a_cpu_run_loads_nothing_slow(write_image, model, tmp_path):
     assert "onnxruntime" in loaded and not loaded & {"cupy", "onnx", "scipy", "huggingface_hub"}
 
 
+def test_what_draws_and_locks_is_left_to_import_while_the_model_loads():
+    code = "import sys, detpost.jobs.detect.start; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "detpost.detector.api" in loaded and not {"filelock", "PIL.ImageFont", "detpost.runs.journal"} & set(loaded)
+
+
 def test_category_ids_from_one_name_the_classes_from_zero(cli, write_image, model, tmp_path):
     categories = [{"id": number, "name": name} for number, name in zip((1, 2, 5), "abc", strict=True)]
     (tmp_path / "coco.json").write_text(json.dumps({"categories": categories}))

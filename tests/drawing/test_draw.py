@@ -11,8 +11,9 @@ import pytest
 from detpost.core.detections import Detections
 from detpost.drawing import captions, fonts
 from detpost.drawing.colors import class_color, text_color
-from detpost.drawing.draw import Style, check_style, draw
+from detpost.drawing.draw import draw
 from detpost.drawing.placing import CaptionPlacer
+from detpost.drawing.style import Style, check_style
 from detpost.errors import UsageError
 
 NAMES = {0: "person", 1: "bicycle", 2: "car"}

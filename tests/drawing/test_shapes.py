@@ -9,7 +9,8 @@ import detpost
 from detpost.core.detections import Detections
 from detpost.core.masks import Masks, Patch, counts_from_patch
 from detpost.drawing.colors import class_color
-from detpost.drawing.draw import Style, draw
+from detpost.drawing.draw import draw
+from detpost.drawing.style import Style
 from detpost.errors import UsageError
 
 GROUND = np.full((240, 320, 3), 128, np.uint8)

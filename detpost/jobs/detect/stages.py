@@ -16,7 +16,7 @@ from detpost.core.record import Record
 from detpost.core.stopwatch import Stopwatch
 from detpost.detector.api import Detector
 from detpost.detector.engine import Prepared
-from detpost.drawing.draw import Style
+from detpost.drawing.style import Style
 from detpost.errors import ImageError
 from detpost.media.images import Photo, read_photo
 from detpost.post.finish import Finisher

@@ -11,9 +11,10 @@ from typing import Any, Unpack
 
 from detpost.core.bands import read_bands
 from detpost.core.keywords import public
+from detpost.core.ort import onnxruntime
 from detpost.core.suffixes import is_image, is_video
 from detpost.detector.api import Detector
-from detpost.drawing.draw import StyleOptions, style_of
+from detpost.drawing.style import StyleOptions, style_of
 from detpost.errors import UsageError, log
 from detpost.jobs.detect.workers import check_processes, inferences_at_once, pool_for, stages_at_once, threads_for
 from detpost.jobs.progress import Progress, unwatched
@@ -78,6 +79,8 @@ def detect(
     settings["examples"] = [found.root / key for key in stills or found.keys[:2]]
     if ray:
         from detpost.jobs.ray.detector import RayDetector
+    else:
+        onnxruntime()  # or its import would share the lock with the thread, which would end before the loading starts
     # ONNX Runtime loads a model without Python's lock, so the rest of the job can be imported meanwhile.
     Thread(target=import_module, args=["detpost.jobs.detect.job"]).start()
     address = ray if isinstance(ray, str) else None

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
-from detpost.drawing.draw import style_of
+from detpost.drawing.style import style_of
 from detpost.errors import FormatError, ImageError, ModelError, UsageError, log
 from detpost.jobs.post.replay import Replay
 from detpost.jobs.post.tensor_files import Group, find_tensors, join, without_images
