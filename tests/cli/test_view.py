@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import detpost
-from detpost.jobs.view import page, pictures
+from detpost.jobs.view import page, previews
 from detpost.media.images import read_image, read_reduced
 from detpost.runs.filter import filter_for
 from tests import graphs
@@ -199,7 +199,7 @@ def test_the_large_view_is_upright_in_every_format(cli, model, look):
     assert cli("view", "run").status == 0
     assert {title for title, row in rows().items() if row["large"] == "source"} == {"plain.png", "turned.jpg"}
     for title, row in rows().items():
-        for path in Path("run/index_files").glob(f"{row['picture']}*"):
+        for path in Path("run/index_files").glob(f"{row['preview']}*"):
             made = read_image(path)
             wanted = cv2.resize(read_image(f"photos/{title}"), made.shape[1::-1], interpolation=cv2.INTER_AREA)
             assert cv2.absdiff(made, wanted).mean() < 2 and max(made.shape) in (384, 1600)
@@ -211,15 +211,15 @@ def test_the_large_view_is_upright_in_every_format(cli, model, look):
     assert read_reduced(Path("photos/turned.jpg"), 384).shape == (400, 225, 3)
 
 
-def test_frames_get_their_own_pictures_and_the_video_is_listed_once(cli, model, look, monkeypatch):
+def test_frames_get_their_own_previews_and_the_video_is_listed_once(cli, model, look, monkeypatch):
     make_clip("photos/clip.mp4")
     cli("photos", "-m", model, "-o", "run", "--every", 5)
     assert cli("view", "run").status == 0
-    levels = [read_image(f"run/index_files/{row['picture']}-large.jpg")[30:, 30:].mean() for row in rows().values()]
+    levels = [read_image(f"run/index_files/{row['preview']}-large.jpg")[30:, 30:].mean() for row in rows().values()]
     assert list(rows()) == ["clip.mp4#0", "clip.mp4#5", "clip.mp4#10"] and levels == pytest.approx(
         [120, 130, 140], abs=3
     )
-    monkeypatch.setattr(pictures, "Video", None)
+    monkeypatch.setattr(previews, "Video", None)
     assert cli("view", "run").status == 0
     assert bytes(look("run/index.html", "seen.list = await saved();")["list"]).decode().splitlines() == [
         str(Path("photos/clip.mp4").absolute())
@@ -244,7 +244,7 @@ def test_a_second_build_makes_only_what_is_new(cli, write_image, model):
     write_image("photos/a.png"), write_image("photos/b.png", level=10)
     cli("photos", "-m", model, "-o", "run")
     cli("view", "run")
-    before, names = files(), {title: f"{row['picture']}.jpg" for title, row in rows().items()}
+    before, names = files(), {title: f"{row['preview']}.jpg" for title, row in rows().items()}
     Path("photos").rename("moved")
     assert "--images" in cli("view", "run").err
     assert cli("view", "run", "--images", "moved").status == 0 and files() == before
@@ -255,7 +255,7 @@ def test_a_second_build_makes_only_what_is_new(cli, write_image, model):
     assert before.keys() - files().keys() == {names["b.png"]} and files()[names["a.png"]] == before[names["a.png"]]
     write_image("moved/b.png", size=(50, 50))
     assert "is 50x50, but was 128x96" in cli("view", "run", "--images", "moved").err
-    assert "picture" not in rows()["b.png"] and rows()["b.png"]["ids"] == [1, 2]
+    assert "preview" not in rows()["b.png"] and rows()["b.png"]["ids"] == [1, 2]
 
 
 def test_a_moved_page_finds_its_sources_or_says_so(cli, write_image, model, look):

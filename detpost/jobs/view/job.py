@@ -18,7 +18,7 @@ from detpost.errors import UsageError, log
 from detpost.formats.load import Names, load_run
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.view.page import PER_FILE, Page
-from detpost.jobs.view.pictures import Picture, Pictures
+from detpost.jobs.view.previews import Preview, Previews
 from detpost.pages.build import shorten
 from detpost.runs.filter import Filter, FilterOptions, filter_for
 from detpost.runs.gallery import GalleryFolder
@@ -61,22 +61,22 @@ def view(run: Run | PathLike, **options: Unpack[ViewOptions]) -> Gallery:
         raise UsageError(f"{path_of(run)}: {gone}pass the pictures' folder with --images")
     ledger = {entry.key: entry for entry in read_ledger(run.path.parent / LEDGER)} if run.header else {}
     total = (run.info.records or count_records(run.path)) if run.header else len(run)
-    count, troubled = 0, dict[str, Picture]()
+    count, troubled = 0, dict[str, Preview]()
     try:
         with GalleryFolder(path) as folder:
             page, portable = Page(folder, root, run.names), options.get("portable", False)
-            pictures = Pictures(folder, root, ledger, run.info.levels, max_pixels or MAX_PIXELS, portable)
-            with closing(pictures.of(_within_reach(run, chosen))) as made:
+            previews = Previews(folder, root, ledger, run.info.levels, max_pixels or MAX_PIXELS, portable)
+            with closing(previews.of(_within_reach(run, chosen))) as made:
                 for batch in in_batches((options.get("progress") or unwatched)(made, total=total), PER_FILE):
                     page.add(batch)
                     count += len(batch)
-                    troubled |= {record.title: picture for record, picture in batch if picture.problem}
-            missing = sum(picture.large is None for picture in troubled.values())
+                    troubled |= {record.title: preview for record, preview in batch if preview.problem}
+            missing = sum(preview.large is None for preview in troubled.values())
             folder.finish(page.text(_title(run), _facts(run, chosen, missing)))
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; choose another --out") from error
-    for title, picture in list(troubled.items())[:_MOST_NAMED]:
-        log.warning("%s: %s", title, picture.problem)
+    for title, preview in list(troubled.items())[:_MOST_NAMED]:
+        log.warning("%s: %s", title, preview.problem)
     if len(troubled) > _MOST_NAMED:
         log.warning("and %s, which the page marks", counted(len(troubled) - _MOST_NAMED, "more", "more"))
     if missing:

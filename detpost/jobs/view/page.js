@@ -68,19 +68,19 @@ function arrived(name, boxes) {
 }
 
 // The thumbnail or the reason why there is none, in a frame of the image's own proportions if those are known.
-function pictureOf(image) {
+function previewOf(image) {
   const reason = html("span", { class: "reason" }, image.error ?? `No picture: ${image.problem ?? "its size is unknown"}`);
   if (!image.size) return reason;
-  return html("span", { class: "picture" }, image.picture ? html("img", { src: fileUrl(`${image.picture}.jpg`), alt: "", draggable: false, onerror: lostFiles }) : reason);
+  return html("span", { class: "preview" }, image.preview ? html("img", { src: fileUrl(`${image.preview}.jpg`), alt: "", draggable: false, onerror: lostFiles }) : reason);
 }
 
-function drawOn(picture, image, rows, room, captions) {
-  if (!picture.matches(".picture")) return;
+function drawOn(preview, image, rows, room, captions) {
+  if (!preview.matches(".preview")) return;
   const scale = Math.min(room[0] / image.size[0], room[1] / image.size[1]);
-  Object.assign(picture.style, { width: `${image.size[0] * scale}px`, height: `${image.size[1] * scale}px` });
+  Object.assign(preview.style, { width: `${image.size[0] * scale}px`, height: `${image.size[1] * scale}px` });
   const { view, place } = stage(image.size, [], room);
-  picture.querySelector("svg")?.remove();
-  picture.append(view);
+  preview.querySelector("svg")?.remove();
+  preview.append(view);
   if (DATA.region) view.append(svg("polygon", { class: "region", points: DATA.region.join(" ") }));
   if (rows.length) withGeometry(image, (boxes) => {
     const drawn = rows.map((row) => {
@@ -105,7 +105,7 @@ function summaryOf(image, rows) {
 }
 
 function newTile(image) {
-  return html("button", { class: "tile", title: image.title, onclick: () => showLarge(image) }, html("span", { class: "frame" }, pictureOf(image)),
+  return html("button", { class: "tile", title: image.title, onclick: () => showLarge(image) }, html("span", { class: "frame" }, previewOf(image)),
     html("span", { class: "words" }, html("span", { class: "title" }, html("bdi", { dir: "ltr" }, image.title)), html("span")));
 }
 
@@ -198,7 +198,7 @@ function saveList() {
   html("a", { href, download: "list.txt" }).click();
 }
 
-const largeUrl = (image) => image?.large === "copy" ? fileUrl(`${image.picture}-large.jpg`) : image?.large ? sources.url + pathOf(image) : null;
+const largeUrl = (image) => image?.large === "copy" ? fileUrl(`${image.preview}-large.jpg`) : image?.large ? sources.url + pathOf(image) : null;
 
 function remark(...texts) {
   byId("remark").append(...texts.filter(Boolean).map((text) => `${text[0].toUpperCase()}${text.slice(1)}. `));
@@ -210,12 +210,12 @@ function openLarge(image) {
   byId("viewer").hidden = false;
   byId("scroller").inert = true;
   byId("remark").replaceChildren();
-  remark(image.picture && image.problem, image.capped && "there were more boxes than --max-det lets a run keep");
-  const picture = pictureOf(image), url = largeUrl(image);
-  byId("pane").replaceChildren(picture);
+  remark(image.preview && image.problem, image.capped && "there were more boxes than --max-det lets a run keep");
+  const preview = previewOf(image), url = largeUrl(image);
+  byId("pane").replaceChildren(preview);
   if (!url) return;
-  const without = (reason) => { if (picture.isConnected) { remark(`this is the thumbnail, since ${reason}`); showLarge(image); } };
-  const onload = ({ target }) => image.large === "copy" || fits(target, image) ? picture.firstChild.after(target) : without("the file has changed its size");
+  const without = (reason) => { if (preview.isConnected) { remark(`this is the thumbnail, since ${reason}`); showLarge(image); } };
+  const onload = ({ target }) => image.large === "copy" || fits(target, image) ? preview.firstChild.after(target) : without("the file has changed its size");
   const onerror = () => without(image.large === "copy" ? "the large copy is missing" : `the file cannot be read from ${textOf(sources.path)}; detpost view --images names another folder`);
   html("img", { src: url, alt: "", draggable: false, decoding: "async", onload, onerror });
 }
@@ -274,11 +274,11 @@ function bindZoom(pane) {
     pane.scrollBy(-movementX, -movementY);
   };
   pane.onclick = ({ target, clientX, clientY }) => {
-    const picture = target.closest(".picture"), before = picture?.getBoundingClientRect();
-    if (!picture || dragged > 5) return;
+    const preview = target.closest(".preview"), before = preview?.getBoundingClientRect();
+    if (!preview || dragged > 5) return;
     state.zoomed = !state.zoomed;
     showLarge(state.open);
-    const after = picture.getBoundingClientRect();
+    const after = preview.getBoundingClientRect();
     pane.scrollBy(after.x + (clientX - before.x) / before.width * after.width - clientX, after.y + (clientY - before.y) / before.height * after.height - clientY);
   };
 }

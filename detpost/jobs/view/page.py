@@ -14,7 +14,7 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import escape
 from detpost.drawing.colors import class_color
-from detpost.jobs.view.pictures import Picture
+from detpost.jobs.view.previews import Preview
 from detpost.pages.build import build_page, shorten
 from detpost.pages.shapes import shape_paths
 from detpost.runs.gallery import GalleryFolder, name_for
@@ -29,10 +29,10 @@ class Page:
         self._images: list[tuple[tuple[str, float], dict[str, Any]]] = []
         self._files: list[str | None] = []
 
-    def add(self, batch: Sequence[tuple[Record, Picture]]) -> None:
+    def add(self, batch: Sequence[tuple[Record, Preview]]) -> None:
         """Add up to PER_FILE images, with all the boxes that the slider can reach."""
         parts = [(record.detections, record.below) for record, _ in batch]
-        for place, ((record, picture), both) in enumerate(zip(batch, parts, strict=True)):
+        for place, ((record, preview), both) in enumerate(zip(batch, parts, strict=True)):
             for found in both:
                 self._names |= {class_id: found.label(class_id) for class_id in found.names.keys() - self._names.keys()}
             row = {
@@ -40,10 +40,10 @@ class Page:
                 "frame": record.frame,
                 "time": record.time,
                 "error": record.error and shorten(record.error, 400),
-                "size": all(picture.size_wh) and picture.size_wh,
-                "picture": picture.name,
-                "large": picture.large,
-                "problem": picture.problem,
+                "size": all(preview.size_wh) and preview.size_wh,
+                "preview": preview.name,
+                "large": preview.large,
+                "problem": preview.problem,
                 "capped": record.detections.capped,
                 "at": [len(self._files), place],
                 "listed": len(record.detections),

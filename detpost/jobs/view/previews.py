@@ -1,4 +1,4 @@
-"""The gallery's pictures: a thumbnail of each, and a large copy where a browser cannot show the source."""
+"""The gallery's previews: a thumbnail of each, and a large copy where a browser cannot show the source."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack
@@ -31,7 +31,7 @@ _MOST_IN_BROWSER = 120_000_000  # pixels
 _PLAIN_PNG = b"\x08\x00", b"\x08\x02"  # depth and colour type: 8-bit grey, and 8-bit RGB
 
 
-class Picture(NamedTuple):
+class Preview(NamedTuple):
     size_wh: tuple[int, int]
     name: str | None = None  # of the files NAME.jpg and NAME-large.jpg; None if there is nothing to show
     large: str | None = None  # the large view shows the "source", the "copy", or else the thumbnail
@@ -45,7 +45,7 @@ class _Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pictures:
+class Previews:
     folder: GalleryFolder
     root: Path
     ledger: Mapping[str, Entry]
@@ -53,7 +53,7 @@ class Pictures:
     max_pixels: int
     portable: bool
 
-    def of(self, records: Iterable[Record]) -> Generator[tuple[Record, Picture], None, None]:
+    def of(self, records: Iterable[Record]) -> Generator[tuple[Record, Preview], None, None]:
         for clip, group in groupby(records, lambda record: None if record.frame is None else record.image):
             if clip is None:
                 yield from in_order(self._of_image, group, usable_cores())
@@ -73,9 +73,9 @@ class Pictures:
     def _name(self, source: _Source, record: Record) -> str:
         return name_for(source.identity, record.key, record.width, record.height, self.levels, _THUMBNAIL, _LARGE)
 
-    def _of_image(self, record: Record) -> tuple[Record, Picture]:
+    def _of_image(self, record: Record) -> tuple[Record, Preview]:
         if record.error is not None:
-            return record, Picture((0, 0))
+            return record, Preview((0, 0))
         source = None
         try:
             source = self._source(record.image)
@@ -90,7 +90,7 @@ class Pictures:
         except ImageError as error:
             return record, self._without(source, record, error)
 
-    def _of_clip(self, key: str, records: Iterable[Record]) -> Generator[tuple[Record, Picture], None, None]:
+    def _of_clip(self, key: str, records: Iterable[Record]) -> Generator[tuple[Record, Preview], None, None]:
         with ExitStack() as stack:
             # Opened at the first frame that an earlier build does not have.
             video = cache(lambda: stack.enter_context(Video(source_path(self.root, key), self.max_pixels)))
@@ -106,10 +106,10 @@ class Pictures:
             for record in records:
                 try:
                     source, size = source or self._source(key), (record.width, record.height)
-                    picture = self._saved(source, record, size, _LARGE_FRAME, partial(read, record))
+                    preview = self._saved(source, record, size, _LARGE_FRAME, partial(read, record))
                 except ImageError as error:
-                    picture = self._without(source, record, error)
-                yield record, picture
+                    preview = self._without(source, record, error)
+                yield record, preview
 
     def _saved(
         self,
@@ -118,21 +118,21 @@ class Pictures:
         size_wh: tuple[int, int],
         large: tuple[int, int] | None,
         read: Callable[[], Pixels],
-    ) -> Picture:
+    ) -> Preview:
         name, pixels = self._name(source, record), None
         forms = {f"{name}-large.jpg": large} if large else {}
         for file, (side, quality) in (forms | {f"{name}.jpg": _THUMBNAIL}).items():
             if not self.folder.keep(file):
                 pixels = shrunk(read() if pixels is None else pixels, side)
                 self.folder.write(file, cv2.imencode(".jpg", pixels, (cv2.IMWRITE_JPEG_QUALITY, quality))[1].tobytes())
-        return Picture(size_wh, name, "copy" if large else "source", source.problem)
+        return Preview(size_wh, name, "copy" if large else "source", source.problem)
 
-    def _without(self, source: _Source | None, record: Record, error: ImageError) -> Picture:
+    def _without(self, source: _Source | None, record: Record, error: ImageError) -> Preview:
         """Fall back on what an earlier build made of the same content."""
         size = record.width, record.height
         if source is None or not self.folder.keep(f"{(name := self._name(source, record))}.jpg"):
-            return Picture(size, problem=str(error))
-        return Picture(size, name, "copy" if self.folder.keep(f"{name}-large.jpg") else None, str(error))
+            return Preview(size, problem=str(error))
+        return Preview(size, name, "copy" if self.folder.keep(f"{name}-large.jpg") else None, str(error))
 
 
 def _check_size(size_wh: tuple[int, int], record: Record) -> None:
