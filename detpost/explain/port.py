@@ -15,7 +15,7 @@ from detpost.diff.causes.find import Cause, left_in
 from detpost.diff.classify import SERIOUS, Outcome, Rules, classify
 from detpost.diff.compare import Comparison, Replay
 from detpost.diff.table import Table
-from detpost.errors import UsageError, log
+from detpost.errors import log
 from detpost.explain.evidence import Evidence
 from detpost.explain.hypotheses import Hypothesis, flags_of
 from detpost.explain.mistakes import Mistake, mistake
@@ -63,8 +63,6 @@ def explain_port(
     comparison: Comparison, detector: Detector, read: Callable[[int], Pixels], count: Callable[[], object]
 ) -> tuple[list[Cause], Replay]:
     """Return the causes, which replace the comparison's own. `read` gives the image of a pair."""
-    if any(side.info.settings.tile for side in (comparison.a, comparison.b)):
-        raise UsageError("--explain does not replay tiles; compare runs made without --tile")
     rules, lines = _rules(comparison), list[str]()
     default, start, card = starts_of(comparison, detector, rules)
     replayer, aligned = Replayer(detector, card, read, count), comparison.aligned

@@ -14,7 +14,7 @@ from detpost.diff.causes.find import Cause, left_in
 from detpost.diff.classify import SERIOUS, classify
 from detpost.diff.compare import Comparison, Replay
 from detpost.diff.table import Table
-from detpost.errors import UsageError, log
+from detpost.errors import log
 from detpost.explain import effects
 from detpost.explain.bench import Bench, agreement
 from detpost.explain.culprits import FOR_ACCOMPLICES, find_accomplices, find_culprits
@@ -47,8 +47,6 @@ def explain_quantised(
     count: Callable[[], object],
 ) -> tuple[list[Cause], Replay, ModelProto | None]:
     """Return the cause and the mended model, if any. The detector runs the first model, the float one."""
-    if any(side.info.settings.tile for side in (comparison.a, comparison.b)):
-        raise UsageError("--explain does not replay tiles; compare runs made without --tile")
     trial = _Trial(comparison, detector, models, read, count)
     side = trial.quantised_side()
     found = trial.search() if form_of(models[1]) == "QDQ" else trial.read_scales()

@@ -25,6 +25,7 @@ from detpost.jobs.progress import Progress
 from detpost.media.images import read_image
 from detpost.media.video import read_frame
 from detpost.model.sources import find_model
+from detpost.post.finish import BAD_SCORE
 from detpost.runs.sources import collect
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
@@ -47,6 +48,8 @@ def explained(
     elif not replayed.outcome.count(*SERIOUS):
         where = " in the images that both sides have" * bool(comparison.problems)
         replay = Replay([f"no box has changed{where}, so there is nothing to explain"])
+    elif any(side.info.settings.tile for side in (comparison.a, comparison.b)):
+        raise UsageError("--explain does not replay tiles; compare runs made without --tile")
     else:
         if replayed.shapes:
             replayed = replace(replayed, outcome=classify(*replayed.aligned.tables, replayed.rules))
@@ -78,7 +81,7 @@ def _with_failures_as_empty(comparison: Comparison) -> Comparison:
 
 
 def _has_bad_score(record: Record) -> bool:
-    return (record.error or "").startswith("the model gave a score of")
+    return (record.error or "").startswith(BAD_SCORE)
 
 
 def _two_models(

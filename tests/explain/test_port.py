@@ -187,3 +187,10 @@ def test_nothing_is_ruled_out_where_a_replay_comes_close(explain):
     turn = itertools.count()
     result = explain(["--color", "bgr"], lambda box: box | {"score": 1.0} if next(turn) % 3 == 0 else box)["explain"]
     assert result["lines"][1].startswith("the closest is `--color bgr") and not result["ruled_out"]
+
+
+@pytest.mark.parametrize("models", [1, 2])
+def test_a_tiled_run_is_refused(explain, cli, models):
+    cli("photos", "-m", "m.onnx", "--no-images", "-o", "tiled", "--tile", "128")
+    done = cli("diff", "a", "tiled", "--explain", *["-m", "m.onnx"] * models)
+    assert done.status == 2 and "does not replay tiles" in done.err

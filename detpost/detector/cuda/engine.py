@@ -14,14 +14,13 @@ from detpost.core.candidates import Array, Candidates, Kept, Selection
 from detpost.core.detections import Pixels
 from detpost.core.signature import ImagePort
 from detpost.detector.cuda.graphs import Case, Graphs
-from detpost.detector.cuda.staging import SLOTS, Slot, Stager, for_upload, slot_bytes
-from detpost.detector.engine import Engine, Prepared, extra_feeds, fill_batch
+from detpost.detector.cuda.staging import SLOTS, Slot, Stager, slot_bytes
+from detpost.detector.engine import Engine, Prepared, extra_feeds, fill_batch, prepare_for_upload
 from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu
 from detpost.gpu.threads import GpuResource, on_own_gpu
 from detpost.model.card import Card
 from detpost.model.layouts import read_candidates
-from detpost.model.preprocess import place
 from detpost.post.cuda import structs
 from detpost.post.cuda.masks import CudaTracer
 from detpost.post.cuda.select import CudaSelector, Results
@@ -71,10 +70,9 @@ class CudaEngine(Engine, GpuResource):
     def prepare(self, pixels: Pixels) -> Prepared:
         if self._runner is None:
             return super().prepare(pixels)
-        placement = place(self.card.input, (pixels.shape[1], pixels.shape[0]))
-        ready = for_upload(pixels, placement, self.card.input)
+        ready = prepare_for_upload(pixels, self.card.input)
         # The caller may read its next frame into the same array before the batch is full.
-        return Prepared(ready.copy() if ready is pixels else ready, placement)
+        return replace(ready, pixels=pixels.copy()) if ready.pixels is pixels else ready
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         filled = fill_batch(batch, self.session.signature.image.batch)

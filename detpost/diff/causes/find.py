@@ -69,8 +69,8 @@ def find_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, i
     changes = outcome.count(*SERIOUS)
     if not changes:
         return []
-    causes = _fitted_causes(scene, outcome, inputs_wh, changes) or _empty_side(outcome, changes)
-    return causes or _quantisation_marks(scene, outcome, changes)
+    causes = _confirmed(fit_faults(scene, outcome, inputs_wh), scene, changes, one_in=2)
+    return causes or _empty_side(outcome, changes) or _quantisation_marks(scene, outcome, changes)
 
 
 def _quantisation_marks(scene: Scene, outcome: Outcome, changes: int) -> list[Cause]:
@@ -78,21 +78,18 @@ def _quantisation_marks(scene: Scene, outcome: Outcome, changes: int) -> list[Ca
     blamed = []
     for side, view in ("B", (scene, outcome)), ("A", (scene.mirrored(), outcome.mirrored())):
         blamed += [Blame(fault, side) for fault in quantisation.marks(*view)]
-    for blame in blamed:
-        scene = blame.undo(scene)
-    after = scene.outcome() if blamed else outcome
-    explained = changes - after.count(*SERIOUS)
-    return [blame.cause(explained, changes, left_in(after)) for blame in blamed if explained * 10 > changes]
+    return _confirmed(blamed, scene, changes, one_in=10)
 
 
-def _fitted_causes(scene: Scene, outcome: Outcome, inputs_wh: Sequence[tuple[int, int]], changes: int) -> list[Cause]:
-    if not (blamed := fit_faults(scene, outcome, inputs_wh)):
+def _confirmed(blamed: Sequence[Blame], scene: Scene, changes: int, one_in: int) -> list[Cause]:
+    """Undo the faults, and name them if that removes more than one in so many of the changes."""
+    if not blamed:
         return []
     for blame in blamed:
         scene = blame.undo(scene)
     after = scene.outcome()
     explained = changes - after.count(*SERIOUS)
-    return [blame.cause(explained, changes, left_in(after)) for blame in blamed if explained * 2 > changes]
+    return [blame.cause(explained, changes, left_in(after)) for blame in blamed if explained * one_in > changes]
 
 
 def left_in(outcome: Outcome) -> dict[str, int]:
