@@ -49,7 +49,8 @@ def _rows(record: Record) -> Iterator[Sequence[object]]:
         yield *image, None, None, "failed", *no_box, record.error
     elif not len(found):
         yield *image, *size, "nothing found", *no_box, None
-    rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
+    boxes = found.boxes.round(6).tolist()  # corners computed from another format's sizes carry binary noise
+    rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), boxes, strict=True)
     for class_id, label, score, box in rows:
         yield *image, *size, "found", class_id, label, score, *box, None
 

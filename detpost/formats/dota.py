@@ -53,13 +53,17 @@ def _lines(file: Path, errors: str = "strict") -> Iterator[tuple[str, list[str]]
 
 
 def result_files(files: Sequence[Path]) -> list[Path]:
-    return [file for file in files if file.name.lower().startswith(RESULTS.lower()) and not _is_an_images(file)]
+    """Return all of Task 1's files or none, so that a damaged one is refused instead of passed over."""
+    named = [file for file in files if file.name.lower().startswith(RESULTS.lower())]
+    starts = [words for file in named for _, words in islice(_lines(file, "replace"), 1)]
+    return named if any(map(_is_result, starts)) or (not starts and len(named) == len(files)) else []
 
 
-def _is_an_images(file: Path) -> bool:
-    """Tell the labels of an image that is called task1_0001.jpg."""
-    words = next(_lines(file, "replace"), ("", []))[1]
-    return bool(words) and (len(words) < 10 or all(re.match(r"-?[01](\.|$)", word) for word in words[1:]))
+def _is_result(words: Sequence[str]) -> bool:
+    """Tell a result from a label, in DOTA's form or YOLO's, of an image that is called task1_0001.jpg."""
+    if len(words) < 10 or not _NUMBER.fullmatch(words[-2]):
+        return False
+    return not all(re.match(r"-?[01](\.|$)", word) for word in words[1:])
 
 
 def holds_labels(files: Sequence[Path]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from detpost.core.text import decode_text, opened, read_text
+from detpost.core.text import counted, decode_text, opened, read_text
 from detpost.core.walk import files_under
 from detpost.errors import FormatError, log
 from detpost.formats import dota
@@ -114,8 +114,10 @@ def _is_coco(head: str) -> bool:
 
 def _results_in(folder: Path, box_format: str | None) -> Results:
     texts = label_files(folder)
-    files = [file for file in files_under(folder, (".xml",), hidden_files=True) if _kind(head_of(file)) == _VOC]
+    xml_files = files_under(folder, (".xml",), hidden_files=True)
+    files = [file for file in xml_files if _kind(head_of(file)) == _VOC]
     if files and all("ImageSets" in file.parts for file in texts):
+        _warn_of_unread(xml_files, files, f"not {_VOC}")
         return read_voc_results(folder, files)
     if texts:
         if results := _dota_results(folder, texts):
@@ -124,14 +126,22 @@ def _results_in(folder: Path, box_format: str | None) -> Results:
     for form, suffix in (("JSON", ".json"), ("CSV", ".csv")):
         files = files_under(folder, (suffix,))
         if files and not any(_kind(head := head_of(file)) or (len(head) > 9 and _is_coco(head)) for file in files):
+            if form == "JSON":  # an empty CSV file is an image without boxes
+                _warn_of_unread(files, [file for file in files if head_of(file)], "empty")
             return _script_results(folder, files, form, box_format)
     raise FormatError(f"{folder} is no run folder and holds no file for each image; name the results file itself")
 
 
 def _dota_results(path: Path, texts: list[Path]) -> Results | None:
     if files := dota.result_files(texts):
+        _warn_of_unread(texts, files, f"not called {dota.RESULTS}CLASS.txt")
         return dota.read_dota_results(path, files)
     return dota.read_dota_labels(path, texts) if dota.holds_labels(texts) else None
+
+
+def _warn_of_unread(files: list[Path], read: list[Path], reason: str) -> None:
+    if unread := sorted({*files} - {*read}):
+        log.warning("%s %s, left out (first: %s)", counted(len(unread), "file"), reason, unread[0])
 
 
 def _script_results(path: Path, files: list[Path], form: str, box_format: str | None) -> Results:

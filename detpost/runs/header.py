@@ -172,7 +172,7 @@ def read_header(path: Path) -> dict[str, Any]:
     with json_errors(path, "the header of a run"):
         stored = json.loads(read_text(path, _MAX_BYTES))
         if not isinstance(stored, dict) or not isinstance(version := stored.get("format"), int):
-            raise FormatError(f'{path} is not the header of a run: it has no "format"')
+            raise FormatError(f'{path} is not the header of a run: it has no whole number as its "format"')
         if version != FORMAT:
             raise NewerFormat(f"{path} has format {version}, and this detpost reads {FORMAT}; upgrade detpost")
         parse_header(stored)

@@ -11,10 +11,12 @@ from detpost.formats.load import load_results
 from detpost.jobs.export.job import export
 from detpost.runs.records import record_line
 from detpost.runs.report import report_block
+from tests.formats.test_truth import VOC, made
 
 NAMES = ["cat", "traffic light", "dog"]
 BOXES = [[10.25, 20.5, 110.75, 90.0], [150.0, 5.13, 200.0, 100.0]]
 FOUND = Detections.of(BOXES, [0.9123, 0.31], [2, 1], dict(enumerate(NAMES)))
+DOTA_RESULT = "a 0.7 10 10 90 10 90 50 10 50\n"
 HEADING = "a.jpg: Predicted in 1.0 seconds.\n"
 ENTRY = '{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}'
 
@@ -151,3 +153,46 @@ def test_real_darknet_output(corpus):
 def test_too_short_a_list_of_names_is_pointed_out(tmp_path, caplog):
     load_results(written(tmp_path / "x", f"[{ENTRY}]"), names=["cat"])
     assert "class id 1, but --names ends at 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        ({"a.xml": VOC, "b.xml": ""}, "b.xml"),
+        ({"a.xml": VOC, "b.xml": "\0" * 64}, "b.xml"),
+        ({"a.json": [{"box": [1, 2, 30, 40], "score": 0.5, "class": "dog"}], "b.json": ""}, "b.json"),
+        ({"Task1_dog.txt": DOTA_RESULT, "cat.txt": DOTA_RESULT}, "cat.txt"),
+    ],
+)
+def test_a_file_that_is_not_read_is_named(tmp_path, caplog, files, left_out):
+    results = load_results(made(tmp_path, files))
+    assert [len(record.detections) for record in results.records] == [1]
+    assert f"left out (first: {tmp_path / left_out})" in caplog.text
+
+
+@pytest.mark.parametrize("damage", ["\0" * 64, f"my results\n{DOTA_RESULT}", DOTA_RESULT[:12]])
+def test_a_damaged_class_of_dota_results_is_refused(tmp_path, damage):
+    with pytest.raises(FormatError, match=r"Task1_cat\.txt, line 1"):
+        load_results(made(tmp_path, {"Task1_dog.txt": DOTA_RESULT, "Task1_cat.txt": damage}))
+
+
+@pytest.mark.parametrize("labelled", ["task1_01", "task2_01"])
+@pytest.mark.parametrize("line", ["0 0.5 0.5 0.2 0.2", "10 10 90 10 90 50 10 50 dog 0"])
+def test_an_empty_image_called_task1_makes_no_dota_results(tmp_path, labelled, line):
+    results = load_results(made(tmp_path, {f"{labelled}.txt": line, "task1_02.txt": ""}))
+    assert {record.image: len(record.detections) for record in results.records} == {labelled: 1, "task1_02": 0}
+
+
+def test_dota_results_may_be_all_empty(tmp_path):
+    assert load_results(made(tmp_path, {"Task1_dog.txt": "", "Task1_cat.txt": ""})).records == []
+
+
+def test_a_converted_table_has_no_rounding_noise(tmp_path):
+    results = written(tmp_path / "r.json", "[" + ENTRY.replace("[1, 2, 3, 4]", "[0.1, 2, 0.2, 4]") + "]")
+    export(results, to="csv", out=tmp_path / "r.csv")
+    assert ",0.1,2.0,0.3,6.0," in (tmp_path / "r.csv").read_text("utf-8")
+
+
+def test_a_header_s_format_must_be_a_whole_number(tmp_path):
+    with pytest.raises(FormatError, match='no whole number as its "format"'):
+        load_results(made(tmp_path, {"run.json": {"format": "1"}, "detections.jsonl": ""}))
