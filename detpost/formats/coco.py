@@ -182,8 +182,7 @@ def read_coco(path: Path, index: Index | None = None) -> Results:
         shapes.append(NO_SHAPES if is_plain else _shapes(entry, bool(entry.bbox), f"{path}, entry {number}", notes))
         if not entry.bbox and not shapes[-1].bounds():
             raise FormatError(f'{path}, entry {number}: it has no "bbox", nor a mask, keypoints or a rotated box')
-    for line in notes.to_lines():
-        log.warning("%s", line)
+    notes.warn()
     given = [entry.bbox or _xywh(own) for entry, own in zip(entries, shapes, strict=True)]
     boxes = np.fromiter(chain.from_iterable(given), float, 4 * len(entries)).reshape(-1, 4)
     scores = np.array([entry.score for entry in entries], float)  # None becomes NaN

@@ -19,7 +19,7 @@ from detpost.core.outlines import Outline, Runs, check_size
 from detpost.core.record import Record
 from detpost.core.rotated import corners_of
 from detpost.core.suffixes import is_video
-from detpost.errors import FormatError, log
+from detpost.errors import FormatError
 from detpost.formats.shapes import NO_SHAPES, WORDS, Box, Shapes, with_shapes
 from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, merged_parts, named_truth, parse_number
 from detpost.formats.xml import FLAGS, checked_label, parse_side, parse_xml, place_of
@@ -70,8 +70,7 @@ def read_cvat_results(path: Path) -> Results:
             if (shape.score is None) != (objects[0].score is None) or not 0 <= (shape.score or 0) <= 1:
                 raise FormatError(f"{path}, {key}: either all objects have a {SCORE} from 0 to 1, or none")
         blanks[key] = blank_record(title, *((width, height) if min(width, height) > 0 else (0, 0)))
-    for line in notes.to_lines():
-        log.warning("%s", line)
+    notes.warn()
     ids, names = number_labels([*_classes(root), *(shape.label for shape in objects)])
     boxes = np.array([shape.box for shape in objects], float).reshape(-1, 4)
     scores = np.array([1 if shape.score is None else shape.score for shape in objects], float)

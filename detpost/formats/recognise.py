@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from detpost.core.text import counted, decode_text, opened, read_text
+from detpost.core.text import decode_text, opened, read_text
 from detpost.core.walk import files_under
 from detpost.errors import FormatError, log
 from detpost.formats import dota
@@ -126,8 +126,6 @@ def _results_in(folder: Path, box_format: str | None) -> Results:
     for form, suffix in (("JSON", ".json"), ("CSV", ".csv")):
         files = files_under(folder, (suffix,))
         if files and not any(_kind(head := head_of(file)) or (len(head) > 9 and _is_coco(head)) for file in files):
-            if form == "JSON":  # an empty CSV file is an image without boxes
-                _warn_of_unread(files, [file for file in files if head_of(file)], "empty")
             return _script_results(folder, files, form, box_format)
     raise FormatError(f"{folder} is no run folder and holds no file for each image; name the results file itself")
 
@@ -140,8 +138,10 @@ def _dota_results(path: Path, texts: list[Path]) -> Results | None:
 
 
 def _warn_of_unread(files: list[Path], read: list[Path], reason: str) -> None:
-    if unread := sorted({*files} - {*read}):
-        log.warning("%s %s, left out (first: %s)", counted(len(unread), "file"), reason, unread[0])
+    notes = Notes()
+    for file in sorted({*files} - {*read}):
+        notes.add("file", f"{reason}, left out", file)
+    notes.warn()
 
 
 def _script_results(path: Path, files: list[Path], form: str, box_format: str | None) -> Results:

@@ -12,7 +12,7 @@ from detpost.core.detections import Floats, Ints, Mask
 from detpost.core.documents import MAX_NUMBER
 from detpost.core.outlines import Outline
 from detpost.core.text import counted
-from detpost.errors import FormatError
+from detpost.errors import FormatError, log
 from detpost.formats.shapes import NO_SHAPES, Box, Shapes, points_of
 from detpost.runs.results import blank_record, number_labels
 
@@ -81,6 +81,10 @@ class Notes:
 
     def to_lines(self) -> tuple[str, ...]:
         return tuple(f"{counted(len(at), noun)} {what} (first: {at[0]})" for (noun, what), at in self._places.items())
+
+    def warn(self) -> None:
+        for line in self.to_lines():
+            log.warning("%s", line)
 
 
 def bounds(xs: Sequence[float], ys: Sequence[float]) -> Box:

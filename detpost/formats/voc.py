@@ -8,7 +8,7 @@ import numpy as np
 
 from detpost.core.detections import printed_boxes
 from detpost.core.record import Record
-from detpost.errors import FormatError, log
+from detpost.errors import FormatError
 from detpost.formats.truth import ImageShapes, Notes, Shape, Truth, bounds, key_for, named_truth, parse_number
 from detpost.formats.xml import FLAGS, add_children, checked_label, parse_side, parse_xml, place_of
 from detpost.runs.results import Results, blank_record, fill_records, number_labels, step_of
@@ -60,8 +60,7 @@ def read_voc_results(path: Path, files: Sequence[Path]) -> Results:
             scores.append(np.nan if score is None else parse_number(score, "<score>", place))
             if np.isnan(scores[-1]) != np.isnan(scores[0]):
                 raise FormatError(f"{place}: either all objects have a <score> or none")
-    for line in notes.to_lines():
-        log.warning("%s", line)
+    notes.warn()
     ids, names = number_labels([shape.label for shape in shapes])
     boxes = np.array([shape.box for shape in shapes], float).reshape(-1, 4)
     class_ids, known = np.array([ids[shape.label] for shape in shapes], int), np.nan_to_num(scores, nan=1)

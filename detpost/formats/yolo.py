@@ -84,8 +84,7 @@ def _by_position(names: Mapping[int, str]) -> list[str]:
 def read_yolo(path: Path, files: Sequence[Path]) -> Results:
     notes = Notes()
     table, owners, shapes = read_table(path, files, pose_beside(path), notes)
-    for line in notes.to_lines():
-        log.warning("%s", line)
+    notes.warn()
     has_scores = table.shape[1] == 6
     if has_scores and len(table) and (table[:, 5] == 1).all():
         log.warning("%s: the last column is always 1, which may be a track id; read without scores", path)

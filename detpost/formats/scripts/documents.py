@@ -26,7 +26,9 @@ def add_json(rows: Rows, path: Path, own_name: str) -> bool:
         documents = list(_documents(read_text(path, MAX_TEXT_BYTES)))
         before = rows.image_count
         reader.read(documents[0] if len(documents) == 1 else documents, None, str(path))
-    if documents == [[]]:
+    if not documents:
+        rows.notes.add("file", "empty, left out", path)
+    elif documents == [[]]:
         rows.image(own_name)
     elif reader.unnamed and rows.image_count > before + 1:
         raise FormatError(f'{reader.unnamed}: this box has no "image", as others do')

@@ -65,7 +65,7 @@ class Rows:
         self._numbers: list[list[float]] = []  # image, box, score, and a size that may be the image's or the box's
         self._classes: list[tuple[str, ...]] = []
         self._shapes: list[Shapes] = []
-        self._notes = Notes()
+        self.notes = Notes()
 
     @property
     def image_count(self) -> int:
@@ -150,7 +150,7 @@ class Rows:
             self._shapes.append(shapes_in(row, box))
         except FormatError as error:
             self._shapes.append(NO_SHAPES)
-            self._notes.add("shape", "unreadable, so that only the box counts", f"{place}: {error}")
+            self.notes.add("shape", "unreadable, so that only the box counts", f"{place}: {error}")
 
     def _box_values(self, row: Mapping[str, Any], place: str) -> tuple[Fields, Sequence[Any]]:
         fields = fields_of(row)
@@ -218,8 +218,7 @@ class Rows:
         elif fractions:
             blanks = [replace(blank, width=0, height=0) for blank in blanks]
         self._warn_of_gaps(np.column_stack([table, class_ids]))
-        for line in self._notes.to_lines():
-            log.warning("%s", line)
+        self.notes.warn()
         results = Results(
             self.path,
             self.form,
