@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from detpost.arrays import Floats, Ints
+from detpost.arrays import Bools, Floats, Ints
 from detpost.core.text import counted, html_table
+from detpost.core.tracks import NO_TRACK, TrackColumns
 from detpost.shapes.geometry import Annotations
 from detpost.shapes.masks import Masks
 from detpost.shapes.table import SHAPES, in_table_order
@@ -36,6 +37,7 @@ class Detections:
     annotations: Annotations | None = field(default=None, repr=False)  # what a label file states besides
     cut_off_at: float = 0.0  # the model's own limit may have dropped boxes that score up to this
     image_wh: tuple[int, int] | None = field(default=None, repr=False)  # of the image that a `Detector` was given
+    tracks: TrackColumns | None = field(default=None, repr=False)  # see `track_ids` and `interpolated`
 
     @classmethod
     def of(cls, boxes: Any, scores: Any, class_ids: Any, names: Mapping[int, str] | None = None) -> "Detections":
@@ -59,6 +61,8 @@ class Detections:
             raise ValueError(f"expected boxes (n, 4), classes (n, k) and scores (n, k), found {shapes}")
         if self.bands is not None and self.bands.shape != (count, 4, 3):
             raise ValueError(f"expected bands {(count, 4, 3)}, found {self.bands.shape}")
+        if self.tracks is not None and len(self.tracks) != count:
+            raise ValueError(f"expected track numbers for {count} boxes, found {len(self.tracks)}")
         for name, shapes in self.shapes.items():
             if len(shapes) != count:
                 raise ValueError(f"expected {name} for {count} boxes, found {len(shapes)}")
@@ -84,7 +88,22 @@ class Detections:
             None if self.annotations is None else self.annotations[rows],
             self.cut_off_at,
             self.image_wh,
+            None if self.tracks is None else self.tracks[rows],
         )
+
+    @property
+    def track_ids(self) -> Ints:
+        """Each box's track number, which is unique within its video; -1 for a box that is in no track."""
+        return np.full(len(self), NO_TRACK) if self.tracks is None else self.tracks.ids
+
+    @property
+    def interpolated(self) -> Bools:
+        """Mark the boxes that fill a gap in a track. The model did not give them."""
+        return np.zeros(len(self), bool) if self.tracks is None else self.tracks.interpolated
+
+    def with_tracks(self, track_ids: Any, interpolated: Any = None) -> "Detections":
+        """Return a copy with these track numbers and flags, from array-likes."""
+        return replace(self, tracks=TrackColumns.of(track_ids, interpolated))
 
     @property
     def masks(self) -> Masks | None:

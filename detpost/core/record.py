@@ -9,6 +9,7 @@ import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.detections import Detections
+from detpost.core.tracks import SAME_CLASS, TrackColumns, with_best_class
 from detpost.shapes.table import SHAPES
 
 NO_DETECTIONS = Detections.empty()
@@ -69,6 +70,7 @@ class Record:
     frame: int | None = None  # of a video, from 0
     time: float | None = None  # of that frame, in seconds
     image_id: str | None = field(default=None, repr=False)  # as text, where a COCO data set gives one
+    taken: str | None = None  # when the photo or frame was taken, in ISO 8601, where its file states that
 
     @property
     def key(self) -> tuple[str, float]:
@@ -78,6 +80,20 @@ class Record:
     @property
     def title(self) -> str:
         return self.image if self.frame is None else f"{self.image}#{self.frame}"
+
+    def as_detected(self) -> "Record":
+        """Undo tracking: return the boxes, classes and lists that the model gave, without interpolated boxes."""
+        tracks = self.detections.tracks
+        if tracks is None:
+            return self
+        class_ids = np.where(tracks.detected_as == SAME_CLASS, self.detections.class_ids, tracks.detected_as)
+        top_classes = with_best_class(self.detections.top_classes, class_ids)
+        found = replace(self.detections, top_classes=top_classes, tracks=None)
+        below = self.below
+        if tracks.from_below.any():
+            below = concatenate([found[tracks.from_below], below]).in_report_order()
+        listed = found[~(tracks.interpolated | tracks.from_below)].in_report_order()
+        return replace(self, detections=listed, below=below)
 
     def where(self, passes: Callable[[Detections, Bools], Bools], with_below: bool) -> Detections:
         """Keep the labels that `passes` marks, given which boxes are listed, and the boxes whose best is one."""
@@ -108,4 +124,9 @@ def concatenate(parts: Sequence[Detections]) -> Detections:
         if any(name in part.shapes for part in parts):
             shapes[name] = kind.concat([part.shapes.get(name) for part in parts], list(map(len, parts)))
     boxes = np.concatenate([part.boxes for part in parts])
-    return Detections(boxes, classes, scores, names, capped, invalid, bands, shapes, cut_off_at=cut_off_at)
+    tracks = None
+    if any(part.tracks is not None for part in parts):
+        tracks = TrackColumns.concat([part.tracks or TrackColumns.untracked(len(part)) for part in parts])
+    return Detections(
+        boxes, classes, scores, names, capped, invalid, bands, shapes, cut_off_at=cut_off_at, tracks=tracks
+    )

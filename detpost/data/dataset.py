@@ -81,6 +81,13 @@ class Dataset:
         annotations = (found.annotations for found in self._parts() if found.annotations is not None)
         return any(geometry.outline is not None for columns in annotations for geometry in columns.geometry)
 
+    @cached_property
+    def has_tracks(self) -> bool:
+        """Whether the boxes have been joined into tracks, even if there turned out to be none."""
+        if self.header:
+            return self.info.tracked
+        return any(record.detections.tracks is not None for record in self)
+
     @property
     def model_shapes(self) -> set[str]:
         """The kind of shape that a run's model gives, even if it found nothing."""

@@ -38,6 +38,7 @@ class Role(Enum):
     # To be listed, counted, drawn or exported: in pixels, and keyed by the images' files. A run is streamed.
     SOURCE = auto()
     # To be compared or scored: in memory and sorted by key. The other side may supply the sizes that it lacks.
+    # Here and in ground truth, a model's results are taken as it gave them, before any tracking.
     RESULTS = auto()
     # In memory and in the file's order, which decides between equal scores. Of a run, the listed boxes count.
     GROUND_TRUTH = auto()
@@ -78,6 +79,8 @@ def load(
         warn_of_unused_options([dataset], names, box_format)
         return dataset
     dataset = _as_ground_truth(dataset, images) if role is Role.GROUND_TRUTH else _as_results(dataset, images)
+    if role is Role.RESULTS and dataset.coverage.has_scores:
+        dataset = replace(dataset, records=[record.as_detected() for record in dataset])
     if names is not None:
         named = with_names(dataset, _class_names(names))
         if named is not dataset:
@@ -209,7 +212,7 @@ def _as_ground_truth(dataset: Dataset, images: Path | None) -> Dataset:
         notes.append(f"{dataset.path} has no boxes for {counted(failed, 'image')} that failed, left out")
     if dataset.coverage.has_scores:
         notes.append(f"{dataset.path} holds a model's results; its listed boxes are taken for the ground truth")
-        records = [_listed_boxes(record, dataset.further_are_detections) for record in records]
+        records = [_listed_boxes(record.as_detected(), dataset.further_are_detections) for record in records]
     dataset = replace(dataset, records=records, notes=tuple(notes))
     dataset = replace(dataset, source_root=dataset.source_root or find_image_folder(dataset))
     images = images or dataset.source_root

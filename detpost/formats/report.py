@@ -4,12 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import escape, read_text
+from detpost.core.tracks import NO_TRACK
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
 from detpost.formats.building import blank_record, number_labels
@@ -23,12 +25,18 @@ _FIRST_BLOCK = re.compile(
 )
 _SIZED = re.compile(r"(.+) ([0-9]{1,9})x([0-9]{1,9})")
 _EDGES = r"\s+".join(rf"{edge}:\s*(-?[0-9]{{1,15}})" for edge in ("left", "right", "top", "bottom"))
-_BOX = re.compile(rf"(.+): ([0-9]{{1,9}})%\s+\({_EDGES}\)")
+_BOX = re.compile(rf"(.+): ([0-9]{{1,9}})%\s+\({_EDGES}\)(?:\s+track ([0-9]{{1,9}})(, interpolated)?)?")
 _FURTHER = re.compile(r"\s+(\S.*): ([0-9]{1,9})%")
 _SHAPE = re.compile(rf"\s+({'|'.join(kind.json_key for kind in SHAPES.values())}): .*")
 _ESCAPE = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})")
 _SHORT = {"n": "\n", "r": "\r", "t": "\t"}
-_Row = tuple[list[int], list[tuple[str, float]]]  # a box and its labels
+
+
+class _Row(NamedTuple):
+    box: list[int]
+    labels: list[tuple[str, float]]
+    track: int
+    interpolated: bool
 
 
 def sniff(request: ReadRequest) -> list[Path]:
@@ -38,7 +46,7 @@ def sniff(request: ReadRequest) -> list[Path]:
 def read(_request: ReadRequest, files: Sequence[Path]) -> Dataset:
     path = files[0]
     blocks = _blocks(path)
-    ids, names = number_labels([label for _, rows in blocks for _, labels in rows for label, _ in labels])
+    ids, names = number_labels([label for _, rows in blocks for row in rows for label, _ in row.labels])
     records = [replace(record, detections=_detections(rows, ids, names)) for record, rows in blocks]
     return Dataset(path, "report", records, names, has_ids=not names, box_step=1, score_step=0.01)
 
@@ -67,7 +75,7 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
     if not sized:
         raise FormatError(f'{path}, line {number}: expected a heading such as "== dog.jpg 640x480"')
     rows = [] if only == "(no detections)" else _rows(path, body)
-    if len(rows) * max((len(labels) for _, labels in rows), default=0) > MAX_LABEL_CELLS:
+    if len(rows) * max((len(row.labels) for row in rows), default=0) > MAX_LABEL_CELLS:
         raise FormatError(f"{path}, line {number}: this image has more boxes and labels than a record may hold")
     return blank_record(_unescaped(sized[1]), int(sized[2]), int(sized[3])), rows
 
@@ -78,10 +86,11 @@ def _rows(path: Path, lines: list[tuple[int, str]]) -> list[_Row]:
         box = None if line[0].isspace() else _BOX.fullmatch(line)
         further = _FURTHER.fullmatch(line)
         if box:
-            rows.append(([int(box[group]) for group in (3, 5, 4, 6)], [(_label(box[1]), int(box[2]) / 100)]))
+            edges, labels = [int(box[group]) for group in (3, 5, 4, 6)], [(_label(box[1]), int(box[2]) / 100)]
+            rows.append(_Row(edges, labels, int(box[7] or NO_TRACK), bool(box[8])))
         elif rows and further:
-            rows[-1][1].append((_label(further[1]), int(further[2]) / 100))
-            if len(rows[-1][1]) > MAX_TOP_K:
+            rows[-1].labels.append((_label(further[1]), int(further[2]) / 100))
+            if len(rows[-1].labels) > MAX_TOP_K:
                 raise FormatError(f"{path}, line {number}: a box may have {MAX_TOP_K:,} labels at most")
         elif not (rows and _SHAPE.fullmatch(line)):  # shapes are listed too coarsely to compare
             example = "dog: 98%  (left: 1  right: 9  top: 2  bottom: 8)"
@@ -90,12 +99,15 @@ def _rows(path: Path, lines: list[tuple[int, str]]) -> list[_Row]:
 
 
 def _detections(rows: list[_Row], ids: dict[str, int], names: dict[int, str]) -> Detections:
-    shape = len(rows), max((len(labels) for _, labels in rows), default=1)
+    shape = len(rows), max((len(row.labels) for row in rows), default=1)
     classes, scores = np.full(shape, -1), np.zeros(shape)
-    for row, (_, labels) in enumerate(rows):
-        for rank, (label, score) in enumerate(labels):
-            classes[row, rank], scores[row, rank] = ids[label], score
-    return Detections(np.array([box for box, _ in rows], float).reshape(-1, 4), classes, scores, names)
+    for index, row in enumerate(rows):
+        for rank, (label, score) in enumerate(row.labels):
+            classes[index, rank], scores[index, rank] = ids[label], score
+    found = Detections(np.array([row.box for row in rows], float).reshape(-1, 4), classes, scores, names)
+    if all(row.track == NO_TRACK for row in rows):
+        return found
+    return found.with_tracks([row.track for row in rows], [row.interpolated for row in rows])
 
 
 def _label(text: str) -> str:

@@ -75,12 +75,12 @@ def is_report_of_run(path: Path) -> bool:
 
 
 def is_report_of_run_with_gaps(path: Path) -> bool:
-    """As `is_report_of_run`, for a run that may lack boxes in ways that its report does not show."""
+    """As `is_report_of_run`, for a run that is tracked, or may lack boxes in ways that its report does not show."""
     if not is_report_of_run(path):
         return False
     run = read_run(path.parent)
     coverage = Coverage.of_run(run)
-    if not coverage.finished or coverage.is_limited_to_some(run.names):
+    if run.info.tracked or not coverage.finished or coverage.is_limited_to_some(run.names):
         return True
     return any(record.error is None and coverage.record_gap(record) is not None for record in run)
 

@@ -155,6 +155,7 @@ class RunHeader(_Section, frozen=True):
     earlier_devices: Sequence[DevicesInfo] = ()
     report_shapes: bool = False  # the report lists masks and keypoints
     records: int | None = None  # how many a finished run has
+    tracked: bool = False  # the boxes of its videos have been joined into tracks
 
     @property
     def thresholds(self) -> Thresholds:

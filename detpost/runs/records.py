@@ -19,6 +19,7 @@ from detpost.core.detections import BOX_DECIMALS, Detections
 from detpost.core.documents import Count, Finite
 from detpost.core.record import NO_DETECTIONS, Record
 from detpost.core.text import decode_text, opened
+from detpost.core.tracks import NO_TRACK, SAME_CLASS, TrackColumns
 from detpost.errors import FormatError, log
 from detpost.shapes.table import SHAPES
 
@@ -34,6 +35,11 @@ class _Label(Struct, gc=False, kw_only=True):
     label: str | None = None
 
 
+class _Class(Struct, gc=False):
+    class_id: Count
+    label: str | None = None
+
+
 class _Bands(Struct, gc=False):
     left: tuple[Finite, Finite, Finite]
     top: tuple[Finite, Finite, Finite]
@@ -45,6 +51,10 @@ class _PlainBox(_Label, gc=False, kw_only=True):
     box: tuple[Finite, Finite, Finite, Finite]
     also: tuple[_Label, ...] | None = ()
     bands: _Bands | None = None
+    track: Count | None = None
+    interpolated: bool = False
+    from_below: bool = False
+    detected_as: _Class | None = None
 
 
 if TYPE_CHECKING:
@@ -66,6 +76,7 @@ class RecordLine(Struct, gc=False):
     capped: bool = False
     invalid: Count = 0
     cut_off_at: Finite = 0.0
+    taken: str | None = None
 
 
 _DECODER = msgspec.json.Decoder(RecordLine, strict=False)  # other writers have 640.0 or "640"
@@ -82,6 +93,8 @@ def as_stored(found: Detections) -> Detections:
     bands = None if found.bands is None else np.round(found.bands.astype(np.float64), BOX_DECIMALS)
     shapes = {name: SHAPES[name].rounded(column) for name, column in found.shapes.items()}
     stored = Detections(boxes, found.top_classes, rounded, found.names, found.capped, found.invalid, bands, shapes)
+    if found.tracks is not None:
+        stored = replace(stored, tracks=found.tracks)
     if found.cut_off_at:
         stored = replace(stored, cut_off_at=math.ceil(found.cut_off_at * 1e4) / 1e4)
     return stored.in_report_order()
@@ -92,6 +105,8 @@ def record_line(record: Record) -> str:
     fields: dict[str, Any] = {"image": record.image}
     if record.frame is not None:
         fields |= {"frame": record.frame, "time": record.time}
+    if record.taken is not None:
+        fields["taken"] = record.taken
     if record.error is not None:
         return json.dumps(fields | {"error": record.error})
     found = record.detections
@@ -139,7 +154,22 @@ def _entries(found: Detections) -> list[dict[str, Any]]:
         for entry, shape in zip(entries, SHAPES[name].to_json(column), strict=True):
             if shape is not None:
                 entry[SHAPES[name].json_key] = shape
+    if found.tracks is not None:
+        _add_tracks(entries, found, found.tracks)
     return entries
+
+
+def _add_tracks(entries: list[dict[str, Any]], found: Detections, tracks: TrackColumns) -> None:
+    columns = (column.tolist() for column in vars(tracks).values())
+    for entry, track, interpolated, from_below, detected_as in zip(entries, *columns, strict=True):
+        if track != NO_TRACK:
+            entry["track"] = track
+        if interpolated:
+            entry["interpolated"] = True
+        if from_below:
+            entry["from_below"] = True
+        if detected_as != SAME_CLASS:
+            entry["detected_as"] = {"class_id": detected_as, "label": found.label(detected_as)}
 
 
 def _decode(line: bytes) -> RecordLine:
@@ -163,13 +193,14 @@ def parse_line(line: bytes) -> RecordLine:
 def parse_record(line: bytes) -> Record:
     fields = parse_line(line)
     if fields.error is not None:
-        return Record(fields.image, error=fields.error, frame=fields.frame, time=fields.time)
+        return Record(fields.image, error=fields.error, frame=fields.frame, time=fields.time, taken=fields.taken)
     found = _detections(fields.detections or [], fields.capped, fields.invalid)
     if fields.cut_off_at:
         found = replace(found, cut_off_at=fields.cut_off_at)
     below = _detections(fields.below) if fields.below else NO_DETECTIONS
     _check_shapes((fields.width, fields.height), found, below)
-    return Record(fields.image, fields.width, fields.height, found, below, None, fields.frame, fields.time)
+    size_wh = fields.width, fields.height
+    return Record(fields.image, *size_wh, found, below, None, fields.frame, fields.time, taken=fields.taken)
 
 
 def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> Detections:
@@ -189,7 +220,22 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
         scores[rows, ranks] = [label.score for label in labels]
         names = {label.class_id: label.label for label in labels if label.label is not None} | names
     boxes = np.array([entry.box for entry in entries], np.float64).reshape(-1, 4)
-    return Detections(boxes, classes, scores, names, capped, invalid, _bands(entries), _shapes(entries))
+    tracks = _tracks(entries)
+    if tracks is not None:
+        outvoted = [entry.detected_as for entry in entries if entry.detected_as is not None]
+        names = {detected.class_id: detected.label for detected in outvoted if detected.label is not None} | names
+    return Detections(boxes, classes, scores, names, capped, invalid, _bands(entries), _shapes(entries), tracks=tracks)
+
+
+def _tracks(entries: list[_Box]) -> TrackColumns | None:
+    if all(entry.track is None for entry in entries):
+        return None
+    return TrackColumns(
+        np.array([NO_TRACK if entry.track is None else entry.track for entry in entries]),
+        np.array([entry.interpolated for entry in entries]),
+        np.array([entry.from_below for entry in entries]),
+        np.array([SAME_CLASS if entry.detected_as is None else entry.detected_as.class_id for entry in entries]),
+    )
 
 
 def _names(entries: list[_Box]) -> dict[int, str]:

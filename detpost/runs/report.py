@@ -6,6 +6,7 @@ from typing import Any
 from detpost.core.detections import Detections, printed_boxes
 from detpost.core.record import Record
 from detpost.core.text import escape
+from detpost.core.tracks import NO_TRACK
 from detpost.shapes.table import SHAPES
 
 
@@ -25,10 +26,15 @@ def report_block(record: Record, shapes: bool = False) -> str:
 def box_lines(found: Detections) -> list[list[str]]:
     """Return for each box its own line, and one for each further label."""
     rows = zip(found.labels, found.scores.tolist(), printed_boxes(found.boxes).tolist(), strict=True)
-    return [
+    lines = [
         [box_line(label, score, box), *(f"  {_labelled(found.label(c), s)}" for c, s in found.also(index))]
         for index, (label, score, box) in enumerate(rows)
     ]
+    if found.tracks is not None:
+        for box, track, interpolated in zip(lines, found.track_ids.tolist(), found.interpolated.tolist(), strict=True):
+            if track != NO_TRACK:
+                box[0] += f"  track {track}, interpolated" if interpolated else f"  track {track}"
+    return lines
 
 
 def _shape_lines(shapes: Mapping[str, Any]) -> list[str]:
