@@ -206,12 +206,17 @@ box_filter = together(
     option(
         "Boxes",
         "--region",
-        "X,Y,X,Y...",
+        "[NAME=]X,Y...",
         "Keep boxes whose centre is in this rectangle or polygon, in pixels; repeat it for several.",
         multiple=True,
         callback=_listed,
     ),
 )
+
+
+def line(heading: str, help: str) -> Decorator:
+    return option(heading, "--line", "[NAME=]X,Y,X,Y", help, multiple=True, callback=_listed)
+
 
 debug = option("Options", "--debug", None, "Show the traceback of an error.", expose_value=False)
 max_pixels = option(
