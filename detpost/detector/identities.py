@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,10 +13,12 @@ import numpy as np
 
 from detpost.core import cache
 from detpost.core.ort import onnxruntime
+from detpost.errors import ModelError, Notice
 from detpost.graph.scan import GraphFile, unchanged
 from detpost.model import catalog
+from detpost.model.embedded import ORIGIN, embedded_card
 from detpost.model.identity import Identity, open_questions
-from detpost.model.sources import Layer, ModelSource
+from detpost.model.sources import Layer, ModelSource, merge_layers
 from detpost.runs.ledger import stamp_of
 from detpost.runtime.session import Session
 from detpost.settings import Levels
@@ -54,10 +56,8 @@ def identity_of(
 
     identity = _recall(key) or _recall(key_with_examples("read"))
     if identity is None:
-        from detpost.detector.probe import probe  # a start with a cached identity imports none of the experiment
-
         with unchanged(session.path, session.file):
-            identity, used_examples = probe(source, file, layers, session, examples, levels)
+            identity, used_examples = _identify(source, file, layers, session, examples, levels)
         _remember(key_with_examples("read") if used_examples else key, identity)
 
     enough_images = len(examples) >= FEWEST_MEASURED or (bool(examples) and identity.card.layout == "custom")
@@ -71,6 +71,63 @@ def identity_of(
             measured = measure_input(source.name, identity, session, examples, levels)
         _remember(key_with_examples("measured"), measured)
     return measured
+
+
+def _identify(
+    source: ModelSource,
+    file: GraphFile,
+    layers: Sequence[Layer],
+    session: Session,
+    examples: Sequence[Path],
+    levels: Levels,
+) -> tuple[Identity, bool]:
+    """Return the identity that the model carries, or else run the experiment. Also say if it used the examples."""
+
+    def experiment(stated: Sequence[Layer]) -> tuple[Identity, bool]:
+        from detpost.detector.probe import probe  # a start with a cached identity imports none of the experiment
+
+        return probe(source, file, stated, session, examples, levels)
+
+    embedded = embedded_card(session.signature.metadata)
+    if embedded is None:
+        return experiment(layers)
+    overrides = [layer for layer in layers if not layer.from_config]
+    given = merge_layers(overrides)
+    is_intact = embedded.describes(source.path)
+    if is_intact and not any(given.values()):
+        return embedded.identity(), False
+
+    table = dict(embedded.card)
+    if given.get("layout", table.get("layout")) != table.get("layout") or "tensors" in given.get("output", {}):
+        table = {key: value for key, value in table.items() if key not in ("layout", "output", "shapes")}
+    with_card = [Layer(table, ORIGIN, known=is_intact), *overrides]
+    if is_intact:
+        return experiment(with_card)
+    return _identify_edited(experiment, with_card, layers)
+
+
+def _identify_edited(
+    experiment: Callable[[Sequence[Layer]], tuple[Identity, bool]], with_card: Sequence[Layer], without: Sequence[Layer]
+) -> tuple[Identity, bool]:
+    """Identify a model that was edited after it got its card. The card stays unless another reading does better."""
+
+    def noted(result: tuple[Identity, bool], outcome: str) -> tuple[Identity, bool]:
+        identity, used_examples = result
+        notice = Notice("stale-card", f"the file was edited after detpost stored a card in it, so {outcome}")
+        return msgspec.structs.replace(identity, notices=(*identity.notices, notice)), used_examples
+
+    try:
+        carried = experiment(with_card)
+    except ModelError:
+        carried = None
+    if carried is None or carried[0].status == "failed":
+        return noted(experiment(without), "it was identified anew")
+    if carried[0].status != "passed":
+        with suppress(ModelError):
+            fresh = experiment(without)
+            if fresh[0].status == "passed":
+                return noted(fresh, "it was identified anew")
+    return noted(carried, "that card is only assumed")
 
 
 def _recall(key: object) -> Identity | None:

@@ -37,6 +37,7 @@ class Layer:
     table: Table
     origin: str
     known: bool = True  # False for what an earlier identification chose
+    from_config: bool = False  # a file that lies beside the model, and may describe another one there
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def _with_configs(path: Path, name: str, cards: tuple[Layer, ...]) -> ModelSourc
     layers = []
     for file, spec in configs.inputs.items():
         parse_card({"input": spec}, str(file))
-        layers.append(Layer({"input": spec}, file.name))
+        layers.append(Layer({"input": spec}, file.name, from_config=True))
     return ModelSource(path, name, (*layers, *cards), configs.metadata)
 
 

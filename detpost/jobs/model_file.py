@@ -1,0 +1,62 @@
+"""Write a model that carries its own card, over nothing but an earlier result of the same command."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from detpost.errors import UsageError
+from detpost.graph.scan import describe_file
+from detpost.model.embedded import embedded_card, serialise_with_card
+from detpost.model.identity import Identity
+from detpost.runs import output_file
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_EARLIER_NOTE = re.compile(r"Saved by detpost( \w+)?\. ?")
+
+
+def check_model_output(path: Path, command: str, original: Path) -> None:
+    """Refuse before the work what `save_model` must not replace. `original` is the model that the command reads."""
+    if path.suffix.lower() != ".onnx":
+        raise UsageError(f"--out takes a file whose name ends in .onnx, not {path}")
+    weights = [original.parent / name for name in describe_file(original).external]
+    output_file.check_output(path, _signature(command), [original, *weights])
+    if path.is_file() and path.stat().st_size and not _is_as_written(path):
+        raise UsageError(f"{path} has been edited since detpost wrote it; remove it, or choose another name")
+
+
+def model_bytes(model: "ModelProto", identity: Identity, command: str) -> bytes:
+    """Return a model's file, with its card and with the mark that lets `command` replace it."""
+    from onnx import ModelProto
+
+    marked = ModelProto()
+    marked.CopyFrom(model)
+    marked.doc_string = f"{_note(command)} {_EARLIER_NOTE.sub('', model.doc_string)}".strip()
+    return serialise_with_card(marked, identity)
+
+
+def save_model(path: Path, content: bytes, command: str, original: Path) -> None:
+    """Write what `model_bytes` returned, whole or not at all."""
+    check_model_output(path, command, original)
+    output_file.save_output(path, content, _signature(command))
+
+
+def _note(command: str) -> str:
+    return f"Saved by detpost {command}."
+
+
+def _signature(command: str) -> output_file.Signature:
+    return re.compile(re.escape(_note(command).encode()))
+
+
+def _is_as_written(path: Path) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    with suppress(DecodeError):
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        embedded = embedded_card({entry.key: entry.value for entry in model.metadata_props})
+        return embedded is not None and embedded.describes(path)
+    return False
