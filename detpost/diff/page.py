@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from detpost.arrays import Ints
+from detpost.core.local_paths import hide_local_paths
 from detpost.core.text import counted
 from detpost.diff import changes, summary
 from detpost.diff.changes import Change, ChangedBox, ImageChanges
@@ -17,7 +18,6 @@ from detpost.diff.gates import GateResult, passes
 from detpost.errors import ImageError
 from detpost.evaluation.thumbnails import pair_thumbnail
 from detpost.pages.build import build_page, shorten, take_bytes
-from detpost.pages.local_paths import hide_local_paths
 from detpost.runs.report import box_line
 from detpost.shapes.table import svg_paths
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
+from detpost.core.local_paths import hide_local_paths
 from detpost.core.text import aligned_table, counted, escape
 from detpost.diff import summary
 from detpost.diff.changes import Change, ChangedBox, by_class, image_changes, ranked_images
 from detpost.diff.classify import HARMLESS, SERIOUS, Kind
 from detpost.diff.compare import Comparison
 from detpost.diff.gates import GateResult, headline
-from detpost.pages.local_paths import hide_local_paths
 from detpost.runs.report import box_line
 
 _MOST_CLASSES = 15

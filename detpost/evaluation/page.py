@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from detpost.arrays import Floats, Ints
+from detpost.core.local_paths import hide_local_paths
 from detpost.data.align import NOMINAL_SIDE, Alignment
 from detpost.errors import ImageError
 from detpost.evaluation.coco import AT_50, AT_75
@@ -15,7 +16,6 @@ from detpost.evaluation.evaluate import Evaluation, commonest_confusions
 from detpost.evaluation.shape_scores import SHAPE_TITLES
 from detpost.evaluation.thumbnails import pair_thumbnail
 from detpost.pages.build import build_page, shorten, take_bytes
-from detpost.pages.local_paths import hide_local_paths
 
 MOST_IMAGES = 36
 MOST_BOXES = 300

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from detpost.core.local_paths import hide_local_paths
 from detpost.core.text import aligned_table, counted, escape
 from detpost.evaluation.evaluate import COMPARABLE_FLOOR, Evaluation, lowest_score
 from detpost.evaluation.shape_scores import SHAPE_TITLES
 from detpost.evaluation.text import format_conf, format_figure
-from detpost.pages.local_paths import hide_local_paths
 
 _FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR100")
 

@@ -24,6 +24,7 @@ from detpost.core.text import counted
 from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, FilterOptions, filter_for
+from detpost.data.recorded_images import check_size, clip_of, frame_numbered, images_folder, require_some_source
 from detpost.drawing.blur import blur
 from detpost.drawing.draw import draw as draw_boxes
 from detpost.drawing.style import Style, StyleOptions, style_of
@@ -32,7 +33,6 @@ from detpost.formats.load import Names, load
 from detpost.jobs import blur as blurring
 from detpost.jobs.blur_gaps import gap_boxes, with_gap_boxes
 from detpost.jobs.progress import Progress, unwatched
-from detpost.jobs.recorded_images import check_size, clip_of, frame_numbered, images_folder, require_some_source
 from detpost.media.images import ImageLike, encode_image, image_name, read_photo, to_pixels
 from detpost.media.mp4 import Mp4
 from detpost.media.transparency import visible_frame, visible_pixels

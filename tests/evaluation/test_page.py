@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from detpost.core.detections import Detections
+from detpost.core.local_paths import hide_local_paths
 from detpost.core.record import Record
 from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
 from detpost.evaluation.evaluate import evaluate
 from detpost.evaluation.page import MOST_BOXES, MOST_IMAGES, MOST_IN_MATRIX, page
-from detpost.pages.local_paths import hide_local_paths
 from tests.browser import browse, data_of
 
 __all__ = ["browse"]  # a fixture

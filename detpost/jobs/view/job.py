@@ -13,10 +13,10 @@ from detpost.core.keywords import public
 from detpost.core.text import counted
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, FilterOptions, filter_for
+from detpost.data.recorded_images import images_folder, require_some_source
 from detpost.errors import UsageError, log
 from detpost.formats.load import Names, load
 from detpost.jobs.progress import Progress, unwatched
-from detpost.jobs.recorded_images import images_folder, require_some_source
 from detpost.jobs.view.folder import open_gallery
 from detpost.jobs.view.page import PER_FILE, GalleryPage
 from detpost.jobs.view.previews import Previews

@@ -16,8 +16,8 @@ from detpost.core.iterators import in_order
 from detpost.core.record import Record
 from detpost.core.text import escape
 from detpost.data.coverage import Coverage, Gap
+from detpost.data.recorded_images import check_size, clip_of, frame_numbered
 from detpost.errors import ImageError, Notice
-from detpost.jobs.recorded_images import check_size, clip_of, frame_numbered
 from detpost.jobs.view.folder import GalleryFolder, name_for
 from detpost.media.headers import Header, read_header
 from detpost.media.images import file_errors, read_reduced
