@@ -62,6 +62,8 @@ _SOURCE_GAPS = {
     SourceState.CHANGED: Notice(Gap.SOURCE_CHANGED, "it has changed since the run"),
     SourceState.UNVERIFIED: Notice(Gap.SOURCE_UNVERIFIED, "the run does not show that this is the file it looked at"),
 }
+_MORE_PAGES = Notice(Gap.MORE_PAGES, "only the first of its pages or frames was run")
+_MORE_TRACKS = Notice(Gap.MORE_PAGES, "only the first of its video tracks was run")
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +173,8 @@ class Coverage:
         if record.error is not None:
             return Notice(Gap.FAILED, record.error)
         found = record.detections
-        return self.output_gap(found, found.scores.tolist() + record.below.scores.tolist(), conf)
+        scores = found.scores if found.tracks is None else found.scores[~found.interpolated]
+        return self.output_gap(found, scores.tolist() + record.below.scores.tolist(), conf)
 
     def video_gap(self) -> Notice | None:
         """Return why the records of a video that did not fail may not cover all its frames, or None if they do."""
@@ -190,7 +193,18 @@ class Coverage:
             state = self.sources.state_of(key, path)
             if state is not SourceState.SAME:
                 return _SOURCE_GAPS[state]
-        return _pages_gap(path)
+        return self.pages_gap(key, path)
+
+    def pages_gap(self, key: str, path: PathLike | None) -> Notice | None:
+        """Return what a file holds beyond the part that was run. It is opened only if the ledger does not say."""
+        entry = None if self.sources is None else self.sources.entry(key)
+        if entry is not None and entry.has_more_pages is not None:
+            return _MORE_PAGES if entry.has_more_pages else None
+        if path is None:
+            return None
+        if has_more_pages(path):
+            return _MORE_PAGES
+        return _MORE_TRACKS if has_more_tracks(path) else None
 
     def fingerprints(self) -> dict[str, Fingerprint]:
         """Return, by key, what the results remember of each source's content."""
@@ -211,12 +225,4 @@ class Coverage:
                 self.sources.has_warned = True
                 message = f"{key}, and perhaps other files, cannot be verified to be those that the run looked at"
                 warn(Notice(Gap.SOURCE_UNVERIFIED, message))
-        return _pages_gap(path)
-
-
-def _pages_gap(path: PathLike) -> Notice | None:
-    if has_more_pages(path):
-        return Notice(Gap.MORE_PAGES, "only the first of its pages or frames was run")
-    if has_more_tracks(path):
-        return Notice(Gap.MORE_PAGES, "only the first of its video tracks was run")
-    return None
+        return self.pages_gap(key, path)

@@ -230,7 +230,7 @@ class _Redraw:
         try:
             found = self._selected(record)
             path = source_path(self.sources.root, record.image)
-            pixels, exif, _ = read_photo(path, self.max_pixels, levels)
+            pixels, exif, *_ = read_photo(path, self.max_pixels, levels)
             check_size(pixels.shape[1::-1], record)
             self._check_source(record.image, path)
             name = free_name(image_name(record.image), record.image, self.sources)

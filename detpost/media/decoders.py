@@ -12,14 +12,15 @@ from PIL import Image
 from detpost.arrays import Pixels
 from detpost.errors import ImageError
 from detpost.media.headers import Header, decoding, load_pixels, orientation_of, png_pixel_chunks
+from detpost.media.jpeg import END_OF_IMAGE, EXIF, MPF, START_OF_IMAGE
 from detpost.media.levels import with_levels
 from detpost.settings import Levels
 
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # EXIF orientation to cv2.flip's code; 5 to 8 transpose first
-_START_OF_IMAGE = b"\xff\xd8"
 _START_OF_SCAN = b"\xff\xda"
 # The markers in a JPEG's header: frames, tables, comments and application data.
 _SEGMENTS = {bytes([0xFF, kind]) for kind in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))}
+_NEEDS_PARSING = (EXIF, MPF)
 
 
 def decode(file: BinaryIO, header: Header, levels: Levels) -> Pixels:
@@ -71,11 +72,15 @@ def _decode_strictly(jpeg: bytes) -> Pixels:
 
 
 def plain_jpeg(content: bytes, max_pixels: int) -> Pixels | None:
-    """Decode an undamaged JPEG without EXIF, whose header needs no parsing in Python. Return None for anything else."""
-    offset = len(_START_OF_IMAGE)
-    while content[offset : offset + 2] in _SEGMENTS and not content.startswith(b"Exif", offset + 4):
+    """Decode an undamaged JPEG that has no EXIF and nothing after its image. Return None for anything else."""
+    offset = len(START_OF_IMAGE)
+    while content[offset : offset + 2] in _SEGMENTS and not content.startswith(_NEEDS_PARSING, offset + 4):
         offset += 2 + int.from_bytes(content[offset + 2 : offset + 4])
-    if content.startswith(_START_OF_IMAGE) and content.startswith(_START_OF_SCAN, offset):
+    if (
+        content.startswith(START_OF_IMAGE)
+        and content.startswith(_START_OF_SCAN, offset)
+        and content.endswith(END_OF_IMAGE)
+    ):
         with suppress(ValueError, KeyError, MemoryError):
             height, width = simplejpeg.decode_jpeg_header(content)[:2]
             if width * height <= max_pixels:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from PIL import Image
 
 from detpost.errors import ImageError
+from detpost.media import jpeg
 from detpost.settings import Levels
 
 if TYPE_CHECKING:
@@ -73,9 +74,11 @@ def read_header(file: BinaryIO, levels: Levels = Levels()) -> Header:
 
 
 def holds_several_images(file: BinaryIO, header: Header) -> bool:
-    """Return whether the file is an animation or a document of several pages. Previews do not count."""
-    if header.format == "JPEG":  # its further images are previews and gain maps
-        return False
+    """Return whether the file is an animation, a motion photo or has several pages. Previews do not count."""
+    if header.format == "JPEG":
+        return jpeg.holds_more(file)
+    if header.format in ("HEIF", "AVIF") and jpeg.holds_video(file):
+        return True
     with suppress(ImageError), decoding(header.format):  # damage after the first image does not fail that one
         if header.format == "TIFF":
             from detpost.media.rasters import count_full_pages

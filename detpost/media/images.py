@@ -4,7 +4,7 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -16,9 +16,9 @@ from PIL.Image import Image, fromarray
 
 from detpost.arrays import Pixels
 from detpost.errors import ImageError, UsageError
-from detpost.media.capture_time import capture_time
+from detpost.media.capture_time import ExifTimes, exif_times, photo_taken, times_as_exif
 from detpost.media.decoders import decode, from_pillow, plain_jpeg
-from detpost.media.headers import decoding, holds_several_images, read_header
+from detpost.media.headers import Header, decoding, holds_several_images, read_header
 from detpost.media.levels import with_levels
 from detpost.settings import MAX_PIXELS, Levels, PathLike
 
@@ -47,13 +47,14 @@ _ENCODINGS = {
 
 class Photo(NamedTuple):
     pixels: Pixels
-    exif: bytes | None = None  # when it was taken
+    exif: bytes | None = None  # when it was taken, for an image that is made of it
     has_more_pages: bool = False  # the file holds further pages or frames, which were not decoded
+    taken: str | None = None  # the same time in ISO 8601, if it is a sensible one
 
 
 def read_image(path: PathLike, max_pixels: int = MAX_PIXELS, levels: Levels = Levels()) -> Pixels:
     """Return the first frame as (height, width, 3) BGR, upright. The content decides the format, not the name."""
-    return read_photo(path, max_pixels, levels, timed=False).pixels
+    return read_photo(path, max_pixels, levels, with_exif=False).pixels
 
 
 def read_reduced(path: Path, longest: int, max_pixels: int = MAX_PIXELS, levels: Levels = Levels()) -> Pixels:
@@ -74,20 +75,20 @@ def read_photo(
     path: PathLike,
     max_pixels: int = MAX_PIXELS,
     levels: Levels = Levels(),
-    timed: bool = True,
+    with_exif: bool = True,
     content: bytes | None = None,
 ) -> Photo:
-    """Read an image and, if `timed`, its time of capture. `content` holds the file's bytes, if they have been read."""
+    """Read an image and its time of capture. `content` holds the file's bytes, if they have been read."""
     if content is None:
         with file_errors(Path(path)), Path(path).open("rb") as file:
-            return _read(file, max_pixels, levels, timed)
+            return _read(file, max_pixels, levels, with_exif)
     pixels = plain_jpeg(content, max_pixels)
     if pixels is not None:
         return Photo(with_levels(pixels, levels))
-    return _read(io.BytesIO(content), max_pixels, levels, timed)
+    return _read(io.BytesIO(content), max_pixels, levels, with_exif)
 
 
-def _read(file: BinaryIO, max_pixels: int, levels: Levels, timed: bool) -> Photo:
+def _read(file: BinaryIO, max_pixels: int, levels: Levels, with_exif: bool) -> Photo:
     header = read_header(file, levels)
     width, height = header.upright_size
     if width * height > max_pixels:
@@ -95,15 +96,26 @@ def _read(file: BinaryIO, max_pixels: int, levels: Levels, timed: bool) -> Photo
             f"the picture has {width * height:,} pixels ({width} x {height}) and the limit is {max_pixels:,}; "
             "raise it with --max-pixels"
         )
-    exif = None
     if not isinstance(header.image, Image):
         header.image.check_size(max_pixels)
-        with decoding(header.format):
-            exif = header.image.capture_time()
-    elif timed:
-        exif = capture_time(header.image)
+    times = _exif_times(header)
     pixels = decode(file, header, levels)
-    return Photo(pixels, exif, holds_several_images(file, header))
+    exif = times_as_exif(times) if with_exif else None
+    return Photo(pixels, exif, holds_several_images(file, header), photo_taken(times))
+
+
+def _exif_times(header: Header) -> ExifTimes:
+    if isinstance(header.image, Image):
+        return exif_times(header.image)
+    with decoding(header.format):
+        return header.image.exif_times()
+
+
+def read_taken(path: PathLike) -> str | None:
+    """Return when a photo was taken, without decoding it. None if its file does not say, or cannot be read."""
+    with suppress(ImageError), file_errors(Path(path)), Path(path).open("rb") as file:
+        return photo_taken(_exif_times(read_header(file)))
+    return None
 
 
 def to_pixels(image: ImageLike, levels: Levels = Levels()) -> Pixels:

@@ -1,4 +1,4 @@
-"""Tell whether a file holds pages, frames or video tracks beyond the first, which is the only one that is run."""
+"""Tell whether a file holds more than the image or video track that is run: further pages, frames or tracks."""
 
 import os
 import re
@@ -7,20 +7,25 @@ from pathlib import Path
 
 from detpost.core.suffixes import is_video
 from detpost.errors import ImageError
+from detpost.media import jpeg
 from detpost.settings import PathLike
 
-# Checked first, so that a folder of JPEGs costs no file reads and no image library.
-_PAGED_SUFFIX = re.compile(r"\.(tiff?|gif|webp|a?png|avifs?|hei[cf]s?)$", re.IGNORECASE)
+_PAGED_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|tiff?|gif|webp|a?png|avifs?|hei[cf]s?|hif)$", re.IGNORECASE)
 
 
 def has_more_pages(path: PathLike) -> bool:
     """Return False for a file that cannot be read: that is reported where it is decoded."""
     if not _PAGED_SUFFIX.search(os.fspath(path)) or not os.path.isfile(path):  # noqa: PTH113
         return False
-    from detpost.media.headers import holds_several_images, read_header
-
     with suppress(OSError, ImageError), open(path, "rb") as file:  # noqa: PTH123
-        return holds_several_images(file, read_header(file))
+        start = file.read(2)
+        if start == jpeg.START_OF_IMAGE:  # the usual case needs no image library
+            return jpeg.holds_more(file)
+        if start:
+            from detpost.media.headers import holds_several_images, read_header
+
+            file.seek(0)
+            return holds_several_images(file, read_header(file))
     return False
 
 

@@ -10,11 +10,12 @@ from tifffile import PHOTOMETRIC
 
 from detpost.arrays import Pixels
 from detpost.errors import ImageError
-from detpost.media.capture_time import times_as_exif
+from detpost.media.capture_time import ExifTimes, times_among
 from detpost.media.levels import chosen_bands, to_bgr
 from detpost.settings import Levels
 
 _ORIENTATION = 274
+_TIMES = (306, 36867)  # DateTime, and DateTimeOriginal where TIFF/EP puts it
 _GDAL_NO_DATA = 42113
 _MAX_BYTES_PER_PIXEL = 16  # that --max-pixels allows for
 
@@ -61,11 +62,11 @@ class Raster:
                 f"{size} and the limit is {max_pixels * _MAX_BYTES_PER_PIXEL:,}; raise it with --max-pixels"
             )
 
-    def capture_time(self) -> bytes | None:
+    def exif_times(self) -> ExifTimes:
         tags = self._page.tags
         by_name = tags.valueof("ExifTag") or {}
         by_number = {tifffile.TIFF.EXIF_TAGS.get(name, None): value for name, value in by_name.items()}
-        return times_as_exif(by_number, tags.valueof("DateTime"))
+        return times_among({tag: tags.valueof(tag) for tag in _TIMES} | by_number)
 
     def decode(self, levels: Levels) -> Pixels:
         page = self._page

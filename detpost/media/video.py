@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 
 from detpost.arrays import Pixels
 from detpost.errors import ImageError, log
+from detpost.media.capture_time import video_start
 from detpost.media.containers import is_cut_short
 from detpost.media.images import file_errors
 from detpost.media.levels import with_levels
@@ -65,6 +67,7 @@ class Frame:
     time: Fraction  # seconds since the first frame
     stored: Any  # PyAV's frame
     turn: Turn
+    started: datetime | None = None  # when the recording began, if its file says
 
     def pixels(self, levels: Levels = Levels()) -> Pixels:
         """Return (height, width, 3) BGR, upright. Frames that are skipped are never converted."""
@@ -112,6 +115,7 @@ class Video:
         if self._container.format.name in _BARE_STREAMS:
             self.rate = _fraction(self._stream.codec_context.framerate or _DEFAULT_RATE)
         self.recorded: str | None = self._container.metadata.get("creation_time")
+        self.started = video_start(self._container.metadata)
         self.pixel_aspect = _fraction(self._stream.sample_aspect_ratio or 1)  # as stored
         self.start = Fraction(0)  # of the first frame, on the file's clock
         self.end = Fraction(0)  # of the last frame read, since `start`
@@ -149,7 +153,7 @@ class Video:
                 time = stated if stated > time else self.end
                 duration = stored.duration * self.time_base if stored.duration > 0 else 1 / self.rate
                 self.end = time + duration
-                yield Frame(count, time, stored, turn)
+                yield Frame(count, time, stored, turn, self.started)
                 count += 1
         except ImageError as error:
             self.damage = f"{error} after frame {count - 1}" if count else str(error)

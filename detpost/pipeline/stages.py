@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 from detpost.arrays import Pixels
@@ -51,7 +51,6 @@ class Done:
     record: Written
     entry: Entry
     annotated: bytes | None
-    has_more_pages: bool = False  # only the first was run
 
 
 Batch: TypeAlias = tuple[list[Done], Counter[str]]  # each task's result, and the seconds by stage
@@ -77,7 +76,7 @@ class Read:
     error: str | None = None
     photo: Photo | None = None  # only if it is still needed, so that a batch holds little more than its inputs
     prepared: Prepared | None = None
-    has_more_pages: bool = False
+    taken: str | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Stages:
         digest = entry.digest or digest_of(task.path)
         if stamp_of(task.path) != entry.stamp:  # the file changed while it was read
             digest = None
-        read = Read(task, entry._replace(digest=digest), has_more_pages=photo.has_more_pages)
+        read = Read(task, entry._replace(digest=digest, has_more_pages=photo.has_more_pages), taken=photo.taken)
         if self.prepare is not None:
             read.prepared = self.prepare(photo.pixels)
         if self.prepare is None or will_draw:
@@ -123,7 +122,7 @@ class Stages:
             read.photo = read.prepared = None
             with timed("post-process"):
                 entry = read.entry._replace(annotated=name) if annotated else read.entry
-                finished.append(Done(written(record, self.recipe.report_shapes), entry, annotated, read.has_more_pages))
+                finished.append(Done(written(record, self.recipe.report_shapes), entry, annotated))
         return finished
 
     def _record(self, read: Read, results: Iterator[ModelResult]) -> Record:
@@ -137,4 +136,5 @@ class Stages:
         else:
             assert read.photo is not None
             size_wh = read.photo.pixels.shape[1], read.photo.pixels.shape[0]
-        return record_of(read.task.key, size_wh, found, self.finisher.selection, self.recipe.bands)
+        record = record_of(read.task.key, size_wh, found, self.finisher.selection, self.recipe.bands)
+        return record if read.taken is None else replace(record, taken=read.taken)

@@ -18,6 +18,7 @@ from detpost.runs.sources import Sources
 from detpost.settings import PathLike
 
 _MAX_HELD_BYTES = 32 * 2**20
+_PART_BYTES = 2**16
 
 
 class Entry(NamedTuple):
@@ -27,6 +28,7 @@ class Entry(NamedTuple):
     complete: bool = True  # once it has a record; False while a video's frames are still coming
     frames: int = 0  # how many records a complete video has
     digest: str | None = None  # of the source's bytes; it outlives a copy or a move, as the stamp does not
+    has_more_pages: bool | None = None  # than the one that was run; None if only the file can tell
 
 
 _DECODER = msgspec.json.Decoder(Entry)
@@ -86,18 +88,18 @@ def parse_entry(fields: object) -> Entry:
 
 
 def read_ledger(path: Path) -> Iterator[Entry]:
-    return (entry for _, entry in entries_with_offsets(path))
-
-
-def entries_with_offsets(path: Path) -> Iterator[tuple[int, Entry]]:
-    """Yield each entry with the byte offset of its line."""
-    offset = 0
     with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            entry = _parse_line(line)
-            if entry is not None:
-                yield offset, entry
-            offset += len(line)
+        yield from filter(None, map(_parse_line, file))
+
+
+def read_ledger_part(path: Path, offset: int) -> tuple[list[Entry], int | None]:
+    """Return some entries from a byte offset on, and the offset that follows them; None if there were no more."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        lines = file.readlines(_PART_BYTES)
+        if lines:
+            return list(filter(None, map(_parse_line, lines))), file.tell()
+    return [], None
 
 
 def _parse_line(line: bytes) -> Entry | None:
@@ -106,12 +108,6 @@ def _parse_line(line: bytes) -> Entry | None:
         return parse_entry(json.loads(line)) if b"\\ud" in line else _DECODER.decode(line)
     except (ValueError, msgspec.DecodeError):
         return None
-
-
-def entry_at(path: Path, offset: int) -> Entry | None:
-    with path.open("rb") as file:
-        file.seek(offset)
-        return _parse_line(file.readline())
 
 
 def lost_entries(records: Path, known: Container[str], with_images: bool) -> dict[str, Entry]:

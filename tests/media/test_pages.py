@@ -1,6 +1,7 @@
 """Files that hold more than the one image that is run."""
 
 import io
+import struct
 
 import numpy as np
 import pillow_heif
@@ -13,7 +14,7 @@ from detpost.media.pages import has_more_pages
 
 FIRST = Image.new("RGB", (32, 32), "red")
 SECOND = Image.new("RGB", (32, 32), "blue")
-SUFFIXES = [".tif", ".TIFF", ".gif", ".webp", ".png", ".apng", ".avif", ".heic"]
+SUFFIXES = [".tif", ".TIFF", ".gif", ".webp", ".png", ".apng", ".avif", ".heic", ".mpo"]
 
 
 def save(path, first, *rest):
@@ -50,9 +51,55 @@ def test_a_tiffs_overviews_and_masks_are_not_pages(tmp_path, kind):
     assert not more_pages(tmp_path / "a.tif")
 
 
-def test_a_jpegs_previews_are_not_pages(tmp_path):
-    FIRST.save(tmp_path / "named.png", "MPO", save_all=True, append_images=[SECOND])
-    assert not more_pages(tmp_path / "named.png")
+VIDEO = b"\0\0\0\x18ftypmp42\0\0\0\0isommp42\0\0\0\x10mdat01234567"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "trailer", "wanted"),
+    [
+        (".jpg", VIDEO, True),
+        (".jpg", b"MotionPhoto_Data" + VIDEO + b"SEFT", True),
+        (".heic", (len(VIDEO) + 8).to_bytes(4) + b"mpvd" + VIDEO, True),
+        (".jpg", bytes(500), False),
+        (".jpg", b"Image_UTC_Data1700000000000SEFH\0\0\0\0SEFT", False),
+    ],
+)
+def test_a_motion_photo_is_told_from_other_trailers(tmp_path, suffix, trailer, wanted):
+    path = tmp_path / f"a{suffix}"
+    pillow_heif.from_pillow(FIRST).save(path) if suffix == ".heic" else FIRST.save(path)
+    path.write_bytes(path.read_bytes() + trailer)
+    assert more_pages(path) == read_photo(path, content=path.read_bytes()).has_more_pages == wanted
+
+
+def multi_picture_jpeg(second, kind, **options):
+    """Return a JPEG with a second image after it, and an index that gives this one the type `kind`."""
+    first, further = io.BytesIO(), io.BytesIO()
+    FIRST.save(first, "JPEG")
+    second.save(further, "JPEG", **options)
+    entries = struct.pack("<IIIHH", 0x030000, 0, 0, 0, 0)
+    entries += struct.pack("<IIIHH", kind, further.tell(), first.tell() + 56, 0, 0)
+    index = b"MPF\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0xB002, 7, 32, 26, 0) + entries
+    segment = b"\xff\xe2" + (len(index) + 2).to_bytes(2) + index
+    return b"\xff\xd8" + segment + first.getvalue()[2:] + further.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("second", "kind", "options", "wanted"),
+    [
+        pytest.param(SECOND, 0x020002, {}, True, id="stereo"),
+        pytest.param(SECOND, 0, {}, True, id="undefined"),
+        pytest.param(SECOND, 0x010002, {}, False, id="preview"),
+        pytest.param(SECOND.resize((16, 16)), 0, {}, False, id="small"),
+        pytest.param(SECOND.convert("L"), 0, {}, False, id="depth"),
+        pytest.param(SECOND, 0, {"xmp": b'<x hdrgm:Version="1.0"/>'}, False, id="gain-map"),
+    ],
+)
+def test_a_jpegs_further_photos_are_pages_and_its_maps_are_not(tmp_path, second, kind, options, wanted):
+    content = multi_picture_jpeg(second, kind, **options)
+    (tmp_path / "a.jpg").write_bytes(content)
+    assert more_pages(tmp_path / "a.jpg") == read_photo("", content=content).has_more_pages == wanted
+    (tmp_path / "edited.jpg").write_bytes(content[: content.rindex(b"\xff\xd8\xff")])
+    assert not more_pages(tmp_path / "edited.jpg")
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "GIF"])

@@ -139,7 +139,7 @@ def _records(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Ge
                 for done in results:
                     with timed("write"):
                         span = journal.add(done.record, done.entry, done.annotated)
-                    if done.has_more_pages:
+                    if done.entry.has_more_pages:
                         with_more_pages.append(done.entry.key)
                     if done.entry.key == key:
                         yield done.record

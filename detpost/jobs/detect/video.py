@@ -17,6 +17,7 @@ from detpost.core.suffixes import is_video
 from detpost.detector.api import Detector
 from detpost.drawing.draw import draw
 from detpost.errors import ImageError
+from detpost.media.capture_time import frame_taken
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Frame, Video
 from detpost.pipeline.stages import Recipe, Task
@@ -141,7 +142,8 @@ def _process(
         if record is None:
             height, width = pixels[frame.number].shape[:2]
             record = record_of(key, (width, height), next(results), detector.selection, recipe.bands)
-            record = replace(record, frame=frame.number, time=round(float(frame.time), 6))
+            time = round(float(frame.time), 6)
+            record = replace(record, frame=frame.number, time=time, taken=frame_taken(frame.started, time))
         annotated = None
         with timed("draw"):
             if recipe.style is not None:
