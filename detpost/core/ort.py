@@ -19,3 +19,11 @@ def onnxruntime() -> Any:
         if is_our_choice:
             os.environ.pop(_TELEMETRY_SWITCH, None)
     return onnxruntime
+
+
+def quantization() -> Any:
+    """Import ONNX Runtime's quantiser, which is slow to load."""
+    onnxruntime()
+    from onnxruntime import quantization
+
+    return quantization
