@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from detpost.detector.api import Detector
     from detpost.detector.postprocess import postprocess
     from detpost.errors import DetpostError
+    from detpost.jobs.bundle import bundle
     from detpost.jobs.compare import Diff, compare
     from detpost.jobs.count import count
     from detpost.jobs.detect.start import detect
@@ -34,6 +35,7 @@ _MODULES = {
     "RunHeader": "detpost.runs.header",
     "ScoreTable": "detpost.jobs.evaluate",
     "Scores": "detpost.jobs.evaluate",
+    "bundle": "detpost.jobs.bundle",
     "compare": "detpost.jobs.compare",
     "count": "detpost.jobs.count",
     "detect": "detpost.jobs.detect.start",
@@ -55,6 +57,7 @@ __all__ = [
     "RunHeader",
     "ScoreTable",
     "Scores",
+    "bundle",
     "compare",
     "count",
     "detect",

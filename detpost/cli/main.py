@@ -14,6 +14,7 @@ import click
 
 from detpost import __version__
 from detpost.cli import console, options
+from detpost.cli.bundle import bundle
 from detpost.cli.count import count
 from detpost.cli.detect import detect
 from detpost.cli.diff import diff
@@ -94,7 +95,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, view, select, count, diff, evaluate, export, draw, inspect, doctor):
+for command in (detect, post, view, select, count, diff, evaluate, export, draw, inspect, bundle, doctor):
     cli.add_command(command)
 
 

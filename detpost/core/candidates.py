@@ -201,7 +201,8 @@ def points_of(candidates: Candidates, kept: Kept) -> Floats:
     if candidates.coding == "rotated":
         return kept.extras.reshape(-1, 4, 2)
     priors = None if candidates.priors is None else candidates.priors[kept.rows]
-    return candidates.points.decode(kept.extras, kept.boxes, priors)
+    points = candidates.points.decode(kept.extras, kept.boxes, priors)
+    return points[..., :2] if candidates.shape == "rotated" else points  # a bundle gives corners
 
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)

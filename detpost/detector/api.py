@@ -24,10 +24,11 @@ from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
 from detpost.detector.header import header_for, reading_info
-from detpost.detector.selection import selection_notices, warn_of_losses
+from detpost.detector.selection import selection_notices, thresholds_in, warn_of_losses
 from detpost.errors import ImageError, UsageError, log
-from detpost.graph.baked import baked_thresholds, idle_options
+from detpost.graph.baked import idle_options
 from detpost.media.images import ImageLike, to_pixels
+from detpost.model import bundled
 from detpost.model.card import Card
 from detpost.model.identity import assumptions
 from detpost.model.preprocess import place
@@ -68,13 +69,16 @@ class Detector:
         self.identity = identity = self.deployment.identity
         self.names = identity.names
         self.selection = self.deployment.selection
-        self.finisher = Finisher(identity.classes is None, self.names, identity.card.output.units, self.selection)
+        signature = self.deployment.engine.session.signature
+        # A bundle has merged the repeats. Boxes that are equal only once clipped are different boxes.
+        may_repeat = identity.classes is None and bundled.KEY not in signature.metadata
+        self.finisher = Finisher(may_repeat, self.names, identity.card.output.units, self.selection)
         self.tile_wh: tuple[int, int] | None = None
         if self.settings.tile is True:
             self.tile_wh = identity.card.input.size_wh
         elif self.settings.tile:
             self.tile_wh = parse_size(self.settings.tile, "--tile")
-        self.baked = baked_thresholds(self.deployment.path, self.deployment.file)
+        self.baked = thresholds_in(self.deployment.path, self.deployment.file, signature)
         idle = idle_options(
             self.settings, self.selection.conf, self.card.output.nms, self.baked, self.card.input.extra.values()
         )

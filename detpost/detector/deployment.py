@@ -27,6 +27,7 @@ from detpost.gpu.device import Gpu
 from detpost.graph.adapt import adapt, cached_copy
 from detpost.graph.half import half_path
 from detpost.graph.scan import RAGGED, GraphFile, describe_file, ensure_unchanged
+from detpost.model import bundled
 from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.memory import Shortage, Shortfall, Step, note_no_workspace, report_step, shortage_in
@@ -243,7 +244,10 @@ class Deployment:
         # A provider that compiles must be given the input shapes, and would compile anew for each size that
         # identification tries. So the model is first looked at on the CPU.
         session = self._open_on_cpu() if self.plan.compiles else self._open(self.plan)
-        if self._known is None and not self._adapted:
+        is_bundle = bundled.KEY in session.signature.metadata
+        if is_bundle and self._half:
+            raise UsageError("--half cannot be used with a bundle, whose coordinates need float32")
+        if self._known is None and not self._adapted and not is_bundle:
             self._adapted = adapt(self._source.path, self.original, session.signature)
             if self._adapted:
                 self._choose_file()

@@ -15,7 +15,7 @@ from detpost.core import cache
 from detpost.core.ort import onnxruntime
 from detpost.errors import ModelError, Notice
 from detpost.graph.scan import GraphFile, unchanged
-from detpost.model import catalog
+from detpost.model import bundled, catalog
 from detpost.model.embedded import ORIGIN, embedded_card
 from detpost.model.identity import Identity, open_questions
 from detpost.model.sources import Layer, ModelSource, merge_layers
@@ -28,7 +28,7 @@ _PACKAGE = Path(__file__).parents[1]
 # Identification imports nothing from these folders, which a test checks. Any other folder is hashed, so that new code
 # is covered by default. "cards" is the catalogue inside a wheel, which is hashed separately.
 _UNUSED_FOLDERS = frozenset(
-    {"__pycache__", "cards", "causes", "cli", "data", "diff", "drawing", "evaluation", "explain", "formats"}
+    {"__pycache__", "bundling", "cards", "causes", "cli", "data", "diff", "drawing", "evaluation", "explain", "formats"}
     | {"jobs", "pipeline", "runs", "viewer"}
 )
 
@@ -91,6 +91,8 @@ def _identify(
     embedded = embedded_card(session.signature.metadata)
     if embedded is None:
         return experiment(layers)
+    if bundled.KEY in session.signature.metadata:
+        return bundled.with_overrides(embedded.identity(), layers), False
     overrides = [layer for layer in layers if not layer.from_config]
     given = merge_layers(overrides)
     is_intact = embedded.describes(source.path)

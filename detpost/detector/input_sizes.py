@@ -19,7 +19,7 @@ _Shapes = dict[str, tuple[int, ...]]
 def sizes_vary(signature: Signature, spec: Input) -> bool:
     """Return whether the input's size follows the image's."""
     is_fixed = signature.image.width and signature.image.height
-    return spec.resize in ("shortest-edge", "rectangular") and not is_fixed
+    return spec.resize in ("shortest-edge", "rectangular", "none") and not is_fixed
 
 
 def with_input_shapes(plan: Plan, session: Session, spec: Input) -> Plan:

@@ -9,8 +9,10 @@ from detpost.core.labels import class_ids_for, sharing_a_name, thresholds_for, u
 from detpost.core.signature import Signature
 from detpost.core.text import counted, first_few
 from detpost.errors import Notice, log
+from detpost.graph.baked import Baked, baked_thresholds
 from detpost.graph.box_limits import nms_limits
 from detpost.graph.scan import RAGGED, GraphFile
+from detpost.model.bundled import built_in_of
 from detpost.model.identity import Identity
 from detpost.settings import DEFAULT_IOU, DEFAULT_MAX_DET, Settings, parse_conf
 
@@ -33,10 +35,21 @@ def selection_for(
     ).with_thresholds(by_class)
 
 
+def thresholds_in(path: Path, file: GraphFile, signature: Signature) -> Baked:
+    """Return the thresholds that are built into a model. A bundle states them."""
+    built_in = built_in_of(signature.metadata)
+    if built_in is None:
+        return baked_thresholds(path, file)
+    return Baked(built_in.nms, built_in.conf, built_in.iou)
+
+
 def box_limits(path: Path, file: GraphFile, signature: Signature, identity: Identity) -> frozenset[int]:
     """Return the numbers of boxes at which a model that selects its own has no room for more."""
     if identity.card.output.nms:
         return frozenset()
+    built_in = built_in_of(signature.metadata)
+    if built_in is not None:
+        return frozenset(built_in.box_limits)
     is_declared = any(
         len(port.shape) == 3 and port.shape[1] == identity.rows and port.shape[2] for port in signature.outputs
     )

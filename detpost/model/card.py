@@ -42,7 +42,7 @@ class Input(Struct, frozen=True, forbid_unknown_fields=True):
     """How an image becomes the model's input. After resizing and padding, value = (pixel / divide - mean) / std."""
 
     size: int | str = 640
-    resize: Literal["letterbox", "rectangular", "stretch", "shortest-edge"] = "letterbox"
+    resize: Literal["letterbox", "rectangular", "stretch", "shortest-edge", "none"] = "letterbox"
     longest: _Side | None = None  # a limit on the resized image's longer side
     multiple: _Side = 1  # sides are padded to a multiple of this; rectangular uses at least 32
     interpolation: Literal["linear", "antialias", "antialias-cubic", "area", "cubic", "nearest"] = "linear"

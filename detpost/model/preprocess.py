@@ -22,6 +22,8 @@ _FILTERS = {"linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA, "cubic": cv2.INT
 def place(spec: Input, image_wh: tuple[int, int]) -> Placement:
     """Return the input's size for an image, and where the resized image lies in it."""
     size = spec.size_wh
+    if spec.resize == "none":
+        return Placement(image_wh, image_wh, image_wh)
     if spec.resize == "stretch":
         return Placement(image_wh, size, size)
     if spec.resize == "shortest-edge":

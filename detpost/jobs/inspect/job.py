@@ -34,6 +34,7 @@ _UNUSED_KEYS = {
     "stretch": ("longest", "multiple", "place", "rounding", "pad"),
     "letterbox": ("multiple",),
     "rectangular": (),
+    "none": ("longest", "multiple", "interpolation", "place", "rounding", "pad"),
     "shortest-edge": ("place",),
 }
 

@@ -1,0 +1,126 @@
+"""View a model's outputs as one table of candidates, as `model.layouts` and `model.priors` do."""
+
+from collections.abc import Mapping
+from itertools import cycle, product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from detpost.bundling.builder import Symbol, arange, concat
+from detpost.model.card import Card, Output, Tensor
+from detpost.model.layouts import column_widths
+from detpost.model.priors import anchors_of, priors_per_cell
+
+
+class RawOutput(NamedTuple):
+    """One of the model's outputs. `shape` is from a trial run, so only its columns hold for every image."""
+
+    values: Symbol
+    shape: tuple[int, ...]
+
+
+class Columns(NamedTuple):
+    """A float32 (rows, width) matrix for the first image of the batch."""
+
+    values: Symbol
+    width: int
+
+    def part(self, start: int, width: int) -> "Columns":
+        return self if width == self.width else Columns(self.values[:, start : start + width], width)
+
+
+def read_columns(card: Card, outputs: Mapping[str, RawOutput]) -> dict[str, Columns]:
+    """Return the columns of each role. As in a card, "keypoints" also stands for mask coefficients and angles."""
+    parts = _by_role(card.output, outputs)
+    shapes = card.shapes
+    if shapes is not None and shapes.tensor is not None:
+        width = (shapes.points or 0) * (shapes.values or 0)
+        parts |= _by_role(replace(card.output, tensors=(shapes.tensor,), skip=width), outputs)
+    if "centres" in parts:
+        parts["boxes"] = Columns(concat([parts["centres"].values, parts["sizes"].values], axis=1), 4)
+    return parts
+
+
+def _by_role(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, Columns]:
+    if output.shared_scores:
+        return _with_shared_scores(output, outputs)
+    parts: dict[str, Columns] = {}
+    for tensor in output.tensors:
+        named = zip(tensor.names, cycle(priors_per_cell(output, 1)))
+        whole = _joined([_by_anchor(outputs[name], tensor, anchors) for name, anchors in named])
+        widths = column_widths(output, tensor, whole.width)
+        assert widths is not None  # the detector has read these outputs
+        start = 0
+        for role, width in zip(tensor.columns, widths, strict=True):
+            parts[role] = whole.part(start, width)
+            start += width
+        if start < whole.width:
+            parts["keypoints"] = whole.part(start, whole.width - start)
+    return parts
+
+
+def _with_shared_scores(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, Columns]:
+    (tensor,) = output.tensors
+    anchors = priors_per_cell(output, 1)[0]
+    levels = [_as_matrix(outputs[name], tensor.axes) for name in tensor.names]
+    pairs = list(product(range(anchors), levels))
+    return {
+        "boxes": _joined([level.part(4 * anchor, 4) for anchor, level in pairs]),
+        "objectness": _joined([level.part(4 * anchors + anchor, 1) for anchor, level in pairs]),
+        "scores": _joined([level.part(5 * anchors, level.width - 5 * anchors) for _, level in pairs]),
+    }
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    return Columns(concat([part.values for part in parts]), parts[0].width)
+
+
+def _by_anchor(raw: RawOutput, tensor: Tensor, anchors: int) -> Columns:
+    """Return an output's rows. Those of a map go anchor by anchor."""
+    whole = _as_matrix(raw, tensor.axes)
+    if "A" in tensor.axes or "H" not in tensor.axes:
+        return whole
+    width = whole.width // anchors
+    return _joined([whole.part(anchor * width, width) for anchor in range(anchors)])
+
+
+def _as_matrix(raw: RawOutput, axes: str) -> Columns:
+    first_image = raw.values[tuple(0 if letter in "B1" else slice(None) for letter in axes)]
+    left = [letter for letter in axes if letter not in "B1"]
+    order = [left.index(letter) for letter in "ANHWPC" if letter in left]
+    width = prod(size for size, letter in zip(raw.shape, axes, strict=True) if letter in "PC")
+    return Columns(first_image.astype("float32").transpose(*order).reshape(-1, width), width)
+
+
+def prior_rows(output: Output, input_wh: Symbol) -> Symbol:
+    """Return float32 (N, 5): the centre, size and stride of each row's prior. At a fixed size, runtimes fold this."""
+    levels = [_level_priors(output, level, input_wh) for level in range(len(output.strides))]
+    if output.shared_scores:
+        return concat(levels, axis=1).reshape(-1, 5)
+    if not output.anchor_major and not any("H" in tensor.axes for tensor in output.tensors):
+        levels = [priors.transpose(1, 0, 2) for priors in levels]
+    return concat([priors.reshape(-1, 5) for priors in levels])
+
+
+def _level_priors(output: Output, level: int, input_wh: Symbol) -> Symbol:
+    """Return (priors per cell, cells, 5)."""
+    stride = output.strides[level]
+    anchors = np.array(anchors_of(output)[level])[:, None]
+    spare = stride - 1 if output.cell_rounding == "ceil" else 0
+    cells_wh = (input_wh + spare) / stride
+    across = cells_wh[0]
+    count = across * cells_wh[1]
+    numbers = arange(count)[:, None]
+    cells_xy = concat([numbers % across, numbers / across], axis=1).astype("float64")
+
+    size_wh = input_wh.astype("float64")
+    pitch = size_wh / cells_wh.astype("float64") if output.even_cells else stride
+    offsets = output.cell_offset if output.prior_offsets is None else np.array(output.prior_offsets[level])[:, None]
+    centres = (cells_xy + offsets) * pitch + output.pixel_offset
+    sizes = size_wh.like(anchors)
+    if output.anchor_side:
+        sizes = sizes * (size_wh / output.anchor_side)
+    parts = (centres, 2), (sizes, 2), (size_wh.like(stride), 1)
+    return concat([part.astype("float32").expand(len(anchors), count, width) for part, width in parts], axis=2)
