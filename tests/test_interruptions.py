@@ -52,6 +52,7 @@ SCENES = {
     "export a file": Scene("export run --to csv -o out/all.csv", status=1),
     "export a folder": Scene("export run --to voc -o out", ("export run --to yolo -o out",), status=1),
     "select": Scene("select run --copy-to out", status=1),
+    "bundle": Scene("bundle model.onnx -o out/app.onnx --images photos/a.png"),
     "diff": Scene("diff run run --html out/diff.html --markdown out/diff.md"),
     "eval": Scene("eval found.jsonl --truth truth.json --html out/eval.html --save-bands out/bands.json"),
 }
