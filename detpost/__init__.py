@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from detpost.errors import DetpostError
     from detpost.jobs.bundle import bundle
     from detpost.jobs.compare import Diff, compare
-    from detpost.jobs.count import count
+    from detpost.jobs.count.job import count
     from detpost.jobs.detect.start import detect
     from detpost.jobs.draw import draw
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
@@ -37,7 +37,7 @@ _MODULES = {
     "Scores": "detpost.jobs.evaluate",
     "bundle": "detpost.jobs.bundle",
     "compare": "detpost.jobs.compare",
-    "count": "detpost.jobs.count",
+    "count": "detpost.jobs.count.job",
     "detect": "detpost.jobs.detect.start",
     "draw": "detpost.jobs.draw",
     "evaluate": "detpost.jobs.evaluate",

@@ -1,6 +1,7 @@
 """CSV that a spreadsheet opens as it is meant: in UTF-8, and with text that stays text."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from detpost.core.text import escape
 
@@ -12,7 +13,15 @@ def csv_text(columns: Sequence[str], parts: Iterable[Iterable[Sequence[object]]]
     # Without the byte-order mark, Excel reads the file in a local code page.
     yield "\ufeff" + ",".join(columns) + "\r\n"
     for rows in parts:
-        yield "".join(",".join(map(_field, row)) + "\r\n" for row in rows)
+        yield "".join(cells(row) + "\r\n" for row in rows)
+
+
+def cells(values: Iterable[object]) -> str:
+    """Return a row, or a part of one, without a line end."""
+    return ",".join(map(_field, values))
+
+
+repeated_cells = lru_cache(4096)(cells)  # for tuples that come again and again, such as a class with a small count
 
 
 def _field(value: object) -> str:

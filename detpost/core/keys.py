@@ -23,6 +23,8 @@ def key_problem(folder: PurePath, key: str) -> str | None:
         return _OUTSIDE
     if on_windows and any(map(_is_special_on_windows, names)):
         return _OUTSIDE
+    if key.isascii():
+        return _IMPOSSIBLE if "\0" in key else None
     try:
         encoded = os.fsencode(key)
     except UnicodeError:

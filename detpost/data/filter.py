@@ -49,6 +49,11 @@ class Filter:
         known = [conf for conf in thresholds if conf is not None]
         return min(known) if len(known) == len(thresholds) else None
 
+    @property
+    def reaches_below(self) -> bool:
+        """Whether scores must be looked at, and not only whether a box is listed."""
+        return self.lowest is not None or bool(self.recorded.by_class)
+
     def _threshold_of(self, class_id: int) -> float | None:
         if class_id in self.by_class:
             return self.by_class[class_id]
@@ -62,18 +67,26 @@ class Filter:
         """Return the boxes that pass in the report's order, with their shapes and the further labels that pass."""
         return record.where(
             lambda found, listed: self.passes(found.boxes[:, None], found.top_scores, found.top_classes, listed),
-            with_below=self.lowest is not None or bool(self.recorded.by_class),
+            with_below=self.reaches_below,
         )
 
     def passes(self, boxes: Floats, scores: Floats, class_ids: Ints, listed: Bools) -> Bools:
         """Mark the labels that pass. `listed` marks those that are not in `below`."""
+        passing = self.passes_labels(scores, class_ids, listed)
+        if self.region is not None:
+            passing = passing & self.region.holds(centres_of(boxes))
+        return passing
+
+    def passes_labels(self, scores: Floats, class_ids: Ints, listed: Bools) -> Bools:
+        """As `passes`, wherever the boxes are."""
         passing = self.recorded.above_by_class(scores, class_ids, listed, self.conf, self.by_class)
         if self.classes is not None:
             passing = passing & np.isin(class_ids, self.classes)
-        if self.region is not None:
-            centres = (boxes[..., :2] + boxes[..., 2:]) / 2
-            passing = passing & self.region.holds(centres)
         return passing
+
+
+def centres_of(boxes: Floats) -> Floats:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
 def filter_for(
@@ -95,8 +108,9 @@ def filter_for(
     for gap in (coverage.threshold_gap(box_filter.lowest), coverage.class_gap(class_ids, dataset.names)):
         if gap is not None:
             warn(gap)
-    problem = _impossible_region(dataset, box_filter.region)
+    problem = outside_every_image(dataset, box_filter.region)
     if problem is not None:
+        problem = f"a --region {problem}"
         if strict:
             raise UsageError(problem, code=Gap.NOTHING_PASSES)
         warn(Notice(Gap.NOTHING_PASSES, problem))
@@ -114,7 +128,7 @@ def require_passable_threshold(dataset: Dataset, box_filter: Filter) -> None:
         )
 
 
-def _impossible_region(dataset: Dataset, region: Region | None) -> str | None:
+def outside_every_image(dataset: Dataset, region: Region | None) -> str | None:
     """Describe a polygon that lies outside every image. Mostly, the first record shows that there is none."""
     if region is None:
         return None
@@ -131,7 +145,7 @@ def _impossible_region(dataset: Dataset, region: Region | None) -> str | None:
     if not sizes:
         return None
     width, height = max(sizes)
-    return f"a --region lies outside every image, so no box can be in it; the widest image is {width}x{height} pixels"
+    return f"lies outside every image, so no box can reach it; the widest image is {width}x{height} pixels"
 
 
 def _with_class_ids(dataset: Dataset, options: FilterOptions) -> Filter:

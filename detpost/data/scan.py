@@ -1,33 +1,47 @@
-"""Stream what a filter keeps of each record, as labels alone, for `select` and `count`."""
+"""Stream what a filter keeps of each record, for `select` and `count`."""
 
 from array import array
-from collections.abc import Iterator
-from itertools import chain, compress, pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, compress, pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from msgspec import Struct
 
+from detpost.arrays import Floats
+from detpost.core.detections import Detections
 from detpost.core.iterators import in_batches
 from detpost.core.record import Record
 from detpost.core.suffixes import is_video
 from detpost.core.text import counted
+from detpost.core.tracks import NO_TRACK
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
-from detpost.data.filter import Filter
+from detpost.data.filter import Filter, centres_of
 from detpost.errors import FormatError, Notice, log, warn
 from detpost.runs.records import RecordLine, parse_line, read_lines
-from detpost.runs.run import Run
 
 _BATCH = 128
 _MOST_NAMED = 20  # images with one kind of gap
+_UNNAMED_REGION = ("",)
 
 
-class ScannedRecord(NamedTuple):
+class ScannedBox(Struct, gc=False):
+    label: str
+    box: tuple[float, float, float, float]
+    track: int | None
+    passes: bool  # the filter's classes and thresholds
+    regions: tuple[str, ...]  # those that it is in. "" stands for any of them, or for the whole image if there are none
+
+
+class ScannedRecord(Struct, gc=False):
     image: str
     frame: int | None
     time: float | None
+    taken: str | None
     labels: list[str]  # the best label of each box that passes
     gap: Notice | None  # why there may be more such boxes
+    boxes: Sequence[ScannedBox] = ()  # only where the scan was asked for them
 
     @property
     def title(self) -> str:
@@ -41,12 +55,19 @@ class ScannedRecord(NamedTuple):
 class Scan:
     """Iterate once. A video's frames come together. It also keeps count of the images that have no sure answer."""
 
-    def __init__(self, dataset: Dataset, box_filter: Filter) -> None:
+    def __init__(self, dataset: Dataset, box_filter: Filter, with_boxes: bool = False, by_region: bool = False) -> None:
         self.dataset = dataset
         self._filter = box_filter
         self._conf = box_filter.lowest_applied
+        self._with_boxes = with_boxes or by_region
+        self._regions = box_filter.region.by_name() if by_region and box_filter.region else {}
         self._gap_counts: dict[str, int] = {}
         self._repeated_hashes: set[int] = set()
+
+    @property
+    def region_names(self) -> list[str]:
+        """The regions that are told apart."""
+        return list(self._regions)
 
     @property
     def failed(self) -> int:
@@ -91,44 +112,97 @@ class Scan:
 
     def _with_frames_together(self) -> Iterator[ScannedRecord]:
         run = self.dataset.run
-        records = map(self._from_record, self.dataset) if run is None else self._from_lines(run)
-        if self.is_in_order:
-            yield from records
-            return
-        of_videos = []
-        for record in records:
-            if record.frame is not None or (record.failed and is_video(record.image)):
-                of_videos.append(record)
-            else:
-                yield record
-        yield from sorted(of_videos, key=lambda record: (record.image, record.frame is None, record.frame))
+        lines = map(_as_line, self.dataset) if run is None else read_lines(run.path, parse_line, not run.finished)
+        records = chain.from_iterable(map(self._scanned, in_batches(lines, _BATCH)))
+        return records if self.is_in_order else _videos_last(records)
 
-    def _from_record(self, record: Record) -> ScannedRecord:
-        gap = self.dataset.coverage.record_gap(record, self._conf)
-        return ScannedRecord(record.image, record.frame, record.time, self._filter(record).labels, gap)
-
-    def _from_lines(self, run: Run) -> Iterator[ScannedRecord]:
-        for lines in in_batches(read_lines(run.path, parse_line, not run.finished), _BATCH):
-            yield from self._from_batch(lines)
-
-    def _from_batch(self, lines: list[RecordLine]) -> Iterator[ScannedRecord]:
+    def _scanned(self, lines: list[RecordLine]) -> list[ScannedRecord]:
         """Filter many lines at once: arrays for each record would take most of the time."""
-        parts = [part or () for line in lines for part in (line.detections, line.below)]
+        box_filter, names, coverage = self._filter, self.dataset.names, self.dataset.coverage
+        with_below = box_filter.reaches_below
+        parts = [part or () for line in lines for part in (line.detections, line.below if with_below else None)]
         boxes, sizes = list(chain.from_iterable(parts)), list(map(len, parts))
-        scores = [box.score for box in boxes]
-        edges = chain.from_iterable([box.box for box in boxes] if self._filter.region else ())
-        passing = self._filter.passes(
-            np.fromiter(edges, float).reshape(-1, 4),
-            np.array(scores, float),
+        labels = [box.label or names.get(box.class_id) or str(box.class_id) for box in boxes]
+        passes = self._passes(boxes, sizes)
+        regions = self._regions_of(boxes)
+        kept = passes
+        if box_filter.region is not None:
+            kept = [is_passing and bool(inside) for is_passing, inside in zip(passes, regions, strict=True)]
+        scanned_boxes = []
+        if self._with_boxes:
+            corners, tracks = [box.box for box in boxes], [box.track for box in boxes]
+            scanned_boxes = list(map(ScannedBox, labels, corners, tracks, passes, regions))
+
+        records = []
+        for line, (start, end) in zip(lines, pairwise([0, *accumulate(sizes)][::2]), strict=True):
+            record = ScannedRecord(line.image, line.frame, line.time, line.taken, [], None)
+            if line.error is None:
+                record.labels = list(compress(labels[start:end], kept[start:end]))
+                record.boxes = scanned_boxes[start:end]
+                # Scores bear on a cap only at another threshold than the run's own.
+                scores = [box.score for box in boxes[start:end] if not box.interpolated] if with_below else ()
+                record.gap = coverage.output_gap(line, scores, self._conf)
+            else:
+                record.gap = Notice(Gap.FAILED, line.error)
+            records.append(record)
+        return records
+
+    def _passes(self, boxes: list[Any], sizes: list[int]) -> list[bool]:
+        """Apply the classes and thresholds. `sizes` alternates between a record's listed boxes and those below."""
+        if self._filter.classes is None and not self._filter.reaches_below:
+            return [True] * len(boxes)
+        passes: list[bool] = self._filter.passes_labels(
+            np.array([box.score for box in boxes], float),
             np.array([box.class_id for box in boxes], int),
-            np.tile([True, False], len(lines)).repeat(sizes),
+            np.tile([True, False], len(sizes) // 2).repeat(sizes),
         ).tolist()
-        names, coverage = self.dataset.names, self.dataset.coverage
-        for line, (start, end) in zip(lines, pairwise(np.cumsum([0, *sizes])[::2].tolist()), strict=True):
-            if line.error is not None:
-                yield ScannedRecord(line.image, line.frame, line.time, [], Notice(Gap.FAILED, line.error))
-                continue
-            kept = compress(boxes[start:end], passing[start:end])
-            labels = [box.label or names.get(box.class_id) or str(box.class_id) for box in kept]
-            gap = coverage.output_gap(line, scores[start:end], self._conf)
-            yield ScannedRecord(line.image, line.frame, line.time, labels, gap)
+        return passes
+
+    def _regions_of(self, boxes: list[Any]) -> list[tuple[str, ...]]:
+        if self._filter.region is None:
+            return [_UNNAMED_REGION] * len(boxes)
+        corners: Floats = np.fromiter(chain.from_iterable([box.box for box in boxes]), float).reshape(-1, 4)
+        centres = centres_of(corners)
+        regions: list[tuple[str, ...]] = [()] * len(boxes)
+        for name, region in (self._regions or {"": self._filter.region}).items():
+            for row in np.flatnonzero(region.holds(centres)).tolist():
+                regions[row] += (name,)
+        return regions
+
+
+def _videos_last(records: Iterator[ScannedRecord]) -> Iterator[ScannedRecord]:
+    of_videos = []
+    for record in records:
+        if record.frame is not None or (record.failed and is_video(record.image)):
+            of_videos.append(record)
+        else:
+            yield record
+    yield from sorted(of_videos, key=lambda record: (record.image, record.frame is None, record.frame))
+
+
+class _LineBox(NamedTuple):
+    """What a scan reads of a box in a run's line."""
+
+    box: list[float]
+    class_id: int
+    label: str
+    score: float
+    track: int | None
+    interpolated: bool
+
+
+def _as_line(record: Record) -> RecordLine:
+    """Put another format's record in the form that a run's lines are parsed to."""
+    found = record.detections
+    line = RecordLine(record.image, error=record.error, frame=record.frame, time=record.time, taken=record.taken)
+    line.detections, line.below = cast(Any, _line_boxes(found)), cast(Any, _line_boxes(record.below))
+    line.capped, line.invalid, line.cut_off_at = found.capped, found.invalid, found.cut_off_at
+    return line
+
+
+def _line_boxes(found: Detections) -> list[_LineBox]:
+    if not len(found):
+        return []
+    tracks = [None if track == NO_TRACK else track for track in found.track_ids.tolist()]
+    columns = found.boxes.tolist(), found.class_ids.tolist(), found.labels, found.scores.tolist()
+    return list(map(_LineBox, *columns, tracks, found.interpolated.tolist()))

@@ -74,7 +74,7 @@ class Selector:
                 selected += 1
                 if folder is not None:
                     copied += self._copy(path, key, folder)
-                elif not os.path.exists(path):  # noqa: PTH110
+                elif not self._empty and not os.path.exists(path):  # noqa: PTH110
                     missing += 1
                 yield path
         if missing:

@@ -43,6 +43,10 @@ def segments(file: BinaryIO, start: int = 0) -> Iterator[Segment]:
             file.seek(length, io.SEEK_CUR)
 
 
+def has_exif(file: BinaryIO) -> bool:
+    return any(segment.content.startswith(EXIF) for segment in segments(file))
+
+
 def holds_more(file: BinaryIO) -> bool:
     """Tell whether a JPEG has a video or further photos. Previews, gain maps and depth maps do not count."""
     primary = list(segments(file))

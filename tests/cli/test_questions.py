@@ -242,7 +242,30 @@ def test_only_the_list_of_empty_images_needs_proof_of_each_file(cli, write, lost
     Path(lost).unlink()
     listed = cli("select", "run", "--empty")
     assert (listed.status, listed.out) == (1, "")
-    assert cli("count", "run").status == cli("export", "run", "--to", "yolo", "-o", "out").status == 0
+    assert cli("export", "run", "--to", "yolo", "-o", "out").status == 0
+
+
+def test_a_count_needs_proof_of_the_files_that_are_there(cli, write):
+    write([record("a.jpg", box(1)), record("b.tif")])
+    recorded = {"a.jpg": {"dog": 1}, "b.tif": {}}
+    Path("run", LEDGER).unlink()
+    unverified = detpost.count("run", "image")
+    assert (unverified, unverified.complete) == (recorded | {"b.tif": None}, False)
+    trusted = detpost.count("run", "image", as_recorded=True)
+    assert (trusted, trusted.complete) == (recorded, True)
+    shutil.rmtree("src")
+    archived = cli("count", "run", "--by", "image", "--json")
+    assert (archived.status, json.loads(archived.out)) == (0, recorded) and "2 files are not there" in archived.err
+
+
+def test_sources_are_verified_in_any_order(write, monkeypatch):
+    monkeypatch.setattr("detpost.runs.ledger._PART_BYTES", 200)
+    names = [f"{number}.jpg" for number in range(9)]
+    write(list(map(record, names)))
+    Path("src/4.jpg").write_text("other")
+    for order in (names, names[::-1]):
+        coverage = load("run").coverage
+        assert [name for name in order if coverage.source_gap(name, f"src/{name}")] == ["4.jpg"]
 
 
 @pytest.mark.parametrize("command", ["select run --empty", "count run", "export run --to voc -o out"])
