@@ -37,8 +37,8 @@ TABLE = """
 select              .     FLAG       FLAG   .     FLAG     .         STOP  warn  warn      FLAG    FLAG  warn
 select-empty        .     FLAG       FLAG   FLAG  FLAG     FLAG      STOP  STOP  warn      FLAG    FLAG  warn
 count               .     FLAG       FLAG   FLAG  FLAG     warn      STOP  STOP  warn      FLAG    FLAG  warn
-export-labels       .     FLAG       FLAG   FLAG  FLAG     warn      STOP  STOP  warn      FLAG    FLAG  warn
-export-boxes        .     FLAG       FLAG   .     FLAG     .         STOP  warn  warn      warn    warn  warn
+export-labels       .     FLAG       FLAG   FLAG  FLAG     FLAG      STOP  STOP  warn      FLAG    FLAG  warn
+export-boxes        .     FLAG       FLAG   .     FLAG     .         STOP  warn  warn      STOP    STOP  warn
 draw                .     warn       FLAG   .     FLAG     warn      STOP  warn  warn      .       .     warn
 draw-blur           .     STOP       FLAG   warn  FLAG     FLAG      STOP  STOP  warn      FLAG    FLAG  STOP
 view                .     warn       .      .     FLAG     .         STOP  warn  warn      .       .     warn

@@ -21,9 +21,11 @@ from detpost.data.image_pairs import Mismatch
 from detpost.errors import Notice, UsageError
 from detpost.evaluation.coco import IOU_THRESHOLDS, RECALLS, within_cap
 from detpost.evaluation.match import detection_rows, matches_at
+from detpost.runs.layout import results_in
 
-# Data sets leave out the label files of a few background images on purpose.
-_MOST_UNLABELLED = 0.2
+# A table of boxes cannot list a background image, and does not lose a few rows by accident.
+_MOST_UNLISTED = 0.2
+_MOST_COMPARED = 50  # pairs of files; another split differs in nearly all
 _SPLIT = re.compile(r"(?:^|[-_.])(train|val|test)(?:id|idation|ing)?[-_]?[0-9]*$", re.I)
 
 
@@ -67,7 +69,10 @@ def missing_images(alignment: Alignment, subset: bool) -> list[Notice]:
 
 
 def _count_unlabelled(alignment: Alignment) -> int:
-    """Count the images whose labels seem to be lost. A single file of annotations lists its images, and loses none."""
+    """Count the images whose labels may be lost. A single file of annotations lists its images, and loses none.
+
+    A lost label file cannot be told from a background image's, and AP rises if it held objects that were missed.
+    """
     truth = alignment.sides[1]
     left_out = alignment.titles(Mismatch.ONLY_IN_A)
     if truth.header:  # a run, which lacks the images that failed or that it was not given
@@ -77,15 +82,16 @@ def _count_unlabelled(alignment: Alignment) -> int:
         # Images of other folders belong to other splits.
         folders = {record.image.rpartition("/")[0] for record in alignment.records(0)}
         count += sum(title.rpartition("/")[0] in folders for title in left_out)
+    if truth.path.is_dir() or truth.coverage.unlabelled:
+        return count
     labelled = int((~alignment.absent[:, 1]).sum()) + len(alignment.titles(Mismatch.ONLY_IN_B))
-    labelled -= truth.coverage.unlabelled
-    return count if count > max(1, _MOST_UNLABELLED * (count + labelled)) else 0
+    return count if count > max(1, _MOST_UNLISTED * (count + labelled)) else 0
 
 
 def unreliable_records(alignment: Alignment, subset: bool) -> list[Notice]:
     """List why the records of either side may not describe the images. Refuse a run on another split."""
     results = alignment.sides[0]
-    gaps = _check_split(alignment)
+    gaps = _check_split(alignment) or _other_files(alignment)
     invalid = [record.title for record in alignment.records(0) if record.detections.invalid]
     if invalid:
         gaps.append(Notice(Gap.INVALID_OUTPUT, f"the model's output held NaN or infinity in {_listed(invalid)}"))
@@ -154,6 +160,29 @@ def _check_split(alignment: Alignment) -> list[Notice]:
             return [Notice(EvidenceGap.OTHER_SPLIT, f"{message}; {advice}, or name their images with --images")]
         if not filecmp.cmp(image, true_image, shallow=False):
             raise UsageError(f"{message}: {image} is not {true_image}; {advice}", code=EvidenceGap.OTHER_SPLIT)
+    return []
+
+
+def _other_files(alignment: Alignment) -> list[Notice]:
+    """Find labelled images that are not the run's, whatever their folders are called.
+
+    Such labels lower AP. But they lower it for both sides of a diff, which then shows no drop.
+    """
+    results, truth = alignment.sides
+    root, true_root = results.source_root, truth.stated_root or truth.source_root
+    if root is None or true_root is None or root.resolve() == true_root.resolve():
+        return []
+    if true_root.name in results_in(str(true_root.absolute().parent)):  # these have boxes drawn on them
+        return []
+    for record, labelled in alignment.pairs[:: len(alignment.pairs) // _MOST_COMPARED + 1]:
+        if record.frame == labelled.frame and _has_file(root, record.image) and _has_file(true_root, labelled.image):
+            image, true_image = root / record.image, true_root / labelled.image
+            if not filecmp.cmp(image, true_image, shallow=False):
+                message = (
+                    f"{results.path} was made on {image}, and {truth.path} labels another file, {true_image}; "
+                    "if the labels fit both, put a copy of them beside the run's images"
+                )
+                return [Notice(EvidenceGap.OTHER_SPLIT, message)]
     return []
 
 

@@ -26,7 +26,16 @@ _DECIMAL_COMMA = re.compile(r'[;\t|]"?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))"?
 
 
 def write(request: WriteRequest) -> Iterator[str]:
-    return csv_text(COLUMNS.split(), map(_rows, request.records()))
+    return _with_note(csv_text(COLUMNS.split(), map(_rows, request.records())), request.gaps_note)
+
+
+def _with_note(pieces: Iterator[str], note: str) -> Iterator[str]:
+    """Add a last column, if there is a note, and put the note in its first cell."""
+    if note:
+        cells = chain([",note", f',"{note}"'], repeat(","))
+        for piece in pieces:
+            yield "".join(f"{line}{next(cells)}\r\n" for line in piece.split("\r\n")[:-1])
+    yield from pieces
 
 
 def _rows(record: Record) -> Iterator[Sequence[object]]:

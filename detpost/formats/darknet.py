@@ -36,6 +36,8 @@ _SPACE = re.compile(r"\s*")
 
 
 def write(request: WriteRequest) -> Iterator[str]:
+    if request.gaps_note:
+        yield f"{request.gaps_note}\n"
     for record in request.records():
         # Readers find an image by this very wording. Records hold no times.
         yield f"{escape(record.title)}: Predicted in 0.000000 milli-seconds.\n"

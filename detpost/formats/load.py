@@ -18,6 +18,7 @@ from detpost.data.shape_columns import as_labelled_geometry, with_shape_columns
 from detpost.errors import FormatError, UsageError, log, warn
 from detpost.formats.reading import NEEDS_HEADER, ReadRequest, several_sets
 from detpost.formats.run import in_memory, is_report_of_run, is_report_of_run_with_gaps
+from detpost.formats.stated_gaps import note_place, with_stated_gaps
 from detpost.formats.table import FORMATS, Format, one_of
 from detpost.runs.run import Run, path_of
 from detpost.settings import BOX_FORMATS, PathLike, optional_path
@@ -87,8 +88,8 @@ def load(
             dataset = replace(named, used_options=named.used_options | {"--names"})
     if role is Role.SOURCE:
         warn_of_unused_options([dataset], names, box_format)
-        return _as_source(dataset)
-    return dataset
+        dataset = _as_source(dataset)
+    return with_stated_gaps(dataset)
 
 
 def warn_of_unused_options(datasets: Sequence[Dataset], names: Names, box_format: str | None) -> None:
@@ -119,6 +120,9 @@ def _read(request: ReadRequest) -> Dataset:
         _check_other_documents(request, row, files)
     for guess in request.guesses:
         warn(guess)
+    if dataset.run is None:
+        has_many_files = row.folder is not None or row.name == "yolo-dataset"
+        dataset = replace(dataset, gaps_file=note_place(request.path) if has_many_files else files[0])
     coverage = replace(dataset.coverage, guesses=tuple(request.guesses))
     return replace(dataset, coverage=coverage, notes=request.notes.to_lines(), is_ground_truth=request.is_ground_truth)
 

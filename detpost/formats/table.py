@@ -36,6 +36,8 @@ class Format:
     lists_failed: bool = False  # it has a place for an image that failed
     # Given the options in use: whether the output says of an image that it has no boxes, or no further ones.
     states_absence: Callable[[Collection[str]], bool] = lambda _options: True
+    # Given the same: whether the output will be scored as a model's, and has no place to mark interpolated boxes.
+    undoes_tracking: Callable[[Collection[str]], bool] = lambda options: "scores" in options
 
 
 def _lazy(name: str) -> Callable[..., Any]:
@@ -70,6 +72,7 @@ FORMATS: list[Format] = [
         options=("scores",),
         shapes=_ALL_SHAPES,
         needs_sizes=True,
+        undoes_tracking=lambda _options: False,
     ),
     Format("labelme", "LabelMe", _lazy("labelme:sniff"), _lazy("labelme:read"), is_document=True),
     Format(
@@ -87,6 +90,7 @@ FORMATS: list[Format] = [
         shapes=_ALL_SHAPES,
         needs_ids=True,
         states_absence=lambda options: "dataset" in options,
+        undoes_tracking=lambda options: "dataset" not in options,
     ),
     Format("report", "report.txt", _lazy("report:sniff"), _lazy("report:read")),
     Format(
@@ -118,7 +122,14 @@ FORMATS: list[Format] = [
     Format(
         "csv", "CSV", _lazy("csv:sniff"), _lazy("csv:read"), write=_lazy("csv:write"), needs_ids=True, lists_failed=True
     ),
-    Format("darknet", "darknet text", _lazy("darknet:sniff"), _lazy("darknet:read"), write=_lazy("darknet:write")),
+    Format(
+        "darknet",
+        "darknet text",
+        _lazy("darknet:sniff"),
+        _lazy("darknet:read"),
+        write=_lazy("darknet:write"),
+        undoes_tracking=lambda _options: True,
+    ),
 ]
 
 

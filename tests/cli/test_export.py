@@ -60,7 +60,7 @@ def test_yolo_keeps_empty_and_failed_apart(export):
 def test_every_key_gets_its_own_file_inside_the_folder(export, tmp_path):
     keys = ["a.jpg", "a.png", "A.jpg", "a.jpg.png", "../../up.jpg", f"{tmp_path}/abs.jpg", "d.jpg", "d.txt/e.jpg"]
     keys += ["", "..", "n\0.jpg", "\ud800.jpg", "x" * 300 + ".jpg"]
-    make(*map(record, keys), record("v.mp4", frame=0), record("v.mp4", frame=1))
+    make(*(record(key, SOFA) for key in keys), record("v.mp4", frame=0), record("v.mp4", frame=1))
     assert "got another name" in export("yolo")
     assert {"a.png.txt", "__/__/up.txt"} <= tree("out/labels").keys()
     assert len({name.lower() for name in tree("out/labels")}) == len(keys) + 2
@@ -126,7 +126,7 @@ def test_inputs_are_never_replaced(export, out):
 def test_which_boxes_are_exported(export, header, options, labels):
     make(record("a.jpg", SOFA | {"also": [CAT]}, below=[WEAK]), **header)
     export("darknet", *options)
-    lines = Path("out").read_text().splitlines()
+    lines = [line for line in Path("out").read_text().splitlines() if not line.startswith("detpost-gaps:")]
     assert [line.split(":")[0] for line in lines] == ["a.jpg", *labels]
     assert lines[1].endswith("%\t(left_x:   10   top_y:   20   width:   40   height:   60)")
 

@@ -82,8 +82,8 @@ def test_a_class_that_does_not_join_stays_missed_in_a_subset(data_set):
 
 
 @pytest.mark.parametrize("truth", ["ds/data.yaml", "labels"])
-@pytest.mark.parametrize(("lost", "codes"), [(2, []), (3, ["images-unlabelled"])])
-def test_a_few_images_without_labels_are_background_and_many_are_lost(data_set, truth, lost, codes):
+@pytest.mark.parametrize(("lost", "codes"), [(0, []), (1, ["images-unlabelled"])])
+def test_an_image_without_a_label_file_may_have_lost_it(data_set, truth, lost, codes):
     data_set()
     for number in range(10 - lost, 10):
         Path(f"ds/labels/val/{number}.txt").unlink()
@@ -112,6 +112,12 @@ def test_a_run_on_another_split_is_refused(cli, data_set, truth, more):
     done = cli("eval", "run", "--truth", truth, *more)
     assert done.status == 2 and "made on the test split" in done.err and "labels the val split" in done.err
     assert gate(cli, truth="ds/labels/test").status == 0
+
+
+def test_other_images_pass_no_gate_whatever_their_folder_is_called(data_set):
+    shutil.copytree("ds/images/test", "monday")
+    data_set("monday")
+    assert gap_codes() == gap_codes(subset=True) == ["other-split"]
 
 
 def test_copies_in_a_folder_named_test_are_no_other_split(data_set):

@@ -27,13 +27,19 @@ def write(request: WriteRequest) -> Iterator[str]:
         log.warning("%s has a category 0, which CVAT rejects; without --truth, ids count from 1", request.truth)
     records = request.records(ids.images, ids.classes)
     entries = (entry for record in records for entry in _entries(record, ids, request.dataset))
-    return _dataset_text(entries, request, ids) if request.dataset else _array(entries, "\n")
+    if request.dataset:
+        return _dataset_text(entries, request, ids)
+    if request.gaps_note:
+        entries = (entry if row else entry | {"note": request.gaps_note} for row, entry in enumerate(entries))
+    return _array(entries, "\n")
 
 
 def _dataset_text(entries: Iterable[dict[str, Any]], request: WriteRequest, ids: CocoIds) -> Iterator[str]:
     info: dict[str, Any] = {"description": "model-labelled, exported by detpost"}
     if ids.first_id:
         info[OFFSET_KEY] = ids.first_id
+    if request.gaps_note:
+        info["note"] = request.gaps_note
     pose: dict[str, Any] = {}
     if request.point_count:
         pose = {"keypoints": [str(number) for number in range(1, request.point_count + 1)], "skeleton": []}

@@ -26,7 +26,7 @@ def write(request: WriteRequest) -> Iterator[str]:
     images = [image for image in images if image.title in request.sizes]
     ids = {image.title: index if image.frame is None else image.frame for index, image in enumerate(images)}
     video = _only_video(images)
-    return _text(request.records(), ids, _labels(request), request.point_count, video)
+    return _text(request.records(), ids, _labels(request), request.point_count, video, request.gaps_note)
 
 
 def _only_video(images: list[Record]) -> str | None:
@@ -53,11 +53,18 @@ def _labels(request: WriteRequest) -> list[str]:
 
 
 def _text(
-    records: Iterable[Record], ids: Mapping[str, int], labels: Collection[str], points: int, video: str | None
+    records: Iterable[Record],
+    ids: Mapping[str, int],
+    labels: Collection[str],
+    points: int,
+    video: str | None,
+    note: str,
 ) -> Iterator[str]:
     """`ids` has each title's frame number, by which CVAT places an image whose name it does not know."""
     yield '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n  <version>1.1</version>\n'
     yield _indented(_meta(max(ids.values(), default=-1) + 1, labels, points, video))
+    if note:
+        yield f"  <note>{note}</note>\n"
     for record in records:
         name = record.image if record.frame is None else frame_name(record.frame)
         image = Element("image", _texts(id=ids[record.title], name=name, width=record.width, height=record.height))

@@ -1,8 +1,9 @@
 """Write a run in another tool's format. The records are streamed: once for a survey, and again to write."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from detpost.core.keywords import public
 from detpost.core.record import Record
 from detpost.core.region import RegionLike
 from detpost.core.text import counted, first_few, html_table
+from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, filter_for
 from detpost.errors import UsageError, log, suggestion
@@ -20,6 +22,7 @@ from detpost.formats.table import Format, names_taking, writable
 from detpost.formats.writing import WriteRequest
 from detpost.jobs.export.shape_choice import choose_shapes, keypoint_count
 from detpost.jobs.export.survey import Survey, passing_boxes, take_survey
+from detpost.runs.gaps_note import MARK, NOTE_FILE, GapsNote
 from detpost.runs.layout import EXPORTED
 from detpost.runs.output_file import save_output
 from detpost.runs.output_folder import save_folder
@@ -77,7 +80,7 @@ def export(
     box_filter = filter_for(
         source, {"conf": conf, "classes": classes, "region": region}, strict=states_absence, needs_classes=True
     )
-    survey = take_survey(source, box_filter, states_absence)
+    survey = take_survey(source, box_filter, states_absence, target.undoes_tracking(options))
     _protect_inputs(source, survey, out, target, [path for path in (truth, images) if path is not None])
     _explain_limits(source, box_filter)
     if target.needs_sizes or dataset:
@@ -85,6 +88,7 @@ def export(
 
     kinds = choose_shapes(source, survey, target, shapes)
     records = _RecordStream(source, survey, box_filter, kinds, target.lists_failed)
+    gaps = survey.gaps_note(source.coverage, box_filter.classes, target.lists_failed)
     request = WriteRequest(
         records,
         sorted(survey.positions, key=lambda key: (key[0], key[1] or 0)),
@@ -97,8 +101,9 @@ def export(
         truth,
         kinds,
         keypoint_count(source, survey) if "keypoints" in kinds else 0,
+        gaps_note=gaps.to_text(),
     )
-    _write(target, request, out, overwrite)
+    _write(target, request, gaps, out, overwrite)
     survey.report(target.lists_failed)
     failed = len(survey.left_out) + (len(survey.partial) if states_absence else 0)
     complete = source.coverage.finished and not failed
@@ -115,15 +120,33 @@ def _target_format(name: str, options: Collection[str]) -> Format:
     return formats[name]
 
 
-def _write(target: Format, request: WriteRequest, out: Path, overwrite: bool) -> None:
+def _write(target: Format, request: WriteRequest, gaps: GapsNote, out: Path, overwrite: bool) -> None:
     assert target.write is not None
     if target.folder is None:
-        save_output(out, target.write(request), overwrite=overwrite)
+        save_output(out, _checked_for_note(target.write(request), gaps, target), overwrite=overwrite)
     else:
-        save_folder(out, target.write(request), EXPORTED, overwrite)
+        note = [(NOTE_FILE, f"{request.gaps_note}\n")] if request.gaps_note else []
+        save_folder(out, chain(note, target.write(request)), EXPORTED, overwrite)
     for loss, count in request.losses.items():
         if count:
             log.warning("%s %s", counted(count, "object"), loss)
+
+
+def _checked_for_note(pieces: Iterable[str], gaps: GapsNote, target: Format) -> Iterator[str]:
+    """Pass a file's text on, and refuse it if it hides that the run lacks boxes: it could pass a gate as if whole."""
+    has_note = False
+    for piece in pieces:
+        has_note = has_note or MARK in piece
+        yield piece
+    if has_note:
+        return
+    if gaps.unfinished:
+        problem = f"the run is unfinished, and this {target.title} file has no place to say so"
+        raise UsageError(f"{problem}; repeat its command to finish it", code=Gap.UNFINISHED)
+    if gaps.cut_off or gaps.invalid:
+        titles = first_few([*gaps.cut_off, *gaps.invalid])
+        problem = f"boxes of {titles} were cut off or not finite, and this {target.title} file has no place to say so"
+        raise UsageError(f"{problem}; detect with a higher --max-det, or raise --conf", code=Gap.CUT_OFF)
 
 
 @dataclass
@@ -149,7 +172,7 @@ class _RecordStream:
                 if self.with_failed:
                     yield Record(record.image, error=self.survey.left_out[record.title].message, frame=record.frame)
                 continue
-            found = passing_boxes(self.source, record, self.box_filter)
+            found = passing_boxes(self.source, record, self.box_filter, self.survey.undoes_tracking)
             if class_ids is not None:
                 found = found[np.isin(found.class_ids, list(class_ids))]
             self.images += 1

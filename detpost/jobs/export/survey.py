@@ -1,6 +1,7 @@
 """The first pass of an export: which images, classes and shapes there are, and which images must be left out."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
-from detpost.data.coverage import Gap
+from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
 from detpost.errors import FormatError, Notice, log, warn
 from detpost.formats.writing import ImageKey
+from detpost.runs.gaps_note import GapsNote
 
 _MOST_NAMED = 20
 
@@ -20,10 +22,12 @@ _MOST_NAMED = 20
 @dataclass
 class Survey:
     names: dict[int, str]
+    undoes_tracking: bool = False
     positions: dict[ImageKey, int] = field(default_factory=dict)  # of each image's last record
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # by title, of the images to write
     left_out: dict[str, Notice] = field(default_factory=dict)  # by title
     partial: dict[str, Notice] = field(default_factory=dict)  # images that are written, but may lack boxes
+    unchecked: list[str] = field(default_factory=list)  # images that are written as empty, though their file is gone
     box_counts: Counter[int] = field(default_factory=Counter)  # by class id, of the classes that were chosen
     shape_kinds: set[str] = field(default_factory=set)
     point_counts: set[int] = field(default_factory=set)  # the numbers of keypoints that boxes have
@@ -39,12 +43,31 @@ class Survey:
         for class_id in passing.class_ids.tolist():
             self.names.setdefault(class_id, str(class_id))
 
+    def gaps_note(self, coverage: Coverage, chosen: Collection[int] | None, lists_failed: bool) -> GapsNote:
+        """Return what the export lacks. `chosen` are the classes of --classes."""
+        if chosen is not None:
+            coverage = replace(coverage, searched=frozenset(chosen))
+        searched = coverage.searched if coverage.is_limited_to_some(self.names) else None
+        return GapsNote(
+            unfinished=not coverage.finished,
+            cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
+            invalid=[title for title, gap in self.partial.items() if gap.code != Gap.CUT_OFF],
+            left_out=() if lists_failed else self.left_out.keys(),
+            searched=[self.names.get(class_id, str(class_id)) for class_id in searched or ()],
+        )
+
     def report(self, lists_failed: bool) -> None:
         fate = "marked as failed" if lists_failed else "left out"
         failed = {title: gap for title, gap in self.left_out.items() if gap.code == Gap.FAILED}
         _warn_of(failed, f"failed in the run, {fate}")
         _warn_of({title: gap for title, gap in self.left_out.items() if title not in failed}, f"not known, {fate}")
         _warn_of(self.partial, "written with fewer boxes than there may be")
+        if self.unchecked:
+            message = (
+                f"{counted(len(self.unchecked), 'image')} without boxes could not be found to check that they are "
+                f"unchanged ({first_few(self.unchecked)}); --images names their folder"
+            )
+            warn(Notice(Gap.SOURCE_MISSING, message))
 
 
 def _warn_of(gaps: dict[str, Notice], what: str) -> None:
@@ -53,15 +76,17 @@ def _warn_of(gaps: dict[str, Notice], what: str) -> None:
         warn(Notice(next(iter(gaps.values())).code, f"{counted(len(gaps), 'image')} {what}: {examples}"))
 
 
-def passing_boxes(dataset: Dataset, record: Record, box_filter: Filter) -> Detections:
+def passing_boxes(dataset: Dataset, record: Record, box_filter: Filter, undoes_tracking: bool) -> Detections:
+    if undoes_tracking:
+        record = record.as_detected()
     if dataset.further_are_detections:
         record = replace(record, detections=record.detections.flattened(), below=record.below.flattened())
     return box_filter(record)
 
 
-def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool) -> Survey:
+def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool, undoes_tracking: bool) -> Survey:
     """Read all records once. With `states_absence`, leave out the images whose labels would be a false claim."""
-    survey, repeated = Survey(dict(dataset.names)), []
+    survey, repeated = Survey(dict(dataset.names), undoes_tracking), []
     any_class = replace(box_filter, classes=None)  # the other classes keep their names and places too
     conf = box_filter.lowest_applied
     source_key, source_gap = None, None
@@ -73,15 +98,18 @@ def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool) -> S
         survey.positions[record.image, record.frame] = position
         if record.image != source_key:
             source_key = record.image
-            source_gap = dataset.coverage.known_source_gap(source_key, dataset.source_path(source_key))
-        passing = passing_boxes(dataset, record, any_class)
+            source_gap = _source_gap(dataset, source_key, states_absence)
+        passing = passing_boxes(dataset, record, any_class, undoes_tracking)
         chosen = passing if box_filter.classes is None else passing[np.isin(passing.class_ids, box_filter.classes)]
         record_gap = dataset.coverage.record_gap(record, conf)
-        reason = _reason_to_leave_out(record_gap, source_gap, is_negative=states_absence and not len(chosen))
+        is_negative = states_absence and not len(chosen)
+        reason = _reason_to_leave_out(record_gap, source_gap, is_negative)
         if reason is not None:
             survey.left_out[record.title] = reason
             continue
         survey.add(record, passing, chosen)
+        if is_negative and source_gap is not None:
+            survey.unchecked.append(record.title)
         if record_gap is not None:
             survey.partial[record.title] = record_gap
     if not survey.positions:
@@ -91,8 +119,19 @@ def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool) -> S
     return survey
 
 
+def _source_gap(dataset: Dataset, key: str, states_absence: bool) -> Notice | None:
+    coverage, path = dataset.coverage, dataset.source_path(key)
+    known = coverage.known_source_gap(key, path)
+    if known is not None or path is None or not states_absence:
+        return known
+    return coverage.source_gap(key, path)
+
+
 def _reason_to_leave_out(record_gap: Notice | None, source_gap: Notice | None, is_negative: bool) -> Notice | None:
+    """An empty label beside a file that may be another is a false claim. A file that is gone is not mislabelled."""
     for gap in (record_gap, source_gap):
-        if gap is not None and (is_negative or gap.code in (Gap.FAILED, Gap.SOURCE_CHANGED)):
+        if gap is None or gap.code == Gap.SOURCE_MISSING:
+            continue
+        if is_negative or gap.code in (Gap.FAILED, Gap.SOURCE_CHANGED):
             return gap
     return None

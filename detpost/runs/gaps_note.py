@@ -1,0 +1,60 @@
+"""One line that says what a run lacks. It travels in the run's report and exports, which have no other place for that.
+
+It is a URL's query, such as `detpost-gaps:cut-off=a.jpg;searched=dog`, so no format needs to escape it.
+"""
+
+import mmap
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qs, quote
+
+from detpost.core.text import opened
+
+MARK = "detpost-gaps:"
+NOTE = re.compile(rf"{MARK}([\w.~%=;-]*)", re.ASCII)
+NOTE_FILE = "DETPOST-GAPS"  # holds the note of an export with a file for each image
+_LONGEST_LIST = 8000  # letters; a spreadsheet's cell holds 32,767
+_LONGEST_NOTE = 2**20
+
+
+@dataclass(frozen=True)
+class GapsNote:
+    """Images are given by their titles. One that cannot be found again stands for all."""
+
+    unfinished: bool = False
+    cut_off: Collection[str] = ()
+    invalid: Collection[str] = ()  # the model's output held NaN or infinity
+    left_out: Collection[str] = ()
+    searched: Collection[str] = ()  # the labels that were looked for, if there are others
+
+    def to_text(self) -> str:
+        """Return the note, or "" if nothing is lacking."""
+        left_out = _fields("left-out", self.left_out)
+        fields = ["unfinished=yes"] if self.unfinished or len(left_out) > _LONGEST_LIST else []
+        for name, titles in {"cut-off": self.cut_off, "invalid": self.invalid}.items():
+            listed = _fields(name, titles)
+            fields.append(listed if len(listed) <= _LONGEST_LIST else f"{name}=all")
+        if len(left_out) <= _LONGEST_LIST:
+            fields.append(left_out)
+        fields.append(_fields("searched", self.searched))
+        return MARK + ";".join(filter(None, fields)) if any(fields) else ""
+
+
+def _fields(name: str, values: Collection[str]) -> str:
+    return ";".join(f"{name}={quote(value, safe='', errors='replace')}" for value in sorted(values))
+
+
+def read_note(path: Path) -> GapsNote | None:
+    """Return the note that stands anywhere in a file."""
+    if not path.is_file() or not path.stat().st_size:
+        return None
+    with opened(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = content.find(MARK.encode())
+        found = NOTE.match(content[start : start + _LONGEST_NOTE].decode("latin-1")) if start >= 0 else None
+    if found is None:
+        return None
+    fields = parse_qs(found[1], separator=";")
+    lists = (fields.get(name, ()) for name in ("cut-off", "invalid", "left-out", "searched"))
+    return GapsNote("unfinished" in fields, *lists)

@@ -1,0 +1,96 @@
+"""What a run lacks stays known in its exports and in copies of its report."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import detpost
+from detpost.formats import table
+from detpost.runs.gaps_note import GapsNote, read_note
+from tests.cli.test_export import CAT, FAILED, SOFA, make, record
+from tests.formats.loading import load_results
+from tests.formats.test_truth import made
+
+KITTEN = CAT | {"box": [100, 10, 150, 60]}
+WHOLE = [record("a.jpg", SOFA, KITTEN), record("b.jpg", SOFA)]
+TARGETS = [
+    ("coco", {}),
+    ("coco", {"dataset": True}),
+    ("yolo", {}),
+    ("voc", {}),
+    ("cvat", {}),
+    ("csv", {}),
+    ("darknet", {}),
+    ("dota", {"scores": True}),
+]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made(tmp_path, {"photos/a.jpg": None, "photos/b.jpg": None})
+
+
+def codes_of(to, options, **chosen):
+    detpost.export("run", to, "out", overwrite=True, **options, **chosen)
+    changes = detpost.compare("out", "whole.jsonl", images="photos", max_lost=0).to_dict()
+    return [gap["code"] for gap in changes.get("gaps", [])]
+
+
+@pytest.mark.parametrize(("to", "options"), TARGETS)
+def test_an_export_has_the_gaps_of_its_run(to, options):
+    make(*WHOLE)
+    shutil.copy("run/detections.jsonl", "whole.jsonl")
+    assert codes_of(to, options, classes="sofa") == ["not-searched"]
+    make(WHOLE[0], record("b.jpg", SOFA, capped=True))
+    assert codes_of(to, options) == ["cut-off"]
+    assert [image.detections.capped for image in load_results("out")] == [False, True]
+    assert not detpost.evaluate("whole.jsonl", "out", images="photos", min_ap=0.1).passed
+    make(*WHOLE)
+    assert codes_of(to, options) == []
+    header = Path("run/run.json")
+    header.write_text(header.read_text().replace("{", '{"finished": false, ', 1))
+    assert codes_of(to, options) == ["unfinished"]
+
+
+def test_a_failed_image_is_not_empty_in_a_list_of_results():
+    make(WHOLE[0], FAILED)
+    detpost.export("run", "coco", "out")
+    assert [(image.title, image.error is None) for image in load_results("out")] == [
+        ("a.jpg", True),
+        ("bad.jpg", False),
+    ]
+
+
+def test_the_labels_folder_alone_has_the_gaps():
+    make(record("a.jpg", SOFA, invalid=2))
+    detpost.export("run", "yolo", "out")
+    assert not detpost.count("out/labels", images="photos").complete
+
+
+def test_a_format_without_a_place_for_them_is_refused(monkeypatch):
+    csv = table.writable()["csv"]
+    monkeypatch.setattr(table, "FORMATS", [replace(csv, write=lambda _request: ["boxes"])])
+    make(record("a.jpg", SOFA, capped=True))
+    with pytest.raises(detpost.DetpostError, match="no place to say so"):
+        detpost.export("run", "csv", "out")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "codes"), [({}, []), ({"max_det": 1}, ["cut-off"]), ({"classes": "dog"}, ["not-searched"])]
+)
+def test_a_copied_report_has_them_too(model, options, codes):
+    for out, given in {"whole": {}, "run": options}.items():
+        detpost.detect("photos", model=model, out=out, no_images=True, device="cpu", **given)
+    shutil.copy("run/report.txt", "copy.txt")
+    assert [gap["code"] for gap in detpost.compare("copy.txt", "whole").to_dict().get("gaps", [])] == codes
+    assert ("detpost-gaps" in Path("copy.txt").read_text()) == bool(codes)
+
+
+def test_any_title_comes_back_and_a_long_list_stands_for_all():
+    title = 'é "x";a=b/--<&>.jpg'
+    Path("note").write_text(f"<a>{GapsNote(cut_off=[title], invalid=[*map(str, range(5000))]).to_text()}</a>")
+    assert read_note(Path("note")) == GapsNote(cut_off=[title], invalid=["all"])
