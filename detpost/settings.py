@@ -24,6 +24,7 @@ MAX_CONFIDENT = 5_000  # boxes above --conf in one pass of a model, without --ma
 MAX_PIXELS = 500_000_000
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")  # of a script's results
 GROUPINGS = ("class", "image", "folder", "frame", "region", "line", "hour", "day", "event")  # of `count`
+MIN_AGREEMENT = 0.8  # of `optimize`
 EVENT_GAP = 60.0  # seconds
 MAX_SIDE = 16_384
 MIN_TILE = 32

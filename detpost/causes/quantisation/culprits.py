@@ -22,16 +22,29 @@ def find_culprits(
 
     The likeliest suspects come first. `agreement_without` bypasses some of them, and is called `trials` times at most.
     """
-    agreements: dict[tuple[_Item, ...], float] = {}
 
     def harm_of(group: tuple[_Item, ...]) -> float:
         # With all others in float, no culprit can hide behind another.
-        agreements[group] = agreement_without(set(suspects) - set(group))
-        return 1 - agreements[group]
+        return 1 - agreement_without(set(suspects) - set(group))
 
-    harms = {group: harm_of(group) for group in _doubling_groups(suspects)}
-    while len(agreements) + 2 <= trials - _TRIALS_FOR_PRUNING:
-        divisible = [group for group, harm in harms.items() if len(group) > 1 and harm > _HARMFUL]
+    harms = bisect_harm(list(_doubling_groups(suspects)), harm_of, trials - _TRIALS_FOR_PRUNING, _HARMFUL)
+    harmful = [group[0] for group, harm in harms.items() if len(group) == 1 and harm > _HARMFUL]
+    culprits = sorted(harmful, key=lambda suspect: -harms[suspect,])[:_MOST_CULPRITS]
+    if not culprits:
+        return {}
+    enough = agreement_without(culprits) - _SLACK
+    needed = bisect_left(range(len(culprits)), True, key=lambda count: agreement_without(culprits[:count]) >= enough)
+    return {culprit: round(1 - harms[culprit,], 3) for culprit in culprits[:needed]}
+
+
+def bisect_harm(
+    groups: Sequence[tuple[_Item, ...]], harm_of: Callable[[tuple[_Item, ...]], float], trials: int, least: float
+) -> dict[tuple[_Item, ...], float]:
+    """Halve the groups that do more than the `least` harm, while trials are left. Return the final groups' harms."""
+    harms = {group: harm_of(group) for group in groups}
+    trials -= len(groups)
+    while trials >= 2:
+        divisible = [group for group, harm in harms.items() if len(group) > 1 and harm > least]
         if not divisible:
             break
         # The most harm for the trials that it takes to get down to one.
@@ -39,18 +52,13 @@ def find_culprits(
         total = harms.pop(worst)
         first, second = worst[: len(worst) // 2], worst[len(worst) // 2 :]
         harms[first] = harm_of(first)
+        trials -= 1
         if harms[first] < total / 4 and len(second) > 1:
             harms[second] = total - harms[first]  # saves a trial
         else:
             harms[second] = harm_of(second)
-
-    harmful = [group[0] for group, harm in harms.items() if len(group) == 1 and harm > _HARMFUL]
-    culprits = sorted(harmful, key=lambda suspect: -harms[suspect,])[:_MOST_CULPRITS]
-    if not culprits:
-        return {}
-    enough = agreement_without(culprits) - _SLACK
-    needed = bisect_left(range(len(culprits)), True, key=lambda count: agreement_without(culprits[:count]) >= enough)
-    return {culprit: round(agreements[culprit,], 3) for culprit in culprits[:needed]}
+            trials -= 1
+    return harms
 
 
 def _doubling_groups(suspects: Sequence[_Item]) -> Iterator[tuple[_Item, ...]]:

@@ -1,0 +1,57 @@
+"""detpost optimize"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from detpost.cli import console, options, progress
+from detpost.cli.options import PATH, option
+from detpost.settings import MIN_AGREEMENT
+
+
+@click.command(cls=options.GroupedCommand, short_help="Make a faster model that gives the same results.")
+@click.argument("named", required=False, metavar="[MODEL]", type=click.Path(readable=False))
+@option("Output", "-o --out", "FILE", "The .onnx file to write.", type=PATH, required=True)
+@options.as_json
+@option("Checks", "--images", "PATH...", "About 100 images like those it will see.", multiple=True, required=True)
+@option(
+    "Checks",
+    "--min-agreement",
+    "X",
+    f"The least agreement with the original.  [default: {MIN_AGREEMENT}, and stricter for rounding]",
+    type=float,
+)
+@option("Checks", "--truth", "PATH", "Ground truth of the images, to measure the change in AP.", type=PATH)
+@option("Checks", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")
+@option("Checks", "--max-ap-drop", "X", "The whole interval of that change must lie within this.", type=float)
+@option("Checks", "--conf", "X", "The threshold that you will use.  [default: the card's, else 0.25]", type=float)
+@option("Model", "-m --model", "MODEL", "Another way to give MODEL.")
+@options.card
+@options.card_facts
+@options.levels
+@options.setting("device")
+@options.provider
+@options.debug
+def optimize(named: str | None, model: str | None, out: Path, as_json: bool, **keywords: Any) -> int:
+    """Try int8, a rectangular input and float16, and write the fastest variant that still gives the model's results.
+
+    The exit status is 1, and nothing is written, if no variant is both faster and right.
+
+    \b
+    Examples:
+      detpost optimize model.onnx --images photos/ -o fast.onnx
+      detpost optimize model.onnx --images val/ -o fast.onnx --truth instances.json --max-ap-drop 0.01
+    """
+    if named is not None and model is not None:
+        raise click.UsageError("give the model once: as MODEL or with -m")
+    from detpost.jobs import optimize as job
+
+    result = job.optimize(named or model, out, progress=progress.with_bar, **keywords)
+    console.result((json.dumps(result.to_dict(), indent=2) if as_json else str(result)) + "\n")
+    if as_json:
+        console.note(result.verdict)
+    if result.undecided:
+        return 2
+    return int(not result.passed)

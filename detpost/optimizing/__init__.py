@@ -1,0 +1,1 @@
+"""Faster variants of a model, and the checks that they have to pass. These modules import `onnx`."""

@@ -1,0 +1,139 @@
+"""Bring any float model into the one form that the variants start from."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper, version_converter
+
+from detpost.core.ort import onnxruntime
+from detpost.errors import ModelError
+from detpost.graph.shapes import needed_for, nested, stored_tensors, subgraphs
+from detpost.runtime.session import brief
+
+_OPSET = 13  # the first with a scale for each channel
+_IR_VERSION = 7  # that goes with it
+
+
+def simplified(original: ModelProto) -> ModelProto:
+    """Return a copy with the same ports that computes in float32, at opset 13 or later.
+
+    Constants and batch normalisations are folded, and each node has a name of its own.
+    """
+    model = copy_of(original)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    inputs = [port for port in original.graph.input if port.name not in stored]
+    model.graph.ClearField("input")
+    model.graph.input.extend(inputs)
+    model.graph.ClearField("value_info")
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+    try:
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        _widen(model.graph)
+        model = _folded(_with_recent_opset(model))
+    except Exception as error:  # Neither `onnx` nor ONNX Runtime has a base class for its errors.
+        raise ModelError(f"its graph cannot be rewritten ({brief(str(error))}); export it again") from error
+
+    for field in ("input", "output", "value_info"):
+        model.graph.ClearField(field)
+    model.ClearField("metadata_props")
+    model.graph.input.extend(inputs)
+    model.graph.output.extend(original.graph.output)
+    model.metadata_props.extend(original.metadata_props)
+    model.doc_string = original.doc_string
+    _drop_unused_domains(model)
+    for index, node in enumerate(model.graph.node):
+        node.name = f"{index}:{node.name or node.op_type}"
+    return model
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def prune(graph: GraphProto) -> None:
+    """Remove the nodes and constants that no output needs. The nodes must be in running order."""
+    nodes, needed = needed_for(list(graph.node), [port.name for port in graph.output])
+    constants = [tensor for tensor in graph.initializer if tensor.name in needed]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    graph.ClearField("initializer")
+    graph.initializer.extend(constants)
+
+
+def _widen(graph: GraphProto) -> None:
+    """Turn float16 into float32 everywhere but at the ports."""
+    for tensor in stored_tensors(graph):
+        if tensor.data_type == TensorProto.FLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    for node in nested(graph.node):
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype") and attribute.i == TensorProto.FLOAT16:
+                attribute.i = TensorProto.FLOAT
+        for inner in subgraphs(node):
+            for port in _half_ports(*inner.input, *inner.output, *inner.value_info):
+                port.type.tensor_type.elem_type = TensorProto.FLOAT
+
+    for port in _half_ports(*graph.input):
+        wide = _rename(graph, port.name)
+        graph.node.insert(0, helper.make_node("Cast", [port.name], [wide], to=TensorProto.FLOAT))
+    for port in _half_ports(*graph.output):
+        wide = _rename(graph, port.name)
+        graph.node.append(helper.make_node("Cast", [wide], [port.name], to=TensorProto.FLOAT16))
+
+
+def _half_ports(*ports: onnx.ValueInfoProto) -> Iterator[onnx.ValueInfoProto]:
+    return (port for port in ports if port.type.tensor_type.elem_type == TensorProto.FLOAT16)
+
+
+def _rename(graph: GraphProto, name: str) -> str:
+    wide = f"{name}.float32"
+    for node in nested(graph.node):
+        for names in (node.input, node.output):
+            names[:] = [wide if other == name else other for other in names]
+    return wide
+
+
+def _with_recent_opset(model: ModelProto) -> ModelProto:
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    if opset >= _OPSET:
+        return model
+    # The converter stops at a declared shape that it finds wrong, which ONNX Runtime only warns of.
+    for port in model.graph.output:
+        port.type.tensor_type.ClearField("shape")
+    model = version_converter.convert_version(model, _OPSET)
+    if opset < 11:
+        # Resize got other defaults in opset 11, and not every version of the converter states the earlier ones.
+        earlier = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        for node in nested(model.graph.node):
+            if node.op_type == "Resize":
+                stated = {attribute.name for attribute in node.attribute}
+                node.attribute.extend(helper.make_attribute(key, earlier[key]) for key in earlier if key not in stated)
+    return model
+
+
+def _folded(model: ModelProto) -> ModelProto:
+    """Apply ONNX Runtime's basic optimisations, which use standard operators only and suit any hardware."""
+    ort = onnxruntime()
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    with TemporaryDirectory(prefix="detpost-") as folder:
+        options.optimized_model_filepath = str(Path(folder) / "folded.onnx")
+        ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False)
+        return onnx.load(options.optimized_model_filepath)
+
+
+def _drop_unused_domains(model: ModelProto) -> None:
+    """ONNX Runtime lists every domain that it knows, at versions that an older runtime would refuse."""
+    used = {node.domain for node in nested(model.graph.node)} | {""}
+    opsets = [entry for entry in model.opset_import if entry.domain in used]
+    model.ClearField("opset_import")
+    model.opset_import.extend(opsets)
