@@ -20,7 +20,7 @@ from detpost.cli import options, progress
 @options.post_device
 @options.debug
 def post(tensors: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
-    """Turn raw outputs in .npy or .npz files into the report and run folder that `detect` gives.
+    """Turn raw outputs in .npy, .npz, .bin or .raw files into the report and run folder that `detect` gives.
 
     \b
     Examples:

@@ -113,6 +113,14 @@ def check_gates(comparison: Comparison, gates: Sequence[Gate], min_count: int = 
     return results
 
 
+def undecided_by_gaps(comparison: Comparison, results: Sequence[GateResult]) -> list[GateResult]:
+    """Withhold every pass if something could not be compared, since the change that misses a gate may lie there."""
+    if not comparison.gaps:
+        return list(results)
+    reasons = tuple(comparison.warnings)
+    return [replace(result, passed=False, inconclusive=reasons) if result.passed else result for result in results]
+
+
 def _refuse_if_unmeasurable(gate: Gate, comparison: Comparison) -> None:
     """Refuse a gate on scores or shapes that a side lacks."""
     if not comparison.counts["matched"]:

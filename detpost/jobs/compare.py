@@ -17,7 +17,16 @@ from detpost.diff.ap_change import ApChange, ap_change
 from detpost.diff.classify import Rules
 from detpost.diff.compare import Comparison
 from detpost.diff.compare import compare as compare_datasets
-from detpost.diff.gates import MIN_COUNT, Gate, GateResult, check_ap_drop, check_gates, parse_gates, passes
+from detpost.diff.gates import (
+    MIN_COUNT,
+    Gate,
+    GateResult,
+    check_ap_drop,
+    check_gates,
+    parse_gates,
+    passes,
+    undecided_by_gaps,
+)
 from detpost.errors import Notice, UsageError, log, warn
 from detpost.evaluation.evidence import EvidenceGap
 from detpost.formats.load import Names, Role, load, warn_of_unused_options
@@ -174,6 +183,7 @@ def compare(
         against_truth = _against_ground_truth(comparison, ground_truth, subset, is_gated=max_ap_drop is not None)
         if max_ap_drop is not None and against_truth.ap_change is not None:
             results.insert(0, check_ap_drop(against_truth.ap_change, max_ap_drop))
+    results = undecided_by_gaps(comparison, results)
     image_folder = images.absolute() if images is not None and images.is_dir() else None
     if explain:
         from detpost.jobs.explain import with_replay  # loads ONNX Runtime

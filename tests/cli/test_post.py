@@ -199,3 +199,53 @@ def test_further_pages_are_named(cli, model):
     save("scan.npy")
     result = cli("post", "scan.npy", "-m", model, "--images", "scan.tif")
     assert "only the first page or frame was run in 1 file with several: scan.tif" in result.err
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".raw"])
+def test_bare_values_take_their_shape_from_the_model(cli, write_image, model, suffix):
+    Path("saved").mkdir()
+    OUTPUT.tofile(f"saved/a{suffix}")
+    OUTPUT.ravel()[:-1].tofile(f"saved/b{suffix}")
+    images = "--images", write_image("a.png"), write_image("b.png")
+    sizes = f"found {OUTPUT.nbytes - 4:,} bytes, but the output output0 takes {OUTPUT.nbytes:,} bytes"
+    both = cli("post", "saved", "-m", model, *images)
+    assert both.status == 1 and both.out.startswith(block("a.png")) and sizes in both.out
+    alone = cli("post", f"saved/b{suffix}", "-m", model, *images)
+    assert alone.status == 2 and sizes in alone.err
+    assert "pass the model with -m" in cli("post", "saved", "--layout", "yolov8", *images).err
+
+
+def test_a_bare_file_may_hold_a_batch(cli, write_image, model):
+    np.concatenate([OUTPUT, 0 * OUTPUT]).tofile("out.bin")
+    done = cli("post", "out.bin", "-m", model, "--images", write_image("a.png"), write_image("b.png"))
+    assert done.out == block("a.png") + block("b.png", NOTHING)
+
+
+@pytest.mark.parametrize(("classes", "slots", "cut_off_at"), [(3, 3, 0.7), (1, 3, 0.7), (3, 4, None)])
+def test_a_class_that_fills_hailo_s_slots_may_have_lost_boxes(cli, classes, slots, cut_off_at):
+    boxes = np.zeros((1, classes, 5, slots), "float32")
+    for slot, score in enumerate((0.9, 0.8, 0.7)):
+        boxes[0, 0, :, slot] = 0.3, 0.3 * slot, 0.6, 0.3 * slot + 0.2, score
+    save("a.npy", boxes)
+    record = json.loads(cli("post", "a.npy", "--size", "64x64", "--json").out)
+    assert len(record["detections"]) == 3 and record.get("capped", False) == (cut_off_at is not None)
+
+
+@pytest.mark.parametrize("side", [320, 1280])
+def test_an_input_size_that_the_boxes_contradict_is_asked_for(cli, side):
+    boxes = np.zeros((1, 10, 4), "float32")
+    boxes[0, 0] = np.multiply([0.5, 0.22, 0.9, 0.6], side)
+    scores, classes = np.array([[0.9] + [0] * 9], "float32"), np.zeros((1, 10), "int32")
+    np.savez("a.npz", num_dets=np.array([[1]], "int32"), det_boxes=boxes, det_scores=scores, det_classes=classes)
+    asked = cli("post", "a.npz", "--size", "1280x720", "-o", "run")
+    assert asked.status == 2 and "--imgsz" in asked.err and not Path("run").exists()
+    assert "left: 640  right: 1152" in cli("post", "a.npz", "--size", "1280x720", "--imgsz", side).out
+
+
+def test_rows_that_no_square_input_gives_ask_for_the_size(cli):
+    output = np.zeros((1, 7, 5040), "float32")
+    output[0, :5, 0] = 320, 192, 100, 100, 0.9
+    save("a.npy", output)
+    options = "a.npy", "--layout", "yolov8", "--size", "640x384"
+    assert cli("post", *options).status == 2
+    assert "top: 142  bottom: 242" in cli("post", *options, "--imgsz", "640x384").out

@@ -1,20 +1,19 @@
 """Match saved arrays, whose names and axes are another runtime's, to the outputs of a card."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import isqrt
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from detpost.core.signature import Port
 from detpost.errors import ModelError
 from detpost.jobs.post.npy import Arrays
 from detpost.model.card import Card
 
-# Rows of the usual grids for each cell of the coarsest level, and that level's stride.
-_GRIDS = ((21, 32), (63, 32), (85, 64), (255, 64), (15, 32))
+_NMS_BY_CLASS = "nms by class"
 _MOST_BOXES_OF_A_CLASS = 1000  # in NMS by class; a dense head has far more rows
 
 
@@ -23,8 +22,10 @@ class ExpectedOutput:
     name: str
     axes: str
     shape: tuple[int, ...]
-    ragged: bool  # the number of rows depends on the image
+    ragged: bool  # a list of boxes, whose length may depend on the image
     position: int  # among all the model's outputs
+    dtype: str
+    has_free_rows: bool  # ragged, and the model does not fix the length
 
 
 def as_rows(arrays: Arrays) -> Arrays:
@@ -38,7 +39,22 @@ def as_rows(arrays: Arrays) -> Arrays:
     if not _is_nms_by_class(boxes):
         return arrays
     class_ids = np.broadcast_to(np.arange(boxes.shape[1], dtype=np.float32)[:, None, None], (*boxes.shape[:3], 1))
-    return {"nms by class": np.concatenate([boxes, class_ids], axis=3).reshape(len(boxes), -1, 6)}
+    return {_NMS_BY_CLASS: np.concatenate([boxes, class_ids], axis=3).reshape(len(boxes), -1, 6)}
+
+
+def weakest_of_full_classes(arrays: Arrays, wanted: Sequence[int] | None) -> list[float]:
+    """Return for each image of Hailo's NMS by class the highest score in a class's last slot, or else nothing.
+
+    A class whose slots are all taken may have had more boxes, with scores up to that one.
+    """
+    if _NMS_BY_CLASS not in arrays:
+        return []
+    rows = arrays[_NMS_BY_CLASS]
+    classes = int(rows[0, -1, 5]) + 1
+    last_slots = rows.reshape(len(rows), classes, -1, 6)[:, :, -1, 4]
+    if wanted is not None:
+        last_slots = last_slots[:, np.isin(np.arange(classes), wanted)]
+    return list(last_slots.max(axis=1, initial=0).tolist())
 
 
 def _is_nms_by_class(boxes: NDArray[Any]) -> bool:
@@ -47,51 +63,81 @@ def _is_nms_by_class(boxes: NDArray[Any]) -> bool:
         return False
     used = np.count_nonzero(boxes, axis=3) > 0
     has_gaps = (used[..., 1:] > used[..., :-1]).any()
-    return not has_gaps and not used.all() and bool((np.abs(boxes) <= 2).all())
+    if has_gaps or (np.abs(boxes) > 2).any():
+        return False
+    if not used.all():
+        return True
+    # Without an empty slot, only corners in order and falling scores tell it from a small dense head.
+    return bool((boxes[..., 2:4] >= boxes[..., :2]).all() and (np.diff(boxes[..., 4]) <= 0).all())
 
 
-def expected_outputs(card: Card, example: Mapping[str, NDArray[Any]]) -> list[ExpectedOutput]:
+def expected_outputs(
+    card: Card, example: Mapping[str, NDArray[Any]], ports: Sequence[Port] = ()
+) -> list[ExpectedOutput]:
     """Describe the outputs that a card reads, with the shapes that they have in an example."""
     tensors = list(card.output.tensors)
     if card.shapes is not None and card.shapes.tensor is not None:
         tensors.append(card.shapes.tensor)
     axes = {name: tensor.axes for tensor in tensors for name in tensor.names}
     ragged = "class_ids" in card.output.roles
+    fixed = {port.name for port in ports if port.shape and None not in port.shape}
     return [
-        ExpectedOutput(name, axes.get(name, "BCHW"), example[name].shape, ragged, list(example).index(name))
+        ExpectedOutput(
+            name,
+            axes.get(name, "BCHW"),
+            example[name].shape,
+            ragged,
+            position=list(example).index(name),
+            dtype=example[name].dtype.name,
+            has_free_rows=ragged and name not in fixed,
+        )
         for name in card.output_names
     ]
 
 
-def match_arrays(arrays: Arrays, outputs: list[ExpectedOutput]) -> Arrays:
-    """Return the arrays under their outputs' names.
+def match_arrays(arrays: Arrays, outputs: Sequence[ExpectedOutput]) -> Arrays:
+    """Return the arrays under their outputs' names, and with their axes."""
+    fitting = {output.name: _fitting(arrays, output) for output in outputs}
 
-    They are matched by name, else by shape; among equal shapes, by their position, if their names are numbered.
+    def misfit(output: ExpectedOutput) -> str:
+        found = ", ".join(f"{label} {array.shape}" for label, array in arrays.items())
+        return f"no array fits the output {output.name} {output.shape}; found {found}"
+
+    labels = assign(list(arrays), outputs, lambda label, output: label in fitting[output.name], misfit)
+    return {name: fitting[name][label] for name, label in labels.items()}
+
+
+def assign(
+    labels: Sequence[str],
+    outputs: Sequence[ExpectedOutput],
+    fits: Callable[[str, ExpectedOutput], bool],
+    misfit: Callable[[ExpectedOutput], str],
+) -> dict[str, str]:
+    """Return the label of each output's saved tensor, or raise ModelError with the text of `misfit`.
+
+    They are matched by name, else by fit; among several that fit, by their position, if their names are numbered.
     """
-    matched: Arrays = {}
-    unmatched = dict(arrays)
-    by_name = {_plain(label): label for label in arrays}
-    are_numbered = all(label[-1:].isdigit() for label in arrays)
-    by_position = dict(enumerate(arrays)) if are_numbered else {}
+    assigned: dict[str, str] = {}
+    by_name = {_plain(label): label for label in labels}
+    are_numbered = all(label[-1:].isdigit() for label in labels)
+    by_position = dict(enumerate(labels)) if are_numbered else {}
     for output in sorted(outputs, key=lambda output: _plain(output.name) not in by_name):
-        fitting = _fitting(unmatched, output)
+        fitting = [label for label in labels if label not in assigned.values() and fits(label, output)]
         if not fitting:
-            found = ", ".join(f"{label} {array.shape}" for label, array in arrays.items())
-            raise ModelError(f"no array fits the output {output.name} {output.shape}; found {found}")
-        label = _choose(fitting, output, [by_name.get(_plain(output.name)), by_position.get(output.position)])
-        matched[output.name] = fitting[label]
-        del unmatched[label]
-    return matched
+            raise ModelError(misfit(output))
+        preferred = [by_name.get(_plain(output.name)), by_position.get(output.position)]
+        assigned[output.name] = _choose(fitting, output, preferred)
+    return assigned
 
 
-def _choose(fitting: Arrays, output: ExpectedOutput, preferred: list[str | None]) -> str:
+def _choose(fitting: list[str], output: ExpectedOutput, preferred: list[str | None]) -> str:
     for label in preferred:
         if label in fitting:
             return label
     if len(fitting) > 1:
         labels = " and ".join(fitting)
         raise ModelError(f"{labels} both fit the output {output.name}; save each under its output's name")
-    return next(iter(fitting))
+    return fitting[0]
 
 
 def _plain(name: str) -> str:
@@ -123,33 +169,4 @@ def _reshaped(array: NDArray[Any], output: ExpectedOutput) -> NDArray[Any] | Non
     is_flat_per_image = output.axes.startswith("B") and len(squeezed) == 2 and squeezed[0] == len(folded)
     if is_flat or is_flat_per_image or squeezed == folded.squeeze().shape:
         return folded
-    return None
-
-
-def size_from_grid(shapes: Iterable[tuple[int, ...]]) -> tuple[int, int] | None:
-    """Return the input size that the usual strides imply. A count of rows can only tell a square one."""
-    shapes = [shape for shape in shapes if shape]
-    channels_first = {shape[-2:] for shape in shapes}
-    channels_last = {shape[-3:-1] for shape in shapes}
-    return _size_from_maps(channels_first) or _size_from_maps(channels_last) or _size_from_rows(shapes)
-
-
-def _size_from_maps(grids: set[tuple[int, ...]]) -> tuple[int, int] | None:
-    """Look for three feature maps of the strides 8, 16 and 32."""
-    for rows, columns in sorted((grid for grid in grids if len(grid) == 2 and min(grid) > 3), reverse=True):
-        if {(rows // 2, columns // 2), (rows // 4, columns // 4)} <= grids:
-            return 8 * columns, 8 * rows
-    return None
-
-
-def _size_from_rows(shapes: list[tuple[int, ...]]) -> tuple[int, int] | None:
-    sides = {side for shape in shapes for side in shape}
-    rows = max(sides, default=0)
-    cells = isqrt(rows)
-    if rows >= 64 and cells**2 == rows and {rows // 4, rows // 16} <= sides:  # an array for each level
-        return 8 * cells, 8 * cells
-    for per_cell, stride in _GRIDS:
-        cells = isqrt(rows // per_cell)
-        if rows and per_cell * cells**2 == rows:
-            return stride * cells, stride * cells
     return None

@@ -16,9 +16,11 @@ from detpost.detector.selection import selection_for, selection_notices
 from detpost.errors import DeviceError, FormatError, ImageError, ModelError, log
 from detpost.gpu.device import Gpu
 from detpost.graph.baked import idle_options
-from detpost.jobs.post.arrays import as_rows, match_arrays
+from detpost.jobs.post.arrays import as_rows, match_arrays, weakest_of_full_classes
+from detpost.jobs.post.input_size import AssumedSize
 from detpost.jobs.post.layout import LayoutFinder, SavedLayout
 from detpost.jobs.post.npy import Arrays
+from detpost.jobs.post.tensor_files import TensorGroup
 from detpost.model.card import Output
 from detpost.model.identity import assumptions
 from detpost.model.layouts import read_candidates
@@ -29,14 +31,14 @@ from detpost.post.limits import select_within_limits
 from detpost.post.shapes import with_shapes
 from detpost.runs.header import BakedInfo, DevicesInfo, RunHeader
 from detpost.runtime.memory import Step, note_no_workspace
-from detpost.settings import AUTO, CPU, Settings, device_of, parse_conf
+from detpost.settings import AUTO, CPU, DEFAULT_CONF, Settings, device_of, parse_conf
 
 _QUANTISED = "the scores are integers, so still quantised; save (value - zero_point) * scale as float32"
 _LARGEST_BATCH = 4096  # of a list whose rows name their image
 
 
 class TensorDecoder:
-    """Call `settle` with one file's arrays, then `select` and `finish` for all of them."""
+    """Call `settle` with one file's arrays, then `select` and `finish` for all of them, then `check_size`."""
 
     def __init__(self, model: str | None, settings: Settings) -> None:
         self._settings = settings
@@ -46,6 +48,7 @@ class TensorDecoder:
         self.selection = selection_for(replace(settings, classes=None, conf=plain_conf), {}, None)
         self._gpu = _checked_gpu(settings)
         self._steps: list[Step] = []
+        self._assumed_size = AssumedSize()
         if self._gpu is not None:
             from detpost.gpu.buffers import Buffers
             from detpost.post.cuda.masks import CudaTracer
@@ -54,6 +57,9 @@ class TensorDecoder:
             self._selector = CudaSelector(self._gpu, partial(note_no_workspace, self._steps))
             self._buffers = Buffers(self._gpu)
             self._tracer = CudaTracer(self._gpu)
+
+    def read(self, group: TensorGroup) -> Arrays:
+        return group.read(self._finder.model_outputs)
 
     def settle(self, arrays: Arrays) -> None:
         """Work out the layout. Raises FormatError for useless arrays, and ModelError for an unknown layout."""
@@ -77,6 +83,14 @@ class TensorDecoder:
         all.
         """
         arrays = _usable(arrays)
+        kept = self._select(arrays, batch, sizes_wh)
+        for image, weakest in enumerate(weakest_of_full_classes(arrays, self.selection.wanted)):
+            if weakest > self.selection.floor32:
+                capped = kept[image].capped or bool(weakest > self.selection.conf32)
+                kept[image] = replace(kept[image], capped=capped, cut_off_at=weakest)
+        return kept
+
+    def _select(self, arrays: Arrays, batch: int | None, sizes_wh: Sequence[tuple[int, int]]) -> list[Kept]:
         assert self.layout is not None
         card = self.layout.identity.card
         output, input_wh = card.output, card.input.size_wh
@@ -98,14 +112,24 @@ class TensorDecoder:
 
     def _kept(self, select: Callable[[Candidates, Selection], list[Kept]], candidates: Candidates) -> list[Kept]:
         assert self.layout is not None
-        return select_within_limits(select, candidates, self.selection, self.layout.box_limits)
+        limits = self.layout.box_limits
+        if not limits and candidates.counts is not None:  # a fixed number of slots, as EfficientNMS has
+            limits = frozenset([candidates.scores.shape[1]])
+        return select_within_limits(select, candidates, self.selection, limits)
 
     def finish(self, kept: Kept, image_wh: tuple[int, int]) -> Detections | ImageError:
         assert self.layout is not None
         identity = self.layout.identity
         placement = place(identity.card.input, image_wh)
+        if self.layout.assumes_size:
+            self._assumed_size.add(kept.boxes[kept.scores[:, 0] > DEFAULT_CONF], placement)
         labelled = identity.classes is None
         return finish_boxes(kept, labelled, identity.names, placement, identity.card.output.units, self.selection)
+
+    def check_size(self) -> None:
+        """Raise UsageError if the input size was assumed, and the finished boxes contradict it."""
+        if self.layout is not None:
+            self._assumed_size.check("{}x{}".format(*self.layout.identity.card.input.size_wh))
 
     def info(self) -> RunHeader:
         steps = [step.to_dict() for step in self._steps]

@@ -89,6 +89,7 @@ def post(
     expected = sum(len(group.keys) for group in inputs.groups)  # too few, if a file without images holds a batch
     # Records are small, and a batch's order need not be that of the keys.
     records = sorted(decoding(decoded, total=expected), key=lambda record: record.image)
+    decoder.check_size()
     paths = {} if style is None else inputs.image_paths
     results = (_with_photo(record, paths.get(record.image)) for record in records)
     header = structs.replace(decoder.info(), report_shapes=shapes)
@@ -122,7 +123,7 @@ def _settle(groups: Sequence[TensorGroup], decoder: TensorDecoder) -> None:
     refusals = []
     for group in groups:
         try:
-            decoder.settle(group.read())
+            decoder.settle(decoder.read(group))
             return
         except FormatError:
             continue  # it gets its failed record later
@@ -157,7 +158,10 @@ def _records(group: TensorGroup, inputs: _Inputs, decoder: TensorDecoder) -> lis
 def _select(
     group: TensorGroup, batch: int | None, sizes: Sequence[tuple[int, int] | ImageError], decoder: TensorDecoder
 ) -> list[Kept]:
-    arrays = group.read()
+    try:
+        arrays = decoder.read(group)
+    except ModelError as error:
+        raise FormatError(f"{first_few(group.file_names, 6)}: {error}") from error
     # An unreadable image still holds its place in the batch.
     sizes_wh = [(1, 1) if isinstance(size, ImageError) else size for size in sizes]
     try:

@@ -17,7 +17,8 @@ from detpost.errors import ModelError, PluginError
 from detpost.graph.adapt import adapt, cached_copy
 from detpost.graph.baked import Baked, baked_thresholds
 from detpost.graph.scan import describe_file
-from detpost.jobs.post.arrays import ExpectedOutput, expected_outputs, match_arrays, size_from_grid
+from detpost.jobs.post.arrays import ExpectedOutput, expected_outputs, match_arrays
+from detpost.jobs.post.input_size import ASK_FOR_SIZE, size_from_grid
 from detpost.jobs.post.npy import Arrays
 from detpost.model import catalog
 from detpost.model.card import Output, as_table, merge_tables
@@ -39,6 +40,7 @@ class SavedLayout:
     warnings: tuple[str, ...] = ()
     baked: Baked = field(default_factory=Baked)  # known only for a model's own outputs
     box_limits: frozenset[int] = frozenset()  # likewise
+    assumes_size: bool = False  # nothing states the input size, and the boxes' places depend on it
 
 
 class LayoutFinder:
@@ -50,6 +52,11 @@ class LayoutFinder:
         source, self._layers = _model_and_cards(model, settings)
         self.model_info = ModelInfo(Path(model).name if model else "saved tensors")
         self._of_model = None if source is None else self._load(source)
+
+    @property
+    def model_outputs(self) -> list[ExpectedOutput]:
+        """The outputs that are read from the model; none without a model that can be run."""
+        return [] if self._of_model is None else self._of_model.outputs
 
     def find(self, arrays: Arrays) -> SavedLayout:
         """Raises ModelError if no layout fits."""
@@ -86,7 +93,7 @@ class LayoutFinder:
         spec = identity.card.input
         width, height = spec.size_wh
         example = all_outputs(session, spec, prepare(np.zeros((height, width, 3), np.uint8), spec))
-        outputs = expected_outputs(identity.card, example)
+        outputs = expected_outputs(identity.card, example, session.signature.outputs)
         return SavedLayout(
             identity,
             outputs,
@@ -118,16 +125,22 @@ class LayoutFinder:
     def _identify(self, arrays: Arrays, layers: list[Layer]) -> SavedLayout:
         layers = [_without_foreign_names(layer, arrays) for layer in layers]
         warnings = []
-        if "size" not in merge_tables(*(layer.table for layer in layers)).get("input", {}):
+        lacks_size = "size" not in merge_tables(*(layer.table for layer in layers)).get("input", {})
+        if lacks_size:
             size_wh = size_from_grid(array.shape for array in arrays.values())
             if size_wh is not None:
+                lacks_size = False
                 layers.insert(0, Layer({"input": {"size": _size_text(size_wh)}}, "the grid"))
                 warnings.append(f"took the input size {_size_text(size_wh)} from the grid; --imgsz sets another")
         identity = self._as_requested(identify_saved_outputs(arrays, layers))
         if not _rows_fit_input(identity):
             size = _size_text(identity.card.input.size_wh)
+            if lacks_size:
+                raise ModelError(f"{identity.rows:,} rows are no usual grid of a square input; {ASK_FOR_SIZE}")
             warnings.append(f"{identity.rows:,} rows are no usual grid of a {size} input; check --imgsz")
-        return SavedLayout(identity, expected_outputs(identity.card, arrays), tuple(warnings))
+        assumes_size = lacks_size and identity.card.output.units == "input"
+        outputs = expected_outputs(identity.card, arrays)
+        return SavedLayout(identity, outputs, tuple(warnings), assumes_size=assumes_size)
 
 
 def _model_and_cards(model: str | None, settings: Settings) -> tuple[ModelSource | None, Sequence[Layer]]:

@@ -1,4 +1,4 @@
-"""Arrays saved as .npy or .npz. Nothing is unpickled, and no size is believed before it is checked."""
+"""Arrays saved as .npy or .npz, or bare. Nothing is unpickled, and no size is believed before it is checked."""
 
 import zipfile
 import zlib
@@ -18,6 +18,7 @@ from detpost.errors import FormatError
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 SUFFIXES = (".npy", ".npz")
+BARE_SUFFIXES = (".bin", ".raw")
 MAX_BYTES = 2**30  # of one file's arrays, unpacked
 MAX_ARRAYS = 64
 _TOO_LARGE = f"it declares more than {MAX_BYTES // 2**30} GiB of values, the limit; save fewer pictures a file"
@@ -44,8 +45,28 @@ def read_tensors(path: Path) -> Arrays:
             return arrays
 
 
+def is_bare(path: Path) -> bool:
+    """Tell whether a file holds values without a header."""
+    if path.suffix.lower() not in BARE_SUFFIXES:
+        return False
+    try:
+        with _opened(path) as file:
+            return not file.read(8).startswith((npy.MAGIC_PREFIX, b"PK\x03\x04"))
+    except FormatError:  # it is reported when it is read
+        return False
+
+
+def read_bare_values(path: Path, dtype: str) -> NDArray[Any]:
+    with _opened(path) as file:
+        if path.stat().st_size > MAX_BYTES:
+            raise FormatError(_TOO_LARGE)
+        return np.fromfile(file, dtype)
+
+
 def lone_shape(path: Path) -> tuple[int, ...] | None:
-    """Return the shape in a .npy file's header, and None for any other file."""
+    """Return the shape in a .npy file's header, the size of a bare file, and None for any other file."""
+    if is_bare(path):
+        return (path.stat().st_size,)
     try:
         with _opened(path) as file:
             return _header(file)[0]

@@ -10,7 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from detpost.core.walk import files_under
 from detpost.errors import FormatError, UsageError
-from detpost.jobs.post.npy import MAX_ARRAYS, SUFFIXES, Arrays, lone_shape, read_tensors
+from detpost.jobs.post.arrays import ExpectedOutput
+from detpost.jobs.post.bare import read_bare
+from detpost.jobs.post.npy import BARE_SUFFIXES, MAX_ARRAYS, SUFFIXES, Arrays, is_bare, lone_shape, read_tensors
 
 _SEPARATOR = re.compile(r"[_.-]")
 
@@ -26,7 +28,12 @@ class TensorGroup:
     def file_names(self) -> list[str]:
         return [path.name for path in self.files.values()]
 
-    def read(self) -> Arrays:
+    def read(self, model_outputs: Sequence[ExpectedOutput]) -> Arrays:
+        """Raises FormatError for a damaged file, and ModelError for a bare one that fits no output of the model."""
+        if all(map(is_bare, self.files.values())):
+            if not model_outputs:
+                raise UsageError(f"{self.file_names[0]} has no header to give its shape; pass the model with -m")
+            return read_bare(self.files, model_outputs, len(self.keys))
         arrays = {}
         for label, path in self.files.items():
             try:
@@ -63,9 +70,10 @@ def find_tensors(sources: Sequence[str]) -> dict[str, Path]:
     for source in sources:
         path = Path(os.path.abspath(source))  # noqa: PTH100  (a link's own name tells its image)
         if path.is_dir():
-            inside = [file for file in files_under(path, SUFFIXES, hidden_files=True) if file.is_file()]
+            # Beside NumPy's files, a .bin file is more likely a model's weights or its input.
+            inside = _files_in(path, SUFFIXES) or _files_in(path, BARE_SUFFIXES)
             if not inside:
-                raise UsageError(f"there are no .npy or .npz files in {source}")
+                raise UsageError(f"there are no .npy, .npz, .bin or .raw files in {source}")
             paths += inside
             folders.append(path)
         elif path.is_file():
@@ -76,6 +84,10 @@ def find_tensors(sources: Sequence[str]) -> dict[str, Path]:
     root = os.path.commonpath(folders)
     paths.sort(key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path.as_posix()))
     return {path.relative_to(root).as_posix(): path for path in paths}
+
+
+def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [file for file in files_under(folder, suffixes, hidden_files=True) if file.is_file()]
 
 
 def join(files: Mapping[str, Path], images: Mapping[str, Path]) -> tuple[list[TensorGroup], list[str]]:
