@@ -12,12 +12,14 @@ from detpost.core.text import first_few, read_text
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
 from detpost.formats.reading import MAX_TEXT_BYTES, ReadRequest
+from detpost.formats.scripts.columns import is_number
 from detpost.formats.scripts.fields import PACKED, fields_of, role_of
 from detpost.formats.scripts.files import files_in, read_files
-from detpost.formats.scripts.rows import Rows, is_null
+from detpost.formats.scripts.rows import Rows, flattened, is_null
 
 _LISTS = re.compile("det(ection)?s|pred(iction)?s|objects|results?|b?boxes|instances|outputs?|images|frames|data", re.I)
 _STARTS_AS_JSON = re.compile(r"\{|\[\s*([\[\]{]|$)|(\[\s*)?\"\[")
+_LONGEST_ROW = 8  # an image, a box, a score, a class id and a name
 _NOT_SPACE = re.compile(r"\S")
 _EXPECTED = 'expected {"box": [left, top, right, bottom], "score": 0.9, "class": "dog"}'
 
@@ -71,7 +73,7 @@ class _Reader:
         if isinstance(value, dict):
             self._read_object(value, image, place)
         elif _is_plain_row(value):
-            self._add({"box": value[:4], "score": value[4], "class": value[5]}, image, place)
+            self._add_plain_row(value, image, place)
         elif isinstance(value, list) and all(isinstance(item, dict | list | str) for item in value):
             nested = sum(not isinstance(item, dict) and not _is_plain_row(item) for item in value)
             earlier = self.unnamed
@@ -131,10 +133,20 @@ class _Reader:
 
     def _add(self, row: dict[str, Any], image: int | None, place: str) -> None:
         image = self.rows.image_of(row, place, image)
-        if image is None:
-            image = self.rows.image(self.default_image)
-            self.unnamed = self.unnamed or place
-        self.rows.box(row, image, place)
+        self.rows.box(row, self._or_default(image, place), place)
+
+    def _add_plain_row(self, values: list[Any], image: int | None, place: str) -> None:
+        names = [value for value in values if isinstance(value, str) and is_image(value)]
+        if names:
+            values = [value for value in values if value != names[0]]
+            image = self.rows.image(names[0]) if image is None else image
+        self.rows.bare_row(values, self._or_default(image, place), place)
+
+    def _or_default(self, image: int | None, place: str) -> int:
+        if image is not None:
+            return image
+        self.unnamed = self.unnamed or place
+        return self.rows.image(self.default_image)
 
 
 def _unsplit(value: dict[str, Any], place: str) -> Any:
@@ -157,10 +169,15 @@ def _may_be_a_box(key: str, value: Any) -> bool:
 
 
 def _is_plain_row(value: Any) -> bool:
-    """Tell [left, top, right, bottom, score, class], as most NMS functions return it."""
-    if not isinstance(value, list) or len(value) != 6 or not all(isinstance(item, int | float) for item in value[:5]):
+    """Tell a row without keys, such as [left, top, right, bottom, score, class] or [class, score, [box]]."""
+    if not isinstance(value, list) or not 1 < len(value) <= _LONGEST_ROW:
         return False
-    return bool(0 <= value[4] <= 1)
+    if all(isinstance(item, list) for item in value):
+        return False
+    cells = [cell for item in value for cell in flattened(item)]
+    if not all(isinstance(cell, str | int | float) for cell in cells):
+        return False
+    return 4 < len(cells) <= _LONGEST_ROW and sum(map(is_number, cells)) >= 4
 
 
 def _holds_rows(value: Any) -> bool:

@@ -15,16 +15,16 @@ _SPELLINGS = {
     "score": "score confidence conf prob probability confidencescore confscore detectionscore detconf scores "
     "confidences confs",
     "id": "classid clsid categoryid labelid classidx clsidx classindex labelindex labelidx catid cid classids",
-    "class": "class cls category label classes labels predclass predictedclass",
-    "name": "classname clsname labelname categoryname classlabel name objectname object classnames names",
+    "class": "class cls klass category label classes labels predclass predictedclass",
+    "name": "classname clsname labelname categoryname classlabel name objectname tagname object classnames names",
     "image width": "imagewidth imgwidth imagew imgw",
     "image height": "imageheight imgheight imageh imgh",
     "status": "status",
     "error": "error",
-    "left": "x1 xmin left minx xtl tlx xleft leftx startx xstart topleftx",
-    "top": "y1 ymin top miny ytl tly ytop topy starty ystart toplefty",
-    "right": "x2 xmax right maxx xbr brx xright rightx endx xend bottomrightx",
-    "bottom": "y2 ymax bottom maxy ybr bry ybottom bottomy endy yend bottomrighty",
+    "left": "x1 xmin left minx xtl tlx xleft leftx startx xstart topleftx originx",
+    "top": "y1 ymin top miny ytl tly ytop topy starty ystart toplefty originy",
+    "right": "x2 xmax right maxx xbr brx xright rightx endx xend bottomrightx xplusw",
+    "bottom": "y2 ymax bottom maxy ybr bry ybottom bottomy endy yend bottomrighty yplush",
     "cx": "cx xc xcenter centerx xcentre centrex",
     "cy": "cy yc ycenter centery ycentre centrey",
     "width": "w width bw",
@@ -35,7 +35,7 @@ _SPELLINGS = {
     "ltwh": "ltwh tlwh",
     "box": "box boxes",
     "xywh": "xywh",
-    "bbox": "bbox bboxes boundingbox bndbox rect coords coordinates",
+    "bbox": "bbox bboxes boundingbox bndbox bounding bounds rect rectangle coords coordinates",
 }
 _ROLES = {word: (role, rank) for role, words in _SPELLINGS.items() for rank, word in enumerate(words.split())}
 _AFFIXES = re.compile("^(?:bounding|bnd|b)?box(?=.)|(?:px|pixels?|norm|pct|percent)$")

@@ -26,6 +26,7 @@ _FROM_SIZES = {"xywh": xywh_to_xyxy, "ltwh": xywh_to_xyxy, "cxcywh": cxcywh_to_x
 
 def dataset_of(rows: Rows, title: str, lists_empty: bool = False) -> Dataset:
     """Build the dataset. A file that lists one image without boxes is taken to list all, as with `lists_empty`."""
+    rows.name_bare_rows()
     table = np.array(rows.numbers, float).reshape(-1, 8)
     owners, written, geometry = table[:, 0].astype(int), table[:, 1:5], rows.geometry
     if re.search("%|pct|percent", "".join(rows.fields.box), re.I):

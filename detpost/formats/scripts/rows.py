@@ -11,9 +11,11 @@ from detpost.core.documents import MAX_ID
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
 from detpost.core.text import first_few, tidy_label
+from detpost.data.coverage import Guess
 from detpost.errors import FormatError
 from detpost.formats.building import blank_record
 from detpost.formats.reading import ReadRequest, parse_number
+from detpost.formats.scripts.columns import readings_of
 from detpost.formats.scripts.fields import Fields, fields_of, role_of
 from detpost.formats.scripts.ultralytics import geometry_in
 from detpost.shapes.geometry import NO_GEOMETRY, Geometry, bounds
@@ -29,6 +31,12 @@ def is_null(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip().lower() in _NULLS
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def flattened(value: Any) -> list[Any]:
+    """Return a value's cells, from lists up to two deep."""
+    parts = value if isinstance(value, list) else [value]
+    return [cell for part in parts for cell in (part if isinstance(part, list) else [part])]
 
 
 def _bare(text: str) -> str:
@@ -50,6 +58,13 @@ class _Layout(NamedTuple):
     class_keys: tuple[str, ...]
 
 
+class _BareRow(NamedTuple):
+    cells: list[Any]
+    box_at: int | None  # where brackets mark the box
+    image: int
+    place: str
+
+
 class Rows:
     """Gathers images and boxes. `place` names a line or an entry for errors."""
 
@@ -65,6 +80,7 @@ class Rows:
         self.layout = _Layout(None, True, ())
         self.fields = fields_of(())
         self.first_place = ""
+        self._bare_rows: list[_BareRow] = []
         self._file = request.path
         self._earlier = 0  # the number of images in the files before it
         self._places: dict[tuple[str, float], int] = {}
@@ -161,6 +177,35 @@ class Rows:
             self.geometry.append(NO_GEOMETRY)
             self.notes.add("shape", "unreadable, so that only the box counts", f"{place}: {error}")
 
+    def bare_row(self, values: Sequence[Any], image: int, place: str) -> None:
+        """Keep a row without keys for `name_bare_rows`. Its box may be a list of its own, or a list of two points."""
+        cells: list[Any] = []
+        box_at = None
+        for value in values:
+            part = flattened(value)
+            if len(part) == 4:
+                box_at = len(cells)
+            cells += part
+        self._bare_rows.append(_BareRow(cells, box_at, image, place))
+
+    def name_bare_rows(self) -> None:
+        """Add the boxes of the rows without keys. What each column holds is judged on all of them together."""
+        if not self._bare_rows:
+            return
+        first = self._bare_rows[0]
+        for row in self._bare_rows:
+            if len(row.cells) != len(first.cells):
+                raise FormatError(f"{row.place}: expected {len(first.cells)} values, as in {first.place}")
+        readings = readings_of([row.cells for row in self._bare_rows], first.box_at)
+        if not readings:
+            found = " ".join(map(str, first.cells))[:80]
+            raise FormatError(f"{first.place}: cannot tell the box, the score and the class in rows such as {found!r}")
+        if len(readings) > 1 and str(readings[0]) != "box score class":
+            message = f'{self.path} is read as "{readings[0]}", though "{readings[1]}" is possible too'
+            self.request.guess(Guess.COLUMN_ORDER, message)
+        for row in self._bare_rows:
+            self.box(readings[0].row_of(row.cells), row.image, row.place)
+
     def _check_layout(self, layout: _Layout, fields: Fields, place: str) -> None:
         if not self.numbers:
             self.layout, self.fields, self.first_place = layout, fields, place
@@ -194,8 +239,7 @@ class Rows:
             return replace(fields, form=inner.form, box=inner.box), [value[key] for key in inner.box]
         if isinstance(value, str):
             return fields, re.findall(r"[^\s,;]+", _bare(value.strip()))
-        values = value if isinstance(value, list) else [value]
-        return fields, [number for part in values for number in (part if isinstance(part, list) else [part])]
+        return fields, flattened(value)
 
     def number(self, value: Any, name: str, place: str) -> float:
         text = _bare(str(value).strip())

@@ -1,0 +1,83 @@
+"""Name the columns of rows that have no header and no keys, such as [left, top, right, bottom, "dog", 0.9]."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detpost.arrays import Floats
+from detpost.formats.reading import NUMBER
+
+_NUMBER = re.compile(f"{NUMBER.pattern}%?", re.I)
+
+
+class Columns(NamedTuple):
+    """Where each value stands in a row."""
+
+    box: int  # the first of four
+    score: int | None
+    class_id: int | None
+    name: int | None
+
+    def row_of(self, cells: Sequence[Any]) -> dict[str, Any]:
+        places = {"score": self.score, "class": self.class_id, "name": self.name}
+        if self.class_id is None:
+            places = {"score": self.score, "class": self.name}
+        row = {key: cells[place] for key, place in places.items() if place is not None}
+        return row | {"box": list(cells[self.box : self.box + 4])}
+
+    def __str__(self) -> str:
+        words = {self.box: "box", self.score: "score", self.class_id: "class", self.name: "name"}
+        return " ".join(words[place] for place in sorted(place for place in words if place is not None))
+
+
+def is_number(cell: Any) -> bool:
+    return isinstance(cell, int | float) or (isinstance(cell, str) and bool(_NUMBER.fullmatch(cell.strip())))
+
+
+def readings_of(rows: Sequence[Sequence[Any]], box_at: int | None = None) -> list[Columns]:
+    """Return the ways to read rows of one length, the likeliest first. `box_at` is where brackets mark a box."""
+    columns = list(zip(*rows, strict=True))
+    numbers = {place: _values(cells) for place, cells in enumerate(columns) if all(map(is_number, cells))}
+    texts = [place for place in range(len(columns)) if place not in numbers]
+    if len(numbers) == 7 and 0 in numbers and not numbers[0].any():  # the index in a batch of one
+        del numbers[0]
+    if len(texts) > 1:
+        return []
+    name = texts[0] if texts else None
+    starts = [start for start in numbers if box_at in (None, start) and all(start + n in numbers for n in range(4))]
+    readings = [Columns(start, *rest, name) for start in starts for rest in _score_and_class(numbers, start, 1.01)]
+    if any(reading.score is not None and (numbers[reading.score] % 1).any() for reading in readings):
+        readings = [reading for reading in readings if reading.score is not None and (numbers[reading.score] % 1).any()]
+    elif not readings:
+        percents = [Columns(start, *rest, name) for start in starts for rest in _score_and_class(numbers, start, 100)]
+        readings = percents if len(percents) == 1 else []
+
+    def oddness(reading: Columns) -> tuple[float, int, int]:
+        """Class ids are smaller than coordinates, boxes end after they start, and the box usually comes first."""
+        left, top, right, bottom = (numbers[reading.box + edge] for edge in range(4))
+        highest_id = 0 if reading.class_id is None else numbers[reading.class_id].max()
+        return float(highest_id), int(((right < left) | (bottom < top)).sum()), reading.box
+
+    return sorted(readings, key=oddness)
+
+
+def _values(cells: Sequence[Any]) -> Floats:
+    texts = (str(cell).strip() if isinstance(cell, str) else str(+cell) for cell in cells)
+    return np.nan_to_num([float(text[:-1]) / 100 if text.endswith("%") else float(text) for text in texts])
+
+
+def _score_and_class(numbers: dict[int, Floats], start: int, highest: float) -> Iterator[tuple[int | None, int | None]]:
+    """Yield the places of the score and the class id among the numbers beside a box."""
+    rest = [place for place in numbers if not start <= place < start + 4]
+    scores = [place for place in rest if ((numbers[place] >= 0) & (numbers[place] <= highest)).all()]
+    ids = [place for place in rest if not (numbers[place] % 1).any()]
+    if not rest:
+        yield None, None
+    elif len(rest) == 1 and ids:
+        yield None, rest[0]
+    elif len(rest) == 1 and scores:
+        yield rest[0], None
+    elif len(rest) == 2:
+        yield from ((score, class_id) for score in scores for class_id in ids if score != class_id)
