@@ -1,0 +1,1 @@
+"""Join the boxes of a video into tracks."""

@@ -1,0 +1,175 @@
+"""The online pass: link the boxes of neighbouring frames into fragments, which end soon after their object is lost."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detpost.arrays import Floats, Ints
+from detpost.tracking.motion import Motion, best_pairs, match_costs, units_of
+
+MATCH_GATE = 14.0  # the highest cost of a match
+PATIENCE = 0.3  # seconds without a match, after which only hindsight can continue a track
+SETTLING = 1.0  # seconds that it takes to learn a fragment's velocity
+WEAKNESS_COST = 1.5  # for each factor of e by which a box or a fragment is weaker than the strongest
+
+_OTHER_CLASS_COST = 2.0  # a model often wavers between car and truck, so another class does not forbid a match
+_SMOOTHING = 0.3  # the weight of the latest box in a fragment's strength
+_MEMORY = 5.0  # seconds over which a fragment's mean place is taken
+_REST_SPREAD = 0.15  # box sizes about that place, for an object at rest
+_STEADY_STRENGTH = 0.5
+_FEWEST_WITNESSES = 3  # fragments, to tell that the camera has jumped
+_MOST_WITNESSES = 12
+_REACH = 0.3  # box sizes by which witnesses may disagree about that jump
+_TICK = 1e-6  # stored times are rounded
+
+# A fragment's row in a table. `motion` and `first_motion` hold the fields of a `Motion`.
+FRAGMENT = np.dtype(
+    [
+        ("number", np.int64),
+        ("scene", np.int64),
+        ("class_id", np.int64),  # of its latest box
+        ("start", float),
+        ("end", float),
+        ("boxes", np.int64),
+        ("strength", float),
+        ("evidence", float),
+        ("motion", float, (5, 4)),  # at `end`
+        ("first_motion", float, (5, 4)),  # at `start`, with the velocity that was learnt afterwards
+        ("mean_place", float, 4),
+        ("spread", float),  # the mean squared distance from there, in box sizes
+    ]
+)
+Fragments: TypeAlias = NDArray[Any]  # of FRAGMENT
+
+
+class Sightings(NamedTuple):
+    """The boxes of one frame."""
+
+    time: float
+    places: Floats
+    class_ids: Ints
+    strengths: Floats  # scores, as shares of what a sure box scores in this video
+    evidence: Floats  # what each adds to the case for a track
+
+
+def motion_in(column: Floats) -> Motion:
+    return Motion(*column.swapaxes(0, 1))
+
+
+def is_at_rest(fragments: Fragments) -> NDArray[np.bool_]:
+    return np.asarray((fragments["end"] - fragments["start"] >= SETTLING) & (fragments["spread"] < _REST_SPREAD**2))
+
+
+@dataclass
+class Linker:
+    """Give it the frames in order. Fragments are numbered from 0 as they start."""
+
+    live: Fragments = field(default_factory=lambda: np.zeros(0, FRAGMENT))
+    votes: dict[int, Counter[int]] = field(default_factory=dict)  # by fragment and class; the caller removes them
+    _started: int = 0
+    _scene: int = 0
+    _time: float = 0.0
+    _camera: Floats = field(default_factory=lambda: np.zeros(4))  # the sum of its jumps
+
+    def link(self, frame: Sightings) -> tuple[Ints, Fragments]:
+        """Return the fragment of each box, and the fragments that have ended."""
+        is_over = (self.live["end"] < self._time) & (frame.time - self.live["end"] > PATIENCE + _TICK)
+        ended = self.live[is_over]
+        if len(ended):
+            self.live = self.live[~is_over]
+        numbers = np.full(len(frame.places), -1)
+        if len(self.live) and len(numbers):
+            predicted = motion_in(self.live["motion"]).after(frame.time - self.live["end"])
+            pairs = self._match(predicted, frame)
+            if pairs is None:
+                ended, self.live = np.concatenate([ended, self.live]), self.live[:0]
+                self._scene += 1
+            else:
+                rows, columns = pairs
+                self._extend(rows, predicted.seen_at(rows, frame.places[columns] - self._camera), frame, columns)
+                numbers[columns] = self.live["number"][rows]
+        unmatched = np.flatnonzero(numbers < 0)
+        if len(unmatched):
+            numbers[unmatched] = self._start(frame, unmatched)
+        weights = frame.strengths.tolist()
+        for number, class_id, weight in zip(numbers.tolist(), frame.class_ids.tolist(), weights, strict=True):
+            self.votes[number][class_id] += weight
+        self._time = frame.time
+        return numbers, ended
+
+    def _match(self, predicted: Motion, frame: Sightings) -> tuple[Ints, Ints] | None:
+        """Pair fragments with boxes, allowing for a jump of the camera. Return None at a cut to another scene."""
+        live = self.live
+        gates = MATCH_GATE + WEAKNESS_COST * np.log(live["strength"][:, None] * frame.strengths)
+        gates -= _OTHER_CLASS_COST * (live["class_id"][:, None] != frame.class_ids)
+        places = frame.places - self._camera
+        rows, columns = best_pairs(gates - match_costs(predicted, places))
+        if 2 * len(rows) > len(live):
+            return rows, columns
+
+        is_witness = (live["end"] == self._time) & (live["boxes"] > 2) & (live["strength"] > _STEADY_STRENGTH)
+        is_strong = frame.strengths > _STEADY_STRENGTH
+        witnesses, confirmed = is_witness.sum(), is_witness[rows].sum()
+        if min(witnesses, is_strong.sum()) < _FEWEST_WITNESSES or 2 * confirmed > witnesses:
+            return rows, columns
+        jump = _common_shift(predicted.place[is_witness], places[is_strong])
+        if jump is not None:
+            self._camera += jump
+            return best_pairs(gates - match_costs(predicted, places - jump))
+        return None if 3 * confirmed <= witnesses else (rows, columns)
+
+    def _extend(self, rows: Ints, motion: Motion, frame: Sightings, columns: Ints) -> None:
+        matched = self.live[rows]
+        matched["boxes"] += 1
+        weight = np.minimum(np.maximum((frame.time - matched["end"]) / _MEMORY, 1 / matched["boxes"]), 1)
+        offsets = motion.place - matched["mean_place"]
+        matched["mean_place"] += weight[:, None] * offsets
+        distances = ((offsets[:, :2] / units_of(motion.place)[:, :2]) ** 2).sum(1)
+        matched["spread"] += weight * (distances - matched["spread"])
+        matched["end"] = frame.time
+        matched["class_id"] = frame.class_ids[columns]
+        matched["strength"] += _SMOOTHING * (frame.strengths[columns] - matched["strength"])
+        matched["evidence"] += frame.evidence[columns]
+        matched["motion"] = np.array(motion).swapaxes(0, 1)
+        is_young = frame.time - matched["start"] <= SETTLING + _TICK
+        first_motion = motion_in(matched["first_motion"])
+        np.copyto(first_motion.velocity, motion.velocity, where=is_young[:, None])
+        np.copyto(first_motion.velocity_variance, motion.velocity_variance, where=is_young[:, None])
+        self.live[rows] = matched
+
+    def _start(self, frame: Sightings, columns: Ints) -> Ints:
+        places = frame.places[columns] - self._camera
+        numbers = np.arange(self._started, self._started + len(columns))
+        self._started += len(columns)
+        live = np.zeros(len(self.live) + len(columns), FRAGMENT)
+        live[: len(self.live)] = self.live
+        new = live[len(self.live) :]
+        new["number"], new["scene"], new["class_id"] = numbers, self._scene, frame.class_ids[columns]
+        new["start"] = new["end"] = frame.time
+        new["boxes"], new["strength"], new["evidence"] = 1, frame.strengths[columns], frame.evidence[columns]
+        new["motion"] = new["first_motion"] = np.array(Motion.first_seen_at(places)).swapaxes(0, 1)
+        new["mean_place"] = places
+        self.live = live
+        self.votes |= {number: Counter() for number in numbers.tolist()}
+        return numbers
+
+
+def _common_shift(expected: Floats, found: Floats) -> Floats | None:
+    """Return the shift that brings most of the expected places onto found ones of their size, if there is one."""
+    expected = expected[:: -(-len(expected) // _MOST_WITNESSES)]
+    offsets = found - expected[:, None]
+    reach = _REACH * units_of(expected)[:, None]
+    best = np.zeros((0, 4))
+    # One of the first few is likely to be still in view.
+    for shift in offsets[:_FEWEST_WITNESSES].reshape(-1, 4) * (1, 1, 0, 0):
+        agrees = (np.abs(offsets - shift) < reach).all(2)
+        rows = np.flatnonzero(agrees.any(1))
+        if len(rows) > len(best):
+            best = offsets[rows, agrees[rows].argmax(1)]
+    if len(best) < max(_FEWEST_WITNESSES, 2 / 3 * len(expected)):
+        return None
+    jump: Floats = np.median(best, axis=0) * (1, 1, 0, 0)
+    return jump
