@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
     from detpost.jobs.select import select
+    from detpost.jobs.track import track
     from detpost.jobs.view.job import view
     from detpost.runs.header import RunHeader
     from detpost.runs.run import Run, read_run
@@ -45,6 +46,7 @@ _MODULES = {
     "postprocess": "detpost.detector.postprocess",
     "read_run": "detpost.runs.run",
     "select": "detpost.jobs.select",
+    "track": "detpost.jobs.track",
     "view": "detpost.jobs.view.job",
 }
 __all__ = [
@@ -67,6 +69,7 @@ __all__ = [
     "postprocess",
     "read_run",
     "select",
+    "track",
     "view",
 ]
 

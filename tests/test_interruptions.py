@@ -34,6 +34,8 @@ SCENES = {
     "detect": Scene(f"{DETECT} photos/a.png photos/bad.png -o out", status=1),
     "detect without --out": Scene(f"{DETECT} photos/a.png"),
     "detect a video": Scene(f"{DETECT} clip.mp4 -o out"),
+    "detect --track": Scene(f"{DETECT} clip.mp4 --track -o out"),
+    "track": Scene("track film -o out", (f"{DETECT} clip.mp4 -o film",)),
     "detect --add": Scene(
         f"{DETECT} more -o out --add", (f"{DETECT} photos/a.png photos/sub -o out",), removed=("photos/a.png",)
     ),

@@ -25,6 +25,7 @@ from detpost.errors import UsageError
 @options.tiles
 @options.levels
 @options.option("Output", "--every", "N", "Take every Nth frame of a video.", type=click.IntRange(min=1), default=1)
+@options.option("Output", "--track", None, "Follow the objects in videos, and number their tracks.")
 @options.hardware
 @options.option("Hardware", "--processes", "N", "Read and draw in N processes.  [default: where it pays]", type=int)
 @options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster, or start a local one.")

@@ -14,6 +14,7 @@ from detpost.cli.options import PATH, option
 @options.box_filter
 @option("Boxes", "--no-shapes", None, "Leave out masks, keypoints and rotated boxes.")
 @option("Boxes", "--blur", None, "Hide the contents of every recorded box, and draw nothing.")
+@options.line("Boxes", "Draw a line as `count` takes it, with an arrow for forward; repeat it for several.")
 @option("Output", "-o --out", "FOLDER", "Takes images/ and crops/.  [default: RUN/drawn]", type=PATH)
 @option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")
 @option("Output", "--overwrite", None, "Replace files that are in the way, blurred images too.")

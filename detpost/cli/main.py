@@ -25,6 +25,7 @@ from detpost.cli.export import export
 from detpost.cli.inspect import inspect
 from detpost.cli.post import post
 from detpost.cli.select import select
+from detpost.cli.track import track
 from detpost.cli.view import view
 from detpost.errors import DetpostError, describe_os_error
 
@@ -95,7 +96,7 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, view, select, count, diff, evaluate, export, draw, inspect, bundle, doctor):
+for command in (detect, post, view, select, track, count, diff, evaluate, export, draw, inspect, bundle, doctor):
     cli.add_command(command)
 
 

@@ -1,11 +1,12 @@
 """Users' text in files and in line-based output."""
 
 import html
+import io
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -71,6 +72,19 @@ def decode_text(file: BinaryIO, errors: str = "strict", piece_bytes: int = 2**18
     """Yield a file's text in pieces: UTF-8, or what its byte-order mark says, as PowerShell writes UTF-16."""
     pieces: Iterator[str] = webencodings.iter_decode(iter(lambda: file.read(piece_bytes), b""), "utf-8", errors)[0]
     yield from pieces
+
+
+def split_lines(pieces: Iterator[str], longest: int) -> Iterator[str]:
+    """Yield lines with a line feed for any line end. One that passes `longest` is cut short."""
+    newlines, start = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for piece in chain(pieces, [""]):
+        *whole, rest = newlines.decode(piece, final=not piece).split("\n")
+        for line in whole:
+            yield f"{start}{line}\n"
+            start = ""
+        start += rest
+        if start and (not piece or len(start) >= longest):
+            yield start
 
 
 def read_stream(file: BinaryIO, name: object, most_bytes: int, errors: str = "strict", size: int = 0) -> str:

@@ -86,7 +86,7 @@ class Dataset:
     def has_tracks(self) -> bool:
         """Whether the boxes have been joined into tracks, even if there turned out to be none."""
         if self.header:
-            return self.info.tracked
+            return self.info.has_tracks
         return any(record.detections.tracks is not None for record in self)
 
     @property

@@ -48,7 +48,7 @@ def differences(a: Dataset, b: Dataset) -> list[Difference]:
 
 def _is_shown(difference: header.HeaderDifference, differing_keys: set[str]) -> bool:
     topic, key = difference.topic, difference.key
-    if topic in ("card", "drawing") or key.endswith(_NOT_SHOWN):
+    if topic in ("card", "drawing", "tracking") or key.endswith(_NOT_SHOWN):
         return False
     if difference.missing_in and topic not in ("model", "thresholds"):
         return False  # `post` records no runtime, and that is no difference

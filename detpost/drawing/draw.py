@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from detpost.arrays import Pixels
 from detpost.core.detections import Detections, printed_boxes
+from detpost.core.tracks import NO_TRACK
 from detpost.drawing.bands import draw_bands
 from detpost.drawing.captions import Ink, caption_mask, score_mask
 from detpost.drawing.colors import Color, class_color, text_color
@@ -50,10 +51,10 @@ def draw(pixels: Pixels, detections: Detections, style: Style = Style()) -> Pixe
     ranked = _strongest_first(detections)
     boxes = _pixel_boxes(ranked, width, height)
     extent = _viewed_extent(width, height, boxes)
-    painter = _Painter(canvas, pixels, ranked, boxes, style.line_width or max(1, round(extent / 320)))
+    painter = _Painter(canvas, pixels, ranked, boxes, style.line_width or line_width_for(extent))
     captions = []
     if style.captions:
-        captions = _captions(ranked, boxes, style, style.font_size or _font_size(extent, height), width, height)
+        captions = _captions(ranked, boxes, style, style.font_size or font_size_for(extent, height), width, height)
     painter.paint(captions)
     return canvas
 
@@ -71,7 +72,9 @@ class _Painter:
     def __init__(self, canvas: Pixels, photo: Pixels, ranked: Detections, boxes: list[Box], line_width: int) -> None:
         self._canvas, self._photo = canvas, photo
         self._boxes, self._bands = boxes, ranked.bands
-        self._class_ids = ranked.class_ids.tolist()
+        self._color_ids = ranked.class_ids.tolist()
+        if ranked.tracks is not None:  # a track keeps one colour, which tells it from its neighbours
+            self._color_ids = np.where(ranked.track_ids == NO_TRACK, ranked.class_ids, ranked.track_ids).tolist()
         self._line_width = line_width
         self._shapes = ranked.shapes_by_box() if ranked.shapes else []
 
@@ -96,7 +99,7 @@ class _Painter:
             self._draw_caption(captions[0])
 
     def _color(self, row: int) -> Color:
-        return class_color(self._class_ids[row])[::-1]
+        return class_color(self._color_ids[row])[::-1]
 
     def _draw_shapes(self, row: int, layer: str) -> bool:
         """Draw a box's shapes of one layer, and tell whether it has any."""
@@ -115,7 +118,7 @@ class _Painter:
     def _draw_caption(self, caption: _Caption) -> None:
         row, ink, left, top = caption
         window = self._canvas[top : top + ink.shape[0], left : left + ink.shape[1]]
-        cv2.applyColorMap(ink, _ink_ramp(self._class_ids[row]), window)
+        cv2.applyColorMap(ink, _ink_ramp(self._color_ids[row]), window)
 
 
 def _side(box: Box) -> float:
@@ -133,7 +136,11 @@ def _viewed_extent(width: int, height: int, boxes: list[Box]) -> float:
     return extent
 
 
-def _font_size(extent: float, height: int) -> int:
+def line_width_for(extent: float) -> int:
+    return max(1, round(extent / 320))
+
+
+def font_size_for(extent: float, height: int) -> int:
     size = max(_MIN_FONT_SIZE, round(5.5 + extent / 62))
     size -= size % (1 << max(0, size.bit_length() - 4))  # few distinct sizes, so that cached text is reused
     while size > _MIN_FONT_SIZE and line_height(size) > height:
@@ -188,12 +195,15 @@ def _captions(ranked: Detections, boxes: list[Box], style: Style, size: int, wid
     choices = _caption_sizes(boxes, size, small, width * height)
     captions = []
     times_named: dict[int, int] = {}
+    numbers = _track_numbers(ranked)
     for row, (ids, scores) in enumerate(zip(ranked.top_classes.tolist(), ranked.top_scores.tolist(), strict=True)):
         named = times_named.get(ids[0], 0)
         font_sizes, is_minor = choices[row]
         cost, x, y = math.inf, 0, 0
         if not (is_minor and with_scores and named >= _ENOUGH_NAMED):
             labels = _caption_labels(ranked, ids, scores, with_scores)
+            if numbers[row]:
+                labels = [_tracked_label(*labels[0], numbers[row], bool(ranked.interpolated[row]))]
             for font_size in font_sizes:
                 ink = caption_mask(labels, font_size, font, width)[:height]
                 cost, x, y = placer.beside(row, *ink.shape[::-1])
@@ -202,13 +212,24 @@ def _captions(ranked: Detections, boxes: list[Box], style: Style, size: int, wid
         if cost <= TOLERABLE or not named:
             cost, x, y = placer.nudged((cost, x, y), *ink.shape[::-1])
             times_named[ids[0]] = named + 1
-        elif with_scores:  # the colour tells the class
-            ink = score_mask(f"{scores[0]:.0%}", small, font)[:height, :width]
+        elif with_scores or numbers[row]:  # the colour tells the class, or the number the track
+            ink = score_mask(numbers[row] or f"{scores[0]:.0%}", small, font)[:height, :width]
             cost, x, y = placer.beside(row, *ink.shape[::-1])
         if cost <= TOLERABLE or not named:
             placer.take(row, x, y, *ink.shape[::-1])
             captions.append(_Caption(row, ink, x, y))
     return captions
+
+
+def _track_numbers(found: Detections) -> list[str]:
+    if found.tracks is None:
+        return [""] * len(found)
+    return ["" if track == NO_TRACK else f"#{track}" for track in found.track_ids.tolist()]
+
+
+def _tracked_label(name: str, score: str, number: str, is_interpolated: bool) -> tuple[str, str]:
+    """The model gave no score for an interpolated box."""
+    return name, f" {number}" if is_interpolated else f" {number}{score}"
 
 
 def _caption_labels(found: Detections, ids: list[int], scores: list[float], with_scores: bool) -> list[tuple[str, str]]:

@@ -106,6 +106,7 @@ class MotFiles:
         self._request = request
         self._sequences = sorted((_surveyed(request, file) for file in files), key=lambda sequence: sequence.name)
         self.lengths = {sequence.name: sequence.length for sequence in self._sequences}
+        self.has_rates = all(sequence.rate for sequence in self._sequences)
         if len(self.lengths) < len(files):
             raise FormatError(f"{request.path} holds two sequences of the same name; name the one to use")
         scored = [sequence for sequence in self._sequences if not sequence.has_flags]
@@ -262,7 +263,7 @@ def write(request: WriteRequest) -> Iterator[tuple[str, Iterable[str]]]:
     if not videos:
         numbers = _frame_numbers(request.keys)
         records = sorted(request.records(), key=lambda record: numbers[record.image])
-        yield "det.txt", (_lines(record, numbers[record.image], request.tracks) for record in records)
+        yield "det.txt", (_lines(record, numbers[record.image], request.has_tracks) for record in records)
         return
     photos = {image for image, _ in request.keys}.difference(videos)
     if photos:
@@ -272,7 +273,7 @@ def write(request: WriteRequest) -> Iterator[tuple[str, Iterable[str]]]:
     for video, of_video in groupby(frames, lambda record: record.image):
         if video not in names:
             raise FormatError(f"the frames of {video} do not come together; finish the run, and export it then")
-        yield names.pop(video), (_lines(record, (record.frame or 0) + 1, request.tracks) for record in of_video)
+        yield names.pop(video), (_lines(record, (record.frame or 0) + 1, request.has_tracks) for record in of_video)
 
 
 def _file_names(videos: Sequence[str]) -> dict[str, str]:

@@ -27,6 +27,7 @@ class Format:
     # Gives pieces of text or, with `folder`, pairs of a relative path and its text.
     write: Callable[["WriteRequest"], Iterable[Any]] | None = None
     folder: str | None = None  # where the files for the images go, below --out
+    per_video: bool = False  # it gives a name and pieces of text for each video; several make --out a folder
     options: tuple[str, ...] = ()  # those of "truth", "dataset" and "scores" that the writer takes
     shapes: tuple[str, ...] = ()  # the kinds that it can write
     needed_shapes: tuple[str, ...] = ()  # those that it writes in any case
@@ -50,6 +51,7 @@ _ALL_SHAPES = ("masks", "keypoints", "rotated")
 # The first format that recognises a path reads it.
 FORMATS: list[Format] = [
     Format("run", "a run", _lazy("run:sniff"), _lazy("run:read")),
+    Format("mot", "MOTChallenge", _lazy("mot:sniff"), _lazy("mot:read"), write=_lazy("mot:write"), per_video=True),
     Format("yolo-dataset", "YOLO's data.yaml", _lazy("yolo.read:sniff_dataset"), _lazy("yolo.read:read")),
     Format(
         "voc",

@@ -32,6 +32,7 @@ class WriteRequest:
     truth: Path | None = None
     shapes: Sequence[str] = ()  # the kinds to write
     point_count: int = 0  # of a box's keypoints, if those are written
+    has_tracks: bool = False  # the source has, so a box without a track number is a flicker
     gaps_note: str = ""  # what the run lacks; the writer of a single file puts it where its consumer passes over it
     losses: Counter[str] = field(default_factory=Counter)  # the writer counts objects here by what they lose
 

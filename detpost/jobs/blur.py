@@ -15,6 +15,7 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record, concatenate
 from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, first_few
+from detpost.core.tracks import SAME_CLASS
 from detpost.core.walk import walk
 from detpost.data.coverage import Coverage, Gap, Guess
 from detpost.data.dataset import Dataset
@@ -34,7 +35,7 @@ _MOST_NAMED = 3  # of the files that would stay unblurred
 def check_options(options: Mapping[str, Any]) -> None:
     if options.get("crops"):
         raise UsageError("--crops would save what --blur hides; use them in two commands, with two --out folders")
-    for name in ("line_width", "font_size", "font"):
+    for name in ("line", "line_width", "font_size", "font"):
         if options.get(name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} does not go with --blur, which draws no lines or captions")
 
@@ -105,7 +106,12 @@ def _with_any_label(record: Record, box_filter: Filter) -> Detections:
     found = concatenate([record.detections, record.below])
     listed = np.arange(len(found))[:, None] < len(record.detections)
     passing = box_filter.passes(found.boxes[:, None], found.top_scores, found.top_classes, listed)
-    return found[(passing & (found.top_classes >= 0)).any(axis=1)]
+    is_hidden = (passing & (found.top_classes >= 0)).any(axis=1)
+    if found.tracks is not None:  # the model's own class counts too, where the track has another
+        detected_as = found.tracks.detected_as[:, None]
+        passing = box_filter.passes(found.boxes[:, None], found.top_scores[:, :1], detected_as, listed)
+        is_hidden |= (passing & (detected_as != SAME_CLASS))[:, 0]
+    return found[is_hidden]
 
 
 def check_source(key: str, gap: Notice | None) -> None:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
@@ -19,6 +19,7 @@ from detpost.core.detections import Detections
 from detpost.core.iterators import in_order
 from detpost.core.keywords import public
 from detpost.core.record import Record
+from detpost.core.region import Line, LineLike, parse_lines
 from detpost.core.suffixes import is_image
 from detpost.core.text import counted
 from detpost.data.coverage import Coverage, Gap
@@ -27,6 +28,7 @@ from detpost.data.filter import Filter, FilterOptions, filter_for
 from detpost.data.recorded_images import check_size, clip_of, frame_numbered, images_folder, require_some_source
 from detpost.drawing.blur import blur
 from detpost.drawing.draw import draw as draw_boxes
+from detpost.drawing.overlays import Annotator, only_tracked
 from detpost.drawing.style import Style, StyleOptions, style_of
 from detpost.errors import ImageError, UsageError, log
 from detpost.formats.load import Names, load
@@ -67,6 +69,7 @@ class RedrawOptions(ImageOptions, FilterOptions, total=False):
     images: PathLike | None
     names: Names
     box_format: str | None
+    line: LineLike | None
     crops: bool
     overwrite: bool
     max_pixels: int | None
@@ -126,6 +129,7 @@ def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> D
         Path(options.get("out") or beside / "drawn"),
         style,
         box_filter,
+        parse_lines(options.get("line")),
         crops=options.get("crops", False),
         overwrite=options.get("overwrite", False),
         no_shapes=options.get("no_shapes", False),
@@ -167,6 +171,7 @@ class _Redraw:
     out: Path
     style: Style
     filter: Filter
+    lines: Sequence[Line]
     crops: bool
     overwrite: bool
     no_shapes: bool
@@ -239,7 +244,7 @@ class _Redraw:
                     blurring.check_orientation(path)
                 content = encode_image(blur(visible_pixels(pixels, path, levels), found), name)
             else:
-                content = encode_image(draw_boxes(pixels, found, self.style), name, exif)
+                content = encode_image(self._annotator()(pixels, replace(record, detections=found)), name, exif)
             contents = {f"{IMAGES}/{name}": content}
             if self.crops:
                 contents |= crops_of(pixels, found, name, exif)
@@ -268,6 +273,7 @@ class _Redraw:
 
     def _frames(self, records: Iterable[Record], video: Video, film: Mp4, files: FileSet) -> Iterator[Record]:
         frames = video.frames()
+        annotate = self._annotator()
         for record, gaps in self._with_gaps(records):
             frame = frame_numbered(record, frames, video)
             pixels = frame.pixels(self.dataset.info.levels)
@@ -276,7 +282,7 @@ class _Redraw:
                 hidden = with_gap_boxes(record.detections, gaps, pixels.shape[1::-1])
                 film.add(frame, blur(visible_frame(pixels, frame), hidden))
             else:
-                film.add(frame, draw_boxes(pixels, record.detections, self.style))
+                film.add(frame, annotate(pixels, record))
             if self.crops:
                 name = f"{annotated_name(record.image, self.sources)}-{frame.number:06}.jpg"
                 self._add(files, crops_of(pixels, record.detections, name), record.image)
@@ -284,6 +290,9 @@ class _Redraw:
         # The last sampled frame stands for those that follow it.
         deque(islice(frames, self.dataset.coverage.every), 0)
         film.finish()
+
+    def _annotator(self) -> Annotator:
+        return Annotator(self.style, self.lines, self.filter.region)
 
     def _with_gaps(self, records: Iterable[Record]) -> Iterator[tuple[Record, list[Floats]]]:
         """Pair each frame's filtered record with the boxes that a blur adds where the model missed an object."""
@@ -295,6 +304,8 @@ class _Redraw:
 
     def _selected(self, record: Record) -> Detections:
         found = blurring.boxes_to_hide(record, self.dataset.coverage, self.filter) if self.blur else self.filter(record)
+        if record.frame is not None and not self.blur and self.dataset.has_tracks:
+            found = only_tracked(found)
         return found.without_shapes() if self.no_shapes else found
 
     def _check_source(self, key: str, path: Path) -> None:

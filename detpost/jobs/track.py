@@ -26,9 +26,9 @@ from detpost.formats.load import LoadOptions, load_with
 from detpost.formats.reading import ReadRequest
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.run_checks import warn_of_new_folder, warn_of_no_effect, warn_of_unused_style
-from detpost.jobs.tracked_video import TrackedVideo
+from detpost.jobs.tracked_video import FrameReading, TrackedVideo
 from detpost.runs import claim
-from detpost.runs.header import CardInfo, RunHeader
+from detpost.runs.header import CardInfo, RunHeader, SettingsInfo
 from detpost.runs.image_names import annotated_name
 from detpost.runs.journal import Journal
 from detpost.runs.layout import LEDGER
@@ -158,9 +158,11 @@ def _folder_or_file(dataset: Dataset) -> Path:
 
 def _header(dataset: Dataset, style: Style | None, sources: Sources | None, out: Path | None) -> RunHeader:
     header = dataset.info
-    if not dataset.header and dataset.names:
-        names = [dataset.names.get(class_id, "") for class_id in range(max(dataset.names) + 1)]
-        header = RunHeader(card=CardInfo(names=names))
+    if not dataset.header:
+        names = [dataset.names.get(class_id, "") for class_id in range(max(dataset.names, default=-1) + 1)]
+        searched = dataset.coverage.searched
+        settings = SettingsInfo(classes=None if searched is None else sorted(searched))
+        header = RunHeader(card=CardInfo(names=names or None), settings=settings)
     place = structs.replace(header.sources, from_run=None)  # it leads from the other folder
     if sources is not None:
         place = with_output(header, style, sources, out).sources
@@ -234,12 +236,13 @@ class _Copy:
     def _video(self, records: Iterator[Record], entry: Entry) -> Generator[Record, None, None]:
         name, video = self._video_to_draw(entry.key)
         self.journal.note(entry._replace(annotated=name))
-        with self.journal.writing(), closing(track_video(records, self.journal.scratch, self.fps)) as tracked:
-            with closing(tracked if video is None else video.drawing(tracked)) as results:
-                for record in results:
-                    with_texts = written(record, self.header.report_shapes)
-                    self.journal.add(with_texts)
-                    yield with_texts
+        tracked = track_video(records, self.journal.scratch, self.fps)
+        results = tracked if video is None else video.drawing(tracked)
+        with self.journal.writing(), closing(tracked), closing(results):
+            for record in results:
+                with_texts = written(record, self.header.report_shapes)
+                self.journal.add(with_texts)
+                yield with_texts
         if video is not None and video.problem is not None:
             log.warning("%s is tracked, but not drawn: %s", entry.key, video.problem)
 
@@ -256,7 +259,8 @@ class _Copy:
             return None, None
         name = annotated_name(key, self.sources)
         target = self.journal.vacant_path(name)
-        return name, TrackedVideo(Path(path), target, self.journal.scratch, self.header, self.style, self.max_pixels)
+        reading = FrameReading(self.header.levels, self.header.settings.every, self.max_pixels)
+        return name, TrackedVideo(Path(path), target, self.journal.scratch, reading, self.style)
 
 
 def _as_stored(record: Record) -> Record:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from detpost.core.files import atomic_writer
 from detpost.core.record import Record
@@ -15,7 +16,15 @@ from detpost.drawing.style import Style
 from detpost.errors import ImageError
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Video
-from detpost.runs.header import RunHeader
+from detpost.settings import Levels
+
+
+class FrameReading(NamedTuple):
+    """How the run read the video."""
+
+    levels: Levels
+    every: int
+    max_pixels: int
 
 
 @dataclass
@@ -23,9 +32,8 @@ class TrackedVideo:
     source: Path
     target: Path
     scratch: Path
-    header: RunHeader
+    reading: FrameReading
     style: Style
-    max_pixels: int
     problem: str | None = None  # why there is no MP4, once the records have passed
 
     def drawing(self, records: Iterable[Record]) -> Generator[Record, None, None]:
@@ -45,7 +53,7 @@ class TrackedVideo:
     def _drawn(self, records: Iterator[Record], key: str) -> Iterator[Record]:
         annotate = Annotator(self.style)
         with ExitStack() as stack:
-            video = stack.enter_context(Video(self.source, self.max_pixels))
+            video = stack.enter_context(Video(self.source, self.reading.max_pixels))
             partial = stack.enter_context(atomic_writer(self.target, self.scratch))
             mp4 = stack.enter_context(Mp4(Path(partial.name), video, key))
             frames = video.frames()
@@ -53,9 +61,9 @@ class TrackedVideo:
                 yield record
                 if record.frame is not None:
                     frame = frame_numbered(record, frames, video)
-                    pixels = frame.pixels(self.header.levels)
+                    pixels = frame.pixels(self.reading.levels)
                     check_size(pixels.shape[1::-1], record)
                     mp4.add(frame, annotate(pixels, replace(record, detections=only_tracked(record.detections))))
             # The last sampled frame stands for those that follow it.
-            deque(islice(frames, self.header.settings.every), 0)
+            deque(islice(frames, self.reading.every), 0)
             mp4.finish()

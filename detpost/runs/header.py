@@ -32,6 +32,8 @@ _TOPICS = {
     "settings.value_range": "preprocessing",
     "settings.half": "precision",
     "settings.tf32": "precision",
+    "tracked": "tracking",
+    "tracked_from": "tracking",
     "drawing": "drawing",
     "devices": "devices",
     "versions": "versions",
@@ -155,7 +157,13 @@ class RunHeader(_Section, frozen=True):
     earlier_devices: Sequence[DevicesInfo] = ()
     report_shapes: bool = False  # the report lists masks and keypoints
     records: int | None = None  # how many a finished run has
-    tracked: bool = False  # the boxes of its videos have been joined into tracks
+    tracked: bool = False  # the boxes of its videos are joined into tracks
+    tracked_from: str | None = None  # what `track` made this run of, seen from the run's folder
+
+    @property
+    def has_tracks(self) -> bool:
+        """`detect --track` stores the model's boxes as it goes, and puts the tracks in as it finishes."""
+        return self.tracked and (self.finished or self.tracked_from is not None)
 
     @property
     def thresholds(self) -> Thresholds:

@@ -53,6 +53,7 @@ class Journal:
         self._in_order = True
         self._image_folder: tuple[str | None, str] = None, ""  # the last that was checked: its name, and its path
         self._record_count = 0
+        self._reported: BinaryIO | None = None  # see `keep_reported`
         self._failed_keys: set[str] = set()
         self._cut_off: list[str] = []  # titles
         self._invalid: list[str] = []
@@ -204,6 +205,11 @@ class Journal:
         self._report = self._held.enter_context(self._report_path.open("wb", buffering=0))
         self._output.advice = "what was finished is kept, and the same command goes on"
 
+    def keep_reported(self) -> None:
+        """Let the records that are reported replace the added ones when the run finishes, as tracked ones do."""
+        with self.writing():
+            self._reported = self._held.enter_context(self._output.new_partial().open("wb", buffering=0))
+
     def _set_aside(self, work: Work) -> Work:
         if work.image is not None and not self._output.holds(f"{IMAGES}/{work.entry.annotated}"):
             work = replace(work, image=None)  # a link leads to someone else's file
@@ -298,6 +304,8 @@ class Journal:
         """Add a record to the report. Each of the run's comes here once, in order, those from before included."""
         try:
             _append(self._report, record.block.encode())
+            if self._reported is not None:
+                _append(self._reported, record.line.encode())
         except OSError:
             with self.writing():  # entered only now, as its check would cost a system call for each record
                 raise
@@ -327,13 +335,16 @@ class Journal:
             for file in (self._records, self._ledger, self._report):
                 file.close()
             self._sort_files()
+            if self._reported is not None:
+                self._reported.close()
+                Path(self._reported.name).replace(self.path / RECORDS)
             self._report_path.replace(self.path / REPORT)
             aside = list(self._aside.load(header.settings.every))
             if prune:
                 self._prune(aside)
             else:
                 self._remove_superseded(aside)
-            self._write_header(header.to_dict() | {"records": self._record_count}, finished=True)
+            self._write_header(header.to_dict() | {"records": self._record_count}, header.finished)
             (self.path / PENDING).unlink(missing_ok=True)
 
     def _sort_files(self) -> None:

@@ -1,11 +1,10 @@
 """detections.jsonl: one record a line."""
 
-import io
 import json
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,7 +17,7 @@ from detpost.arrays import Floats
 from detpost.core.detections import BOX_DECIMALS, Detections
 from detpost.core.documents import Count, Finite
 from detpost.core.record import NO_DETECTIONS, Record
-from detpost.core.text import decode_text, opened
+from detpost.core.text import decode_text, opened, split_lines
 from detpost.core.tracks import NO_TRACK, SAME_CLASS, TrackColumns
 from detpost.errors import FormatError, log
 from detpost.shapes.table import SHAPES
@@ -278,7 +277,7 @@ def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, Non
 def read_lines(path: Path, parse: Callable[[bytes], _Parsed], may_be_torn: bool) -> Generator[_Parsed, None, None]:
     with opened(path) as file:
         try:
-            for number, line in enumerate(_lines(decode_text(file)), 1):  # noqa: B007
+            for number, line in enumerate(split_lines(decode_text(file), MAX_LINE_BYTES), 1):  # noqa: B007
                 if len(line) >= MAX_LINE_BYTES:
                     may_be_torn = False
                     raise ValueError(f"the line is longer than {MAX_LINE_BYTES // 2**20} MiB")
@@ -294,18 +293,5 @@ def read_lines(path: Path, parse: Callable[[bytes], _Parsed], may_be_torn: bool)
 
 def count_records(path: Path) -> int:
     with opened(path) as file:
-        lines = _lines(decode_text(file, "replace"))
+        lines = split_lines(decode_text(file, "replace"), MAX_LINE_BYTES)
         return sum(not line.isspace() for line in takewhile(lambda line: len(line) < MAX_LINE_BYTES, lines))
-
-
-def _lines(pieces: Iterator[str]) -> Iterator[str]:
-    """Yield lines with a line feed for any line end. One that passes the limit is cut short."""
-    newlines, start = io.IncrementalNewlineDecoder(None, translate=True), ""
-    for piece in chain(pieces, [""]):
-        *whole, rest = newlines.decode(piece, final=not piece).split("\n")
-        for line in whole:
-            yield f"{start}{line}\n"
-            start = ""
-        start += rest
-        if start and (not piece or len(start) >= MAX_LINE_BYTES):
-            yield start

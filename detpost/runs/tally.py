@@ -7,6 +7,7 @@ from pathlib import Path
 from detpost.core.record import Record
 from detpost.core.suffixes import is_video
 from detpost.core.text import counted
+from detpost.core.tracks import NO_TRACK
 from detpost.errors import log
 
 _MOST_FAILURES_LOGGED = 20
@@ -22,6 +23,7 @@ class Tally:
     empty: int = 0
     reused: int = 0
     boxes: Counter[str] = field(default_factory=Counter)
+    tracks: Counter[str] = field(default_factory=Counter)
     capped: int = 0
     invalid_rows: int = 0
     invalid_images: int = 0
@@ -29,6 +31,8 @@ class Tally:
     best_below: float = 0.0
     seconds: Counter[str] = field(default_factory=Counter)  # by stage, summed over the workers
     at_once: dict[str, int] = field(default_factory=dict)  # by stage; the others share "cores"
+    _video: str = ""  # the latest with tracks
+    _video_tracks: set[int] = field(default_factory=set)
 
     def add(self, record: Record) -> None:
         self.images += 1
@@ -41,12 +45,23 @@ class Tally:
             return
         found = record.detections
         self.boxes.update(found.labels)
+        if found.tracks is not None:
+            self._add_tracks(record)
         self.empty += not len(found)
         self.capped += found.capped
         self.invalid_rows += found.invalid
         self.invalid_images += found.invalid > 0
         if not self.boxes:
             self.best_below = max(self.best_below, float(record.below.scores.max(initial=0)))
+
+    def _add_tracks(self, record: Record) -> None:
+        if record.image != self._video:
+            self._video, self._video_tracks = record.image, set()
+        found = record.detections
+        for track, class_id in zip(found.track_ids.tolist(), found.class_ids.tolist(), strict=True):
+            if track not in self._video_tracks and track != NO_TRACK:
+                self._video_tracks.add(track)
+                self.tracks[found.label(class_id)] += 1
 
     @property
     def found_nothing(self) -> bool:
@@ -73,7 +88,9 @@ class Tally:
         return max(loads, key=loads.__getitem__)
 
     def log_summary(self) -> None:
-        log.info("%s, %s", self._sources_text(), self._boxes_text())
+        log.info("%s, %s", self._sources_text(), _by_class(self.boxes, "box", "boxes"))
+        if self.tracks:
+            log.info("%s", _by_class(self.tracks, "track", "tracks"))
         if self.seconds:
             spent = ", ".join(f"{stage} {self.seconds[stage]:.2f} s" for stage in _STAGES if stage in self.seconds)
             log.info("time: %s; slowest stage: %s", spent, self.limit())
@@ -86,8 +103,9 @@ class Tally:
         details = ", ".join(f"{count:,} {what}" for what, count in notes.items() if count)
         return f"{text} ({details})" if details else text
 
-    def _boxes_text(self) -> str:
-        text = counted(self.boxes.total(), "box", "boxes")
-        ranked = sorted(self.boxes.items(), key=lambda item: (-item[1], item[0]))
-        classes = ", ".join(f"{label} {count:,}" for label, count in ranked)
-        return f"{text}: {classes}" if classes else text
+
+def _by_class(counts: Counter[str], noun: str, plural: str) -> str:
+    text = counted(counts.total(), noun, plural)
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    classes = ", ".join(f"{label} {count:,}" for label, count in ranked)
+    return f"{text}: {classes}" if classes else text

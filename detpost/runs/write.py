@@ -38,11 +38,15 @@ def with_output(header: RunHeader, style: Style | None, sources: Sources | None,
     header = replace(header, drawing=DrawingInfo(style is not None, **drawing))
     if sources is None:
         return header
-    from_run = None
-    with suppress(ValueError):  # on another drive
+    return replace(header, sources=SourcesInfo(str(sources.root), len(sources), seen_from_run(sources.root, out)))
+
+
+def seen_from_run(path: Path, out: Path | None) -> str | None:
+    """Return a path relative to the run's folder, or None if it lies on another drive."""
+    with suppress(ValueError):
         run_folder = os.path.realpath(out or DEFAULT_PARENT / "1")
-        from_run = Path(os.path.relpath(os.path.realpath(sources.root), run_folder)).as_posix()
-    return replace(header, sources=SourcesInfo(str(sources.root), len(sources), from_run))
+        return Path(os.path.relpath(os.path.realpath(path), run_folder)).as_posix()
+    return None
 
 
 def render(record: Record, photo: Photo, name: str, style: Style) -> tuple[Record, bytes | None]:

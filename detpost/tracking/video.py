@@ -124,7 +124,9 @@ def _associate(frames: Iterable[tuple[float, int, Floats]], survey: _Survey, fra
         evidence = np.maximum(strengths**_EVIDENCE_POWER, _LISTED_EVIDENCE)
         evidence[listed:] = 0
         used = np.flatnonzero((strengths > _WEAKEST) & ~_is_duplicate(boxes, table[:, 4], class_ids))
-        frame = Sightings(time * step / interval, places_of(boxes[used]), class_ids[used], strengths[used], evidence[used])
+        frame = Sightings(
+            time * step / interval, places_of(boxes[used]), class_ids[used], strengths[used], evidence[used]
+        )
         numbers = np.full(len(table), -1)
         numbers[used], ended = linker.link(frame)
         joiner.add(ended, frame.time)
@@ -140,7 +142,9 @@ def _is_duplicate(boxes: Floats, scores: Floats, class_ids: Ints) -> Bools:
         # Boxes with such an IoU have their left edges close together.
         is_near = np.abs(boxes[:, None, 0] - boxes[:, 0]) < (boxes[:, 2] - boxes[:, 0]) * (1 - _SAME_OBJECT_IOU)
         first, second = np.nonzero(differs & is_near)
-        weaker = np.where((scores[first] < scores[second]) | ((scores[first] == scores[second]) & (first > second)), first, second)
+        weaker = np.where(
+            (scores[first] < scores[second]) | ((scores[first] == scores[second]) & (first > second)), first, second
+        )
         is_duplicate[weaker[box_iou(boxes[first], boxes[second]) > _SAME_OBJECT_IOU]] = True
     return is_duplicate
 
@@ -239,4 +243,6 @@ def _with_tracks(frame: _Frame, names: dict[int, str]) -> Record:
         listed = concatenate([listed, filled.with_tracks(tracks, np.ones(len(tracks), bool))])
     original = record.detections
     listed = replace(listed, capped=original.capped, invalid=original.invalid, cut_off_at=original.cut_off_at)
-    return replace(record, detections=listed.in_report_order(), below=below)
+    # A new record, since a `Written` one would keep its old texts.
+    place = record.image, record.width, record.height
+    return Record(*place, listed.in_report_order(), below, frame=record.frame, time=record.time, taken=record.taken)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from math import ceil
@@ -19,7 +19,7 @@ from detpost.core.suffixes import is_video
 from detpost.core.text import counted
 from detpost.detector.api import Detector
 from detpost.errors import ImageError, OutOfMemory, log, warn
-from detpost.jobs.detect.video import annotate_video, expected_records
+from detpost.jobs.detect.video import VideoWork, expected_records, with_tracks
 from detpost.jobs.detect.watch import InputWatch
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.run_checks import warn_of_more_pages
@@ -52,7 +52,8 @@ class Job:
     threads: int = 1  # for videos, and for sorting images by size
     add: bool = False
     prune: bool = False
-    grouped: Progress = unwatched  # is handed the images where they are done out of order
+    grouped: Progress = unwatched  # is handed the images where they are done out of order, and the frames to track
+    track: bool = False
 
     def task(self, key: str) -> Task:
         name = None if self.recipe.style is None else annotated_name(key, self.sources)
@@ -106,6 +107,8 @@ def _resume(job: Job, journal: Journal, earlier: RunHeader | None) -> Job:
     sources, kept = journal.plan(job.add)
     job = dataclasses.replace(job, sources=sources, out=journal.path)
     left = journal.start(kept, _header(job, earlier))
+    if job.track:
+        journal.keep_reported()
     gone = sum(not any(key in sources for key in keys_of(work, sources.root)) for work in left)
     if gone:
         fate = "deleted once the run is finished" if job.prune else "set aside; --add keeps it, --prune deletes it"
@@ -122,13 +125,13 @@ def _records(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Ge
     with closing(_image_results(job, detector, journal, tally)) as results:
         for key in job.sources.keys:
             if journal.is_done(key):
-                for record in journal.earlier_records(key):
+                earlier = journal.earlier_records(key)
+                for record in with_tracks(earlier, journal) if job.track and is_video(key) else earlier:
                     tally.reused += 1
                     yield record
             elif is_video(key):
                 watch.check()
-                frames = annotate_video(job.task(key), detector, job.recipe, job.threads, journal, tally)
-                with closing(frames):
+                with closing(_frames(job, key, detector, journal, tally, watch)) as frames:
                     for record in frames:
                         yield record
                         watch.check()
@@ -148,6 +151,22 @@ def _records(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Ge
                     watch.check()
     tally.seconds.update(timed.taken())
     warn_of_more_pages(sorted(with_more_pages))
+
+
+def _frames(
+    job: Job, key: str, detector: Detector, journal: Journal, tally: Tally, watch: InputWatch
+) -> Generator[Record, None, None]:
+    work = VideoWork(job.task(key), detector, job.recipe, job.threads, journal, tally)
+    if not job.track:
+        return work.annotated()
+
+    def watched(records: Iterable[Record]) -> Iterator[Record]:
+        total = expected_records(Sources(job.sources.root, [key]), job.recipe.every)
+        for record in job.grouped(records, total=total):
+            yield record
+            watch.check()
+
+    return work.tracked(watched)
 
 
 def _image_results(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Generator[Done, None, None]:
@@ -171,6 +190,7 @@ def _header(job: Job, earlier: RunHeader | None) -> RunHeader:
     header = with_output(job.pool.info(), recipe.style, job.sources, job.out)
     settings = replace(header.settings, bands=recipe.bands.sha256 if recipe.bands else None, every=recipe.every)
     earlier_devices = _other_devices(earlier, header.devices) or ()
+    header = replace(header, tracked=job.track)
     return replace(header, settings=settings, earlier_devices=earlier_devices, report_shapes=recipe.report_shapes)
 
 

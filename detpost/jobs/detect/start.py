@@ -52,6 +52,7 @@ def detect(
     prune: bool = False,
     bands: PathLike | None = None,
     every: int = 1,
+    track: bool = False,
     ray: str | bool | None = None,
     max_pixels: int = MAX_PIXELS,
     processes: int | None = None,
@@ -65,6 +66,7 @@ def detect(
     Finished images that are no longer among the sources are set aside; `add` keeps them, and `prune` deletes them.
     `ray` is a cluster's address, or True for a local one. `progress` is handed the records; try `progress=tqdm`.
     Where images are run by input size, their records come late, and `grouped` is handed the images as they start.
+    With `track`, the records of a video come once it is detected to its end, and `grouped` is handed its frames.
     """
     folder = optional_path(out)
     _check_folder_options(folder, add, prune, overwrite)
@@ -76,6 +78,8 @@ def detect(
     error_bands = None if bands is None else read_bands(Path(bands))
     found = collect(_paths(sources), videos=True)  # last, since a large folder takes a while to list
     videos = sum(map(is_video, found.keys))
+    if track and not (videos or add):
+        raise UsageError("--track follows objects through videos, and there is no video among the sources")
     if no_images:
         warn_of_unused_style(options, "--no-images draws nothing")
     if not add:  # which may bring in other sources
@@ -102,7 +106,7 @@ def detect(
             pool = resources.enter_context(ray_pool(address, detector, recipe, detector_options, found))
         else:
             pool = _local_pool(detector, recipe, threads, processes, len(found))
-        job = Job(found, folder, recipe, pool, overwrite, threads, add, prune, grouped)
+        job = Job(found, folder, recipe, pool, overwrite, threads, add, prune, grouped, track)
         try:
             run_folder = run_job(job, detector, tally, progress)
         except KeyboardInterrupt:

@@ -1,9 +1,9 @@
 """The work on one video: a record for each frame, and the annotated MP4."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from detpost.core.suffixes import is_video
 from detpost.detector.api import Detector
 from detpost.drawing.draw import draw
 from detpost.errors import ImageError
+from detpost.jobs.tracked_video import FrameReading, TrackedVideo
 from detpost.media.capture_time import frame_taken
 from detpost.media.mp4 import Mp4
 from detpost.media.video import Frame, Video
@@ -56,60 +57,119 @@ def expected_records(sources: Sources, every: int) -> int | None:
     return total
 
 
-def annotate_video(
-    task: Task, detector: Detector, recipe: Recipe, threads: int, journal: Journal, tally: Tally
-) -> Generator[Record, None, None]:
-    """Store and yield a video's records. Those kept from before are drawn again, but not detected again.
+@dataclass(frozen=True)
+class VideoWork:
+    """Stores and yields a video's records. Those kept from before are drawn again, but not detected again.
 
     A video that cannot be read to its end gets a failed record after those of its frames.
     """
-    entry = Entry(task.key, stamp_of(task.path), task.annotated, complete=False, digest=digest_of(task.path))
-    target = None if task.annotated is None else journal.vacant_path(task.annotated)
-    journal.note(entry)
-    kept_frames = journal.kept_frames[task.key]
-    count = 0
-    timed = Stopwatch()
 
-    def process(batch: list[_Pending]) -> tuple[list[_Finished], Counter[str]]:
-        return _process(task.key, batch, detector, recipe)
+    task: Task
+    detector: Detector
+    recipe: Recipe
+    threads: int
+    journal: Journal
+    tally: Tally
 
-    try:
-        with journal.writing(), ExitStack() as stack:
-            video = stack.enter_context(Video(Path(task.path), recipe.max_pixels))
-            earlier = journal.earlier_records(task.key)
-            pending = (_Pending(frame, next(earlier, None)) for frame in _sampled(video, recipe.every, timed))
-            batches = stack.enter_context(closing(in_order(process, in_batches(pending, detector.batch), threads)))
-            mp4 = None
-            for frame, record, annotated in _each_frame(batches, tally):
-                if count < kept_frames:
-                    tally.reused += 1
-                else:
-                    with timed("write"):
-                        journal.add(record)
-                count += 1
+    def annotated(self) -> Generator[Record, None, None]:
+        entry, target = self._start()
+        yield from self._completing(entry, self._detected(self.recipe, target))
+
+    def tracked(self, watched: Callable[[Iterable[Record]], Iterator[Record]]) -> Generator[Record, None, None]:
+        """Detect to the end, then track and draw. `watched` is handed the records as they are detected."""
+        entry, target = self._start()
+        with closing(self._detected(replace(self.recipe, style=None), None)) as detected:
+            records = with_tracks(watched(detected), self.journal)
+            yield from self._completing(entry, records if target is None else self._drawn(records, target))
+
+    def _start(self) -> tuple[Entry, Path | None]:
+        task = self.task
+        entry = Entry(task.key, stamp_of(task.path), task.annotated, complete=False, digest=digest_of(task.path))
+        target = None if task.annotated is None else self.journal.vacant_path(task.annotated)
+        self.journal.note(entry)
+        return entry, target
+
+    def _completing(self, entry: Entry, records: Generator[Record, None, None]) -> Iterator[Record]:
+        """Pass the records on, and then note the video as complete unless it failed."""
+        frames, has_failed = 0, False
+        with closing(records):
+            for record in records:
+                frames += 1
+                has_failed |= record.frame is None
                 yield record
-                if target is not None and annotated is not None:
-                    with timed("write"):
-                        if mp4 is None:
-                            partial = stack.enter_context(atomic_writer(target, journal.scratch))
-                            mp4 = stack.enter_context(Mp4(Path(partial.name), video, task.key))
-                        mp4.add(frame, annotated)
-            if mp4 is not None:
-                mp4.finish()
-        problem = video.damage
-    except ImageError as error:
-        problem = str(error)
-        # The run folder holds these already, so they belong in the printed report too.
-        for stored in islice(journal.earlier_records(task.key), count, None):
-            tally.reused += 1
-            yield stored
-    tally.seconds.update(timed.taken())
-    if problem is None:
-        journal.note(entry._replace(complete=True, frames=count))
-    else:
-        failure = written(Record(task.key, error=problem))
-        journal.add(failure)
-        yield failure
+        if not has_failed:
+            self.journal.note(entry._replace(complete=True, frames=frames))
+
+    def _drawn(self, records: Generator[Record, None, None], target: Path) -> Generator[Record, None, None]:
+        recipe = self.recipe
+        assert recipe.style is not None
+        reading = FrameReading(self.detector.settings.levels, recipe.every, recipe.max_pixels)
+        video = TrackedVideo(Path(self.task.path), target, self.journal.scratch, reading, recipe.style)
+        has_failed = False
+        with self.journal.writing(), closing(records), closing(video.drawing(records)) as drawn:
+            for record in drawn:
+                has_failed |= record.frame is None
+                yield record
+        if video.problem is not None and not has_failed:
+            yield self._failure(video.problem)
+
+    def _detected(self, recipe: Recipe, target: Path | None) -> Generator[Record, None, None]:
+        task, journal, tally = self.task, self.journal, self.tally
+        kept_frames = journal.kept_frames[task.key]
+        count = 0
+        timed = Stopwatch()
+
+        def process(batch: list[_Pending]) -> tuple[list[_Finished], Counter[str]]:
+            return _process(task.key, batch, self.detector, recipe)
+
+        try:
+            with journal.writing(), ExitStack() as stack:
+                video = stack.enter_context(Video(Path(task.path), recipe.max_pixels))
+                earlier = journal.earlier_records(task.key)
+                pending = (_Pending(frame, next(earlier, None)) for frame in _sampled(video, recipe.every, timed))
+                batches = stack.enter_context(
+                    closing(in_order(process, in_batches(pending, self.detector.batch), self.threads))
+                )
+                mp4 = None
+                for frame, record, annotated in _each_frame(batches, tally):
+                    if count < kept_frames:
+                        tally.reused += 1
+                    else:
+                        with timed("write"):
+                            journal.add(record)
+                    count += 1
+                    yield record
+                    if target is not None and annotated is not None:
+                        with timed("write"):
+                            if mp4 is None:
+                                partial = stack.enter_context(atomic_writer(target, journal.scratch))
+                                mp4 = stack.enter_context(Mp4(Path(partial.name), video, task.key))
+                            mp4.add(frame, annotated)
+                if mp4 is not None:
+                    mp4.finish()
+            problem = video.damage
+        except ImageError as error:
+            problem = str(error)
+            # The run folder holds these already, so they belong in the printed report too.
+            for stored in islice(journal.earlier_records(task.key), count, None):
+                tally.reused += 1
+                yield stored
+        tally.seconds.update(timed.taken())
+        if problem is not None:
+            yield self._failure(problem)
+
+    def _failure(self, problem: str) -> Record:
+        failure = written(Record(self.task.key, error=problem))
+        self.journal.add(failure)
+        return failure
+
+
+def with_tracks(records: Iterable[Record], journal: Journal) -> Generator[Record, None, None]:
+    """Yield a video's records with tracks, whether or not an earlier attempt got as far as those."""
+    from detpost.tracking.video import track_video
+
+    with journal.writing():
+        yield from track_video(records, journal.scratch)
 
 
 def _sampled(video: Video, every: int, timed: Stopwatch) -> Iterator[Frame]:

@@ -101,6 +101,7 @@ def export(
         truth,
         kinds,
         keypoint_count(source, survey) if "keypoints" in kinds else 0,
+        has_tracks=source.has_tracks,
         gaps_note=gaps.to_text(),
     )
     _write(target, request, gaps, out, overwrite)
@@ -122,14 +123,29 @@ def _target_format(name: str, options: Collection[str]) -> Format:
 
 def _write(target: Format, request: WriteRequest, gaps: GapsNote, out: Path, overwrite: bool) -> None:
     assert target.write is not None
-    if target.folder is None:
-        save_output(out, _checked_for_note(target.write(request), gaps, target), overwrite=overwrite)
+    content = target.write(request)
+    is_folder = target.folder is not None
+    if target.per_video:
+        is_folder = _is_folder_of_videos(request, out)
+        if is_folder:
+            content = ((name, "".join(pieces)) for name, pieces in content)
+        else:
+            content = (piece for _, pieces in content for piece in pieces)
+    if not is_folder:
+        save_output(out, _checked_for_note(content, gaps, target), overwrite=overwrite)
     else:
         note = [(NOTE_FILE, f"{request.gaps_note}\n")] if request.gaps_note else []
-        save_folder(out, chain(note, target.write(request)), EXPORTED, overwrite)
+        save_folder(out, chain(note, content), EXPORTED, overwrite)
     for loss, count in request.losses.items():
         if count:
             log.warning("%s %s", counted(count, "object"), loss)
+
+
+def _is_folder_of_videos(request: WriteRequest, out: Path) -> bool:
+    videos = len({image for image, frame in request.keys if frame is not None})
+    if videos > 1 and out.suffix.lower() == ".txt":
+        raise UsageError(f"there are {videos:,} videos, and each needs a file of its own; give --out a folder")
+    return videos > 1 or out.is_dir()
 
 
 def _checked_for_note(pieces: Iterable[str], gaps: GapsNote, target: Format) -> Iterator[str]:
