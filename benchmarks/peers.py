@@ -69,6 +69,10 @@ def whole_job(title, source, count, rounds, arguments, out):
         del contenders["bare run() loop"]
     if arguments.peers:
         contenders["Ultralytics"] = Process(out, arguments.peers, "-c", ULTRALYTICS, model, source, out, arguments.task)
+    if arguments.optimized:
+        for name in contenders.keys() & {"detpost", "Ultralytics"}:
+            command = [arguments.optimized if word == str(model) else word for word in contenders[name].command]
+            contenders[f"{name}, optimised"] = Process(out, *command)
     seconds = interleaved(contenders, rounds, None if count == 1 else ())  # one image has warmed all up
     print(title)
     for name, process in contenders.items():
@@ -78,6 +82,9 @@ def whole_job(title, source, count, rounds, arguments, out):
         print(f"  detpost takes {ratio(seconds['detpost'], seconds['bare run() loop'])} the bare loop's time")
     if arguments.peers:
         print(f"  detpost is {ratio(seconds['Ultralytics'], seconds['detpost'])} as fast as Ultralytics", flush=True)
+    if arguments.optimized:
+        for name in sorted(contenders.keys() - {"bare run() loop", "detpost, optimised"}):
+            print(f"  detpost, optimised, is {ratio(seconds[name], seconds['detpost, optimised'])} as fast as {name}")
 
 
 def main():
@@ -85,6 +92,7 @@ def main():
     parser.add_argument("model", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peers", help="the Python of the peers' environment; without it, only the bare loop competes")
+    parser.add_argument("--optimized", type=Path, help="what `detpost optimize` made of the model; it competes too")
     parser.add_argument("--task", default="detect", choices=["detect", "segment", "pose", "obb"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=["one", "folder", "postprocess", "drawing"])
