@@ -143,6 +143,7 @@ def test_a_mistake_raises_our_error_with_its_cause(runs, call, message):
 @pytest.mark.parametrize(
     ("command", "function"),
     [
+        ("bundle", "bundle"),
         ("detect", "detect"),
         ("diff", "compare"),
         ("eval", "evaluate"),

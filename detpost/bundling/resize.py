@@ -1,8 +1,8 @@
 """Resize an image in the graph, with the arithmetic of the library that `model.preprocess.resize` calls.
 
 ONNX's Resize has no area filter and rounds differently, and one grey level can move a quantised model's scores. Here
-the linear, nearest and antialiased filters give the same bytes; area and cubic come within one level. The whole image
-is never converted to floats.
+linear and nearest give OpenCV's bytes, and area and cubic come within one level. The antialiased filters give Pillow's
+bytes, except where a version of it runs the vertical pass first. The whole image is never converted to floats.
 """
 
 from collections.abc import Callable

@@ -74,10 +74,18 @@ def _passing(parts: Mapping[str, Columns], output: Output, selection: Selection)
         best = where(~class_ids.equals(background), scores[:, 0], 0)
     else:
         scores = scores * (np.arange(width) != background)
-        class_ids = scores.argmax(1)
+        class_ids = _best_classes(scores, width, selection)
         best = scores.max(1)
     passing = (best > selection.conf32).nonzero()
     return rows[passing], best[passing], class_ids[passing]
+
+
+def _best_classes(scores: Symbol, width: int, selection: Selection) -> Symbol:
+    """Return each row's best column. A tie goes to the class whose id is lowest once classes are merged."""
+    if not selection.merged:
+        return scores.argmax(1)
+    order = sorted(range(width), key=lambda class_id: selection.merged_into.get(class_id, class_id))
+    return scores.graph.integers(order)[scores[:, order].argmax(1)]
 
 
 def _worth_reading(parts: Mapping[str, Columns], output: Output, selection: Selection) -> Symbol:

@@ -75,6 +75,7 @@ class Bundled:
     out: Path
     bytes: int
     outputs: dict[str, list[int | str]]  # each port's shape
+    names: list[str]  # by class id
     conf: float
     iou: float | None
     max_det: int
@@ -138,6 +139,7 @@ def bundle(
         out=path,
         bytes=len(content),
         outputs=outputs,
+        names=_class_names(detector),
         conf=built_in.conf,
         iou=built_in.iou,
         max_det=selection.max_det,
@@ -204,10 +206,8 @@ def _build(
         port.name: [axis.dim_param or axis.dim_value for axis in port.type.tensor_type.shape.dim]
         for port in model.graph.output
     }
-    classes = len(detector.card.names or ()) or detector.identity.classes or 0
-    names = [detector.names.get(class_id, str(class_id)) for class_id in range(classes)]
     metadata = {entry.key: entry.value for entry in model.metadata_props if entry.key in _KEPT_METADATA}
-    metadata |= {"names": json.dumps(names), bundled.KEY: msgspec.json.encode(built_in).decode()}
+    metadata |= {"names": json.dumps(_class_names(detector)), bundled.KEY: msgspec.json.encode(built_in).decode()}
     onnx.helper.set_model_props(model, metadata)
     points = int(outputs["keypoints"][1]) if "keypoints" in outputs else None
     content = model_bytes(model, bundled.bundle_identity(detector.identity, selection.conf, points), "bundle")
@@ -216,6 +216,12 @@ def _build(
     except onnx.checker.ValidationError as error:
         raise ModelError(f"the bundle of {detector.source.name} would not be valid ONNX: {error}") from error
     return content, outputs
+
+
+def _class_names(detector: Detector) -> list[str]:
+    """List the names by class id. A class without a name has its id, as in a report."""
+    count = len(detector.card.names or ()) or detector.identity.classes or 0
+    return [detector.names.get(class_id, str(class_id)) for class_id in range(count)]
 
 
 def _compare(

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from detpost.errors import ModelError, UsageError
-from detpost.model.card import Card, Input, Output, ShapeSpec, Tensor
+from detpost.model.card import SECTIONS, Card, Input, Output, ShapeSpec, Tensor, as_table
 from detpost.model.identity import Fact, Identity
 from detpost.model.sources import Layer, merge_layers
 
@@ -64,10 +64,18 @@ def bundle_identity(original: Identity, conf: float, points: int | None) -> Iden
 def with_overrides(identity: Identity, layers: Sequence[Layer]) -> Identity:
     """Apply the class names and threshold of cards and flags to a bundle's identity, and refuse anything else."""
     given = merge_layers(layer for layer in layers if layer.known and not layer.from_config)
-    fixed = [key for key in ("layout", "input", "output", "shapes") if given.get(key)]
-    if fixed:
+    own = as_table(identity.card)
+    changed = [
+        f"{section}.{key}"
+        for section in SECTIONS
+        for key, value in given.get(section, {}).items()
+        if value != own.get(section, {}).get(key)
+    ]
+    if given.get("layout", own["layout"]) != own["layout"]:
+        changed.append("layout")
+    if changed:
         raise UsageError(
-            f"this model is a bundle, so its preprocessing and decoding are built in, and its {fixed[0]} cannot be "
+            f"this model is a bundle, so its preprocessing and decoding are built in, and {changed[0]} cannot be "
             "set; give those options to `detpost bundle` with the original model"
         )
     card = replace(identity.card, conf=given.get("conf", identity.card.conf))

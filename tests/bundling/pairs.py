@@ -25,7 +25,7 @@ def both_ways(path, card, selection, pixels=IMAGE):
         Parts(load_network(path), session.signature, card, all_outputs(session, card.input, image)), selection
     )
     onnx.checker.check_model(model, full_check=True)
-    (kept,) = engine.run([image], replace(selection, max_det=5000, top_k=1))
+    (kept,) = engine.run([image], replace(selection, max_det=5000))
     if "class_ids" in card.output.roles:
         kept = merge_repeats(kept, selection)
     expected = in_image(in_model_units(kept, {}), image.placement, card.output.units, selection)

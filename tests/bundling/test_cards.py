@@ -128,7 +128,7 @@ def test_no_detections_give_empty_outputs(tmp_path, seed, coding, rows):
 def family_outputs(card, rng):
     """Return a card with named tensors, and random outputs with the axes that the family states."""
     output = card.output
-    strides = output.strides or (8, 16, 32)
+    strides = output.strides or (16, 32, 8, 64)[: len(output.anchors or output.prior_sizes) or 3]
     output = replace(output, strides=strides)
     priors = [len(sizes) for sizes in output.anchors or output.prior_sizes] or [output.per_cell] * len(strides)
     on_grid = output.coding in GRID_CODINGS
@@ -144,7 +144,7 @@ def family_outputs(card, rng):
         names = []
         for stride, anchors in zip(strides, priors, strict=True) if by_level else [(1, 1)]:
             side = -(-64 // stride) if output.cell_rounding == "ceil" else 64 // stride
-            rows = row_count(output, strides, (64, 64)) if on_grid else 40
+            rows = row_count(output, strides, (64, 64)) if on_grid else 200
             columns = roles
             if output.shared_scores:
                 columns = ["boxes"] * 4 * anchors + ["objectness"] * anchors + ["scores"] * 3
@@ -164,7 +164,7 @@ def random_column(role, shape, scale, rng):
     if role in ("class_ids", "owners"):
         return rng.integers(0, 3, shape)
     if role == "counts":
-        return np.full(shape, 33)
+        return np.full(shape, 150)
     return rng.random(shape) * (scale if role in ("boxes", "centres", "sizes") else 1)
 
 

@@ -12,10 +12,10 @@ from detpost.core.text import first_few
 from detpost.detector.engine import all_outputs, prepare
 from detpost.detector.identities import identity_of
 from detpost.detector.probe import identify_saved_outputs
-from detpost.detector.selection import box_limits
+from detpost.detector.selection import box_limits, thresholds_in
 from detpost.errors import ModelError, PluginError
 from detpost.graph.adapt import adapt, cached_copy
-from detpost.graph.baked import Baked, baked_thresholds
+from detpost.graph.baked import Baked
 from detpost.graph.scan import describe_file
 from detpost.jobs.post.arrays import ExpectedOutput, expected_outputs, match_arrays
 from detpost.jobs.post.input_size import ASK_FOR_SIZE, size_from_grid
@@ -97,7 +97,7 @@ class LayoutFinder:
         return SavedLayout(
             identity,
             outputs,
-            baked=baked_thresholds(source.path, file),
+            baked=thresholds_in(source.path, file, session.signature),
             box_limits=box_limits(source.path, file, session.signature, identity),
         )
 
