@@ -28,6 +28,9 @@ def _format_option(name: str, metavar: str | None, what: str, **more: Any) -> op
 @_format_option("dataset", None, "write a data set instead of a list of results.")
 @_format_option("scores", None, "add each box's score, or write DOTA's Task 1 results.")
 @_format_option("shapes", None, "also write masks or keypoints.")
+@_format_option("polygons", None, "write masks, as polygons.")
+@_format_option("copy-images", None, "copy the images to where a trainer looks for them.")
+@_format_option("image-url", "URL", "where Label Studio finds the images' folder.  [default: its local files]")
 @options.foreign_formats
 @options.debug
 def export(run: Path, **choices: Any) -> int:
@@ -37,7 +40,6 @@ def export(run: Path, **choices: Any) -> int:
     Examples:
       detpost export runs/1 --to yolo -o dataset --conf 0.5
       detpost export runs/1 --to coco -o results.json --truth instances_val2017.json
-      detpost export runs/1 --to cvat -o annotations.xml --shapes
     """
     from detpost.jobs.export import job
 

@@ -62,12 +62,24 @@ def join_images(left_keys: Iterable[str], right_keys: Iterable[str]) -> dict[str
     """
     lefts, rights = dict.fromkeys(left_keys), dict.fromkeys(right_keys)
     joined = {key: key for key in lefts if key in rights}
-    for stems in (False, True):
+    passes = [(False, False), (True, True)]  # whether to take the stems of the left keys, and of the right
+    if len(joined) < min(len(lefts), len(rights)):
+        # The labels of photo.webp.jpg are keyed photo.webp, which is a stem already.
+        if _has_double_extension(lefts):
+            passes.insert(1, (True, False))
+        if _has_double_extension(rights):
+            passes.insert(1, (False, True))
+    for left_stems, right_stems in passes:
         if len(joined) < min(len(lefts), len(rights)):
-            _join_tails({key: _parts(key, stems) for key in lefts}, {key: _parts(key, stems) for key in rights}, joined)
+            left_parts = {key: _parts(key, left_stems) for key in lefts}
+            _join_tails(left_parts, {key: _parts(key, right_stems) for key in rights}, joined)
     if len(joined) < min(len(lefts), len(rights)):
         _join_numbers(_by_number(lefts), _by_number(rights), joined)
     return {key: joined[key] for key in lefts if key in joined}
+
+
+def _has_double_extension(keys: Iterable[str]) -> bool:
+    return any(key.rpartition(".")[0].lower().endswith(_STEM_ENDS) for key in keys)
 
 
 def join_frames(titles: Iterable[str], keys: Iterable[str], every: int = 1) -> tuple[dict[str, str], list[str]]:

@@ -16,6 +16,7 @@ from detpost.data.coverage import Coverage, Gap
 from detpost.errors import Notice, warn
 from detpost.runs.header import RunHeader, parse_header
 from detpost.runs.run import Run
+from detpost.shapes.keypoints import Skeleton
 from detpost.shapes.table import SHAPES
 
 
@@ -52,6 +53,8 @@ class Dataset:
     fractions: bool = False  # boxes are fractions of the image, whose size is not known
     clipped: bool = True  # boxes end at the image's edges
     has_boxes: bool = True  # if not, each box is the bounds of a shape
+    has_visibility: bool = False  # a keypoint's third value of 1 is COCO's "hidden", and no score
+    skeletons: Mapping[str, Skeleton] = field(default_factory=dict)  # by label, where the file describes keypoints
     sigmas: tuple[float, ...] = ()  # how far each keypoint may stray, where the file tells
 
     def __iter__(self) -> Iterator[Record]:

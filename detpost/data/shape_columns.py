@@ -4,8 +4,9 @@ Results get columns when they are loaded, except for polygons whose image's size
 its geometry, since scoring needs the polygons' corners and COCO's visibility flags.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from detpost.core.record import Record
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError, log
 from detpost.shapes import points
-from detpost.shapes.geometry import NO_GEOMETRY, Annotations, Geometry
-from detpost.shapes.keypoints import MAX_KEYPOINTS, is_seen
+from detpost.shapes.geometry import NO_DETAILS, NO_GEOMETRY, Annotations, Details, Geometry
+from detpost.shapes.keypoints import HIDDEN, MAX_KEYPOINTS, is_seen
 from detpost.shapes.masks import Masks
 from detpost.shapes.outlines import Outline, RunLengths
 
@@ -31,6 +32,19 @@ def with_geometry(found: Detections, geometry: Sequence[Geometry]) -> Detections
     if found.annotations is not None:
         annotations = replace(found.annotations, geometry=annotations.geometry)
     return replace(found, annotations=annotations)
+
+
+def details_of(found: Detections) -> list[Details]:
+    if found.annotations is None:
+        return [NO_DETAILS] * len(found)
+    return [details or NO_DETAILS for details in found.annotations.details]
+
+
+def _with_details(found: Detections, name: str, values: Iterable[Any]) -> Detections:
+    """Set one field of each box's details. The boxes have annotations."""
+    assert found.annotations is not None
+    details = (old._replace(**{name: value}) for old, value in zip(details_of(found), values, strict=True))
+    return replace(found, annotations=replace(found.annotations, details=np.fromiter(details, object, len(found))))
 
 
 def with_shape_columns(dataset: Dataset) -> Dataset:
@@ -50,6 +64,8 @@ def _with_columns(dataset: Dataset, record: Record) -> Record:
     try:
         keypoints = _point_column([shapes.keypoints for shapes in geometry])
         if keypoints is not None:
+            if dataset.has_visibility:
+                found = _with_details(found, "hidden", keypoints[..., 2] == HIDDEN)
             keypoints[..., 2] = np.minimum(keypoints[..., 2], 1)  # a visibility of 2 stands for a score
         found = found.with_shapes(keypoints=keypoints, rotated=_point_column([shapes.rotated for shapes in geometry]))
         if size_wh is None:
@@ -77,7 +93,15 @@ def _with_masks(found: Detections, outlines: Sequence[Outline | None], size_wh: 
     if not any(outlines):
         return found
     masks = Masks.of(size_wh, (outline.counts(size_wh) if outline else "" for outline in outlines))
-    return with_geometry(found.with_shapes(masks=masks), [NO_GEOMETRY] * len(found))
+    found = with_geometry(found.with_shapes(masks=masks), [NO_GEOMETRY] * len(found))
+    return _with_details(found, "polygons", (_drawn_polygons(outline, size_wh) for outline in outlines))
+
+
+def _drawn_polygons(outline: Outline | None, size_wh: tuple[int, int]) -> tuple[Floats, ...]:
+    """Return the polygons that are all of a mask. Traced ones are left to be traced again, as each format needs."""
+    if outline is None or outline.runs or any(outline.is_traced(polygon, size_wh) for polygon in outline.polygons):
+        return ()
+    return outline.polygons
 
 
 def shapes_in_pixels(dataset: Dataset, record: Record, size_wh: tuple[int, int]) -> Detections:

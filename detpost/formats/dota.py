@@ -16,11 +16,11 @@ from detpost.core.text import escape, read_text
 from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
-from detpost.formats.building import DrawnImage, DrawnObject, drawn_dataset, step_of
+from detpost.formats.building import step_of
+from detpost.formats.drawn import DrawnImage, DrawnObject, drawn_dataset, rotated_box
 from detpost.formats.label_paths import label_paths
 from detpost.formats.reading import MAX_TEXT_BYTES, NUMBER, ReadRequest, key_of, parse_number
-from detpost.formats.writing import WriteRequest
-from detpost.shapes.geometry import Geometry, bounds
+from detpost.formats.writing import WriteRequest, objects_of
 
 _LABEL_FOLDER, _RESULT_PREFIX = "labelTxt", "Task1_"
 _HEADER = re.compile("(imagesource|gsd|acquisition dates?):", re.I)
@@ -80,7 +80,7 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
 
 def _object(label: str, words: Sequence[str], place: str) -> DrawnObject:
     corners = np.reshape([parse_number(word, "a corner", place) for word in words], (4, 2))
-    return DrawnObject(label, bounds(*corners.T.tolist()), geometry=Geometry(rotated=corners))
+    return rotated_box(corners)._replace(label=label)
 
 
 def _labelled_image(request: ReadRequest, file: Path) -> DrawnImage:
@@ -128,17 +128,17 @@ def _corner_texts(found: Detections) -> list[str]:
 
 
 def _label_text(record: Record) -> str:
-    rows = zip(_corner_texts(record.detections), record.detections.labels, strict=True)
-    return "".join(f"{corners} {_class_word(label)} 0\n" for corners, label in rows)
+    rows = zip(_corner_texts(record.detections), objects_of(record), strict=True)
+    return "".join(f"{corners} {_class_word(row.label)} {row.difficult:d}\n" for corners, row in rows)
 
 
 def _write_results(request: WriteRequest) -> Iterator[tuple[str, str]]:
     """Yield a file for every class, as DOTA's tools expect."""
-    images = dict(zip(request.keys, label_paths(request.keys, ".txt"), strict=True))
+    images = request.label_stems(".txt")
     lines: dict[str, list[str]] = {_class_word(name): [] for name in request.names.values()}
     for record in request.records():
         found = record.detections
-        image = escape(images[record.image, record.frame].removesuffix(".txt"))
+        image = escape(images[record.image, record.frame])
         for class_id, score, corners in zip(found.class_ids.tolist(), found.scores, _corner_texts(found), strict=True):
             lines[_class_word(request.names[class_id])].append(f"{image} {score:g} {corners}\n")
     files = label_paths([(f"{_RESULT_PREFIX}{word.replace('/', '-')}.txt", None) for word in lines], ".txt")

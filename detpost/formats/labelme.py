@@ -1,8 +1,12 @@
-"""Read LabelMe's JSON, one file an image."""
+"""Read the JSON of LabelMe and of X-AnyLabeling, one file an image."""
 
+import base64
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,23 +14,37 @@ import numpy as np
 from detpost.core.documents import Finite, parse_json
 from detpost.core.text import read_text
 from detpost.data.dataset import Dataset
-from detpost.errors import FormatError
-from detpost.formats.building import DrawnImage, DrawnObject, drawn_dataset, key_for
-from detpost.formats.reading import Notes, ReadRequest, has_box_key, has_keys, has_list
-from detpost.shapes.geometry import Corners, Geometry, bounds
-from detpost.shapes.outlines import Outline
+from detpost.formats.drawn import DrawnImage, DrawnObject, drawn_dataset, ellipse, key_for, polygon, rotated_box
+from detpost.formats.reading import ReadRequest, has_box_key, has_keys, has_list
+from detpost.shapes.geometry import Geometry, bounds
+from detpost.shapes.keypoints import HIDDEN, VISIBLE
+from detpost.shapes.masks import Patch
+from detpost.shapes.outlines import MAX_PIXELS, outline_of
 
 MAX_BYTES = 256 * 2**20
-_FEWEST_POINTS = {"rectangle": 2, "mask": 2, "circle": 2, "polygon": 3}
-_FLAT = ("point", "points", "line", "linestrip")
+_ROTATED = ("rotation", "oriented_rectangle")
+_POLYGONS = ("polygon", "quadrilateral")
 
 
 class _Shape(msgspec.Struct):
-    label: str | int
     points: list[tuple[Finite, Finite]]
+    label: str | int | None = None
     shape_type: str | None = None
     group_id: int | str | None = None
     difficult: bool | None = None
+    score: Any = None
+    mask: Any = None  # a PNG of the box's pixels, in base64
+    flags: Any = None
+    attributes: Any = None
+    description: Any = None
+
+    @property
+    def kind(self) -> str:
+        return (self.shape_type or "polygon").strip().lower()
+
+    @property
+    def name(self) -> str:
+        return "" if self.label is None else str(self.label).strip()
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -53,38 +71,80 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
 
 def _read_image(request: ReadRequest, file: Path) -> DrawnImage:
     document: _File = parse_json(file, read_text(file, MAX_BYTES), _File, "a LabelMe file")
-    key = key_for(request, file, document.image_path or "")
-    objects = [
-        _read_object(shape, f"{file}, shape {number}", request.notes) for number, shape in enumerate(document.shapes, 1)
-    ]
-    width, height = int(document.image_width or 0), int(document.image_height or 0)
-    return DrawnImage(key, width, height, [drawn for drawn in objects if drawn is not None])
+    size_wh = int(document.image_width or 0), int(document.image_height or 0)
+    objects: list[DrawnObject] = []
+    owners: dict[str, dict[str, list[float]]] = {}  # by group: the keypoints of its first object
+    points: list[tuple[_Shape, str]] = []
+    for number, shape in enumerate(document.shapes, 1):
+        place = f"{file}, shape {number}"
+        if shape.kind == "point" and shape.points:
+            points.append((shape, place))
+            continue
+        drawn = _read_object(request, shape, size_wh, place)
+        if drawn is None:
+            continue
+        if shape.group_id is not None and str(shape.group_id) not in owners:
+            drawn = drawn._replace(named_points=owners.setdefault(str(shape.group_id), {}))
+        objects.append(drawn)
+    for shape, place in points:
+        if str(shape.group_id) in owners:
+            owners[str(shape.group_id)][shape.name] = [*shape.points[0], HIDDEN if shape.difficult else VISIBLE]
+        else:
+            request.notes.add("point shape", "in no object's group, left out", place)
+    return DrawnImage(key_for(request, file, document.image_path or ""), *size_wh, objects)
 
 
-def _read_object(shape: _Shape, place: str, notes: Notes) -> DrawnObject | None:
-    label = str(shape.label).strip()
-    if not label:
-        raise FormatError(f"{place}: this object has no class name")
-    kind = (shape.shape_type or "polygon").strip().lower()
-    box = _box(shape, kind, place, notes)
-    if box is None:
+def _read_object(request: ReadRequest, shape: _Shape, size_wh: tuple[int, int], place: str) -> DrawnObject | None:
+    drawn = _extent(request, shape, size_wh, place)
+    if drawn is None or not shape.name:
+        reason = "no area" if drawn is None else "no label"
+        request.notes.add(f"{shape.kind[:40]} shape", f"left out, having {reason}", place)
         return None
-    if kind != "polygon":
-        return DrawnObject(label, box, bool(shape.difficult))
-    group = None if shape.group_id is None else str(shape.group_id)
-    return DrawnObject(label, box, bool(shape.difficult), group, geometry=Geometry(Outline((np.array(shape.points),))))
+    attributes = {"description": shape.description} if shape.description else {}
+    for stated in (shape.flags, shape.attributes):
+        if isinstance(stated, dict):
+            attributes |= stated
+    is_part = shape.group_id is not None and shape.kind in (*_POLYGONS, "mask")
+    return drawn._replace(
+        label=shape.name,
+        difficult=bool(shape.difficult),
+        group=str(shape.group_id) if is_part else None,
+        score=shape.score if isinstance(shape.score, int | float) and 0 < shape.score <= 1 else None,
+        is_hand_drawn=not shape.score,
+        attributes=attributes,
+    )
 
 
-def _box(shape: _Shape, kind: str, place: str, notes: Notes) -> Corners | None:
-    if kind in ("rotation", "oriented_rectangle"):
-        raise FormatError(f"{place}: this box is rotated; only upright boxes can be scored")
-    if kind not in (*_FEWEST_POINTS, *_FLAT):
-        raise FormatError(f"{place}: unknown shape_type {kind[:40]!r}; expected {', '.join(_FEWEST_POINTS)}")
-    if len(shape.points) < _FEWEST_POINTS.get(kind, math.inf):
-        notes.add(f"{kind[:40]} shape", "left out, having no area", place)
+def _extent(request: ReadRequest, shape: _Shape, size_wh: tuple[int, int], place: str) -> DrawnObject | None:
+    kind, points = shape.kind, np.array(shape.points)
+    if len(points) < 2:
         return None
+    if kind in _ROTATED and len(points) == 4:
+        return rotated_box(points)
+    if kind in (*_POLYGONS, *_ROTATED) and len(points) > 2:
+        return polygon(points)
     if kind == "circle":
-        x, y = shape.points[0]
         radius = math.dist(*shape.points[:2])
-        return x - radius, y - radius, x + radius, y + radius
-    return bounds(*zip(*shape.points, strict=True))
+        return ellipse(*shape.points[0], radius, radius)
+    if kind not in ("rectangle", "cuboid", "mask"):
+        return None
+    drawn = DrawnObject("", bounds(*points.T.tolist()))
+    if kind != "mask" or "masks" not in request.shapes:
+        return drawn
+    patch = _patch(shape.mask, int(drawn.box[0]), int(drawn.box[1]))
+    outline = None if patch is None else outline_of(patch, size_wh)
+    if outline is None:
+        request.notes.add("mask shape", "that cannot be read, so that only the box counts", place)
+    return drawn._replace(geometry=Geometry(outline))
+
+
+def _patch(encoded: Any, left: int, top: int) -> Patch | None:
+    from PIL import Image
+
+    with (
+        suppress(OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError),
+        Image.open(BytesIO(base64.b64decode(encoded)), formats=["PNG"]) as image,
+    ):
+        if image.width * image.height <= MAX_PIXELS:
+            return Patch(left, top, np.asarray(image.convert("L")) > 0)
+    return None

@@ -28,7 +28,9 @@ class Format:
     write: Callable[["WriteRequest"], Iterable[Any]] | None = None
     folder: str | None = None  # where the files for the images go, below --out
     per_video: bool = False  # it gives a name and pieces of text for each video; several make --out a folder
-    options: tuple[str, ...] = ()  # those of "truth", "dataset" and "scores" that the writer takes
+    options: tuple[str, ...] = ()  # those of `export` that only some writers take
+    images: str | None = None  # where --copy-images puts them, below --out
+    keeps: tuple[str, ...] = ()  # those of `writing.PROPERTIES` that it has a place for
     shapes: tuple[str, ...] = ()  # the kinds that it can write
     needed_shapes: tuple[str, ...] = ()  # those that it writes in any case
     one_shape: bool = False  # an object can have only one kind
@@ -47,11 +49,20 @@ def _lazy(name: str) -> Callable[..., Any]:
 
 
 _ALL_SHAPES = ("masks", "keypoints", "rotated")
+_ALL_PROPERTIES = ("crowd", "difficult", "attributes", "hidden", "tracks")
 
 # The first format that recognises a path reads it.
 FORMATS: list[Format] = [
     Format("run", "a run", _lazy("run:sniff"), _lazy("run:read")),
-    Format("mot", "MOTChallenge", _lazy("mot:sniff"), _lazy("mot:read"), write=_lazy("mot:write"), per_video=True),
+    Format(
+        "mot",
+        "MOTChallenge",
+        _lazy("mot:sniff"),
+        _lazy("mot:read"),
+        write=_lazy("mot:write"),
+        per_video=True,
+        keeps=("tracks",),
+    ),
     Format("yolo-dataset", "YOLO's data.yaml", _lazy("yolo.read:sniff_dataset"), _lazy("yolo.read:read")),
     Format(
         "voc",
@@ -61,7 +72,9 @@ FORMATS: list[Format] = [
         is_document=True,
         write=_lazy("voc:write"),
         folder="Annotations",
-        options=("scores",),
+        images="JPEGImages",
+        options=("scores", "copy-images"),
+        keeps=("difficult", "attributes"),
         needs_sizes=True,
     ),
     Format(
@@ -71,14 +84,23 @@ FORMATS: list[Format] = [
         _lazy("cvat.read:read"),
         is_document=True,
         write=_lazy("cvat.write:write"),
-        options=("scores",),
+        options=("scores", "polygons"),
+        keeps=_ALL_PROPERTIES,
         shapes=_ALL_SHAPES,
         needs_sizes=True,
         undoes_tracking=lambda _options: False,
     ),
     Format("labelme", "LabelMe", _lazy("labelme:sniff"), _lazy("labelme:read"), is_document=True),
     Format(
-        "label-studio", "Label Studio JSON", _lazy("label_studio:sniff"), _lazy("label_studio:read"), is_document=True
+        "label-studio",
+        "Label Studio JSON",
+        _lazy("label_studio.read:sniff"),
+        _lazy("label_studio.read:read"),
+        is_document=True,
+        write=_lazy("label_studio.write:write"),
+        options=("polygons", "image-url"),
+        shapes=_ALL_SHAPES,
+        needs_sizes=True,
     ),
     Format("darknet-json", "darknet JSON", _lazy("darknet:sniff_json"), _lazy("darknet:read_json")),
     Format(
@@ -88,7 +110,7 @@ FORMATS: list[Format] = [
         _lazy("coco.read:read"),
         is_document=True,
         write=_lazy("coco.write:write"),
-        options=("truth", "dataset"),
+        options=("truth", "dataset", "polygons"),
         shapes=_ALL_SHAPES,
         needs_ids=True,
         states_absence=lambda options: "dataset" in options,
@@ -102,7 +124,9 @@ FORMATS: list[Format] = [
         _lazy("dota:read"),
         write=_lazy("dota:write"),
         folder="labelTxt",
-        options=("scores",),
+        images="images",
+        options=("scores", "copy-images"),
+        keeps=("difficult",),
         shapes=("rotated",),
         needed_shapes=("rotated",),
         states_absence=lambda options: "scores" not in options,
@@ -115,14 +139,23 @@ FORMATS: list[Format] = [
         _lazy("yolo.read:read"),
         write=_lazy("yolo.write:write"),
         folder="labels",
-        options=("scores",),
+        images="images",
+        options=("scores", "copy-images"),
+        keeps=("hidden",),
         shapes=_ALL_SHAPES,
         one_shape=True,
         needs_ids=True,
     ),
     Format("json", "a script's JSON", _lazy("scripts.documents:sniff"), _lazy("scripts.documents:read")),
     Format(
-        "csv", "CSV", _lazy("csv:sniff"), _lazy("csv:read"), write=_lazy("csv:write"), needs_ids=True, lists_failed=True
+        "csv",
+        "CSV",
+        _lazy("csv:sniff"),
+        _lazy("csv:read"),
+        write=_lazy("csv:write"),
+        keeps=("tracks",),
+        needs_ids=True,
+        lists_failed=True,
     ),
     Format(
         "darknet",

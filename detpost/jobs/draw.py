@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
-from math import ceil
 from pathlib import Path, PurePosixPath
 from typing import Unpack, overload
 
@@ -27,6 +26,7 @@ from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, FilterOptions, filter_for
 from detpost.data.recorded_images import check_size, clip_of, frame_numbered, images_folder, require_some_source
 from detpost.drawing.blur import blur
+from detpost.drawing.crops import crops
 from detpost.drawing.draw import draw as draw_boxes
 from detpost.drawing.overlays import Annotator, only_tracked
 from detpost.drawing.style import Style, StyleOptions, style_of
@@ -332,9 +332,7 @@ class _Redraw:
 def crops_of(pixels: Pixels, found: Detections, name: str, exif: bytes | None = None) -> dict[str, bytes]:
     """Return crops/LABEL/NAME-N.EXT for each box, numbered in the report's order."""
     files = {}
-    for number, (box, label) in enumerate(zip(found.boxes.clip(0).tolist(), found.labels, strict=True), 1):
-        left, top, right, bottom = box
-        crop = pixels[int(top) : ceil(bottom), int(left) : ceil(right)]
+    for number, (crop, label) in enumerate(zip(crops(pixels, found), found.labels, strict=True), 1):
         if crop.size:
             folder = _UNSAFE_IN_NAME.sub("_", label[:60])
             crop_name = free_name(f"{name}-{number}{PurePosixPath(name).suffix}", name, None)

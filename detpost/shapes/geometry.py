@@ -1,6 +1,6 @@
 """What a label file states of an object besides its box: flags, an area, and its shapes as they were drawn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,6 +64,17 @@ def _corner_points(mask: RunLengths) -> Floats:
     return np.array([(x.min(), top), (x.max() + 1, bottom)], float)
 
 
+class Details(NamedTuple):
+    """What no model gives, and an export hands on from one labelling format to another."""
+
+    attributes: Mapping[str, Any] | None = None  # by name; "occluded" is one
+    hidden: Bools | None = None  # marks the keypoints that are labelled but not visible
+    polygons: tuple[Floats, ...] = ()  # the mask as it was drawn, in pixels
+
+
+NO_DETAILS = Details()
+
+
 @dataclass(frozen=True, eq=False)
 class Annotations:
     """Optional columns, with a row for each box. Index with a slice, a mask or indices to get a subset."""
@@ -72,10 +83,16 @@ class Annotations:
     difficult: Bools
     areas: Floats  # as stated; NaN where the box's own area stands in
     geometry: NDArray[np.object_]  # of `Geometry`
+    details: NDArray[np.object_]  # of `Details`, or None
 
     @classmethod
     def of(
-        cls, geometry: Sequence[Geometry], crowd: Any = False, difficult: Any = False, areas: Any = np.nan
+        cls,
+        geometry: Sequence[Geometry],
+        crowd: Any = False,
+        difficult: Any = False,
+        areas: Any = np.nan,
+        details: Sequence[Details | None] | None = None,
     ) -> "Annotations":
         """Build from a value a box, or from one value for all."""
         count = len(geometry)
@@ -84,6 +101,7 @@ class Annotations:
             np.full(count, difficult, bool),
             np.full(count, areas, float),
             np.fromiter(geometry, object, count),
+            np.full(count, None) if details is None else np.fromiter(details, object, count),
         )
 
     @classmethod
@@ -92,4 +110,6 @@ class Annotations:
         return cls(*map(np.concatenate, columns))
 
     def __getitem__(self, rows: Any) -> "Annotations":
-        return Annotations(self.crowd[rows], self.difficult[rows], self.areas[rows], self.geometry[rows])
+        return Annotations(
+            self.crowd[rows], self.difficult[rows], self.areas[rows], self.geometry[rows], self.details[rows]
+        )

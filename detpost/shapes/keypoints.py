@@ -1,9 +1,10 @@
 """Keypoints: how a model writes them, how they are joined into skeletons, compared and drawn."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from detpost.shapes.points import DECIMALS, Coordinate
 
 MAX_KEYPOINTS = 2_000  # of one box
 MIN_POINT_SCORE = 0.5  # a point with a lower score is not seen, and is exported as not labelled
+HIDDEN, VISIBLE = 1, 2  # COCO's visibility; 0 is "not labelled"
 # Chains of points, by the number of points.
 SKELETONS: dict[int, tuple[tuple[int, ...], ...]] = {
     # COCO's person: head, shoulders, hips, the left side and the right
@@ -39,6 +41,37 @@ _CHAIN_COLORS = {17: (_GREEN, _GREEN, _GREEN, _CYAN, _ORANGE), 21: (_ORANGE, _YE
 #   prior   the row's prior's centre + v * scale * its size
 #   box     the box's top left + v * its size
 PointOrigin: TypeAlias = Literal["plain", "prior", "box"]
+
+
+class Skeleton(NamedTuple):
+    """What a data set says of a class's keypoints. All indices count from 0."""
+
+    names: tuple[str, ...] = ()
+    links: tuple[tuple[int, int], ...] = ()
+    stated_mirror: tuple[int, ...] = ()
+
+    @classmethod
+    def numbered(cls, count: int) -> "Skeleton":
+        return cls(tuple(str(number) for number in range(1, count + 1)))
+
+    @property
+    def mirror(self) -> tuple[int, ...]:
+        """The point that each becomes in a mirrored image; empty unless that is stated, or the names have sides."""
+        if self.stated_mirror:
+            return self.stated_mirror
+        names = [name.lower() for name in self.names]
+        other_side = {"left": "right", "right": "left"}
+        mirrored = [re.sub("left|right", lambda side: other_side[side[0]], name) for name in names]
+        if mirrored == names or sorted(mirrored) != sorted(set(names)):
+            return ()
+        return tuple(map(names.index, mirrored))
+
+
+_PAIRED_PARTS = "eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle"
+PERSON = Skeleton(  # COCO's
+    ("nose", *(f"{side}_{part}" for part in _PAIRED_PARTS for side in ("left", "right"))),
+    tuple(link for chain in SKELETONS[17] for link in pairwise(chain)),
+)
 
 
 @dataclass(frozen=True)

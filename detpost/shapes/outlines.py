@@ -1,5 +1,6 @@
 """Masks as files hold them, in polygons or run lengths, and the way to and from pixels."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,17 @@ class Outline(NamedTuple):
 
         return str(hotcoco.mask.merge([{"size": size_wh[::-1], "counts": part} for part in parts])["counts"].decode())
 
+    def is_traced(self, polygon: Floats, size_wh: tuple[int, int]) -> bool:
+        if self.traced is not None:
+            return self.traced
+        return bool(np.abs(polygon - np.rint(polygon)).max() < 1e-6 * max(size_wh))
+
     def _filled(self, polygon: Floats, size_wh: tuple[int, int]) -> str:
         polygon = polygon.clip(-MAX_SIDE, 2 * MAX_SIDE)
-        whole = np.rint(polygon).astype(np.int32)
-        if self.traced or (self.traced is None and np.abs(polygon - whole).max() < 1e-6 * max(size_wh)):
+        if self.is_traced(polygon, size_wh):
             import cv2
 
+            whole = np.rint(polygon).astype(np.int32)
             left, top = whole.min(0).clip(0, np.subtract(size_wh, 1)).tolist()
             right, bottom = (whole.max(0) + 1).clip(1, size_wh).tolist()
             pixels = np.zeros((bottom - top, right - left), np.uint8)
@@ -60,24 +66,67 @@ def check_size(size_wh: tuple[int, int]) -> None:
         raise FormatError(f"there can be no mask of {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
 
 
+def united(outlines: Iterable[Outline | None]) -> Outline | None:
+    parts = list(filter(None, outlines))
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    polygons = tuple(polygon for part in parts for polygon in part.polygons)
+    return Outline(polygons, tuple(runs for part in parts for runs in part.runs))
+
+
+def outline_of(patch: Patch, size_wh: tuple[int, int]) -> Outline | None:
+    """Return the part of a patch that lies in the image, or None if there can be no mask of that size."""
+    try:
+        check_size(size_wh)
+    except FormatError:
+        return None
+    left, top = max(patch.left, 0), max(patch.top, 0)
+    rows = slice(top - patch.top, max(size_wh[1] - patch.top, 0))
+    columns = slice(left - patch.left, max(size_wh[0] - patch.left, 0))
+    return Outline(runs=(RunLengths(size_wh, counts_from_patch(Patch(left, top, patch.bits[rows, columns]), size_wh)),))
+
+
 class Trace(NamedTuple):
-    points: Ints  # (points, 2); none for an empty mask
-    parts: int
-    holes: int
+    points: Ints  # (points, 2)
+    borders: int  # of parts and of holes
 
 
 def trace(patch: Patch) -> Trace:
-    """Return one polygon through a mask's outermost pixels. It fills holes, and joins parts by lines without width."""
+    """Return one polygon through the outermost pixels of a mask that is not empty, as YOLO's labels have it."""
     import cv2
 
-    if not patch.bits.any():
-        return Trace(np.empty((0, 2), int), 0, 0)
     pixels, corner = np.ascontiguousarray(patch.bits, np.uint8), (patch.left, patch.top)
-    outer = cv2.findContours(pixels, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=corner)[0]
-    borders = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
-    line, *others = (part.reshape(-1, 2).astype(np.int64) for part in sorted(outer, key=len, reverse=True))
-    for part in others:
-        leaves = int(((line - part.mean(0)) ** 2).sum(1).argmin())
-        enters = int(((part - line[leaves]) ** 2).sum(1).argmin())
-        line = np.concatenate([line[: leaves + 1], part[enters:], part[: enters + 1], line[leaves:]])
-    return Trace(line, len(outer), len(borders) - len(outer))
+    borders = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=corner)[0]
+    rings = [border.reshape(-1, 2) for border in sorted(borders, key=len, reverse=True)]
+    return Trace(_joined(rings), len(rings))
+
+
+def polygons_of(patch: Patch, tolerance: float = 0) -> list[Ints]:
+    """Return a polygon for each part of a mask that is not empty, along the pixels' edges, as COCO's files have them.
+
+    Filled, they give the mask exactly, unless they may stray by `tolerance` pixels to save points.
+    """
+    import cv2
+
+    # OpenCV traces through the pixels' centres. At twice the size, each of those is next to one corner of a pixel.
+    doubled = np.ascontiguousarray(patch.bits.repeat(2, 0).repeat(2, 1), np.uint8)
+    borders, hierarchy = cv2.findContours(doubled, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    parts: dict[int, list[Ints]] = {}  # the outer border comes before those of its holes
+    for index, (border, parent) in enumerate(zip(borders, hierarchy[0, :, 3].tolist(), strict=True)):
+        ring = (border.reshape(-1, 2) + 1) // 2
+        ring = ring[(ring != np.roll(ring, 1, axis=0)).any(axis=1)]
+        if tolerance:
+            simplified = cv2.approxPolyDP(ring, tolerance, True).reshape(-1, 2)
+            ring = simplified if len(simplified) > 2 else ring
+        parts.setdefault(index if parent < 0 else parent, []).append(ring + np.array([patch.left, patch.top]))
+    return [_joined(rings) for rings in parts.values()]
+
+
+def _joined(rings: Sequence[Ints]) -> Ints:
+    """Make one line of closed ones, by cuts without width that lead to each and back."""
+    line, *others = (ring.astype(np.int64) for ring in rings)
+    for ring in others:
+        leaves = int(((line - ring.mean(0)) ** 2).sum(1).argmin())
+        enters = int(((ring - line[leaves]) ** 2).sum(1).argmin())
+        line = np.concatenate([line[: leaves + 1], ring[enters:], ring[: enters + 1], line[leaves:]])
+    return line

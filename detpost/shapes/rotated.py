@@ -56,6 +56,18 @@ def rectangle_around(points: Floats) -> list[float]:
     return [*(origin + centre).tolist(), *size, float(np.radians(degrees))]
 
 
+def least_turned(corners: Floats) -> tuple[Floats, float]:
+    """Return a rotated box as labelling tools hold it: a centre and size, and degrees clockwise from 0 to 360.
+
+    Of the four ways, the one with the least turn leaves the handles where one expects them.
+    """
+    x, y, width, height, radians = rectangle_around(corners)
+    quarters = round(radians / (np.pi / 2))
+    if quarters % 2:
+        width, height = height, width
+    return np.array([x, y, width, height]), round(float(np.degrees(radians)) - 90 * quarters, 3) % 360
+
+
 def rotated_iou(a: Floats, b: Floats) -> Floats:
     """Return the exact IoU of (n, 4, 2) parallelograms, pair by pair, in float64; 0 where one has no area.
 

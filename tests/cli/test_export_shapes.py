@@ -41,9 +41,9 @@ def test_what_yolo_loses_of_a_mask_is_told(export):
     pixels = BLOCK.copy()
     pixels[25:30, 50:60], pixels[20:41, 90:95] = False, True
     done = export(mask_of(pixels), "yolo", "--shapes")
-    assert "1 object with holes" in done.err and "1 object with a mask in several parts" in done.err
+    assert "1 object with holes or several parts" in done.err
     back = done.found.masks[0]
-    assert back[pixels | BLOCK].all() and (back & ~pixels & ~BLOCK).sum() == 9  # the line across the gap
+    assert back[pixels].all() and (back & ~pixels).sum() == 9  # the line across the gap
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # inside pycocotools

@@ -93,9 +93,10 @@ def test_one_video_is_a_task_and_more_are_refused(export, cli):
 
 
 @pytest.mark.parametrize("score", ["", "nan", "7", "good"])
-def test_a_missing_score_is_refused_in_results_alone(export, cli, score):
+def test_a_models_box_without_a_score_leaves_the_file_without_scores(export, cli, score):
     make(record("a.jpg", SOFA, CAT | {"box": [1, 2, 3, 4]}))
     export()
     OUT.write_text(OUT.read_text().replace(">0.9<", f">{score}<"))
-    assert "a.jpg: either all objects have a score" in cli("diff", "run", OUT).err
+    assert "only some objects have a score" in cli("diff", "run", OUT).err
+    assert not load_results(OUT).coverage.has_scores
     assert len(load_truth(OUT).records[0].detections.boxes) == 2

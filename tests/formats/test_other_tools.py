@@ -5,7 +5,6 @@ import json
 import pytest
 
 import detpost
-from detpost.errors import FormatError
 from tests.formats.loading import load_results, load_truth
 from tests.formats.test_truth import made
 
@@ -145,12 +144,6 @@ def test_cvat_tracks_label_every_frame_of_a_video(tmp_path):
     images = [(one.image, one.width, len(one.detections.boxes)) for one in load_truth(tmp_path / "t.xml").records]
     assert images == [(f"frame_00000{frame}", 200, int(frame in (1, 2))) for frame in range(5)]
     assert detpost.evaluate(tmp_path / "run.jsonl", tmp_path / "t.xml").coco["AP"] == pytest.approx(1)
-
-
-def test_a_rotated_label_studio_box_is_refused(tmp_path):
-    value = {"x": 1, "y": 1, "width": 9, "height": 9, "rotation": 30, "rectanglelabels": ["cat"]}
-    with pytest.raises(FormatError, match="entry 1: a box is rotated"):
-        load_truth(made(tmp_path, {"t": [studio({"value": value})]}) / "t")
 
 
 @pytest.mark.parametrize("names", [None, ["cat", "dog"]])

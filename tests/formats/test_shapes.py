@@ -97,7 +97,7 @@ def test_yolo_predictions(tmp_path, caplog):
 def test_kpt_shape_settles_what_a_line_leaves_open(tmp_path):
     settings = "val: images\nnames: [hand]\nkpt_shape: [2, 2]\nkpt_oks_sigmas: [0.1, 0.2]"
     made(tmp_path, {"data.yaml": settings, "labels/a.txt": "0 .5 .5 .2 .2 .9 .1 0 0", "images/a.jpg": None})
-    expected = [[180, 10, 1], [0, 0, 0]]
+    expected = [[180, 10, 2], [0, 0, 0]]
     for path in (tmp_path, tmp_path / "labels"):
         truth = load_truth(path)
         assert (truth.records[0].detections.annotations.geometry[0].keypoints.tolist(), truth.sigmas) == (

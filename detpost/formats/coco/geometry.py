@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from detpost.arrays import Floats
 from detpost.core.documents import Count
 from detpost.errors import FormatError
 from detpost.formats.reading import parse_points
@@ -39,7 +40,18 @@ def parse_geometry(entry: ShapeKeys) -> Geometry:
     elif entry.rotated or entry.poly:
         rotated = parse_points(entry.rotated or entry.poly, 2, "a rotated box", 4)
     keypoints = parse_points(entry.keypoints, 3, '"keypoints"') if entry.keypoints else None
-    return Geometry(_outline(entry.segmentation) if entry.segmentation else None, keypoints, rotated)
+    outline = _outline(entry.segmentation) if entry.segmentation else None
+    if rotated is not None and quadrilateral_of(outline) is not None:  # it repeats the corners, and is no mask
+        outline = None
+    return Geometry(outline, keypoints, rotated)
+
+
+def quadrilateral_of(outline: Outline | None) -> Floats | None:
+    """Return the corners of an outline that is one polygon of four, perhaps with the first repeated."""
+    if outline is None or len(outline.polygons) != 1:
+        return None
+    points = outline.polygons[0]
+    return points[:4] if len(points) == 4 or (len(points) == 5 and (points[0] == points[4]).all()) else None
 
 
 def parse_polygons(segmentation: list[Any]) -> list[Any]:

@@ -1,7 +1,10 @@
 """Read COCO's results and data sets."""
 
+import gc
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -12,18 +15,30 @@ import numpy as np
 
 from detpost.arrays import Floats
 from detpost.core.detections import Detections
-from detpost.core.documents import MAX_NUMBER, Count, parse_json
+from detpost.core.documents import MAX_ID, MAX_NUMBER, Count, json_errors
 from detpost.core.record import Record
 from detpost.core.text import read_text
-from detpost.data.coverage import Coverage
+from detpost.core.tracks import NO_TRACK
+from detpost.data.coverage import Coverage, Guess
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError, log
 from detpost.formats import building
-from detpost.formats.coco.geometry import ShapeKeys, parse_geometry, parse_polygons
-from detpost.formats.coco.index import MAX_BYTES, OFFSET_KEY, Category, CocoImage, Id, plain_id, read_index
+from detpost.formats.coco.geometry import ShapeKeys, parse_geometry, parse_polygons, quadrilateral_of
+from detpost.formats.coco.index import (
+    MAX_BYTES,
+    OFFSET_KEY,
+    Category,
+    CocoImage,
+    Id,
+    plain_id,
+    read_index,
+    root_category,
+)
 from detpost.formats.reading import HEAD_BYTES, ReadRequest, has_box_key, has_list, head_of, looks_like_coco
-from detpost.shapes.geometry import NO_GEOMETRY, Geometry, bounds
+from detpost.shapes.geometry import NO_GEOMETRY, Details, Geometry, bounds
 from detpost.shapes.rotated import corners_of
+
+_NO_ATTRIBUTES = ("rotation", "difficult", "track_id", "keyframe")
 
 
 class _Entry(ShapeKeys, gc=False):
@@ -36,11 +51,12 @@ class _Entry(ShapeKeys, gc=False):
     area: Any = None
     iscrowd: bool | int | None = None
     attributes: Any = None
+    bbox_mode: Any = None  # detectron2's
 
-    @property
-    def rotation(self) -> Any:
-        """The degrees by which CVAT shows the box rotated."""
-        return self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
+
+class _PanopticImage(msgspec.Struct):
+    image_id: Id
+    segments_info: list[dict[str, Any]]
 
 
 class _Document(msgspec.Struct):
@@ -55,6 +71,10 @@ class _Object(msgspec.Struct, gc=False):
     entry: _Entry
     xywh: tuple[float, ...]
     geometry: Geometry
+
+    def attribute(self, name: str) -> Any:
+        attributes = self.entry.attributes
+        return attributes.get(name) if isinstance(attributes, dict) else None
 
 
 def sniff(request: ReadRequest) -> list[Path]:
@@ -73,30 +93,59 @@ def _holds_names_only(file: Path) -> bool:
 
 
 def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
-    return _Reader(request, files[0]).dataset()
+    with _collector_paused():
+        return _Reader(request, files[0]).dataset()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsed JSON has no cycles, and searching its millions of objects for some takes as long as parsing them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _parse(request: ReadRequest, path: Path) -> list[_Entry] | _Document:
+    with json_errors(path, "COCO results or a COCO data set"):
+        parsed = json.loads(read_text(path, MAX_BYTES), object_hook=None if request.shapes else _without_unused_shapes)
+        entries = parsed.get("annotations") if isinstance(parsed, dict) else None
+        if isinstance(entries, list) and entries and isinstance(entries[0], dict) and "segments_info" in entries[0]:
+            request.notes.add("panoptic file", "read as boxes, since its masks are images of their own", path)
+            images = msgspec.convert(entries, list[_PanopticImage])
+            parsed["annotations"] = [
+                segment | {"image_id": image.image_id, "id": None}
+                for image in images
+                for segment in image.segments_info
+            ]
+        document: list[_Entry] | _Document = msgspec.convert(parsed, list[_Entry] | _Document, strict=False)
+    return document
 
 
 def _without_unused_shapes(entry: dict[str, Any]) -> dict[str, Any]:
     """Drop the shapes of an entry that has a box. They are most of a file, and would fill the memory."""
     box = entry.get("bbox")
-    if isinstance(box, list) and any(box):
-        for key in ShapeKeys.__struct_fields__:
-            entry.pop(key, None)
+    if type(box) is list and len(box) == 4 and any(box):
+        entry["segmentation"] = entry["keypoints"] = None
     return entry
 
 
 class _Reader:
     def __init__(self, request: ReadRequest, path: Path) -> None:
         self.request, self.path, self.notes = request, path, request.notes
-        hook = None if request.shapes else _without_unused_shapes
-        what = "COCO results or a COCO data set"
-        parsed = parse_json(path, read_text(path, MAX_BYTES), list[_Entry] | _Document, what, hook)
+        parsed = _parse(request, path)
         self.is_list = isinstance(parsed, list)
-        self.document: _Document = _Document(parsed) if self.is_list else parsed
+        self.document = _Document(parsed) if isinstance(parsed, list) else parsed
         self.images, self.categories = self.document.images or [], self.document.categories or []
         if request.annotation_file is not None and (self.is_list or not request.is_ground_truth):
             index = read_index(request.annotation_file)
             self.images, self.categories = self.images or index.images, self.categories or index.categories
+        used_ids = {entry.category_id for entry in self.document.annotations}
+        self.root = root_category(self.categories, set(map(plain_id, used_ids)))
+        self.categories = [category for category in self.categories if category is not self.root]
         # A data set that is ground truth has no use for scores, and only the names of its "images" count.
         self.is_labelled = request.is_ground_truth and not self.is_list
 
@@ -114,6 +163,7 @@ class _Reader:
         class_ids, names, has_ids = self._classes(objects)
         found = Detections.of(boxes, np.ones(len(boxes)) if scores is None else scores, class_ids, names)
         found = building.annotated(found, [item.geometry for item in objects], **columns)
+        found = _with_tracks(found, objects)
         if self.is_labelled:
             self._note_repeated_names(blanks)
         return Dataset(
@@ -131,7 +181,9 @@ class _Reader:
             box_step=box_step,
             score_step=building.score_step_of(found.scores),
             clipped=bool((boxes >= -box_step).all() and (boxes[:, 2:] <= sizes[owners] + box_step).all()),
-            has_boxes=all(item.entry.bbox for item in objects),
+            has_boxes=all(len(item.entry.bbox or ()) == 4 for item in objects),
+            has_visibility=not self.is_list,
+            skeletons={category.name: category.to_skeleton() for category in self.categories},
             sigmas=building.sigmas_of([category.sigmas for category in self.categories], self.request, self.path),
         )
 
@@ -148,7 +200,8 @@ class _Reader:
         for number, entry in enumerate(self.document.annotations, 1):
             if self.is_labelled:
                 box = self._labelled_box(number, entry)
-                geometry = self._labelled_geometry(number, entry, box) if self.request.shapes else NO_GEOMETRY
+                is_needed = self.request.shapes or len(box or ()) > 4
+                geometry = self._geometry(number, entry, box) if is_needed else NO_GEOMETRY
             else:
                 box = entry.bbox or None
                 geometry = self._geometry(number, entry, box)
@@ -160,7 +213,37 @@ class _Reader:
             if box is None and not self.is_labelled:
                 raise FormatError(f'{self._place(number)}: it has no "bbox", nor a mask, keypoints or a rotated box')
             objects.append(_Object(number, entry, box or (), geometry))
+        self._turn_boxes([item for item in objects if len(item.xywh) > 4 or item.entry.attributes])
         return objects
+
+    def _turn_boxes(self, objects: list[_Object]) -> None:
+        """Give a rotated box its corners, and their bounds as its box. COCO has none, so each tool has its own way."""
+        angles = [abs(item.xywh[4]) for item in objects if len(item.xywh) == 5]
+        # detectron2 has degrees anticlockwise, and most others radians clockwise.
+        in_degrees = max(angles, default=0) > 2 * np.pi + 0.01 or any(item.entry.bbox_mode == 4 for item in objects)
+        has_guessed = False
+        for item in objects:
+            box, degrees = np.array(item.xywh), item.attribute("rotation")
+            if not (np.abs(box) <= MAX_NUMBER).all():
+                continue  # refused with the other faulty boxes
+            corners = None
+            if len(box) == 8:
+                corners = box.reshape(4, 2)
+            elif len(box) == 5 and min(box[2:4]) >= 0:
+                corners = quadrilateral_of(item.geometry.outline)
+                if corners is None:
+                    has_guessed = has_guessed or item.entry.bbox_mode != 4
+                    corners = corners_of(box[None, :4], -np.radians(box[4:]) if in_degrees else box[4:])[0]
+                else:
+                    item.geometry = item.geometry._replace(outline=None)
+            elif len(box) == 4 and isinstance(degrees, int | float) and 0 < abs(degrees) < 360:  # CVAT's
+                corners = corners_of(np.r_[box[:2] + box[2:] / 2, box[2:]][None], np.radians([degrees]))[0]
+            if corners is not None:
+                item.xywh, item.geometry = _xywh(bounds(*corners.T.tolist())), item.geometry._replace(rotated=corners)
+        if has_guessed:
+            unit = "degrees anticlockwise" if in_degrees else "radians clockwise"
+            message = f'{self.path}: a "bbox" of five numbers is read as a centre, a size and an angle in {unit}'
+            self.request.guess(Guess.CORNER_OR_CENTRE, message)
 
     def _labelled_box(self, number: int, entry: _Entry) -> tuple[float, ...] | None:
         """Return an annotation's box. Tools that draw only polygons leave it out, or write zeros."""
@@ -182,14 +265,6 @@ class _Reader:
             self.notes.add("shape", "unreadable, so that only the box counts", f"{self._place(number)}: {error}")
             return NO_GEOMETRY
 
-    def _labelled_geometry(self, number: int, entry: _Entry, box: tuple[float, ...] | None) -> Geometry:
-        geometry = self._geometry(number, entry, box)
-        degrees = entry.rotation
-        if isinstance(degrees, int | float) and 0 < abs(degrees) < 360 and box is not None and len(box) == 4:
-            cxcywh = np.array([[box[0] + box[2] / 2, box[1] + box[3] / 2, *box[2:]]])
-            return geometry._replace(rotated=corners_of(cxcywh, np.radians([degrees]))[0])
-        return geometry
-
     def _images_by_id(self) -> dict[Id, CocoImage]:
         images: dict[Id, CocoImage] = {}
         for image in self.images:
@@ -208,18 +283,17 @@ class _Reader:
         kept, owners, used_ids = [], [], set()
         for item in objects:
             entry = item.entry
-            place = self._place(item.number)
             position = positions.get(plain_id(entry.image_id))
             if not item.xywh:
-                self.notes.add("annotation", "without a box or a polygon, left out", place)
+                self.notes.add("annotation", "without a box or a polygon, left out", self._place(item.number))
             elif position is None:
-                self.notes.add("annotation", 'of an image that is not in "images", left out', place)
+                self.notes.add("annotation", 'of an image that is not in "images", left out', self._place(item.number))
             else:
-                if entry.id is not None and str(entry.id) in used_ids:
-                    self.notes.add("annotation", "with an id used before, kept as a separate object", place)
-                if entry.rotation not in (None, 0, 180):
-                    self.notes.add("annotation", "that CVAT shows rotated, read as it was before the rotation", place)
-                used_ids.add(str(entry.id))
+                annotation_id = str(entry.id)
+                if entry.id is not None and annotation_id in used_ids:
+                    what = "with an id used before, kept as a separate object"
+                    self.notes.add("annotation", what, self._place(item.number))
+                used_ids.add(annotation_id)
                 kept.append(item)
                 owners.append(position)
         blanks = [replace(_blank(images[image_id]), image_id=str(image_id)) for image_id in rising]
@@ -292,7 +366,11 @@ class _Reader:
             for index in np.flatnonzero(unstated).tolist():
                 place = f"{self.path}, image {objects[index].entry.image_id}"
                 self.notes.add("annotation", "without an area, sized by the box", place)
-        return {"crowd": [bool(item.entry.iscrowd) for item in objects], "areas": areas}
+        columns = {"crowd": [bool(item.entry.iscrowd) for item in objects], "areas": areas}
+        if any(item.entry.attributes for item in objects):
+            columns["difficult"] = [item.attribute("difficult") in (True, "true", "1") for item in objects]
+            columns["details"] = [_details(item.entry.attributes) for item in objects]
+        return columns
 
     def _classes(self, objects: list[_Object]) -> tuple[list[int], dict[int, str], bool]:
         """Return each object's class id, the names, and whether the ids are the file's own."""
@@ -308,7 +386,7 @@ class _Reader:
 
     def _labelled_names(self, names: dict[int, str], used: set[int]) -> dict[int, str]:
         repeats = Counter(names.values())
-        # Roboflow adds an unused parent category, often named as its only child.
+        # An unused category must not keep the used one of its name from being joined.
         names = {class_id: name for class_id, name in names.items() if class_id in used or repeats[name] == 1}
         if names:
             for class_id in sorted(used - names.keys()):
@@ -317,6 +395,8 @@ class _Reader:
 
     def _stated_offset(self) -> int:
         info = self.document.info
+        if self.root is not None and self.root.id == 0 and not self.is_labelled:
+            return 1
         return int(isinstance(info, dict) and info.get(OFFSET_KEY) == 1)
 
     def _is_from_ultralytics(self, class_ids: list[int]) -> bool:
@@ -333,6 +413,25 @@ class _Reader:
             return False
         log.info("%s is laid out as Ultralytics' predictions.json, whose category ids count from 1", self.path)
         return True
+
+
+def _details(attributes: Any) -> Details | None:
+    """Return CVAT's attributes, without those that have a column and the `occluded` that it writes for all."""
+    if not isinstance(attributes, dict):
+        return None
+    kept = {name: value for name, value in attributes.items() if name not in _NO_ATTRIBUTES}
+    if not kept.get("occluded"):
+        kept.pop("occluded", None)
+    return Details(kept) if kept else None
+
+
+def _with_tracks(found: Detections, objects: list[_Object]) -> Detections:
+    """Add CVAT's track ids, which count from 0."""
+    if not any(item.entry.attributes for item in objects):
+        return found
+    stated = (item.attribute("track_id") for item in objects)
+    numbers = [value + 1 if type(value) is int and 0 <= value < MAX_ID else NO_TRACK for value in stated]
+    return found.with_tracks(numbers) if max(numbers) != NO_TRACK else found
 
 
 def _blank(image: CocoImage, file_name: str | None = None) -> Record:

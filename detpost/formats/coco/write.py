@@ -1,19 +1,18 @@
 """Write COCO's results or a data set."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from detpost.arrays import Floats
-from detpost.core.detections import BOX_DECIMALS
 from detpost.core.record import Record
-from detpost.errors import log
+from detpost.core.tracks import NO_TRACK
+from detpost.errors import UsageError, log
 from detpost.formats.coco.ids import CocoIds, ids_from_annotations, new_ids
-from detpost.formats.coco.index import OFFSET_KEY
-from detpost.formats.writing import WriteRequest
-from detpost.shapes.keypoints import MIN_POINT_SCORE
+from detpost.formats.coco.index import OFFSET_KEY, Id
+from detpost.formats.writing import ObjectRow, WriteRequest, objects_of
+from detpost.shapes.points import DECIMALS
 from detpost.shapes.rotated import rectangle_around
 
 
@@ -26,38 +25,44 @@ def write(request: WriteRequest) -> Iterator[str]:
     if request.dataset and any(ids.classes.get(class_id) == 0 for class_id in request.box_counts):
         log.warning("%s has a category 0, which CVAT rejects; without --truth, ids count from 1", request.truth)
     records = request.records(ids.images, ids.classes)
-    entries = (entry for record in records for entry in _entries(record, ids, request.dataset))
     if request.dataset:
-        return _dataset_text(entries, request, ids)
+        annotations = (_annotation(record, row, ids, request) for record in records for row in objects_of(record))
+        return _dataset_text(annotations, request, ids)
+    if request.polygons:
+        raise UsageError("--polygons needs --dataset, since COCO's results hold masks as run lengths")
+    entries = (_result(record, row, ids) for record in records for row in objects_of(record))
     if request.gaps_note:
         entries = (entry if row else entry | {"note": request.gaps_note} for row, entry in enumerate(entries))
     return _array(entries, "\n")
 
 
 def _dataset_text(entries: Iterable[dict[str, Any]], request: WriteRequest, ids: CocoIds) -> Iterator[str]:
-    info: dict[str, Any] = {"description": "model-labelled, exported by detpost"}
+    origin = "model-labelled, " if request.has_scores else ""
+    info: dict[str, Any] = {"description": f"{origin}exported by detpost"}
     if ids.first_id:
         info[OFFSET_KEY] = ids.first_id
     if request.gaps_note:
         info["note"] = request.gaps_note
-    pose: dict[str, Any] = {}
-    if request.point_count:
-        pose = {"keypoints": [str(number) for number in range(1, request.point_count + 1)], "skeleton": []}
-    categories = ({"id": id_, "name": name, "supercategory": ""} | pose for id_, name in ids.categories.items())
+    categories = (_category(category_id, name, request) for category_id, name in ids.categories.items())
     images = (
         {"id": ids.images[title], "file_name": title, "width": width, "height": height}
         for title, (width, height) in request.sizes.items()
         if title in ids.images
     )
     # From 1, since pycocotools takes a match with annotation 0 for no match.
-    annotations = (
-        {"id": number, **entry, "area": entry.get("area", round(entry["bbox"][2] * entry["bbox"][3], 4)), "iscrowd": 0}
-        for number, entry in enumerate(entries, 1)
-    )
+    annotations = ({"id": number, **entry} for number, entry in enumerate(entries, 1))
     yield f'{{"info": {json.dumps(info)},\n"licenses": [],\n"categories": '
     yield from _array(categories, ',\n"images": ')
     yield from _array(images, ',\n"annotations": ')
     yield from _array(annotations, "}\n")
+
+
+def _category(category_id: Id, name: str, request: WriteRequest) -> dict[str, Any]:
+    category: dict[str, Any] = {"id": category_id, "name": name, "supercategory": ""}
+    if request.point_count:
+        skeleton = request.skeleton(name)
+        category |= {"keypoints": skeleton.names, "skeleton": [(start + 1, end + 1) for start, end in skeleton.links]}
+    return category
 
 
 def _array(entries: Iterable[dict[str, Any]], following: str) -> Iterator[str]:
@@ -67,45 +72,61 @@ def _array(entries: Iterable[dict[str, Any]], following: str) -> Iterator[str]:
     yield f"\n]{following}"
 
 
-def _entries(record: Record, ids: CocoIds, dataset: bool) -> Iterator[dict[str, Any]]:
-    found = record.detections
-    image = {"image_id": ids.images[record.title]}
-    if ids.with_file_names and not dataset:
-        image["file_name"] = record.title
-    rows = zip(
-        found.boxes.tolist(), found.class_ids.tolist(), found.scores.tolist(), found.shapes_by_box(), strict=True
-    )
-    for (left, top, right, bottom), class_id, score, shapes in rows:
-        box = [round(value, BOX_DECIMALS) for value in (left, top, right - left, bottom - top)]
-        entry = image | {"category_id": ids.classes[class_id], "bbox": box, "score": score}
-        yield entry | _shape_keys(shapes, dataset)
+def _box_keys(row: ObjectRow, ids: CocoIds) -> dict[str, Any]:
+    left, top, right, bottom = row.box.tolist()
+    box = [round(value, DECIMALS) for value in (left, top, right - left, bottom - top)]
+    return {"category_id": ids.classes[row.class_id], "bbox": box, "score": row.score}
 
 
-def _shape_keys(shapes: Mapping[str, Any], dataset: bool) -> dict[str, Any]:
-    """Return what a box's shapes add to its entry. A data set also has the shape's area."""
-    keys: dict[str, Any] = {}
-    area = None
-    if "keypoints" in shapes:
-        keys |= _keypoint_keys(shapes["keypoints"], dataset)
-    if "rotated" in shapes:
-        *rectangle, angle = rectangle_around(shapes["rotated"])
-        keys["rotated"] = shapes["rotated"].round(BOX_DECIMALS).tolist()
-        keys["obb"] = [*(round(value, 3) for value in rectangle), round(angle, 6)]
-        area = round(rectangle[2] * rectangle[3], 4)
-    if "masks" in shapes:
-        keys["segmentation"] = shapes["masks"].rle(0)
-        area = shapes["masks"].area(0) if dataset else None
-    if dataset and area is not None:
-        keys["area"] = area
-    return keys
+def _rotated_keys(row: ObjectRow) -> dict[str, Any]:
+    if "rotated" not in row.shapes:
+        return {}
+    *rectangle, angle = rectangle_around(row.shapes["rotated"])
+    obb = [*(round(value, 3) for value in rectangle), round(angle, 6)]
+    return {"rotated": row.shapes["rotated"].round(DECIMALS).tolist(), "obb": obb}
 
 
-def _keypoint_keys(points: Floats, dataset: bool) -> dict[str, Any]:
-    """Results have each point's score, and a data set has its visibility."""
-    points = np.column_stack([points[:, :2].round(BOX_DECIMALS), points[:, 2]])
-    if not dataset:
-        return {"keypoints": points.ravel().tolist()}
-    values: list[float] = []
-    for x, y, score in points.tolist():
-        values += [x, y, 2] if score >= MIN_POINT_SCORE else [0, 0, 0]
-    return {"keypoints": values, "num_keypoints": int((points[:, 2] >= MIN_POINT_SCORE).sum())}
+def _result(record: Record, row: ObjectRow, ids: CocoIds) -> dict[str, Any]:
+    entry: dict[str, Any] = {"image_id": ids.images[record.title]}
+    if ids.with_file_names:
+        entry["file_name"] = record.title
+    entry |= _box_keys(row, ids)
+    if "keypoints" in row.shapes:
+        points = row.shapes["keypoints"]
+        entry["keypoints"] = np.column_stack([points[:, :2].round(DECIMALS), points[:, 2]]).ravel().tolist()
+    entry |= _rotated_keys(row)
+    if "masks" in row.shapes:
+        entry["segmentation"] = row.shapes["masks"].rle(0)
+    return entry
+
+
+def _annotation(record: Record, row: ObjectRow, ids: CocoIds, request: WriteRequest) -> dict[str, Any]:
+    entry = {"image_id": ids.images[record.title]} | _box_keys(row, ids) | _rotated_keys(row)
+    if not request.has_scores:
+        del entry["score"]
+    if request.point_count:  # loaders expect the key in every annotation
+        points = row.labelled_points() if "keypoints" in row.shapes else np.zeros((request.point_count, 3))
+        entry["keypoints"] = [value for x, y, flag in points.round(DECIMALS).tolist() for value in (x, y, int(flag))]
+        entry["num_keypoints"] = int(np.count_nonzero(points[:, 2]))
+    width, height = entry.get("obb", entry["bbox"])[2:4]
+    area = round(width * height, 4)
+    if "masks" in row.shapes:
+        entry["segmentation"], area = _segmentation(row, request.polygons), row.shapes["masks"].area(0)
+    elif "rotated" in entry:  # the only key through which other tools see the corners
+        entry["segmentation"] = [np.ravel(entry["rotated"]).tolist()]
+    else:
+        entry["segmentation"] = []
+    entry |= {"area": area, "iscrowd": int(row.crowd)}
+    attributes = dict(row.attributes)  # where CVAT has them
+    if row.difficult:
+        attributes["difficult"] = True
+    if row.track != NO_TRACK:
+        attributes["track_id"] = row.track - 1
+    return entry | {"attributes": attributes} if attributes else entry
+
+
+def _segmentation(row: ObjectRow, as_polygons: bool) -> Any:
+    """Return polygons if they were drawn or are asked for. In COCO, a crowd always has run lengths."""
+    if (as_polygons or row.details.polygons) and not row.crowd:
+        return [polygon.round(DECIMALS).ravel().tolist() for polygon in row.polygons()]
+    return row.shapes["masks"].rle(0)

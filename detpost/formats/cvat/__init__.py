@@ -1,6 +1,6 @@
 """CVAT's XML, for images and for video."""
 
-SCORE = "score"  # the attribute
+SCORE, DIFFICULT, CROWD = "score", "difficult", "is_crowd"  # the names of attributes
 
 
 def frame_name(frame: int) -> str:

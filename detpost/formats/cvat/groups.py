@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from detpost.formats.building import DrawnImage, DrawnObject
+from detpost.formats.drawn import DrawnImage, DrawnObject
 from detpost.formats.reading import Notes
 from detpost.shapes.geometry import Corners
+from detpost.shapes.outlines import united
 
 
 def grouped(images: list[DrawnImage], path: Path, notes: Notes) -> list[DrawnImage]:
@@ -26,20 +27,18 @@ def _is_pose(drawn: DrawnObject) -> bool:
 
 
 def _with_masks(shapes: list[DrawnObject]) -> list[DrawnObject]:
-    """Join a scored box and the one outline of its label and group. That is a model's object, and its box stands."""
+    """Join a scored box and the outlines of its label and group. That is a model's object, and its box stands."""
     groups: dict[tuple[str, str], list[int]] = {}
     for index, drawn in enumerate(shapes):
         if drawn.group is not None and not _is_pose(drawn):
             groups.setdefault((drawn.label, drawn.group), []).append(index)
     objects = dict(enumerate(shapes))
     for members in groups.values():
-        if len(members) != 2:
-            continue
-        box_index, outline_index = sorted(members, key=lambda index: objects[index].is_outline)
-        box, outline = objects[box_index], objects[outline_index]
-        if outline.is_outline and not box.is_outline and box.score is not None:
-            objects[box_index] = box._replace(geometry=box.geometry._replace(outline=outline.geometry.outline))
-            del objects[outline_index]
+        box_index, *outline_indices = sorted(members, key=lambda index: objects[index].is_outline)
+        box = objects[box_index]
+        if box.score is not None and not box.is_outline and all(objects[index].is_outline for index in outline_indices):
+            outline = united([objects.pop(index).geometry.outline for index in outline_indices])
+            objects[box_index] = box._replace(geometry=box.geometry._replace(outline=outline))
     return list(objects.values())
 
 
@@ -56,6 +55,8 @@ def _with_poses(
             objects[index] = objects[index]._replace(geometry=geometry)
         elif pose.label in boxed_labels:
             notes.add("pose", "in no box of its label or group, left out", place)
+        elif pose.box[:2] == pose.box[2:]:
+            notes.add("point", "in no box, left out", place)
         else:
             alone.append(pose._replace(group=None))
     return objects + alone

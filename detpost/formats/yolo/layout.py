@@ -20,6 +20,7 @@ from detpost.core.text import read_text
 from detpost.core.walk import files_under
 from detpost.errors import FormatError
 from detpost.formats.reading import LABELS, MAX_LABEL_BYTES, SUBSETS, Notes, label_files
+from detpost.shapes.keypoints import Skeleton
 
 MAX_SETTINGS_BYTES = 2**20
 _LONGEST_PATH = 4096
@@ -36,6 +37,19 @@ class PoseSettings:
     shape: tuple[int, int] | None = None  # the number of points, and of a point's values
     sigmas: Any = None
     certain: bool = False  # the file is known to be about these very labels
+    point_names: Any = None  # a list for each class id
+    mirror: Any = None
+
+    def skeleton(self, class_id: int) -> Skeleton:
+        """Return what is said of a class's keypoints, as far as it fits their number."""
+        skeleton = Skeleton.numbered(self.shape[0] if self.shape else 0)
+        count = len(skeleton.names)
+        names = self.point_names.get(str(class_id)) if isinstance(self.point_names, dict) else None
+        if isinstance(names, list) and len(names) == count:
+            skeleton = Skeleton(tuple(map(str, names)))
+        if isinstance(self.mirror, list) and sorted(map(str, self.mirror)) == sorted(map(str, range(count))):
+            skeleton = skeleton._replace(stated_mirror=tuple(map(int, self.mirror)))
+        return skeleton
 
 
 @dataclass(frozen=True)
@@ -252,7 +266,13 @@ def _subset_path(path: Path, bases: list[Path], subset: str, entry: str) -> Path
 
 def _pose(settings: Mapping[str, Any], certain: bool = False) -> PoseSettings:
     shape = re.fullmatch(r"\['([1-9][0-9]{0,3})', '([23])'\]", str(settings.get("kpt_shape")))
-    return PoseSettings((int(shape[1]), int(shape[2])) if shape else None, settings.get("kpt_oks_sigmas"), certain)
+    return PoseSettings(
+        (int(shape[1]), int(shape[2])) if shape else None,
+        settings.get("kpt_oks_sigmas"),
+        certain,
+        settings.get("kpt_names"),
+        settings.get("flip_idx"),
+    )
 
 
 def pose_beside(path: Path) -> PoseSettings:

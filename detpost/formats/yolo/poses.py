@@ -9,6 +9,7 @@ from detpost.arrays import Floats
 from detpost.data.coverage import Guess
 from detpost.errors import FormatError
 from detpost.formats.reading import ReadRequest, parse_points
+from detpost.shapes.keypoints import VISIBLE
 
 BOX_ADVICE = 'write "class x y width height [score]", with the centre and size as fractions'
 
@@ -22,7 +23,7 @@ def split_pose(words: list[str], shape: tuple[int, int] | None) -> tuple[Floats 
         points = parse_points(words[:count], shape[1], "keypoints")
     except FormatError:
         return None, words
-    return points if shape[1] == 3 else np.column_stack([points, (points > 0).any(1)]), words[count:]
+    return points if shape[1] == 3 else np.column_stack([points, VISIBLE * (points > 0).any(1)]), words[count:]
 
 
 def find_pose(

@@ -100,6 +100,8 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
         score_step=score_step_of(scores),
         fractions=True,
         clipped=not _outside(table[:, 1:5], box_step).any(),
+        has_visibility=not has_scores,
+        skeletons={found.label(class_id): images.pose.skeleton(class_id) for class_id in set(found.class_ids.tolist())},
         sigmas=sigmas_of([images.pose.sigmas], request, request.path),
     )
 

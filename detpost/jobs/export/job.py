@@ -19,7 +19,8 @@ from detpost.data.filter import Filter, filter_for
 from detpost.errors import UsageError, log, suggestion
 from detpost.formats.load import Names, load
 from detpost.formats.table import Format, names_taking, writable
-from detpost.formats.writing import WriteRequest
+from detpost.formats.writing import PROPERTIES, WriteRequest
+from detpost.jobs.export.image_copies import copy_files, files_to_copy
 from detpost.jobs.export.shape_choice import choose_shapes, keypoint_count
 from detpost.jobs.export.survey import Survey, passing_boxes, take_survey
 from detpost.runs.gaps_note import MARK, NOTE_FILE, GapsNote
@@ -64,9 +65,13 @@ def export(
     names: Names = None,
     box_format: str | None = None,
     shapes: bool = False,
+    polygons: bool = False,
+    copy_images: bool = False,
+    image_url: str | None = None,
 ) -> Exported:
     """Write a run, or anything else that detpost reads, to a file or folder in the format that `to` names."""
     given = {"truth": truth, "dataset": dataset, "scores": scores, "shapes": shapes}
+    given |= {"polygons": polygons, "copy-images": copy_images, "image-url": image_url is not None}
     options = [option for option, value in given.items() if value]
     target = _target_format(str(to).lower(), options)
     states_absence = target.states_absence(options)
@@ -86,7 +91,11 @@ def export(
     if target.needs_sizes or dataset:
         _require_sizes(source, survey)
 
-    kinds = choose_shapes(source, survey, target, shapes)
+    image_files = files_to_copy(source, survey) if copy_images else {}
+
+    kinds = choose_shapes(source, survey, target, shapes or polygons)
+    if polygons and survey.box_counts and "masks" not in kinds:
+        raise UsageError(f"--polygons: {source.path} has no masks")
     records = _RecordStream(source, survey, box_filter, kinds, target.lists_failed)
     gaps = survey.gaps_note(source.coverage, box_filter.classes, target.lists_failed)
     request = WriteRequest(
@@ -102,9 +111,17 @@ def export(
         kinds,
         keypoint_count(source, survey) if "keypoints" in kinds else 0,
         has_tracks=source.has_tracks,
+        polygons=polygons,
+        image_url=image_url,
+        has_scores=source.coverage.has_scores,
+        skeletons=source.skeletons,
+        properties=survey.properties,
+        attribute_names=survey.attribute_names,
         gaps_note=gaps.to_text(),
     )
     _write(target, request, gaps, out, overwrite)
+    if target.images is not None and image_files:
+        copy_files(image_files, request.stems, out, target.images)
     survey.report(target.lists_failed)
     failed = len(survey.left_out) + (len(survey.partial) if states_absence else 0)
     complete = source.coverage.finished and not failed
@@ -136,6 +153,10 @@ def _write(target: Format, request: WriteRequest, gaps: GapsNote, out: Path, ove
     else:
         note = [(NOTE_FILE, f"{request.gaps_note}\n")] if request.gaps_note else []
         save_folder(out, chain(note, content), EXPORTED, overwrite)
+    kept = set(PROPERTIES if request.dataset else target.keeps)
+    if "keypoints" not in request.shapes:  # they are reported as left out
+        kept.add("hidden")
+    request.losses.update({loss: request.properties[name] for name, loss in PROPERTIES.items() if name not in kept})
     for loss, count in request.losses.items():
         if count:
             log.warning("%s %s", counted(count, "object"), loss)

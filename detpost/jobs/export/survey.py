@@ -9,9 +9,11 @@ import numpy as np
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
+from detpost.core.tracks import NO_TRACK
 from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
+from detpost.data.shape_columns import details_of
 from detpost.errors import FormatError, Notice, log, warn
 from detpost.formats.writing import ImageKey
 from detpost.runs.gaps_note import GapsNote
@@ -31,10 +33,21 @@ class Survey:
     box_counts: Counter[int] = field(default_factory=Counter)  # by class id, of the classes that were chosen
     shape_kinds: set[str] = field(default_factory=set)
     point_counts: set[int] = field(default_factory=set)  # the numbers of keypoints that boxes have
+    properties: Counter[str] = field(default_factory=Counter)  # how many objects have each of `PROPERTIES`
+    attribute_names: set[str] = field(default_factory=set)
 
     def add(self, record: Record, passing: Detections, chosen: Detections) -> None:
         self.sizes[record.title] = record.width, record.height
         self.box_counts.update(chosen.class_ids.tolist())
+        if chosen.tracks is not None:
+            self.properties["tracks"] += int((chosen.track_ids != NO_TRACK).sum())
+        if chosen.annotations is not None:
+            self.properties["crowd"] += int(chosen.annotations.crowd.sum())
+            self.properties["difficult"] += int(chosen.annotations.difficult.sum())
+            for details in details_of(chosen):
+                self.properties["attributes"] += bool(details.attributes)
+                self.properties["hidden"] += details.hidden is not None and bool(details.hidden.any())
+                self.attribute_names.update(details.attributes or ())
         for found in (record.detections, record.below):
             self.shape_kinds.update(found.shapes)
             if found.keypoints is not None:
