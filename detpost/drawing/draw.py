@@ -17,7 +17,7 @@ from detpost.drawing.bands import draw_bands
 from detpost.drawing.captions import Ink, caption_mask, score_mask
 from detpost.drawing.colors import Color, class_color, text_color
 from detpost.drawing.fonts import line_height
-from detpost.drawing.outlines import Box, draw_upright
+from detpost.drawing.outlines import Box, draw_rim, draw_upright, is_dark
 from detpost.drawing.placing import TOLERABLE, CaptionPlacer
 from detpost.drawing.style import Style, check_style
 from detpost.errors import UsageError
@@ -51,7 +51,11 @@ def draw(pixels: Pixels, detections: Detections, style: Style = Style()) -> Pixe
     ranked = _strongest_first(detections)
     boxes = _pixel_boxes(ranked, width, height)
     extent = _viewed_extent(width, height, boxes)
-    painter = _Painter(canvas, pixels, ranked, boxes, style.line_width or line_width_for(extent))
+    line_width = style.line_width or line_width_for(extent)
+    needs_bold_lines = style.line_width is None and is_dark(pixels)
+    if needs_bold_lines:
+        line_width += max(1, line_width // 2)
+    painter = _Painter(canvas, pixels, ranked, boxes, line_width, needs_bold_lines)
     captions = []
     if style.captions:
         captions = _captions(ranked, boxes, style, style.font_size or font_size_for(extent, height), width, height)
@@ -69,13 +73,16 @@ class _Caption(NamedTuple):
 class _Painter:
     """Draws one image's boxes, which are given strongest first."""
 
-    def __init__(self, canvas: Pixels, photo: Pixels, ranked: Detections, boxes: list[Box], line_width: int) -> None:
+    def __init__(
+        self, canvas: Pixels, photo: Pixels, ranked: Detections, boxes: list[Box], line_width: int, has_rims: bool
+    ) -> None:
         self._canvas, self._photo = canvas, photo
         self._boxes, self._bands = boxes, ranked.bands
         self._color_ids = ranked.class_ids.tolist()
         if ranked.tracks is not None:  # a track keeps one colour, which tells it from its neighbours
             self._color_ids = np.where(ranked.track_ids == NO_TRACK, ranked.class_ids, ranked.track_ids).tolist()
         self._line_width = line_width
+        self._has_rims = has_rims
         self._shapes = ranked.shapes_by_box() if ranked.shapes else []
 
     def paint(self, captions: list[_Caption]) -> None:
@@ -112,8 +119,11 @@ class _Painter:
         return bool(names)
 
     def _draw_outline(self, row: int) -> None:
-        if not (self._shapes and self._draw_shapes(row, "outline")):
-            draw_upright(self._canvas, self._boxes[row], self._line_width, self._color(row))
+        if self._shapes and self._draw_shapes(row, "outline"):
+            return
+        draw_upright(self._canvas, self._boxes[row], self._line_width, self._color(row))
+        if self._has_rims:
+            draw_rim(self._canvas, self._boxes[row], self._line_width, self._color(row))
 
     def _draw_caption(self, caption: _Caption) -> None:
         row, ink, left, top = caption

@@ -65,6 +65,17 @@ def test_the_line_lies_just_inside_the_box():
     assert np.array_equal(painted(draw(blank(), one_box(), Style(line_width=3, captions=False)), 0), expected)
 
 
+@pytest.mark.parametrize("class_id", range(20))
+def test_lines_stand_out_on_a_dark_scene(class_id):
+    found, night = Detections.of([(60, 80, 260, 200)], [0.9], [class_id]), blank() // 8
+    across = draw(night, found, Style(captions=False))[140, 50:70]
+    by_day = draw(blank(), found, Style(captions=False))
+    assert painted(across[None], class_id).sum() == 2 * painted(by_day[140:141, 50:70], class_id).sum()
+    assert (across @ (0.114, 0.587, 0.299)).max() > 110
+    as_asked = draw(night, found, Style(line_width=1, captions=False))
+    assert (as_asked[140, 50:70] != 16).any(axis=1).sum() == 1
+
+
 def test_the_strongest_box_and_caption_lie_on_top():
     boxes = [[60, 80, 260, 200]] * 12 + [[70, 10, 100, 230]]
     detections = Detections.of(boxes, np.linspace(0.9, 0.3, 13), range(13), NAMES)
