@@ -22,6 +22,7 @@ from detpost.cli.options import PATH, option
 @options.foreign_formats
 @options.as_json
 @option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)
+@option("Output", "--mistakes", "FILE", "Also write every false box and missed object as CSV.", type=PATH)
 @option("Output", "--bands", None, "Also show how well error bands would hold.")
 @option("Output", "--save-bands", "FILE", "Store the error bands, for `detect --bands`.", type=PATH)
 @options.debug

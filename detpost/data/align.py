@@ -8,6 +8,7 @@ import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.boxes import pixels_from_fractions
+from detpost.core.detections import BOX_DECIMALS
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.data.box_table import BoxTable
@@ -46,6 +47,12 @@ class Alignment:
 
     def records(self, side: int) -> list[Record]:
         return [pair[side] for pair in self.pairs]
+
+    def stated_box(self, image: int, box: Floats) -> list[float]:
+        """Return a box of the tables for the user: in pixels, or in fractions if the image's size is unknown."""
+        is_nominal = not self.sized and np.isnan(self.sizes[image]).any()
+        rounded = (box / NOMINAL_SIDE).round(6) if is_nominal else box.round(BOX_DECIMALS)
+        return list(rounded.tolist())
 
     def titles(self, code: Mismatch) -> list[str]:
         return [problem.title for problem in self.problems if problem.code is code]

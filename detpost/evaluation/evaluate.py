@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from detpost.core.text import counted, first_few
 from detpost.data.align import Alignment, align
 from detpost.data.dataset import Dataset
 from detpost.errors import Notice
-from detpost.evaluation import figures
+from detpost.evaluation import figures, suspects
 from detpost.evaluation.caveats import Caveat, Uncapped, find_caveats, without_cap
 from detpost.evaluation.coco import CocoScores, coco_scores
 from detpost.evaluation.evidence import missing_images, unreliable_records
@@ -53,6 +54,7 @@ class Evaluation:
     shapes: ShapeScores
     conf: float | None  # that the counts are taken at; None where every box of the file counts
     class_conf: dict[str, float]  # for these classes, in place of conf
+    above: Bools  # the labels above those thresholds
     counts: HitCounts
     best_f1: BestF1 | None
     classes: list[ClassFigures]  # in the order of the alignment's class_names
@@ -75,6 +77,13 @@ class Evaluation:
     @property
     def suggested_conf(self) -> float | None:
         return figures.suggested_conf(self.best_f1, self.objects)
+
+    @cached_property
+    def suspects(self) -> list[suspects.Suspect]:
+        """Likely errors of the ground truth. Results with the wrong classes or images say nothing about it."""
+        if any(caveat.kind in ("class-shift", "class-map", "other-images") for caveat in self.caveats):
+            return []
+        return suspects.suspect_labels(self.alignment, self.matches)
 
 
 class _Threshold(NamedTuple):
@@ -135,6 +144,7 @@ def evaluate(
         shapes=shapes,
         conf=threshold.conf,
         class_conf=threshold.class_conf,
+        above=threshold.above,
         counts=figures.count_hits(threshold.above[rows], matches.hit[rows] >= 0, objects),
         best_f1=best,
         classes=classes,
@@ -315,6 +325,7 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
         "working_conf": evaluation.working_conf,
         "best_f1": evaluation.best_f1 and asdict(evaluation.best_f1),
         "confusions": commonest_confusions(evaluation, 20),
+        "suspect_labels": [suspects.as_json(suspect, evaluation.alignment) for suspect in evaluation.suspects],
         "images": len(evaluation.alignment.pairs),
         "unjoined": {
             what: {"count": len(keys), "first": keys[:100]} for what, keys in evaluation.unjoined.items() if keys

@@ -3,10 +3,12 @@
 import shlex
 
 from detpost.core.text import aligned_table, counted, escape
+from detpost.evaluation import suspects
 from detpost.evaluation.evaluate import Evaluation, best_conf, commonest_confusions
 from detpost.evaluation.shape_scores import SHAPE_TITLES
 
 _CONFUSIONS = 8
+_SUSPECTS = 5
 
 
 def format_figure(value: float | None) -> str:
@@ -27,6 +29,7 @@ def text_lines(evaluation: Evaluation, band_lines: list[str]) -> list[str]:
         class_heading(evaluation) + aligned_table(class_rows(evaluation)),
         _best_thresholds(evaluation),
         _confusions(evaluation),
+        _suspect_labels(evaluation),
         band_lines,
         [f"note: {note}" for note in evaluation.notes],
     ]
@@ -104,3 +107,20 @@ def _confusions(evaluation: Evaluation) -> list[str]:
         for confusion in commonest_confusions(evaluation, _CONFUSIONS)
     ]
     return [f"commonest confusions{scope}:", *lines] if lines else []
+
+
+def _suspect_labels(evaluation: Evaluation) -> list[str]:
+    lines = []
+    for suspect in evaluation.suspects[:_SUSPECTS]:
+        found = suspects.as_json(suspect, evaluation.alignment)
+        title = evaluation.alignment.pairs[suspect.image][1].title
+        place = ", ".join(f"{edge:g}" for edge in found["box"])
+        line = f"  {title}: {suspect.kind} {found['label']} at ({place})"
+        if suspect.kind == "wrong-class":
+            line += f", seen as {found['detection']['label']}"
+        lines.append(line)
+    if not lines:
+        return []
+    total = len(evaluation.suspects)
+    scope = f" ({len(lines)} of {total:,}; --html and --json have all)" if total > len(lines) else ""
+    return [f"labels to check, the most suspect first{scope}:", *lines]

@@ -1,7 +1,7 @@
 """`detpost eval`"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +9,12 @@ from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 
+from detpost.core.csv_text import csv_text
 from detpost.core.keywords import public
 from detpost.core.text import escape, html_table
 from detpost.data.dataset import Dataset
 from detpost.errors import UsageError, log
-from detpost.evaluation import bands, table, text
+from detpost.evaluation import bands, mistakes, suspects, table, text
 from detpost.evaluation import evaluate as evaluating
 from detpost.evaluation.evidence import is_ranked, worst_case_ap
 from detpost.formats.load import Names, Role, load, warn_of_unused_options
@@ -85,6 +86,16 @@ class Scores:
         """The images that failed in the run. Their objects count as missed."""
         return list(self._evaluation.unjoined["images_failed"])
 
+    @property
+    def mistakes(self) -> list[dict[str, Any]]:
+        """Every false box and missed object, as the rows that `--mistakes` writes."""
+        return [dict(zip(mistakes.COLUMNS, row, strict=True)) for row in self._mistake_rows()]
+
+    @property
+    def suspect_labels(self) -> list[dict[str, Any]]:
+        """Likely errors of the ground truth, the most likely first."""
+        return [suspects.as_json(suspect, self._evaluation.alignment) for suspect in self._evaluation.suspects]
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
         figures = evaluating.as_json(self._evaluation) | {"bands": self._study.as_json(), "passed": self.passed}
@@ -113,6 +124,9 @@ class Scores:
     @cached_property
     def _study(self) -> bands.BandStudy:
         return bands.study(self._evaluation)
+
+    def _mistake_rows(self) -> list[list[object]]:
+        return mistakes.table_rows(self._evaluation.alignment, self._evaluation.matches, self._evaluation.above)
 
     def _gate_lines(self) -> list[str]:
         if self._min_ap is None:
@@ -180,6 +194,7 @@ class EvalOptions(TypedDict, total=False):
     names: Names
     box_format: str | None
     html: PathLike | None
+    mistakes: PathLike | None
     bands: bool
     save_bands: PathLike | None
 
@@ -200,7 +215,15 @@ def evaluate(
     paths = _paths(run)
     inputs = [*paths, path_of(truth)]
     html, save_bands = optional_path(options.get("html")), optional_path(options.get("save_bands"))
-    _check_outputs(html, save_bands, len(paths), inputs)
+    mistakes_file = optional_path(options.get("mistakes"))
+    if save_bands is not None and len(paths) > 1:
+        raise UsageError("--save-bands stores the bands of one model; give it one run")
+    outputs = {
+        "--html": (html, output_file.PAGE),
+        "--mistakes": (mistakes_file, output_file.MISTAKES),
+        "--save-bands": (save_bands, output_file.BANDS),
+    }
+    output_file.check_outputs(outputs, inputs)
 
     sides, ground_truth = _load(paths, truth, options)
     runs = [_score(results, ground_truth, sigmas, options, is_table) for results in sides]
@@ -211,6 +234,9 @@ def evaluate(
     if html is not None:
         output_file.save_output(html, result.to_html(), output_file.PAGE, inputs)
         log.info("saved %s", html)
+    if mistakes_file is not None:
+        output_file.save_output(mistakes_file, _mistakes_csv(runs), output_file.MISTAKES, inputs)
+        log.info("saved %s", mistakes_file)
     if save_bands is not None:
         study = runs[0]._study
         if study.fit is None:
@@ -228,16 +254,11 @@ def _paths(run: Run | PathLike | Sequence[Run | PathLike]) -> list[Path]:
     return list(map(path_of, run))
 
 
-def _check_outputs(html: Path | None, save_bands: Path | None, run_count: int, inputs: list[Path]) -> None:
-    if html is not None:
-        output_file.check_output(html, output_file.PAGE, inputs)
-    if save_bands is None:
-        return
-    if run_count > 1:
-        raise UsageError("--save-bands stores the bands of one model; give it one run")
-    if html is not None and html.resolve() == save_bands.resolve():
-        raise UsageError(f"--html and --save-bands both name {html}; give each a file of its own")
-    output_file.check_output(save_bands, output_file.BANDS, inputs)
+def _mistakes_csv(runs: list[Scores]) -> Iterator[str]:
+    if len(runs) == 1:
+        return csv_text(mistakes.COLUMNS, [runs[0]._mistake_rows()])
+    parts = ([[*row, str(scores.path)] for row in scores._mistake_rows()] for scores in runs)
+    return csv_text([*mistakes.COLUMNS, "run"], parts)
 
 
 def _load(paths: list[Path], truth: Run | PathLike, options: EvalOptions) -> tuple[list[Dataset], Dataset]:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -23,6 +23,7 @@ PAGE = re.compile(rb"\A<!doctype html>.{0,200}content=\"default-src 'none'; img-
 GALLERY_PAGE = re.compile(rb"\A" + re.escape(GALLERY_NOTE.strip().encode()))
 SUMMARY = re.compile(rb"\A(## .*\n(\s|- .*\n)*)?### detpost diff: ")
 BANDS = re.compile(rb'\A\{\s*"bands_format"')
+MISTAKES = re.compile(rb"\A\xef\xbb\xbfimage,kind,label,score,left,top,right,bottom,frame,object_label,iou(,run)?\r\n")
 MODEL = re.compile(re.escape(MODEL_NOTE.encode()))
 
 _SIGNATURE_BYTES = 4096
@@ -42,6 +43,18 @@ def check_output(path: Path, signature: Signature | None = None, inputs: Iterabl
                 raise UsageError(f"{path} is one of the inputs; choose another name")
     if signature is not None and not _is_stream(path) and not _is_replaceable(path, signature):
         raise UsageError(f"{path} is in the way, and this command did not write it; remove it, or choose another name")
+
+
+def check_outputs(outputs: Mapping[str, tuple[Path | None, Signature]], inputs: Sequence[Path]) -> None:
+    """Check the files that several options name, each under its flag. No two may be the same."""
+    flags: dict[Path, str] = {}
+    for flag, (path, signature) in outputs.items():
+        if path is None:
+            continue
+        earlier = flags.setdefault(path.resolve(), flag)
+        if earlier != flag:
+            raise UsageError(f"{earlier} and {flag} both name {path}; give each a file of its own")
+        check_output(path, signature, inputs)
 
 
 def save_output(
