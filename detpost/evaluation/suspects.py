@@ -146,7 +146,10 @@ def _wrong_classes(evidence: _Evidence, can_be_found: Bools) -> list[Suspect]:
     agrees = evidence.same_class & (iou >= HIT_IOU)
     contradicts = ~evidence.same_class & (iou >= HIT_IOU) & evidence.is_free(agrees) & can_be_found[evidence.object]
     # Even a weak box counts for much, since it fits the object by no accident.
-    suspicion = contradicts * scores**0.3 * _ramp(iou, 0.3, 0.85) * _ramp(evidence.support(agrees) / scores, 0.5, 0)
+    suspicion = contradicts * scores**0.3 * _ramp(iou, 0.3, 0.85)
+    # A box of the object's own class may have been just too weak to be recorded.
+    unrecorded = 0.3 * evidence.boxes.scores.min(initial=1)
+    suspicion *= _ramp(np.maximum(evidence.support(agrees), unrecorded) / scores, 0.5, 0)
     suspicion /= 1 + 100 * _confusion_rates(evidence)
     return evidence.suspects("wrong-class", suspicion)
 
@@ -189,14 +192,15 @@ def _missing(evidence: _Evidence, matches: Matches) -> list[Suspect]:
     is_false = matches.counted[evidence.rows] & ~is_hit & ~boxes.further
     # An object that has its own box explains a second one less well.
     has_own_box = evidence.support(same_class & (iou >= _GOOD_IOU)) > 0.25
-    overlap = evidence.best_for_boxes(iou * np.where(has_own_box & ~same_class, 0.5, 1))
+    may_be_another = has_own_box & ~same_class & (iou < 0.85)  # as a rider is on a bicycle
+    overlap = evidence.best_for_boxes(iou * np.where(may_be_another, 0.5, 1))
     # A box may be a part of an object of its class, or a group of several.
     found, labelled = boxes.boxes[evidence.box], evidence.objects.boxes[evidence.object]
     share_of_smaller = shared_areas(found, labelled) / np.maximum(np.minimum(areas(found), areas(labelled)), 1e-9)
     nesting = evidence.best_for_boxes(same_class * share_of_smaller * np.where(has_own_box, 0.6, 1))
     suspicion = 0.7 * is_false * boxes.scores**0.75 * _ramp(overlap, _GOOD_IOU, HIT_IOU) * _ramp(nesting, 1.2, 0.5)
     # Where most boxes of a class are false, the model is poor at it or the class was not labelled at all.
-    suspicion *= _ramp(_class_precision(boxes, is_hit, is_false), 0, 0.5)[boxes.classes] * _size_factor(boxes.boxes)
+    suspicion *= _ramp(_class_precision(boxes, is_hit, is_false), 0, 0.3)[boxes.classes] * _size_factor(boxes.boxes)
     rows = np.flatnonzero(suspicion >= LEAST_SUSPICION).tolist()
     return [
         Suspect(float(suspicion[row]), "missing", int(boxes.image[row]), -1, int(evidence.rows[row])) for row in rows
