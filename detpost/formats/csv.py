@@ -5,13 +5,18 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import TypeAlias
 
 from detpost.core.csv_text import csv_text, plain_cell
+from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
 from detpost.core.text import read_text
+from detpost.core.tracks import NO_TRACK
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
 from detpost.formats.reading import MAX_TEXT_BYTES, NEEDS_HEADER, ReadRequest
@@ -21,12 +26,18 @@ from detpost.formats.scripts.rows import Rows
 from detpost.formats.writing import WriteRequest
 
 COLUMNS = "image frame width height status class_id label score left top right bottom error"
+_FURTHER_COLUMNS = "time taken folder track interpolated"  # an export is recognised without them
 _MOST_TITLE_LINES, _LONGEST_HEADER = 20, 4096
 _DECIMAL_COMMA = re.compile(r'[;\t|]"?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))"?([;\t|]|$)', re.M)
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d")
+
+_Tracks: TypeAlias = dict[int, list[tuple[int, bool]]]  # by image: each box's track, and whether it is interpolated
 
 
 def write(request: WriteRequest) -> Iterator[str]:
-    return _with_note(csv_text(COLUMNS.split(), map(_rows, request.records())), request.gaps_note)
+    return _with_note(
+        csv_text(f"{COLUMNS} {_FURTHER_COLUMNS}".split(), map(_rows, request.records())), request.gaps_note
+    )
 
 
 def _with_note(pieces: Iterator[str], note: str) -> Iterator[str]:
@@ -43,14 +54,20 @@ def _rows(record: Record) -> Iterator[Sequence[object]]:
     image = record.image, record.frame
     no_box = [None] * 7
     size = record.width or None, record.height or None
+    when_and_where = record.time, record.taken, record.image.rpartition("/")[0] or "."
     if record.error is not None:
-        yield *image, None, None, "failed", *no_box, record.error
+        yield *image, None, None, "failed", *no_box, record.error, *when_and_where, None, None
     elif not len(found):
-        yield *image, *size, "nothing found", *no_box, None
+        yield *image, *size, "nothing found", *no_box, None, *when_and_where, None, None
     boxes = found.boxes.round(6).tolist()  # corners computed from another format's sizes carry binary noise
-    rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), boxes, strict=True)
-    for class_id, label, score, box in rows:
-        yield *image, *size, "found", class_id, label, score, *box, None
+    rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), boxes, _track_cells(found), strict=True)
+    for class_id, label, score, box, track in rows:
+        yield *image, *size, "found", class_id, label, score, *box, None, *when_and_where, *track
+
+
+def _track_cells(found: Detections) -> Iterator[tuple[int | None, int | None]]:
+    for track, interpolated in zip(found.track_ids.tolist(), found.interpolated.tolist(), strict=True):
+        yield (None, None) if track == NO_TRACK else (track, int(interpolated))
 
 
 def sniff(request: ReadRequest) -> list[Path]:
@@ -61,7 +78,17 @@ def sniff(request: ReadRequest) -> list[Path]:
 
 
 def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
-    return read_files(request, files, "CSV", _add_table)
+    tracks: _Tracks = {}
+    dataset = read_files(request, files, "CSV", partial(_add_table, tracks))
+    if not any(track != NO_TRACK for cells in tracks.values() for track, _ in cells):
+        return dataset
+    records = []
+    for index, record in enumerate(dataset):
+        cells = tracks.get(index, [])
+        if cells and len(cells) == len(record.detections):
+            record = replace(record, detections=record.detections.with_tracks(*zip(*cells, strict=True)))
+        records.append(record)
+    return replace(dataset, records=records)
 
 
 def _find_header(text: str) -> tuple[int, str] | None:
@@ -78,7 +105,7 @@ def _find_header(text: str) -> tuple[int, str] | None:
     return None
 
 
-def _add_table(rows: Rows, path: Path, default_image: str) -> bool:
+def _add_table(tracks: _Tracks, rows: Rows, path: Path, default_image: str) -> bool:
     """Add a table's boxes. Without a column of images they belong to `default_image`; return whether that is so."""
     text = read_text(path, MAX_TEXT_BYTES)
     is_image_file = path != rows.path
@@ -102,10 +129,29 @@ def _add_table(rows: Rows, path: Path, default_image: str) -> bool:
             image = rows.image(default_image)
         first_places.setdefault(image, place)
         rows.box(row, image, place)
+        if rows.exported:
+            _add_further_cells(rows, tracks, row, image, place)
     _refuse_stray_row(rows, first_places)
     if is_image_file and not first_places:  # it has only the header
         rows.image(default_image)
     return names_no_images
+
+
+def _add_further_cells(rows: Rows, tracks: _Tracks, row: dict[str, str], image: int, place: str) -> None:
+    """Keep the times and tracks of detpost's own export."""
+    time, taken, track, interpolated = (
+        row.get(name, "").strip() for name in ("time", "taken", "track", "interpolated")
+    )
+    blank = rows.blanks[image]
+    if time and blank.time is None:
+        blank = rows.blanks[image] = replace(blank, time=rows.number(time, "time", place))
+    if blank.taken is None and _ISO_TIME.match(taken):  # a spreadsheet may have respelled it
+        rows.blanks[image] = replace(blank, taken=taken)
+    if rows.numbers and rows.numbers[-1][0] == image:
+        number = int(rows.number(track, "track", place)) if track else NO_TRACK
+        tracks.setdefault(image, []).append(
+            (number, bool(interpolated and rows.number(interpolated, "interpolated", place)))
+        )
 
 
 def _refuse_stray_row(rows: Rows, places: dict[int, str]) -> None:

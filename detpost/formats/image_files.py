@@ -10,6 +10,7 @@ import numpy as np
 
 from detpost.core.boxes import pixels_from_fractions
 from detpost.core.joining import join_images
+from detpost.core.keys import key_problem
 from detpost.core.record import Record
 from detpost.core.suffixes import IMAGE_SUFFIXES
 from detpost.core.text import counted
@@ -21,6 +22,7 @@ from detpost.formats.building import blank_record
 from detpost.formats.coco.index import read_index
 from detpost.formats.reading import Notes
 from detpost.media.images import image_size
+from detpost.media.video import read_frame
 
 
 def _images_in(source: Path) -> tuple[list[str], Callable[[str], tuple[int, int]]]:
@@ -60,17 +62,19 @@ def with_sizes(dataset: Dataset, source: Path) -> Dataset:
     """Give results without a size the key and size of their image, and turn fractions into pixels."""
     keys, size_of = _images_in(source)
     paired = join_images([record.title for record in dataset], keys)
+    videos = {record.image for record in dataset if record.frame is not None and record.title not in paired}
+    video_sizes = {key: _video_size(source, key) for key in videos}
     records, unknown = [], []
     for record in dataset:
         if record.width or record.error is not None:
             records.append(record)
             continue
         try:
-            size_wh = size_of(paired[record.title]) if record.title in paired else (0, 0)
+            size_wh = size_of(paired[record.title]) if record.title in paired else video_sizes.get(record.image, (0, 0))
         except ImageError as error:
             raise FormatError(f"cannot tell the size of {source / paired[record.title]}: {error}") from error
         if size_wh[0]:
-            record = _in_pixels(dataset, record, paired[record.title], size_wh)
+            record = _in_pixels(dataset, record, paired.get(record.title, record.title), size_wh)
         elif len(record.detections):
             unknown.append(record.title)
             if dataset.fractions:
@@ -86,11 +90,22 @@ def with_sizes(dataset: Dataset, source: Path) -> Dataset:
     return replace(dataset, records=sorted(records, key=lambda record: record.key), fractions=False, box_step=box_step)
 
 
+def _video_size(folder: Path, key: str) -> tuple[int, int]:
+    """Return zeros for a video that is not there, or cannot be read."""
+    if key_problem(folder, key) is None:
+        with suppress(ImageError):
+            height, width = read_frame(folder / key, 0).shape[:2]
+            return width, height
+    return 0, 0
+
+
 def _in_pixels(dataset: Dataset, record: Record, key: str, size_wh: tuple[int, int]) -> Record:
     found = shapes_in_pixels(dataset, record, size_wh)
     if dataset.fractions:
         found = found.with_boxes(found.boxes * (size_wh * 2))
-    return replace(blank_record(key, *size_wh), detections=found, below=record.below)
+    return replace(
+        blank_record(key, *size_wh), detections=found, below=record.below, time=record.time, taken=record.taken
+    )
 
 
 def ground_truth_in_pixels(dataset: Dataset, source: Path) -> Dataset:

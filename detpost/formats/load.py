@@ -11,6 +11,7 @@ from typing import TypeAlias, TypedDict
 from detpost.core.detections import Detections
 from detpost.core.labels import names_from_value
 from detpost.core.record import Record
+from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted
 from detpost.data.class_names import with_ids_from_zero, with_names
 from detpost.data.dataset import Dataset
@@ -53,10 +54,12 @@ def load(
     names: Names = None,
     box_format: str | None = None,
     shapes: Collection[str] = tuple(SHAPES),
+    needs_pixels: bool = True,
 ) -> Dataset:
     """Recognise a file or folder by its content, and read it.
 
     `images` is the images' folder or a COCO annotation file. Kinds of shape that are not in `shapes` may be left out.
+    Without `needs_pixels`, a source that names its images' files may keep boxes that are fractions of them.
     """
     if box_format is not None and box_format not in BOX_FORMATS:
         raise UsageError(f"--box-format must be one of {', '.join(BOX_FORMATS)}, not {box_format!r}")
@@ -79,7 +82,16 @@ def load(
         _check_streamed_run(dataset, images, None if is_report else names)
         warn_of_unused_options([dataset], names, box_format)
         return dataset
-    dataset = _as_ground_truth(dataset, images) if role is Role.GROUND_TRUTH else _as_results(dataset, images)
+    if (
+        dataset.fractions
+        and not needs_pixels
+        and all(is_image(record.image) or is_video(record.image) for record in dataset)
+    ):
+        dataset = _as_results(replace(dataset, fractions=False), None)
+    elif role is Role.GROUND_TRUTH:
+        dataset = _as_ground_truth(dataset, images)
+    else:
+        dataset = _as_results(dataset, images)
     if role is Role.RESULTS and dataset.coverage.has_scores:
         dataset = replace(dataset, records=[record.as_detected() for record in dataset])
     if names is not None:
@@ -102,10 +114,11 @@ def warn_of_unused_options(datasets: Sequence[Dataset], names: Names, box_format
         log.warning("--box-format is not used, since the format of %s fixes what the numbers mean", paths)
 
 
-def load_with(source: Run | PathLike, options: LoadOptions) -> Dataset:
+def load_with(source: Run | PathLike, options: LoadOptions, needs_pixels: bool = True) -> Dataset:
     """Load a source with the keywords that a command was given."""
     images = optional_path(options.get("images"))
-    return load(source, images=images, names=options.get("names"), box_format=options.get("box_format"))
+    names, box_format = options.get("names"), options.get("box_format")
+    return load(source, images=images, names=names, box_format=box_format, needs_pixels=needs_pixels)
 
 
 def _read(request: ReadRequest) -> Dataset:

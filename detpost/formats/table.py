@@ -37,6 +37,7 @@ class Format:
     needs_sizes: bool = False
     needs_ids: bool = False  # class ids are written, so made-up ones deserve a warning
     lists_failed: bool = False  # it has a place for an image that failed
+    lists_times: bool = False  # and for when an image was taken
     # Given the options in use: whether the output says of an image that it has no boxes, or no further ones.
     states_absence: Callable[[Collection[str]], bool] = lambda _options: True
     # Given the same: whether the output will be scored as a model's, and has no place to mark interpolated boxes.
@@ -89,6 +90,17 @@ FORMATS: list[Format] = [
         shapes=_ALL_SHAPES,
         needs_sizes=True,
         undoes_tracking=lambda _options: False,
+    ),
+    Format(
+        "megadetector",
+        "MegaDetector JSON",
+        _lazy("megadetector:sniff"),
+        _lazy("megadetector:read"),
+        is_document=True,
+        write=_lazy("megadetector:write"),
+        needs_sizes=True,
+        lists_failed=True,
+        undoes_tracking=lambda _options: True,
     ),
     Format("labelme", "LabelMe", _lazy("labelme:sniff"), _lazy("labelme:read"), is_document=True),
     Format(
@@ -156,6 +168,7 @@ FORMATS: list[Format] = [
         keeps=("tracks",),
         needs_ids=True,
         lists_failed=True,
+        lists_times=True,
     ),
     Format(
         "darknet",

@@ -54,7 +54,7 @@ class Selector:
             raise UsageError("--empty asks for images without boxes, and --min-count for some with; choose one")
         self._min_count = min_count or 1
 
-        self._dataset = load_with(run, options)
+        self._dataset = load_with(run, options, needs_pixels=options.get("region") is not None)
         box_filter = filter_for(self._dataset, options, strict=self._empty, needs_classes=True)
         if self._empty:
             require_passable_threshold(self._dataset, box_filter)
@@ -69,12 +69,13 @@ class Selector:
 
     def __iter__(self) -> Iterator[str]:
         selected = missing = copied = 0
+        is_verified = self._empty and self._dataset.coverage.sources is not None
         with nullcontext() if self._copy_to is None else OutputFolder(self._copy_to) as folder:
             for key, path in self._selected():
                 selected += 1
                 if folder is not None:
                     copied += self._copy(path, key, folder)
-                elif not self._empty and not os.path.exists(path):  # noqa: PTH110
+                elif not is_verified and not os.path.exists(path):  # noqa: PTH110
                     missing += 1
                 yield path
         if missing:

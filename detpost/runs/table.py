@@ -7,9 +7,23 @@ from typing import Any
 from detpost.core.detections import EDGES
 from detpost.core.record import Record
 from detpost.core.text import counted, html_table
+from detpost.core.tracks import NO_TRACK
 from detpost.errors import log
 
-COLUMNS = ("image", "label", "class_id", "score", *EDGES, "width", "height", "frame", "time")
+COLUMNS = (
+    "image",
+    "label",
+    "class_id",
+    "score",
+    *EDGES,
+    "width",
+    "height",
+    "frame",
+    "time",
+    "taken",
+    "track",
+    "interpolated",
+)
 
 
 def box_columns(records: Iterable[Record]) -> dict[str, list[Any]]:
@@ -21,6 +35,8 @@ def box_columns(records: Iterable[Record]) -> dict[str, list[Any]]:
         capped += found.capped
         of_boxes = {"label": found.labels, "class_id": found.class_ids.tolist(), "score": found.scores.tolist()}
         of_boxes |= zip(EDGES, found.boxes.T.tolist(), strict=True)
+        of_boxes["track"] = [None if track == NO_TRACK else track for track in found.track_ids.tolist()]
+        of_boxes["interpolated"] = found.interpolated.tolist()
         for name, column in columns.items():
             column += of_boxes[name] if name in of_boxes else [getattr(record, name)] * len(found)
     if failed:

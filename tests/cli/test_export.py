@@ -184,4 +184,4 @@ def test_csv_holds_no_formula(export):
     assert [row["status"] for row in rows] == ["found", "nothing found", "failed"]
     assert (rows[0]["image"], rows[0]["label"], rows[0]["bottom"]) == ('\'=1,"\\xff".jpg', "' @x", "80.0")
     assert rows[2]["error"] == "cut short"
-    assert Path("out").read_text("utf-8-sig").splitlines()[2] == '"b.jpg",,200,100,"nothing found",,,,,,,,'
+    assert Path("out").read_text("utf-8-sig").splitlines()[2] == '"b.jpg",,200,100,"nothing found",,,,,,,,,,,".",,'

@@ -69,6 +69,7 @@ SAMPLES = {
     "cvat": exported("cvat"),
     "labelme": written({"file/a.json": {"shapes": LABELME, "imagePath": "a.jpg"}}),
     "label-studio": written({"file": [studio(*(studio_region(*item) for item in OBJECTS))]}),
+    "megadetector": exported("megadetector"),
     "darknet-json": written({"file": [{"frame_id": 1, "filename": "a.jpg", "objects": DARKNET}]}),
     "coco results": exported("coco"),
     "coco data set": exported("coco", dataset=True),

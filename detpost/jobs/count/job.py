@@ -69,7 +69,8 @@ class CountJob:
 
     def __init__(self, run: Run | PathLike, by: str | Sequence[str], options: CountOptions) -> None:
         question = self._question = parse_question(by, options)
-        dataset = self._dataset = load_with(run, options)
+        needs_pixels = options.get("region") is not None or bool(question.lines)
+        dataset = self._dataset = load_with(run, options, needs_pixels)
         if question.by:
             dataset.warn_if_empty_omitted()
         box_filter = filter_for(dataset, options, strict=True)

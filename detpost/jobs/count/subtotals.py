@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from detpost.jobs.count.question import Question
 
 UNKNOWN_TIME = "unknown"
 _HOUR_LENGTH, _DAY_LENGTH = len("2026-05-06T07"), len("2026-05-06")
+_COUNT = itemgetter(1)
 
 
 class Subtotal(Struct, gc=False):
@@ -75,12 +76,8 @@ class Subtotal(Struct, gc=False):
         self.has_frames |= other.has_frames
 
     def ranked(self) -> list[tuple[str, int]]:
-        """Return labels and counts, the highest first."""
-        return sorted(self.counts.items(), key=_falling_count)
-
-
-def _falling_count(item: tuple[str, int]) -> tuple[int, str]:
-    return -item[1], item[0]
+        """Return labels and counts, the highest first, and equal ones by label."""
+        return sorted(sorted(self.counts.items()), key=_COUNT, reverse=True)
 
 
 Group: TypeAlias = tuple[tuple[str, ...], Subtotal]  # a name for each grouping, and the sum

@@ -16,6 +16,7 @@ from detpost.core.text import counted, first_few, html_table
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, filter_for
+from detpost.data.source_times import SourceTimes
 from detpost.errors import UsageError, log, suggestion
 from detpost.formats.load import Names, load
 from detpost.formats.table import Format, names_taking, writable
@@ -96,7 +97,8 @@ def export(
     kinds = choose_shapes(source, survey, target, shapes or polygons)
     if polygons and survey.box_counts and "masks" not in kinds:
         raise UsageError(f"--polygons: {source.path} has no masks")
-    records = _RecordStream(source, survey, box_filter, kinds, target.lists_failed)
+    times = SourceTimes(source) if target.lists_times else None
+    records = _RecordStream(source, survey, box_filter, kinds, target.lists_failed, times)
     gaps = survey.gaps_note(source.coverage, box_filter.classes, target.lists_failed)
     request = WriteRequest(
         records,
@@ -195,6 +197,7 @@ class _RecordStream:
     box_filter: Filter
     shapes: Collection[str]
     with_failed: bool
+    times: SourceTimes | None  # for records that lack theirs
     images: int = 0
     boxes: int = 0
 
@@ -212,6 +215,8 @@ class _RecordStream:
             found = passing_boxes(self.source, record, self.box_filter, self.survey.undoes_tracking)
             if class_ids is not None:
                 found = found[np.isin(found.class_ids, list(class_ids))]
+            if self.times is not None and record.taken is None:
+                record = replace(record, taken=self.times.taken(record.image, record.time))
             self.images += 1
             self.boxes += len(found)
             yield replace(record, detections=found.without_shapes(keep=self.shapes))
