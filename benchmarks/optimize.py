@@ -11,6 +11,7 @@ models in turn, as whole processes, and prints the table of docs/optimize.md.
 
 import argparse
 import json
+import logging
 import os
 import re
 import shutil
@@ -24,7 +25,6 @@ import onnx
 
 import detpost
 from detpost.graph.quantisers import form_of
-from detpost.jobs.optimize import optimize
 from detpost.optimizing import bench
 
 
@@ -36,8 +36,8 @@ def ap_change(corpus: Path, original: Path, fast: Path, folder: Path) -> dict[st
     """Score both models on the photos that `optimize` never saw. Returns None for classes that COCO lacks."""
     photos = photos_of(corpus)[1::2]
     runs = [
-        detpost.detect(photos, model, out=folder / model.stem / side, conf=0.001, no_images=True, overwrite=True)
-        for side, model in (("original", original), ("optimised", fast))
+        detpost.detect(photos, model, out=folder / original.stem / side, conf=0.001, no_images=True, overwrite=is_new)
+        for side, model, is_new in (("original", original, False), ("optimised", fast, True))
     ]
     change = detpost.compare(*runs, truth=corpus / "coco-val/instances.json", subset=True, conf=0.25).to_dict()
     if change["ap_change"] is None or not change["ap_change"]["a"]:
@@ -51,11 +51,12 @@ def build(corpus: Path, folder: Path, names: list[str]) -> None:
             continue
         (folder / model.name).unlink(missing_ok=True)
         start = time.process_time()
-        result = optimize(model, folder / model.name, images=photos_of(corpus)[::2])
+        result = detpost.optimize(model, folder / model.name, images=photos_of(corpus)[::2])
         figures = result.to_dict() | {"cpu_seconds": round(time.process_time() - start)}
+        print(f"{model.stem}, {figures['cpu_seconds']} CPU seconds\n{result}", flush=True)
         figures["ap"] = None if result.out is None else ap_change(corpus, model, result.out, folder / "runs")
         (folder / f"{model.stem}.json").write_text(json.dumps(figures, indent=2))
-        print(f"{model.stem}, {figures['cpu_seconds']} CPU seconds\n{result}\nAP: {figures['ap']}\n", flush=True)
+        print(f"AP: {figures['ap']}\n", flush=True)
 
 
 def folder_seconds(photos: Path, model: Path) -> float:
@@ -108,6 +109,7 @@ def main() -> None:
     if args.cpu_time:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         vars(bench)["perf_counter"] = time.process_time
+    logging.basicConfig(level="INFO", format="%(message)s")
     args.folder.mkdir(parents=True, exist_ok=True)
     build(args.corpus, args.folder, args.names)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from detpost.jobs.draw import draw
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
+    from detpost.jobs.optimize import optimize
     from detpost.jobs.select import select
     from detpost.jobs.track import track
     from detpost.jobs.view.job import view
@@ -43,6 +44,7 @@ _MODULES = {
     "draw": "detpost.jobs.draw",
     "evaluate": "detpost.jobs.evaluate",
     "export": "detpost.jobs.export.job",
+    "optimize": "detpost.jobs.optimize",
     "postprocess": "detpost.detector.postprocess",
     "read_run": "detpost.runs.run",
     "select": "detpost.jobs.select",
@@ -66,6 +68,7 @@ __all__ = [
     "draw",
     "evaluate",
     "export",
+    "optimize",
     "postprocess",
     "read_run",
     "select",

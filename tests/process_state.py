@@ -28,6 +28,7 @@ from PIL import Image, ImageFile
 import detpost
 from tests import graphs
 from tests.clips import make_clip
+from tests.optimizing import nets
 
 # What these do when they are imported is not detpost's doing.
 LIBRARIES = ("filelock", "hotcoco", "imagecodecs", "onnx", "pillow_heif", "scipy.optimize", "scipy.sparse", "tifffile")
@@ -55,6 +56,11 @@ def abandon_detect():
         detpost.detect("photos", "model.onnx", out="abandoned", workers=2, processes=1, progress=stop)
 
 
+def optimize():
+    nets.write_photos("squares")
+    detpost.optimize(nets.squares_model("squares.onnx"), "fast.onnx", images="squares")
+
+
 def use_ops():
     detpost.ops.nms(BOXES, SCORES[:, 0], 0.5)
     detpost.ops.top_k(SCORES, 1)
@@ -80,6 +86,7 @@ CALLS = {
     "draw": lambda: detpost.draw("run", out="drawn"),
     "view": lambda: detpost.view("run", out="gallery.html"),
     "postprocess": lambda: detpost.postprocess(graphs.yolov8_output(), layout="yolov8", imgsz=64),
+    "optimize": optimize,
     "ops": use_ops,
 }
 

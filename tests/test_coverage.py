@@ -56,9 +56,9 @@ HEADING, *LINES = (line.split() for line in TABLE.strip().splitlines())
 EXPECTED = {(line[0], column): cell for line in LINES for column, cell in zip(HEADING, line[1:], strict=True)}
 
 # What makes results, or only holds them.
-OTHER_COMMANDS = {"bundle", "detect", "post", "doctor"}
+OTHER_COMMANDS = {"optimize", "bundle", "detect", "post", "doctor"}
 OTHER_FUNCTIONS = {"detect", "postprocess", "Detector", "DetpostError", "Detections", "Record", "RunHeader"}
-OTHER_FUNCTIONS |= {"bundle", "Run", "Diff", "Scores", "ScoreTable"}
+OTHER_FUNCTIONS |= {"optimize", "bundle", "Run", "Diff", "Scores", "ScoreTable"}
 
 DOG, FOX = (box for box, _, _ in graphs.PLANTED)
 

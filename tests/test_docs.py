@@ -13,6 +13,7 @@ import pytest
 from detpost.cli.main import cli as commands
 from detpost.model.card import parse_card
 from tests import graphs
+from tests.optimizing import nets
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,7 +53,11 @@ def workplace(cli, write_image, model, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if command_lines(page)], ids=lambda page: page.name)
-def test_the_commands_run(page, cli, workplace):
+def test_the_commands_run(page, cli, workplace, monkeypatch):
+    if any(words[:1] == ["optimize"] for words in command_lines(page)):  # it needs a network, and different images
+        nets.squares_model("model.onnx"), nets.write_photos("photos"), nets.fix_times(monkeypatch)
+        shutil.rmtree("val")
+        Path("instances.json").write_text(json.dumps(nets.write_photos("val", 30)))
     for words in command_lines(page):
         done = cli(*words)
         assert done.status == 0, (words, done.err)

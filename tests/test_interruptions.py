@@ -16,6 +16,7 @@ from detpost.core.files import PARTIAL_SUFFIX
 from detpost.runs.report import report_block
 from tests import graphs
 from tests.clips import make_clip
+from tests.optimizing import nets
 from tests.runs.folders import Fault, Killed, contents
 
 DETECT = "detect -m model.onnx --workers 1"
@@ -54,6 +55,7 @@ SCENES = {
     "export a file": Scene("export run --to csv -o out/all.csv", status=1),
     "export a folder": Scene("export run --to voc -o out", ("export run --to yolo -o out",), status=1),
     "select": Scene("select run --copy-to out", status=1),
+    "optimize": Scene("optimize squares.onnx --images squares -o out/fast.onnx"),
     "bundle": Scene("bundle model.onnx -o out/app.onnx --images photos/a.png"),
     "diff": Scene("diff run run --html out/diff.html --markdown out/diff.md"),
     "eval": Scene("eval found.jsonl --truth truth.json --html out/eval.html --save-bands out/bands.json"),
@@ -95,6 +97,8 @@ def test_a_repeated_command_ends_as_an_unbroken_one(cli, write_image, monkeypatc
     np.save("a.npy", graphs.yolov8_output())
     if name == "eval":
         write_evaluation()
+    if name == "optimize":
+        nets.squares_model("squares.onnx", layers=False), nets.write_photos("squares"), nets.fix_times(monkeypatch)
     for command in (f"{DETECT} photos --no-images -o run", *scene.earlier):
         assert cli(*command.split()).status in (0, 1)
     for path in map(Path, scene.removed):

@@ -23,6 +23,7 @@ from detpost.cli.draw import draw
 from detpost.cli.eval import evaluate
 from detpost.cli.export import export
 from detpost.cli.inspect import inspect
+from detpost.cli.optimize import optimize
 from detpost.cli.post import post
 from detpost.cli.select import select
 from detpost.cli.track import track
@@ -96,7 +97,22 @@ def cli() -> None:
     """
 
 
-for command in (detect, post, view, select, track, count, diff, evaluate, export, draw, inspect, bundle, doctor):
+for command in (
+    detect,
+    post,
+    view,
+    select,
+    track,
+    count,
+    diff,
+    evaluate,
+    export,
+    draw,
+    inspect,
+    optimize,
+    bundle,
+    doctor,
+):
     cli.add_command(command)
 
 

@@ -60,11 +60,10 @@ def squares_model(path, layers=True, outlier=0.0, opset=17, dtype="float32", cha
         tensor = net.add("Relu", net.layer(tensor, WIDTH, 1, spare_bias=-1e-6))
         for kernel in (2, 1, 1, 1):
             tensor = net.add("Relu", net.layer(tensor, WIDTH, kernel))
-    else:
-        tensor = net.layer(tensor, 3, CELL)
-    head = np.zeros((7, WIDTH))
-    head[4:, :3] = 12 * np.eye(3) - 4
-    tensor = net.add("Conv", tensor, head[..., None, None], [0.0] * 4 + [-5.0] * 3, kernel_shape=[1, 1])
+    channels, kernel = (WIDTH, 1) if layers else (3, CELL)
+    head = np.zeros((7, channels, kernel, kernel))
+    head[4:, :3] = (12 * np.eye(3) - 4)[..., None, None] / kernel**2
+    tensor = net.add("Conv", tensor, head, [0.0] * 4 + [-5.0] * 3, strides=[kernel] * 2, kernel_shape=[kernel] * 2)
     count = (SIDE // CELL) ** 2
     tensor = net.add("Reshape", tensor, [1 if batch == 1 else -1, 7, count])
     if cells is None:
