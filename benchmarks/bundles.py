@@ -23,13 +23,14 @@ from detpost.media.images import read_image
 from detpost.settings import DEFAULT_MODEL, MAX_CONFIDENT
 
 SETS = "", "wild", "shapes"
+USUAL: dict[str, list[object]] = {"bus.jpg": [], "person.jpg": [], "zidane.jpg": []}
 EDGE_SIZES = (1, 1), (3, 4000), (4000, 3)
 
 
 def photos_for(corpus: Path, name: str, count: int) -> list[Path]:
     """Return the photos in which the model's own code finds most."""
     files = [corpus / folder / "expected" / f"{name}.json" for folder in SETS]
-    expected = next((json.loads(file.read_text())["images"] for file in files if file.exists()), {"dog.jpg": []})
+    expected = next((json.loads(file.read_text())["images"] for file in files if file.exists()), USUAL)
     folders = [*(corpus / folder / "photos" for folder in SETS), corpus / "coco-val/images"]
     names = sorted(expected, key=lambda photo: -len(expected[photo]))[:count]
     return [next(folder / photo for folder in folders if (folder / photo).exists()) for photo in names]

@@ -17,6 +17,7 @@ from detpost.bundling.selection import corners_of_rows, final_boxes, select_boxe
 from detpost.bundling.shapes import keypoints_of, masks_of
 from detpost.core.candidates import GRID_CODINGS, Selection
 from detpost.core.signature import Signature
+from detpost.graph.shapes import needed_for
 from detpost.model.card import Card
 
 PORT_NAMES = ("image", "boxes", "scores", "class_ids", "masks", "keypoints", "rotated")
@@ -58,10 +59,13 @@ def assemble(parts: Parts, selection: Selection) -> ModelProto:
     for name, (value, _) in outputs.items():
         builder.bind(value, name)
 
-    for field in ("node", "input", "output"):
+    # What the outputs do not need would cost time, or a warning whenever the file is loaded.
+    nodes, needed = needed_for(builder.nodes, outputs)
+    constants = [tensor for tensor in (*graph.initializer, *builder.constants.values()) if tensor.name in needed]
+    for field in ("node", "initializer", "input", "output"):
         graph.ClearField(field)
-    graph.node.extend(builder.nodes)
-    graph.initializer.extend(builder.constants.values())
+    graph.node.extend(nodes)
+    graph.initializer.extend(constants)
     graph.input.append(image.port(["H", "W", 3]))
     graph.output.extend(replace(value, name=name).port(shape) for name, (value, shape) in outputs.items())
     graph.name = "bundle"

@@ -13,7 +13,7 @@ from detpost.model.card import Fill, Input
 from detpost.model.preprocess import BYTE_TYPES, extra_input
 
 _USUAL_STRIDE = 32
-_GREY_WEIGHTS = np.array([[9798, 19235, 3735]]) / 2**15  # OpenCV's, for red, green and blue
+_GREY_WEIGHTS = np.reshape([9798, 19235, 3735], (3, 1, 1)) / 2**15  # OpenCV's, for red, green and blue
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,7 @@ def model_inputs(
 def _input_tensor(image: Symbol, placement: GraphPlacement, spec: Input, port: ImagePort) -> Symbol:
     planes = resized_planes(image, placement.resized_wh, spec.interpolation)
     if port.channels == 1:
-        grey = (planes.like(_GREY_WEIGHTS) @ planes.reshape(3, -1) + 0.5).apply("Floor")
-        planes = grey.reshape(1, placement.resized_wh[1], placement.resized_wh[0])
+        planes = ((planes * _GREY_WEIGHTS).sum(0) + 0.5).apply("Floor")[None]
     elif spec.color == "bgr":
         planes = planes[[2, 1, 0]]
 

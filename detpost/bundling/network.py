@@ -22,9 +22,7 @@ def load_network(path: Path) -> ModelProto:
     except DecodeError as error:
         raise ModelError(f"{path.name} is in ONNX Runtime's own format; bundle the .onnx file instead") from error
     graph = model.graph
-    nodes = in_order(graph)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+    _sort_nodes(graph)
     # Old exporters list the weights among the inputs.
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [port for port in graph.input if port.name not in weights]
@@ -40,6 +38,15 @@ def load_network(path: Path) -> ModelProto:
 
 def opset_of(model: ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), default=0)
+
+
+def _sort_nodes(graph: GraphProto) -> None:
+    for node in graph.node:
+        for inner in subgraphs(node):
+            _sort_nodes(inner)
+    nodes = in_order(graph)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
 
 
 def _upgraded(model: ModelProto, name: str) -> ModelProto:

@@ -22,7 +22,9 @@ from tests import graphs
 ROOT = Path(__file__).parents[2]
 PACKAGES = ROOT / "node_modules"
 PAGE = """<!doctype html>
-<script type="importmap">{"imports": {"onnxruntime-web": "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs"}}</script>
+<script type="importmap">
+{"imports": {"onnxruntime-web": "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs"}}
+</script>
 <script type="module">
 const lines = [];
 console.log = (...words) => lines.push(words.join(" "));
