@@ -23,7 +23,11 @@ PEER_FRAMES = 60 * FPS
 def frames(count: int):
     """Yield rows of box and score. Objects cross the image, and are missed or weak in some frames."""
     rng = np.random.default_rng(0)
-    places, speeds, sizes = rng.uniform(0, (WIDTH, HEIGHT), (OBJECTS, 2)), np.zeros((OBJECTS, 2)), np.zeros((OBJECTS, 2))
+    places, speeds, sizes = (
+        rng.uniform(0, (WIDTH, HEIGHT), (OBJECTS, 2)),
+        np.zeros((OBJECTS, 2)),
+        np.zeros((OBJECTS, 2)),
+    )
     is_new = np.ones(OBJECTS, bool)
     for _ in range(count):
         new = int(is_new.sum())

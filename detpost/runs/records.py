@@ -136,16 +136,15 @@ def _bytes_of_shapes(found: Detections) -> int:
 
 
 def _entries(found: Detections) -> list[dict[str, Any]]:
-    entries = []
-    for box, classes, scores in zip(
-        found.boxes.tolist(), found.top_classes.tolist(), found.top_scores.tolist(), strict=True
-    ):
-        best, *also = (
-            {"class_id": class_id, "label": found.label(class_id), "score": score}
-            for rank, (class_id, score) in enumerate(zip(classes, scores, strict=True))
-            if class_id >= 0 or not rank
-        )
-        entries.append({"box": box, **best, "also": also})
+    rows = zip(found.boxes.tolist(), found.class_ids.tolist(), found.labels, found.scores.tolist(), strict=True)
+    entries: list[dict[str, Any]] = [
+        {"box": box, "class_id": class_id, "label": label, "score": score, "also": []}
+        for box, class_id, label, score in rows
+    ]
+    if found.top_classes.shape[1] > 1:
+        for row, entry in enumerate(entries):
+            for class_id, score in found.also(row):
+                entry["also"].append({"class_id": class_id, "label": found.label(class_id), "score": score})
     if found.bands is not None:
         for row in np.flatnonzero(np.isfinite(found.bands).all((1, 2))).tolist():
             entries[row]["bands"] = dict(zip(_Bands.__struct_fields__, found.bands[row].tolist(), strict=True))

@@ -1,6 +1,7 @@
 """Write report.txt: a format for people and for line-based diffs."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from detpost.core.detections import Detections, printed_boxes
@@ -26,10 +27,10 @@ def report_block(record: Record, shapes: bool = False) -> str:
 def box_lines(found: Detections) -> list[list[str]]:
     """Return for each box its own line, and one for each further label."""
     rows = zip(found.labels, found.scores.tolist(), printed_boxes(found.boxes).tolist(), strict=True)
-    lines = [
-        [box_line(label, score, box), *(f"  {_labelled(found.label(c), s)}" for c, s in found.also(index))]
-        for index, (label, score, box) in enumerate(rows)
-    ]
+    lines = [[box_line(label, score, box)] for label, score, box in rows]
+    if found.top_classes.shape[1] > 1:
+        for index, box in enumerate(lines):
+            box += (f"  {_escaped(found.label(class_id))}: {score:.0%}" for class_id, score in found.also(index))
     if found.tracks is not None:
         for box, track, interpolated in zip(lines, found.track_ids.tolist(), found.interpolated.tolist(), strict=True):
             if track != NO_TRACK:
@@ -44,12 +45,13 @@ def _shape_lines(shapes: Mapping[str, Any]) -> list[str]:
 
 def box_line(label: str, score: float, box: Sequence[float]) -> str:
     left, top, right, bottom = map(round, box)
-    return f"{_labelled(label, score)}  (left: {left}  right: {right}  top: {top}  bottom: {bottom})"
+    return f"{_escaped(label)}: {score:.0%}  (left: {left}  right: {right}  top: {top}  bottom: {bottom})"
 
 
-def _labelled(label: str, score: float) -> str:
+@lru_cache(maxsize=2048)
+def _escaped(label: str) -> str:
     text = escape(label)
     # A label starts its line, so it must not look like a heading or like the indent of a further label.
     if text.startswith(("== ", " ")):
         text = f"\\x{ord(text[0]):02x}{text[1:]}"
-    return f"{text}: {score:.0%}"
+    return text

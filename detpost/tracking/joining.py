@@ -9,7 +9,7 @@ import numpy as np
 
 from detpost.arrays import Floats, Ints
 from detpost.core.tracks import NO_TRACK
-from detpost.tracking.linking import FRAGMENT, WEAKNESS_COST, Fragments, Linker, is_at_rest, motion_in
+from detpost.tracking.linking import FRAGMENT, NO_FRAGMENT, WEAKNESS_COST, Fragments, Linker, is_at_rest, motion_in
 from detpost.tracking.motion import best_pairs, gap_costs, rest_costs
 
 JOIN_GATE = 12.0  # the highest cost of a join
@@ -33,7 +33,7 @@ class _Track:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """What became of each fragment, by its number."""
+    """What became of each fragment, by its number. The last entries are for NO_FRAGMENT."""
 
     track_ids: Ints  # from 1, in the order of their appearance
     class_ids: Ints
@@ -64,7 +64,7 @@ class Joiner:
     def finish(self) -> Verdicts:
         self._ended.append(self._linker.live)
         self._settle(self._linker.live[:0], inf)
-        firsts, classes = np.array(self._firsts), np.array(self._classes)
+        firsts, classes = np.append(self._firsts, NO_FRAGMENT).astype(int), np.append(self._classes, -1).astype(int)
         track_ids = np.where(classes >= 0, np.cumsum(classes >= 0), NO_TRACK)
         return Verdicts(track_ids[firsts], classes[firsts])
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from detpost.arrays import Floats, Ints
 from detpost.tracking.motion import Motion, best_pairs, match_costs, units_of
 
+NO_FRAGMENT = -1
 MATCH_GATE = 14.0  # the highest cost of a match
 PATIENCE = 0.3  # seconds without a match, after which only hindsight can continue a track
 SETTLING = 1.0  # seconds that it takes to learn a fragment's velocity
@@ -17,13 +18,15 @@ WEAKNESS_COST = 1.5  # for each factor of e by which a box or a fragment is weak
 
 _OTHER_CLASS_COST = 2.0  # a model often wavers between car and truck, so another class does not forbid a match
 _SMOOTHING = 0.3  # the weight of the latest box in a fragment's strength
-_MEMORY = 5.0  # seconds over which a fragment's mean place is taken
+_SAMPLING = 0.2  # seconds between the samples for a fragment's mean place
+_REMEMBERED_SAMPLES = 25
 _REST_SPREAD = 0.15  # box sizes about that place, for an object at rest
 _STEADY_STRENGTH = 0.5
 _FEWEST_WITNESSES = 3  # fragments, to tell that the camera has jumped
 _MOST_WITNESSES = 12
 _REACH = 0.3  # box sizes by which witnesses may disagree about that jump
 _TICK = 1e-6  # stored times are rounded
+_IS_OF_VELOCITY = np.array([["velocity" in name] for name in Motion._fields])
 
 # A fragment's row in a table. `motion` and `first_motion` hold the fields of a `Motion`.
 FRAGMENT = np.dtype(
@@ -38,6 +41,7 @@ FRAGMENT = np.dtype(
         ("evidence", float),
         ("motion", float, (5, 4)),  # at `end`
         ("first_motion", float, (5, 4)),  # at `start`, with the velocity that was learnt afterwards
+        ("samples", np.int64),
         ("mean_place", float, 4),
         ("spread", float),  # the mean squared distance from there, in box sizes
     ]
@@ -76,14 +80,17 @@ class Linker:
 
     def link(self, frame: Sightings) -> tuple[Ints, Fragments]:
         """Return the fragment of each box, and the fragments that have ended."""
-        is_over = (self.live["end"] < self._time) & (frame.time - self.live["end"] > PATIENCE + _TICK)
-        ended = self.live[is_over]
+        # `compress`, `take` and `put` copy whole rows, and are many times as fast as indexing a table.
+        is_over = self.live["end"] < min(self._time, frame.time - PATIENCE - _TICK)
+        ended = self.live.compress(is_over)
         if len(ended):
-            self.live = self.live[~is_over]
-        numbers = np.full(len(frame.places), -1)
+            self.live = self.live.compress(~is_over)
+        numbers = np.full(len(frame.places), NO_FRAGMENT)
         if len(self.live) and len(numbers):
-            predicted = motion_in(self.live["motion"]).after(frame.time - self.live["end"])
-            pairs = self._match(predicted, frame)
+            motion = motion_in(self.live["motion"])
+            units = units_of(motion.place)
+            predicted = motion.after(frame.time - self.live["end"], units)
+            pairs = self._match(predicted, units, frame)
             if pairs is None:
                 ended, self.live = np.concatenate([ended, self.live]), self.live[:0]
                 self._scene += 1
@@ -91,7 +98,7 @@ class Linker:
                 rows, columns = pairs
                 self._extend(rows, predicted.seen_at(rows, frame.places[columns] - self._camera), frame, columns)
                 numbers[columns] = self.live["number"][rows]
-        unmatched = np.flatnonzero(numbers < 0)
+        (unmatched,) = (numbers == NO_FRAGMENT).nonzero()
         if len(unmatched):
             numbers[unmatched] = self._start(frame, unmatched)
         weights = frame.strengths.tolist()
@@ -100,13 +107,13 @@ class Linker:
         self._time = frame.time
         return numbers, ended
 
-    def _match(self, predicted: Motion, frame: Sightings) -> tuple[Ints, Ints] | None:
+    def _match(self, predicted: Motion, units: Floats, frame: Sightings) -> tuple[Ints, Ints] | None:
         """Pair fragments with boxes, allowing for a jump of the camera. Return None at a cut to another scene."""
         live = self.live
         gates = MATCH_GATE + WEAKNESS_COST * np.log(live["strength"][:, None] * frame.strengths)
         gates -= _OTHER_CLASS_COST * (live["class_id"][:, None] != frame.class_ids)
         places = frame.places - self._camera
-        rows, columns = best_pairs(gates - match_costs(predicted, places))
+        rows, columns = best_pairs(gates - match_costs(predicted, units, places))
         if 2 * len(rows) > len(live):
             return rows, columns
 
@@ -118,27 +125,22 @@ class Linker:
         jump = _common_shift(predicted.place[is_witness], places[is_strong])
         if jump is not None:
             self._camera += jump
-            return best_pairs(gates - match_costs(predicted, places - jump))
+            return best_pairs(gates - match_costs(predicted, units, places - jump))
         return None if 3 * confirmed <= witnesses else (rows, columns)
 
     def _extend(self, rows: Ints, motion: Motion, frame: Sightings, columns: Ints) -> None:
-        matched = self.live[rows]
+        matched = self.live.take(rows)
         matched["boxes"] += 1
-        weight = np.minimum(np.maximum((frame.time - matched["end"]) / _MEMORY, 1 / matched["boxes"]), 1)
-        offsets = motion.place - matched["mean_place"]
-        matched["mean_place"] += weight[:, None] * offsets
-        distances = ((offsets[:, :2] / units_of(motion.place)[:, :2]) ** 2).sum(1)
-        matched["spread"] += weight * (distances - matched["spread"])
         matched["end"] = frame.time
         matched["class_id"] = frame.class_ids[columns]
         matched["strength"] += _SMOOTHING * (frame.strengths[columns] - matched["strength"])
         matched["evidence"] += frame.evidence[columns]
         matched["motion"] = np.array(motion).swapaxes(0, 1)
-        is_young = frame.time - matched["start"] <= SETTLING + _TICK
-        first_motion = motion_in(matched["first_motion"])
-        np.copyto(first_motion.velocity, motion.velocity, where=is_young[:, None])
-        np.copyto(first_motion.velocity_variance, motion.velocity_variance, where=is_young[:, None])
-        self.live[rows] = matched
+        is_young = matched["start"] >= frame.time - SETTLING - _TICK
+        np.copyto(matched["first_motion"], matched["motion"], where=is_young[:, None, None] & _IS_OF_VELOCITY)
+        if frame.time // _SAMPLING != self._time // _SAMPLING:
+            _sample_places(matched, motion.place)
+        self.live.put(rows, matched)
 
     def _start(self, frame: Sightings, columns: Ints) -> Ints:
         places = frame.places[columns] - self._camera
@@ -151,10 +153,19 @@ class Linker:
         new["start"] = new["end"] = frame.time
         new["boxes"], new["strength"], new["evidence"] = 1, frame.strengths[columns], frame.evidence[columns]
         new["motion"] = new["first_motion"] = np.array(Motion.first_seen_at(places)).swapaxes(0, 1)
-        new["mean_place"] = places
+        new["samples"], new["mean_place"] = 1, places
         self.live = live
         self.votes |= {number: Counter() for number in numbers.tolist()}
         return numbers
+
+
+def _sample_places(fragments: Fragments, places: Floats) -> None:
+    fragments["samples"] += 1
+    weight = 1 / np.minimum(fragments["samples"], _REMEMBERED_SAMPLES)
+    offsets = places - fragments["mean_place"]
+    fragments["mean_place"] += weight[:, None] * offsets
+    distances = ((offsets / units_of(places))[:, :2] ** 2).sum(1)
+    fragments["spread"] += weight * (distances - fragments["spread"])
 
 
 def _common_shift(expected: Floats, found: Floats) -> Floats | None:

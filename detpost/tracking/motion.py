@@ -34,10 +34,10 @@ class Motion(NamedTuple):
         zeros = np.zeros(places.shape)
         return cls(places, zeros, zeros + JITTER**2, zeros, zeros + FIRST_SPEED**2)
 
-    def after(self, seconds: Floats) -> "Motion":
+    def after(self, seconds: Floats, units: Floats) -> "Motion":
         """Predict each object some seconds ahead."""
         time = seconds[:, None]
-        noise = _noise(self.velocity / units_of(self.place)) * time
+        noise = _noise(self.velocity / units) * time
         return Motion(
             self.place + self.velocity * time,
             self.velocity,
@@ -48,7 +48,7 @@ class Motion(NamedTuple):
 
     def seen_at(self, rows: Ints, places: Floats) -> "Motion":
         """Correct the predictions in these rows by the places where their objects were found."""
-        place, velocity, place_variance, covariance, velocity_variance = np.array(self)[:, rows]
+        place, velocity, place_variance, covariance, velocity_variance = np.array(self).take(rows, 1)
         variance = place_variance + JITTER**2
         surprise = (places - place) / variance
         remaining = JITTER**2 / variance
@@ -69,14 +69,14 @@ def places_of(boxes: Floats) -> Floats:
 def units_of(places: Floats) -> Floats:
     """Return what each coordinate's spread is measured in: the width, the height, and 1 for the logarithms."""
     units = np.ones(places.shape)
-    units[..., :2] = np.exp(np.clip(places[..., 2:], 0, 40))
+    units[..., :2] = np.exp(places[..., 2:])
     return units
 
 
-def match_costs(predicted: Motion, places: Floats) -> Floats:
+def match_costs(predicted: Motion, units: Floats, places: Floats) -> Floats:
     """Return the cost of each of n predictions for each of m places, as (n, m)."""
     variance = predicted.place_variance + JITTER**2
-    weights = 1 / (variance * units_of(predicted.place) ** 2)
+    weights = 1 / (variance * units**2)
     weighted = weights * predicted.place
     # The squared distances are expanded, since an array of (n, m, 4) would be large in a crowd.
     distances = weights @ (places**2).T - 2 * weighted @ places.T + (weighted * predicted.place).sum(1, keepdims=True)

@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import detpost
+from detpost.errors import FormatError, UsageError
+from detpost.formats.load import Role, load
+
+INFO = "[Sequence]\nname=street\nimDir=img1\nframeRate=10\nseqLength=6\nimWidth=640\nimHeight=480\nimExt=.jpg\n"
+DETECTIONS = "".join(f"{frame},-1,{10 * frame},20,50.5,60,0.9,-1,-1,-1\n" for frame in (1, 2, 4, 5))
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(name, text):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def sequence(name="street", detections=DETECTIONS):
+    saved(f"{name}/det/det.txt", detections)
+    return saved(f"{name}/seqinfo.ini", INFO).parent
+
+
+def test_a_sequence_has_a_record_for_every_frame():
+    records = list(load(sequence()))
+    assert [(record.frame, record.time, len(record.detections)) for record in records[1:3]] == [
+        (1, 0.1, 1),
+        (2, 0.2, 0),
+    ]
+    assert len(records) == 6 and (records[0].image, records[0].width) == ("street", 640)
+    assert records[0].detections.boxes.tolist() == [[10, 20, 60.5, 80]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(reversed(DETECTIONS.splitlines(True))),
+        DETECTIONS.replace(",-1,-1,-1", ""),
+        "\ufeff" + DETECTIONS.replace(",", ", ").replace("\n", "\r\n\r\n"),
+        DETECTIONS.replace(",", " ").rstrip(),
+    ],
+)
+def test_other_spellings_give_the_same_tracks(text):
+    detpost.export(detpost.track(sequence(detections=text), "run"), "mot", "tracks.txt")
+    expected = "".join(f"{frame},1,{10 * frame}.00,20.00,50.50,60.00,0.9,-1,-1,-1\n" for frame in range(1, 6))
+    assert Path("tracks.txt").read_text() == expected
+    assert [record.detections.track_ids.tolist() for record in load("tracks.txt")] == [[1]] * 5
+
+
+def test_scores_of_another_range_are_scaled():
+    path = saved("dpm.txt", "1,-1,0,0,9,9,-1,-1,-1,-1\n1,-1,20,0,9,9,0,-1,-1,-1\n1,-1,40,0,9,9,3,-1,-1,-1\n")
+    assert next(iter(load(path))).detections.scores.tolist() == [0, 0.25, 1]
+    assert not load(saved("results.txt", "1,3,0,0,9,9,-1,-1,-1,-1\n")).coverage.has_scores
+
+
+def test_ground_truth_heeds_flags_and_classes():
+    rows = [(1, 1, 1), (2, 0, 7), (3, 0, 3)]  # a pedestrian, a static person and a car
+    saved("street/gt/gt.txt", "".join(f"1,{n},{100 * n},0,50,50,{flag},{kind},1\n" for n, flag, kind in rows))
+
+    def precision(*places):
+        found = "".join(f"1,-1,{100 * n},0,50,50,0.{n + 5}\n" for n in places)
+        return detpost.evaluate(sequence(detections=found), "street").coco["AP"]
+
+    assert precision(1, 2) == pytest.approx(1)
+    assert precision(1, 3) == pytest.approx(0.5)
+    assert len(next(iter(load("street/gt/gt.txt"))).detections) == 1
+
+
+def test_cvat_names_its_classes():
+    saved("task/gt/labels.txt", "car\nbus\n")
+    saved("task/gt/gt.txt", "1,1,0,0,9,9,1,2,1.0\n1,2,20,0,9,9,1,1,1.0\n")
+    [record] = load("task", Role.GROUND_TRUTH)
+    assert record.detections.labels == ["bus", "car"]
+
+
+@pytest.mark.parametrize(
+    "line", ["3,-1,1,2,3", "3.5,-1,1,2,3,4,1,-1,-1,-1", "3,-1,1,2,nan,4,1,-1,-1,-1", "3e9" + ",1" * 9]
+)
+def test_a_bad_line_is_named(line):
+    with pytest.raises(FormatError, match="line 5: expected 10 numbers"):
+        load(sequence(detections=DETECTIONS + line))
+
+
+def test_each_video_gets_a_file():
+    sequence("train/a"), sequence("train/b")
+    run = detpost.track("train", "run")
+    with pytest.raises(UsageError, match="give --out a folder"):
+        detpost.export(run, "mot", "tracks.txt")
+    detpost.export(run, "mot", "results")
+    assert sorted(path.name for path in Path("results").glob("*.txt")) == ["a.txt", "b.txt"]
+    assert {record.image for record in load("results")} == {"a", "b"}
+
+
+def test_numbered_images_are_written_as_detections():
+    box = {"box": [1, 2, 4, 8], "class_id": 0, "score": 0.5, "also": []}
+    saved("run.jsonl", "".join(json.dumps({"image": f"f{n}.jpg", "detections": [box]}) + "\n" for n in (10, 2)))
+    detpost.export("run.jsonl", "mot", "det.txt")
+    assert Path("det.txt").read_text() == "".join(f"{n},-1,1.00,2.00,3.00,6.00,0.5,-1,-1,-1\n" for n in (2, 10))
