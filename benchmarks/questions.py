@@ -11,7 +11,7 @@ from pathlib import Path
 from peers import Process
 
 from detpost.runs.layout import LEDGER
-from detpost.runs.ledger import ledger_lines, read_source
+from detpost.runs.ledger import Entry, ledger_lines, read_source
 
 NAMES = ["person", "dog", "cat", "car", "traffic light"]
 FILTER = "--classes person,dog --conf 0.2 --conf dog=0.6 --region 0,0,400,0,600,600,0,400"
@@ -76,6 +76,7 @@ def write_tracked_video(folder, frames, listed=8):
                 record["detections"].append({"box": box, **label, "track": passed * listed + lane + 1})
             file.write(json.dumps(record) + "\n")
     header = {"format": 1, "card": {"names": NAMES}, "settings": {"conf": 0.25}, "records": frames, "tracked": True}
+    (folder / LEDGER).write_bytes(ledger_lines([Entry("clip.mp4", None)]))
     (folder / "run.json").write_text(json.dumps(header))
 
 

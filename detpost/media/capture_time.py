@@ -9,11 +9,15 @@ from typing import TypeAlias
 from PIL import Image
 from PIL.ExifTags import IFD, Base
 
+from detpost.media.exif import byte_tags
+
 ExifTimes: TypeAlias = Mapping[int, str]  # by tag
 
 # Each time has three tags: the date and clock, the fraction of a second, and the offset from UTC.
 _ORIGINAL = (Base.DateTimeOriginal, Base.SubsecTimeOriginal, Base.OffsetTimeOriginal)
 _DIGITIZED = (Base.DateTimeDigitized, Base.SubsecTimeDigitized, Base.OffsetTimeDigitized)
+_TAGS = (*_ORIGINAL, *_DIGITIZED, Base.DateTime)
+_EXIF_PREFIX = b"Exif\0\0"  # some writers have it twice
 _MAX_LENGTH = 32
 _PADDING = " \0"
 _EXIF_DATE = re.compile(r"^(\d{4})[:/.](\d\d)[:/.](\d\d)")
@@ -29,6 +33,9 @@ _VIDEO_KEYS = ("com.apple.quicktime.creationdate", "creation_time", "date")
 
 def exif_times(image: Image.Image) -> ExifTimes:
     """Return the tags that hold an image's times."""
+    block = image.info.get("exif")
+    if isinstance(block, bytes):
+        return times_in_block(block)
     with suppress(Exception):  # like a viewer, ignore unreadable EXIF
         # The base method, because the PNG reader's own would decode the image.
         exif = Image.Image.getexif(image)
@@ -38,9 +45,15 @@ def exif_times(image: Image.Image) -> ExifTimes:
     return {}
 
 
+def times_in_block(block: bytes) -> ExifTimes:
+    """Return the times in the bytes of an EXIF segment or chunk."""
+    tags = byte_tags(block.removeprefix(_EXIF_PREFIX).removeprefix(_EXIF_PREFIX), _TAGS)
+    return times_among({tag: value.partition(b"\0")[0].decode("latin-1") for tag, value in tags.items()})
+
+
 def times_among(tags: Mapping[int, object]) -> ExifTimes:
     """Pick the times from the tags of a file's first directory and of its Exif directory."""
-    values = {tag: tags.get(tag) for tag in (*_ORIGINAL, *_DIGITIZED, Base.DateTime)}
+    values = {tag: tags.get(tag) for tag in _TAGS}
     return {tag: value[:_MAX_LENGTH] for tag, value in values.items() if isinstance(value, str)}
 
 
@@ -59,6 +72,8 @@ def times_as_exif(times: ExifTimes) -> bytes | None:
 
 def photo_taken(times: ExifTimes) -> str | None:
     """Return when a photo was taken in ISO 8601, or None if its tags state no sensible time."""
+    if not times:
+        return None
     stated = {tag: value.strip(_PADDING) for tag, value in times.items() if value.strip(_PADDING + ":")}
     for clock, fraction, offset in (_ORIGINAL, _DIGITIZED):
         text = stated.get(clock, "")

@@ -17,7 +17,7 @@ from PIL.Image import Image, fromarray
 from detpost.arrays import Pixels
 from detpost.errors import ImageError, UsageError
 from detpost.media import jpeg
-from detpost.media.capture_time import ExifTimes, exif_times, photo_taken, times_as_exif
+from detpost.media.capture_time import ExifTimes, exif_times, photo_taken, times_as_exif, times_in_block
 from detpost.media.decoders import decode, from_pillow, plain_jpeg
 from detpost.media.headers import Header, decoding, holds_several_images, read_header
 from detpost.media.levels import with_levels
@@ -115,8 +115,8 @@ def _exif_times(header: Header) -> ExifTimes:
 def read_taken(path: PathLike) -> str | None:
     """Return when a photo was taken, without decoding it. None if its file does not say, or cannot be read."""
     with suppress(ImageError), file_errors(Path(path)), Path(path).open("rb") as file:
-        if file.read(2) == jpeg.START_OF_IMAGE and not jpeg.has_exif(file):  # much quicker than parsing the header
-            return None
+        if file.read(2) == jpeg.START_OF_IMAGE:  # much quicker than parsing the header
+            return photo_taken(times_in_block(jpeg.exif_segment(file)))
         file.seek(0)
         return photo_taken(_exif_times(read_header(file)))
     return None

@@ -1,11 +1,12 @@
 """Read a JPEG's metadata segments, and tell whether the file holds more than its first image."""
 
 import io
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
+
+from detpost.media.exif import byte_order, byte_tags
 
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
 EXIF, MPF = b"Exif\0", b"MPF\0"  # how these segments start
@@ -15,8 +16,8 @@ _FRAMES = {0xC0, 0xC1, 0xC2}
 _METADATA = {0xE1, 0xE2}  # EXIF and XMP; MPF and gain maps
 _MP_ENTRIES = 0xB002
 _MP_PREVIEW, _MP_VIEW, _MP_GAIN_MAP = 1, 2, 5  # an entry's class. Views are those of a stereo pair or a panorama
-_AUXILIARY = re.compile(rb"gain-?map|hdrgm|iso:ts:21496|auxiliaryimage|depth", re.IGNORECASE)
-_MOTION_PHOTO = re.compile(rb"MotionPhoto|MicroVideo")
+_AUXILIARY = (b"gainmap", b"hdrgm", b"iso:ts:21496", b"auxiliaryimage", b"depth")
+_MOTION_PHOTO = (b"motionphoto", b"microvideo")
 _IMAGE_BRANDS = (b"hei", b"hev", b"mif", b"avif")
 
 
@@ -43,8 +44,9 @@ def segments(file: BinaryIO, start: int = 0) -> Iterator[Segment]:
             file.seek(length, io.SEEK_CUR)
 
 
-def has_exif(file: BinaryIO) -> bool:
-    return any(segment.content.startswith(EXIF) for segment in segments(file))
+def exif_segment(file: BinaryIO) -> bytes:
+    """Return the EXIF segment's content, which is empty if there is none."""
+    return next((segment.content for segment in segments(file) if segment.content.startswith(EXIF)), b"")
 
 
 def holds_more(file: BinaryIO) -> bool:
@@ -52,7 +54,7 @@ def holds_more(file: BinaryIO) -> bool:
     primary = list(segments(file))
     file.seek(-len(END_OF_IMAGE), io.SEEK_END)
     has_trailer = file.read() != END_OF_IMAGE
-    may_have_video = has_trailer or any(_MOTION_PHOTO.search(segment.content) for segment in primary)
+    may_have_video = has_trailer or _is_described_as(_MOTION_PHOTO, primary)
     if may_have_video and holds_video(file):
         return True
     return any(_lists_further_photo(file, index, primary) for index in primary if index.content.startswith(MPF))
@@ -83,25 +85,26 @@ def _lists_further_photo(file: BinaryIO, index: Segment, primary: list[Segment])
 
 def _mp_entries(index: Segment) -> list[tuple[int, int]]:
     """Return the class and the offset of each image in a multi-picture index."""
-    from PIL import Image
-
-    directory = index.content.removeprefix(MPF)
-    with suppress(Exception):  # like a viewer, ignore an unreadable index
-        tags = Image.Exif()
-        tags.load(directory)
-        entries = struct.iter_unpack("<IIIHH" if directory.startswith(b"II") else ">IIIHH", tags[_MP_ENTRIES])
+    block = index.content.removeprefix(MPF)
+    with suppress(KeyError, struct.error):  # like a viewer, ignore an unreadable index
+        entries = struct.iter_unpack(f"{byte_order(block)}IIIHH", byte_tags(block, [_MP_ENTRIES])[_MP_ENTRIES])
         return [(flags >> 16 & 0xFF, index.offset + len(MPF) + offset) for flags, _, offset, _, _ in entries]
     return []
 
 
 def _is_full_photo(further: list[Segment], primary: list[Segment]) -> bool:
     """Judge an image whose class is undefined, as phones leave that of their maps, and Pillow that of its frames."""
-    descriptions = (segment.content for segment in further if not segment.content.startswith(EXIF))
-    if any(map(_AUXILIARY.search, descriptions)):
+    if _is_described_as(_AUXILIARY, further):
         return False
     pixels, channels = _frame_size(further)
     primary_pixels, primary_channels = _frame_size(primary)
     return 2 * pixels > primary_pixels and channels >= primary_channels
+
+
+def _is_described_as(words: tuple[bytes, ...], image: list[Segment]) -> bool:
+    """Tell whether an image's XMP or its gain map's header has one of the words, in either case."""
+    descriptions = (segment.content.lower() for segment in image if segment.content.startswith((b"http:", b"urn:")))
+    return any(word in description for description in descriptions for word in words)
 
 
 def _frame_size(image: list[Segment]) -> tuple[int, int]:

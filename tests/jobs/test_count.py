@@ -212,6 +212,20 @@ def test_cameras(write, options, wanted):
     assert detpost.count(write(CAMERAS), **options) == wanted
 
 
+def test_an_event_with_two_classes_is_one_in_the_table(write):
+    table = str(detpost.count(write(CAMERAS), "folder", events=True, depth=1))
+    assert table.splitlines()[1].split() == ["east", "2", "5", "deer", "2,", "car", "1"]
+
+
+def test_tracks_and_times_are_read_back_from_the_csv(write, tmp_path):
+    run = write([*TRAFFIC, *video("c.mp4", [box(20), box(60, interpolated=True), box(140)])])
+    table = detpost.export(run, "csv", tmp_path / "boxes.csv").path
+    assert detpost.count(table, "hour", line=LONG_LINE) == detpost.count(run, "hour", line=LONG_LINE)
+    assert detpost.compare(run, table).same
+    rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+    assert list(rows[-2].values())[-5:] == ["1.0", "2026-05-06T07:59:59", ".", "1", "1"] and rows[0]["folder"] == "a"
+
+
 def test_a_sub_folder_does_not_end_its_parent_s_event(write):
     run = write([photo(f"site/{name}.jpg", "06T07:00:00") for name in ("a", "m/a", "z")])
     assert sorted(detpost.count(run, "event")) == ["site/a.jpg", "site/m/a.jpg"]

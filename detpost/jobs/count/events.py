@@ -66,8 +66,8 @@ def _events(captures: list[_Capture], question: Question) -> Iterator[Subtotal]:
             for total, subtotal in zip(first.subtotals, capture.subtotals, strict=True):
                 merge(total, subtotal)
         for total in first.subtotals:
-            if question.events:
-                total.counts = dict.fromkeys(total.counts, 1)
+            if question.events and total.counts:
+                total.counts, total.events = dict.fromkeys(total.counts, 1), 1
             yield total
 
 

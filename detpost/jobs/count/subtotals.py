@@ -30,6 +30,7 @@ class Subtotal(Struct, gc=False):
     region: str = ""
     line: str = ""
     backward: dict[str, int] | None = None  # how many of `counts` crossed the line backward
+    events: int | None = None  # where those are counted: how many have any class, as one may have several
 
     @classmethod
     def of(cls, record: ScannedRecord, labels: Iterable[str], region: str = "", line: str = "") -> "Subtotal":
@@ -59,6 +60,8 @@ class Subtotal(Struct, gc=False):
             backward = self.backward = self.backward or {}
             for label, count in other.backward.items():
                 backward[label] = backward.get(label, 0) + count
+        if other.events:
+            self.events = (self.events or 0) + other.events
         self._add_images(other)
 
     def keep_most(self, other: "Subtotal") -> None:

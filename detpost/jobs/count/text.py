@@ -110,7 +110,7 @@ class Layout:
     def _totals(self, subtotal: Subtotal) -> list[str]:
         if self._is_unknown(subtotal):
             return ["-" for _ in self._count_columns]
-        total = sum(subtotal.counts.values())
+        total = subtotal.events or sum(subtotal.counts.values())
         if not self._has_directions:
             return [f"{total:,}"]
         backward = sum(row[2] for row in self._ranked(subtotal))
