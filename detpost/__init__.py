@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from detpost.jobs.optimize import optimize
     from detpost.jobs.select import select
     from detpost.jobs.track import track
-    from detpost.jobs.view.job import view
+    from detpost.jobs.view import view
     from detpost.runs.header import RunHeader
     from detpost.runs.run import Run, read_run
 
@@ -49,7 +49,7 @@ _MODULES = {
     "read_run": "detpost.runs.run",
     "select": "detpost.jobs.select",
     "track": "detpost.jobs.track",
-    "view": "detpost.jobs.view.job",
+    "view": "detpost.jobs.view",
 }
 __all__ = [
     "Detections",

@@ -52,7 +52,9 @@ _COLOURS = {"bad": "red", "added": "green", "changed": "yellow", "cause": "magen
 @options.foreign_formats
 @options.as_json
 @option("Output", "--markdown", "FILE", "Also write a summary for a pull request; - prints it instead.", type=PATH)
-@option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)
+@option("Output", "--html", "FILE", "Also write one self-contained page, with the worst images.", type=PATH)
+@option("Output", "--gallery", "FOLDER", "Also write that page as a folder, with every image.", type=PATH)
+@option("Output", "--portable", None, "Make the gallery fit to send: no local path in it.")
 @option("Output", "--all", None, "List every changed image, not the worst 10.")
 @options.debug
 def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, **keywords: Any) -> int:
@@ -74,7 +76,7 @@ def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, **keywor
     prints_markdown = str(markdown) == "-"
     if as_json and prints_markdown:
         raise UsageError("--json and --markdown - would both be printed; give --markdown a file")
-    if as_json and keywords["all"] and markdown is None and keywords["html"] is None:
+    if as_json and keywords["all"] and markdown is None:
         console.note("--all is not used, since --json lists no changed boxes")
     progress = partial(with_bar, unit="inferences")
     result = compare(*sides, markdown=None if prints_markdown else markdown, progress=progress, **keywords)

@@ -21,7 +21,9 @@ from detpost.cli.options import PATH, option
 @option("Scoring", "--sigmas", "X,Y", "How far keypoints may stray: one number, or one a point.")
 @options.foreign_formats
 @options.as_json
-@option("Output", "--html", "FILE", "Also write one self-contained page.", type=PATH)
+@option("Output", "--html", "FILE", "Also write one self-contained page, with the worst images.", type=PATH)
+@option("Output", "--gallery", "FOLDER", "Also write that page as a folder, with every image.", type=PATH)
+@option("Output", "--portable", None, "Make the gallery fit to send: no local path in it.")
 @option("Output", "--mistakes", "FILE", "Also write every false box and missed object as CSV.", type=PATH)
 @option("Output", "--bands", None, "Also show how well error bands would hold.")
 @option("Output", "--save-bands", "FILE", "Store the error bands, for `detect --bands`.", type=PATH)

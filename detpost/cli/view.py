@@ -12,8 +12,8 @@ from detpost.cli.options import PATH, option
 @click.command(cls=options.GroupedCommand, short_help="Make a gallery of a run, to open in a browser.")
 @click.argument("run_path", metavar="RUN", type=PATH)
 @options.box_filter
-@option("Output", "-o --out", "PAGE", "The page; PAGE_files/ goes beside it.  [default: RUN/index.html]", type=PATH)
-@option("Output", "--portable", None, "Make it fit to send: a large copy of every image, and no local path.")
+@option("Output", "-o --out", "PAGE", "The page, or its folder.  [default: RUN/index.html]", type=PATH)
+@option("Output", "--portable", None, "Make it fit to send: no local path, and no hidden pixel.")
 @options.run_with_sources
 @options.max_pixels
 @options.debug
@@ -27,6 +27,6 @@ def view(run_path: Path, **keywords: Any) -> int:
       detpost view runs/1
       detpost view runs/1 --classes dog,cat --portable -o share/pets.html
     """
-    from detpost.jobs.view import job
+    from detpost.jobs.view import view as make_gallery
 
-    return int(job.view(run_path, progress=progress.with_bar, **keywords).missing > 0)
+    return int(make_gallery(run_path, progress=progress.with_bar, **keywords).missing > 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from detpost.core.local_paths import hide_local_paths
 from detpost.core.text import aligned_table, counted, escape
 from detpost.evaluation.evaluate import COMPARABLE_FLOOR, Evaluation, lowest_score
 from detpost.evaluation.shape_scores import SHAPE_TITLES
@@ -70,30 +69,3 @@ def text_lines(evaluations: Sequence[Evaluation]) -> list[str]:
     if remarks:
         lines += ["", *remarks]
     return list(map(escape, lines))
-
-
-def page(evaluations: Sequence[Evaluation], band_lines: Sequence[str], gate_lines: Sequence[str]) -> str:
-    from detpost.pages.build import build_page  # loads the image libraries
-
-    paths = [evaluations[0].truth.path, *(evaluation.results.path for evaluation in evaluations)]
-
-    def shareable(text: str) -> str:
-        return escape(hide_local_paths(text, paths))
-
-    warnings = [
-        f"in {evaluation.results.path}, {warning}" for evaluation in evaluations for warning in evaluation.warnings
-    ]
-    lists = {
-        "gate": gate_lines,
-        "caveats": caveats(evaluations),
-        "warnings": warnings,
-        "notes": notes(evaluations),
-        "bands": band_lines,
-    }
-    table = rows(evaluations)
-    for row, evaluation in zip(table[1:], evaluations, strict=True):
-        row[0] = shareable(str(evaluation.results.path))
-    title = f"detpost eval: {counted(len(evaluations), 'run')}"
-    data = {name: list(map(shareable, lines)) for name, lines in lists.items()}
-    data_of_table = {"title": title, "heading": shareable(heading(evaluations)), "rows": table}
-    return build_page(__package__, "table", title, data | data_of_table)

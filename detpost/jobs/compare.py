@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from detpost.causes.find import with_causes
 from detpost.core.keywords import public
@@ -34,6 +34,10 @@ from detpost.jobs.progress import Progress, unwatched
 from detpost.runs import output_file
 from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
 from detpost.settings import Conf, PathLike, check_count, check_fraction, optional_path, parse_conf
+from detpost.viewer.folder import gallery_option
+
+if TYPE_CHECKING:
+    from detpost.viewer.model import Page
 
 Limits: TypeAlias = int | str | Sequence[int | str] | None  # such as 3, "2%" or ["2%", "person=0"]
 
@@ -78,9 +82,9 @@ class Diff:
 
     def to_html(self) -> str:
         """Return the self-contained page."""
-        from detpost.diff.page import page  # loads the image libraries
+        from detpost.viewer.write import single_file  # loads the image libraries
 
-        return page(self._comparison, self._image_folder, self._gates, self._truth_lines(), self._local_paths)
+        return single_file(self._page())
 
     def to_markdown(self) -> str:
         return text.markdown(self._comparison, self._gates, self._most_images, self._truth_lines(), self._local_paths)
@@ -107,6 +111,13 @@ class Diff:
             *comparison.warnings,
         ]
         return html_table(lines, text.class_rows(comparison, None)[0])
+
+    def _page(self) -> "Page":
+        from detpost.viewer.diff_view import diff_page
+
+        judged = [] if self._truth is None else self._truth.judged
+        truth_lines = self._truth_lines(with_boxes=False)
+        return diff_page(self._comparison, self._image_folder, self._gates, truth_lines, judged, self._local_paths)
 
     def _truth_lines(self, with_boxes: bool = True) -> list[str]:
         if self._truth is None:
@@ -143,6 +154,8 @@ def compare(
     box_format: str | None = None,
     markdown: PathLike | None = None,
     html: PathLike | None = None,
+    gallery: PathLike | None = None,
+    portable: bool = False,
     all: bool = False,
     explain: bool = False,
     model: PathLike | Sequence[PathLike] | None = None,
@@ -172,6 +185,7 @@ def compare(
     inputs = side_paths if truth_path is None else [*side_paths, truth_path]
     images, html, markdown, save_model = map(optional_path, (images, html, markdown, save_model))
     _check_outputs(html, markdown, save_model, inputs)
+    gallery_page = gallery_option(gallery, portable, [html, markdown, save_model])
 
     first, second = _load_sides(side_paths, images, names, box_format)
     comparison = with_causes(compare_datasets(first, second, rules, class_confs, strict))
@@ -198,6 +212,10 @@ def compare(
     if html is not None:
         output_file.save_output(html, diff.to_html(), output_file.PAGE, inputs)
         log.info("saved %s", html)
+    if gallery_page is not None:
+        from detpost.viewer.write import write_gallery
+
+        write_gallery(diff._page(), gallery_page, portable)
     if markdown is not None:
         output_file.save_output(markdown, diff.to_markdown(), output_file.SUMMARY, inputs)
         log.info("saved %s", markdown)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -21,6 +21,11 @@ from detpost.formats.load import Names, Role, load, warn_of_unused_options
 from detpost.runs import output_file
 from detpost.runs.run import Run, path_of
 from detpost.settings import Conf, PathLike, check_fraction, optional_path, parse_conf
+from detpost.viewer.folder import gallery_option
+
+if TYPE_CHECKING:
+    from detpost.viewer.eval_view import ScoredRun
+    from detpost.viewer.model import Page
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,9 +109,9 @@ class Scores:
 
     def to_html(self) -> str:
         """Return the self-contained page."""
-        from detpost.evaluation.page import page
+        from detpost.viewer.write import single_file  # loads the image libraries
 
-        return page(self._evaluation, self._image_folder, self._band_lines(), self._gate_lines())
+        return single_file(self._page())
 
     def __str__(self) -> str:
         return "\n".join(text.text_lines(self._evaluation, self._band_lines()))
@@ -128,10 +133,22 @@ class Scores:
     def _mistake_rows(self) -> list[list[object]]:
         return mistakes.table_rows(self._evaluation.alignment, self._evaluation.matches, self._evaluation.above)
 
-    def _gate_lines(self) -> list[str]:
-        if self._min_ap is None:
-            return []
-        return self.gate_failures or [f"PASS: --min-ap {self._min_ap:g}"]
+    def _page(self) -> "Page":
+        from detpost.viewer.eval_view import eval_page
+
+        return eval_page([self._for_page()], self._image_folder)
+
+    def _for_page(self) -> "ScoredRun":
+        from detpost.viewer.eval_view import ScoredRun
+        from detpost.viewer.model import Line, Tone
+
+        gate = []
+        if self._min_ap is not None:
+            ap = self.coco["AP"]
+            tone = Tone.BAD if ap is not None and ap < self._min_ap else Tone.UNSURE
+            gate = [Line(failure, tone) for failure in self.gate_failures]
+            gate = gate or [Line(f"PASS: --min-ap {self._min_ap:g}", Tone.GOOD)]
+        return ScoredRun(self._evaluation, gate, self._band_lines())
 
     def _band_lines(self) -> list[str]:
         return self._study.lines() if self._shows_bands else []
@@ -159,10 +176,9 @@ class ScoreTable:
 
     def to_html(self) -> str:
         """Return the self-contained page."""
-        gate_lines = [
-            f"{line} (in {scores._evaluation.results.path})" for scores in self.runs for line in scores._gate_lines()
-        ]
-        return table.page(self._evaluations, self._band_lines()[1:], gate_lines)
+        from detpost.viewer.write import single_file  # loads the image libraries
+
+        return single_file(self._page())
 
     def __str__(self) -> str:
         return "\n".join([*table.text_lines(self._evaluations), *self._band_lines()])
@@ -173,6 +189,11 @@ class ScoreTable:
     def _repr_html_(self) -> str:
         lines = [table.heading(self._evaluations), *(f"warning: {caveat}" for caveat in self.caveats)]
         return html_table(lines, table.rows(self._evaluations), len(self.runs))
+
+    def _page(self) -> "Page":
+        from detpost.viewer.eval_view import eval_page
+
+        return eval_page([scores._for_page() for scores in self.runs], self.runs[0]._image_folder, as_table=True)
 
     @property
     def _evaluations(self) -> list[evaluating.Evaluation]:
@@ -194,6 +215,8 @@ class EvalOptions(TypedDict, total=False):
     names: Names
     box_format: str | None
     html: PathLike | None
+    gallery: PathLike | None
+    portable: bool
     mistakes: PathLike | None
     bands: bool
     save_bands: PathLike | None
@@ -224,6 +247,8 @@ def evaluate(
         "--save-bands": (save_bands, output_file.BANDS),
     }
     output_file.check_outputs(outputs, inputs)
+    portable = options.get("portable", False)
+    gallery_page = gallery_option(options.get("gallery"), portable, [path for path, _ in outputs.values()])
 
     sides, ground_truth = _load(paths, truth, options)
     runs = [_score(results, ground_truth, sigmas, options, is_table) for results in sides]
@@ -234,6 +259,10 @@ def evaluate(
     if html is not None:
         output_file.save_output(html, result.to_html(), output_file.PAGE, inputs)
         log.info("saved %s", html)
+    if gallery_page is not None:
+        from detpost.viewer.write import write_gallery
+
+        write_gallery(result._page(), gallery_page, portable)
     if mistakes_file is not None:
         output_file.save_output(mistakes_file, _mistakes_csv(runs), output_file.MISTAKES, inputs)
         log.info("saved %s", mistakes_file)

@@ -70,7 +70,7 @@ class ShapeKind:
 
     report_line: Callable[[Any], str | None]  # of a shape, in report.txt
     draw: Callable[[Any, Pen], None]  # a shape
-    svg: Callable[[Any], dict[str, Any]]  # a shape's paths, as `drawShapes` in pages.js takes them
+    svg: Callable[[Any], dict[str, Any]]  # a shape's paths, as `Shapes` in the viewer's types.d.ts has them
 
 
 def fixed_point(points: Floats) -> NDArray[np.int32]:

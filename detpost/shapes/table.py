@@ -17,7 +17,7 @@ def in_table_order(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def svg_paths(shapes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what `drawShapes` in pages.js draws for one box, given its shapes by kind."""
+    """Return what the viewer draws for one box, given its shapes by kind."""
     paths: dict[str, Any] = {}
     for name, shape in shapes.items():
         if shape is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import detpost
-from tests.browser import data_of
+from tests.browser import images_of
 from tests.diff.test_diff import NAMES, box, record
 
 CAT = box([300, 0, 400, 50], 0.5, 0)
@@ -179,8 +179,8 @@ def test_shared_forms_hold_no_local_path(save, tmp_path):
 
 def test_the_page_shows_no_image_that_changed_since_the_run(cli, model, write_image):
     def shown():
-        (image,) = data_of(detpost.compare("A", "B").to_html())["images"]
-        return image.get("blank", "shown")
+        (image,) = images_of(detpost.compare("A", "B").to_html()).values()
+        return "shown" if "preview" in image else image["problem"]
 
     cli(write_image(), "-m", model, "-o", "A")
     cli("a.png", "-m", model, "-o", "B", "--classes", "dog")

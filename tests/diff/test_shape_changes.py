@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from detpost.shapes.masks import Patch, counts_from_patch
-from tests.browser import browse
+from tests.browser import marks_of
 from tests.diff.test_diff import box, diff, record
 
-__all__ = ["browse", "diff"]  # fixtures
+__all__ = ["diff"]  # a fixture
 
 SIZE = 640, 480
 BOXES = [[40 + 140 * at, 60 + 50 * at, 160 + 140 * at, 260 + 50 * at] for at in range(4)]
@@ -178,19 +178,14 @@ def test_faults_of_boxes_and_of_shapes_are_both_named(diff):
     ("make", "change", "look", "drawn"),
     [
         (masked, lambda bits, _: stretched(bits), "mask", 8),
-        (posed, lambda points: points[MIRRORED], "limbs.group3", 8),
+        (posed, lambda points: points[MIRRORED], "points", 8),
         (turned, lambda degrees: -degrees, "rotated", 12),
     ],
 )
-def test_the_page_draws_both_sides(diff, browse, tmp_path, make, change, look, drawn):
+def test_the_page_has_the_shapes_of_both_sides(diff, tmp_path, make, change, look, drawn):
     diff(make(), make(change), "--html", "diff.html")
-    steps = f"""
-        const paths = [...document.querySelectorAll({json.dumps(f".reshaped .{look}:not(.halo)")})];
-        const wide = paths.filter((path) => path.getBBox().width > 10);
-        seen.drawn = new Set(wide.map((path) => path.getAttribute("d"))).size;
-        seen.button = texts("#kind-reshaped b");
-    """
-    assert browse((tmp_path / "diff.html").read_text(), steps) == {"drawn": drawn, "button": [str(drawn // 2)]}
+    marks = marks_of((tmp_path / "diff.html").read_text())
+    assert len({json.dumps(mark[-1]["shapes"][look]) for mark in marks}) == drawn
 
 
 def test_polygons_take_their_size_from_the_other_side_or_are_said_to_be_left_out(cli, tmp_path):

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 import detpost
-from tests.browser import browse
+from tests.browser import report_of
 from tests.evaluation.scenes import found_in, save, scene
 
-__all__ = ["browse", "save"]  # fixtures
+__all__ = ["save"]  # a fixture
 
 
 def change_of(a, b):
     return detpost.compare(a, b, truth="truth.json").to_dict()["ap_change"]
 
 
-def test_every_form_leads_with_the_verdict_and_has_the_truth(cli, save, browse, tmp_path):
+def test_every_form_leads_with_the_verdict_and_has_the_truth(cli, save, tmp_path):
     objects = scene()
     save(objects, a=found_in(objects, 2, 0), b=found_in(objects, 6, 0))
     change = change_of("a.jsonl", "b.jsonl")
@@ -31,9 +31,8 @@ def test_every_form_leads_with_the_verdict_and_has_the_truth(cli, save, browse, 
         assert ("images would decide it" in headline) == start.startswith("INCONCLUSIVE")
         figures = next(line for line in lines if line.startswith("AP "))
         assert markdown.startswith(f"## {headline}\n\n- {lines[1]}\n") and f"- {figures}\n" in markdown
-        steps = "seen.first = texts('h1')[0]; seen.gates = texts('#gates li'); seen.truth = texts('#truth li')[0]"
-        seen = browse((tmp_path / "d.html").read_text(), steps)
-        assert seen == {"first": headline, "gates": lines[1:3], "truth": figures} and "B is worse" in figures
+        shown = report_of((tmp_path / "d.html").read_text())["lines"]
+        assert shown[:3] == lines[:3] and figures in shown and "B is worse" in figures
     assert cli(*job).out.startswith("A: ") and (tmp_path / "d.md").read_text().startswith("### detpost diff")
 
 

@@ -7,9 +7,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detpost
-from tests.browser import browse
-
-__all__ = ["browse"]  # a fixture
+from tests.browser import report_of
 
 
 def scattered(seed, images=30, each=4, ids=(0, 1, 2)):
@@ -70,12 +68,12 @@ def test_results_for_a_part_of_the_truth_give_the_ap_of_that_part(scored):
     assert "nothing for 20 of 30 images" in scores.caveats[0]
 
 
-def test_results_of_other_images_are_suspected_in_every_form(scored, cli, browse):
+def test_results_of_other_images_are_suspected_in_every_form(scored, cli):
     scores = scored(scattered(0), scattered(1))
     assert kinds(scores) == {"other-images": None}
     assert f"\nwarning: {scores.caveats[0]}\n" in str(scores)
     assert "other images" in cli("eval", "found.json", "--truth", "truth.json", "--json").err
-    assert browse(scores.to_html(), "seen.caveats = texts('#caveats li')") == {"caveats": scores.caveats}
+    assert report_of(scores.to_html())["Why these figures may mislead"] == scores.caveats
 
 
 @pytest.mark.parametrize("seed", range(4))

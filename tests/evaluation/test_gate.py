@@ -8,7 +8,7 @@ import pytest
 
 import detpost
 from tests import graphs
-from tests.browser import data_of
+from tests.browser import data_of, images_of
 
 LABELS = "".join(
     f"{class_id} {' '.join(str(value / 64) for value in graphs.cxcywh(box))}\n" for box, class_id, _ in graphs.PLANTED
@@ -216,8 +216,8 @@ def test_a_page_shows_no_replaced_photo(data_set, write_image):
     write_image("ds/images/val/0.png", (64, 64), 3)
 
     def shown(**options):
-        images = data_of(detpost.evaluate("run", "ds/data.yaml", **options).to_html())["images"]
-        return [image["title"] for image in images if image["thumbnail"]]
+        images = images_of(detpost.evaluate("run", "ds/data.yaml", **options).to_html())
+        return [title for title in ("0.png", "1.png") if "preview" in images[title]]
 
     assert shown() == shown(images="ds/images/val") == ["1.png"]
     shutil.rmtree(next(Path("run").glob(".*/")))
@@ -236,7 +236,9 @@ def test_one_score_for_all_boxes_ranks_nothing(cli, score):
 
 def test_a_page_shows_the_verdict(data_set):
     def shown(runs, **options):
-        return data_of(detpost.evaluate(runs, "ds/data.yaml", **options).to_html())["gate"]
+        report = data_of(detpost.evaluate(runs, "ds/data.yaml", **options).to_html())["report"]
+        verdicts = [row[1]["text"] for row in report["table"][1:]]
+        return verdicts or [line["text"] for line in report["lines"] if line["tone"] != "plain"]
 
     data_set()
     data_set(["ds/images/val/0.png"], out="part")

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import detpost
-from tests.browser import browse
+from tests.browser import data_of
 from tests.evaluation.scenes import found_in, save, scene
 
-__all__ = ["browse", "save"]  # fixtures
+__all__ = ["save"]  # a fixture
 
 
-def test_several_runs_make_one_table(cli, save, browse, tmp_path):
+def test_several_runs_make_one_table(cli, save, tmp_path):
     objects = scene()
     save(objects, good=found_in(objects, 1, 1), poor=found_in(objects, 12, 1))
     runs = ["poor.jsonl", "good.jsonl"]
@@ -22,8 +22,12 @@ def test_several_runs_make_one_table(cli, save, browse, tmp_path):
     rows = [[run, "40", f"{ap:.3f}"] for run, ap in zip(runs, aps, strict=True)]
     assert [line.split()[:3] for line in done.out.splitlines()[3:5]] == rows and "warning" not in done.out
     assert done.status == 1 and done.err.count("MISSED") == 1 and "in poor.jsonl" in done.err
-    seen = browse((tmp_path / "page.html").read_text(), 'seen.cells = texts("#runs td:nth-child(-n+3)");')
-    assert seen["cells"] == rows[0] + rows[1]
+    table = data_of((tmp_path / "page.html").read_text())["report"]["table"]
+    for cells, row, ap in zip(table[1:], rows, aps, strict=True):
+        name, verdict, images, shown_ap, interval = (cell["text"] for cell in cells[:5])
+        low, high = map(float, interval.split(" to "))
+        assert [name, images, shown_ap] == row and low < ap < high < low + 0.2
+        assert verdict == ("MISSED" if name == "poor.jsonl" else "PASS")
     assert "one run" in cli("eval", *runs, "--truth", "truth.json", "--save-bands", "bands.json").err
 
 
@@ -35,7 +39,7 @@ def test_a_table_tells_of_runs_that_do_not_compare(save):
     assert "in strong.jsonl, and weak boxes" in str(detpost.evaluate(["whole.jsonl", "strong.jsonl"], "truth.json"))
 
 
-def test_a_run_made_for_ap_leads_with_the_best_f1(cli, save, browse):
+def test_a_run_made_for_ap_leads_with_the_best_f1(cli, save):
     objects = scene()
     right = [[(kind, box, 0.9) for kind, box in own] for own in objects]
     save(objects, usual=right, faint=[[*own, (0, [500, 0, 590, 50], 0.002)] for own in right])
@@ -44,7 +48,7 @@ def test_a_run_made_for_ap_leads_with_the_best_f1(cli, save, browse):
     assert text.index("best F1 1.000") < text.index("40 false") and usual.index("0 false") < usual.index("best F1")
     assert next(line for line in text.splitlines() if line.startswith("cat")).split()[4] == "1.000"
     assert scores.to_dict()["counts"]["fp"] == 40
-    assert browse(scores.to_html(), 'seen.first = texts("#points li")[0];')["first"].startswith("Best F1")
+    assert data_of(scores.to_html())["panels"][0]["settings"]["start"] == scores.to_dict()["best_f1"]["conf"]
     assert "bands" not in text and "error bands" in cli("eval", "faint.jsonl", "--truth", "truth.json", "--bands").out
 
 

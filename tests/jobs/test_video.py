@@ -13,7 +13,6 @@ import detpost
 from detpost.errors import ImageError
 from detpost.jobs.detect.video import expected_records
 from detpost.media.video import read_frame
-from detpost.pages.build import thumbnail
 from detpost.runs.journal import Journal
 from detpost.runs.sources import collect
 from tests import graphs
@@ -190,7 +189,6 @@ def test_other_commands_take_a_video_run(detect, cli):
     boxes = sum(len(one.detections) for one in detect("--tile", 32).records)
     assert cli("diff", "out", "out").status == cli("draw", "out", "--crops").status == 0
     assert len(list(Path("out/drawn/crops").rglob("*.jpg"))) == boxes > 0
-    assert thumbnail(Path("in"), "v.mp4", 9999, 2).url != thumbnail(Path("in"), "v.mp4", 9999, 0).url
     with pytest.raises(ImageError, match="too far"):
         read_frame(Path("in/v.mp4"), 2, 64 * 48)
 

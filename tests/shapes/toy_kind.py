@@ -1,5 +1,6 @@
 """Add a kind of shape, an arrow from a tail to a tip, and use it everywhere. test_kinds.py runs this as a script."""
 
+import sys
 from pathlib import Path
 
 import cv2
@@ -40,12 +41,14 @@ SHAPES["arrows"] = ShapeKind(
 
 
 def use_it():
+    sys.path.append(str(Path(__file__).parents[2]))
     import detpost
     from detpost.core.candidates import Selection
     from detpost.core.record import Record
     from detpost.detector.tiling import merge
     from detpost.runs.records import as_stored, record_line
     from detpost.runs.report import report_block
+    from tests.browser import marks_of
 
     photo = np.zeros((80, 100, 3), np.uint8)
     cv2.imwrite("a.png", photo)
@@ -63,9 +66,9 @@ def use_it():
     changes = detpost.compare("a.jsonl", "b.jsonl", images=".")
     assert not changes.same
     assert changes.to_dict()["shapes"] == ["arrows"]
-    assert "M25 35 55 25" in changes.to_html()
+    assert "M25 35 55 25" in str(marks_of(changes.to_html()))
     detpost.view("a.jsonl", out="page.html", images=".")
-    assert any("M25 35 55 45" in file.read_text() for file in Path("page_files").rglob("*.js"))
+    assert "M25 35 55 45" in str(marks_of(Path("page.html").read_text(), "page_files"))
 
     tiled = merge([found[:0], found], [(0, 0, 200, 80), (100, 0, 200, 80)], Selection())
     assert tiled.shapes["arrows"].tolist() == [[[125, 35], [155, 45]]]

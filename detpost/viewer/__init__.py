@@ -1,0 +1,1 @@
+"""The viewer: one page for runs, diffs and evaluations."""

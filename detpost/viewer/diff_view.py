@@ -1,0 +1,196 @@
+"""The view of a diff: each change is an item.
+
+Another threshold pairs the boxes anew, which only `classify` can do. So the slider has stops, each compared here.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detpost.arrays import Ints
+from detpost.core.local_paths import hide_local_paths
+from detpost.core.record import Record
+from detpost.data.image_pairs import Mismatch
+from detpost.diff import changes, summary
+from detpost.diff.classify import Kind, Outcome, classify
+from detpost.diff.compare import Comparison
+from detpost.diff.fixes import Judged
+from detpost.diff.gates import GateResult, headline, passes
+from detpost.diff.reshaped import with_reshaped
+from detpost.diff.thresholds import choose_thresholds
+from detpost.viewer.aligned import group_by_image, images_in_order, mark_of, named_record, priorities, size_fields
+from detpost.viewer.model import Entry, Item, Line, Mark, Page, Panel, Report, Section, Tone, shorten
+from detpost.viewer.sources import SourceFinder
+
+_STOPS = [step / 20 for step in range(1, 20)]
+_NO_BOX = -1  # in a column of classes
+
+
+@dataclass(frozen=True, eq=False)
+class _Changes:
+    """The changes at all stops. The arrays have a row for each entry of the outcome."""
+
+    outcome: Outcome
+    above: Ints  # 1 if A's box is above the threshold, plus 2 if B's is
+    stops: Ints  # a bit for each stop at which the entry exists
+
+
+def diff_page(
+    comparison: Comparison,
+    images: Path | None = None,
+    gates: Sequence[GateResult] = (),
+    truth_lines: Sequence[str] = (),
+    judged: Sequence[Judged] = (),
+    local_paths: Sequence[Path] = (),
+) -> Page:
+    """Images are looked for in `images`, then in the sides' folders. `judged` are the fixes and regressions."""
+    paths = [*summary.input_paths(comparison), *local_paths]
+    aligned, rules = comparison.aligned, comparison.rules
+    stops = _stops(comparison)
+    settings = {
+        "hasScores": any(side.coverage.has_scores for side in aligned.sides),
+        "comparesScores": rules.compares_scores,
+        "start": rules.threshold,
+        "stops": stops,
+        "byClass": list(rules.by_class.items()),
+        "counted": [kind.word for kind in comparison.differing_kinds],
+        "measure": changes.shape_measure(comparison) if comparison.shapes else None,
+        "sides": [shorten(hide_local_paths(str(side.path), paths), 60) for side in aligned.sides],
+        "statistics": changes.statistics(comparison),
+    }
+    panel = Panel(
+        view="diff",
+        title="Images",
+        entries=_entries(comparison, _changes_at(comparison, stops), judged),
+        count=len(aligned.pairs) + sum(problem.code is not Mismatch.OTHER_SIZE for problem in aligned.problems),
+        finder=SourceFinder(aligned.sides, images),
+        kinds=[kind.word for kind in Kind],
+        names=dict(enumerate(aligned.class_names)),
+        columns=["stops", "above", "classesB", "scoresA", "scoresB"],
+        settings=settings,
+    )
+    return Page(_report(comparison, gates, truth_lines, paths), [panel], paths)
+
+
+def _report(
+    comparison: Comparison, gates: Sequence[GateResult], truth_lines: Sequence[str], paths: Sequence[Path]
+) -> Report:
+    def hidden(lines: Sequence[str]) -> list[str]:
+        return [hide_local_paths(line, paths) for line in lines]
+
+    lines = [Line(summary.verdict(comparison), _tone(comparison.same, comparison.differs))]
+    if gates:
+        has_failed = any(gate.missed for gate in gates) or comparison.unequal_images > 0
+        gate_lines = [Line(str(gate), _tone(gate.passed, bool(gate.missed))) for gate in summary.worst_first(gates)]
+        verdict = Line(headline(comparison, gates), _tone(passes(comparison, gates), has_failed))
+        lines = [verdict, *gate_lines, Line(summary.verdict(comparison))]
+    lines += map(Line, truth_lines)
+    lines = [Line(hide_local_paths(text, paths), tone) for text, tone in lines]
+    a, b = comparison.aligned.sides
+    facts = [f"A: {a.path} ({a.format})", f"B: {b.path} ({b.format})", summary.scope(comparison)]
+    sections = [
+        Section("Warnings", hidden(comparison.warnings), Tone.UNSURE),
+        # Causes name no file. Their formulas and tensor names only look like paths.
+        Section("Cause", summary.cause_lines(comparison), Tone.BAD if comparison.causes else Tone.PLAIN, True),
+        Section("Settings that differ", hidden(summary.settings_lines(comparison))),
+        Section("Notes", hidden(comparison.notes)),
+    ]
+    return Report("diff", lines[0], hidden(facts), lines[1:], sections)
+
+
+def _tone(has_passed: bool, has_failed: bool) -> Tone:
+    if has_passed:
+        return Tone.GOOD
+    return Tone.BAD if has_failed else Tone.UNSURE
+
+
+def _stops(comparison: Comparison) -> list[float | None]:
+    """Return the comparison's own threshold, which None may stand for, and the others that --conf could apply."""
+    aligned, own = comparison.aligned, comparison.rules.threshold
+    if not any(side.coverage.has_scores for side in aligned.sides):
+        return [own]
+
+    def is_recorded(conf: float) -> bool:
+        chosen = choose_thresholds(aligned, replace(comparison.rules, threshold=conf, by_class={}), ())
+        return chosen.rules.threshold == conf and not chosen.gaps
+
+    if own is None:
+        return [None, *filter(is_recorded, _STOPS)]
+    lower = [conf for conf in _STOPS if conf < own and is_recorded(conf)]
+    return [*lower, own, *(conf for conf in _STOPS if conf > own)]
+
+
+def _changes_at(comparison: Comparison, stops: Sequence[float | None]) -> _Changes:
+    a, b = comparison.aligned.tables
+    parts = []
+    for place, conf in enumerate(stops):
+        rules = replace(comparison.rules, threshold=conf)
+        outcome = comparison.box_outcome if conf == comparison.rules.threshold else classify(a, b, rules)
+        a_above, b_above = np.append(rules.above(a, 0), False), np.append(rules.above(b, 1), False)
+        above = a_above[outcome.a] + 2 * b_above[outcome.b]
+        stop = np.full(len(above), 1 << place)
+        parts.append((outcome.kinds, outcome.a, outcome.b, outcome.iou, outcome.matched, above, stop))
+    kinds, a_rows, b_rows, iou, matched, above, stop = map(np.concatenate, zip(*parts, strict=True))
+    keys = np.ravel_multi_index((a_rows + 1, b_rows + 1, kinds, above), (len(a) + 1, len(b) + 1, len(Kind), 4))
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    joined = Outcome(kinds[firsts], a_rows[firsts], b_rows[firsts], iou[firsts], matched[firsts])
+    joined = with_reshaped(a, b, comparison.aligned.sizes, comparison.rules, joined)
+    return _Changes(joined, above[firsts], np.bincount(places, stop).astype(int))
+
+
+def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) -> Iterator[Entry]:
+    aligned = comparison.aligned
+    by_image = group_by_image(found.outcome.column("image", *aligned.tables), len(aligned.pairs))
+    ranks = _priorities(comparison)
+    verdicts = defaultdict(list)
+    for change in judged:
+        verdicts[change.image].append((change.verdict, shorten(f"{change.what}: {change.line}")))
+    other_sizes = {problem.title: problem.what for problem in aligned.problems if problem.code is Mismatch.OTHER_SIZE}
+    for image in images_in_order(aligned):
+        records = aligned.pairs[image]
+        items = [_item(comparison, found, entry) for entry in by_image[image].tolist()]
+        items.sort(key=lambda item: (item.kind == Kind.UNCHANGED, -item.score))
+        fields = size_fields(aligned, image)
+        fields |= {"judged": verdicts.get(records[0].title), "mismatch": other_sizes.get(records[0].title)}
+        yield Entry(named_record(aligned, image), records, items, priority=ranks[image], fields=fields)
+    for problem in aligned.problems:
+        if problem.code is not Mismatch.OTHER_SIZE:
+            record = Record(problem.title)
+            yield Entry(record, [record, record], [], error=problem.what)
+
+
+def _priorities(comparison: Comparison) -> list[int]:
+    outcome = comparison.outcome
+    a, b = comparison.aligned.tables
+    counts = np.isin(outcome.kinds, comparison.differing_kinds)
+    scores = np.maximum(np.append(a.scores, 0)[outcome.a], np.append(b.scores, 0)[outcome.b]).clip(0.01, 1)
+    images, classes = comparison.column("image"), comparison.column("classes")
+    return priorities(images[counts], classes[counts], scores[counts], len(comparison.aligned.pairs))
+
+
+def _item(comparison: Comparison, found: _Changes, entry: int) -> Item:
+    outcome, above = found.outcome, int(found.above[entry])
+    kind = int(outcome.kinds[entry])
+    marks: dict[int, Mark] = {}
+    scores = [0.0, 0.0]
+    for side, row in enumerate((int(outcome.a[entry]), int(outcome.b[entry]))):
+        if row < 0:
+            continue
+        table = comparison.aligned.tables[side]
+        details: dict[str, Any] = {}
+        if not above & (1 << side):
+            details["below"] = True
+        if side and kind in (Kind.MOVED, Kind.SWAPPED) and outcome.iou[entry]:
+            details["iou"] = round(float(outcome.iou[entry]), 2)
+        if side and kind == Kind.RESHAPED and outcome.similarity is not None:
+            details["similarity"] = round(float(outcome.similarity[entry]), 2)
+        shapes = {name: stack[row] for name, stack in table.shapes.items()}
+        marks[side] = mark_of(comparison.aligned, side, row, details, shapes)
+        scores[side] = round(float(table.scores[row]), 3)
+    class_ids = [mark.class_id for mark in marks.values()]
+    values = [int(found.stops[entry]), above, class_ids[-1] if 1 in marks else _NO_BOX, *scores]
+    return Item(kind, class_ids[0], max(scores), list(marks.values()), values)

@@ -1,0 +1,72 @@
+// The view of a diff.
+
+import { diffFigures } from "./diff_figures.js";
+import { CHANGE_KINDS, kindGroups } from "./kinds.js";
+
+/**
+ * @param {Panel} panel
+ * @returns {View}
+ */
+export function diffView(panel) {
+  const { counted: countedKinds = [], stops = [], measure, sides = ["", ""] } = panel.settings;
+  const words = Object.keys(CHANGE_KINDS).filter((word) => word !== "reshaped" || measure);
+  const changed = words.filter((word) => word !== "unchanged");
+  const harmless = changed.filter((word) => !countedKinds.includes(word));
+  const hasDiffered = panel.columns.kinds.some(
+    (kind, item) => countedKinds.includes(panel.kinds[kind]) && isAtStop(item, panel.settings.start),
+  );
+
+  /**
+   * @param {number} item
+   * @param {number | null} conf
+   */
+  function isAtStop(item, conf) {
+    return (panel.columns.stops[item] & (1 << stops.indexOf(conf))) !== 0;
+  }
+
+  /**
+   * @param {string} verdict
+   * @param {string} label
+   * @param {string} help
+   * @returns {Group}
+   */
+  function judgedGroup(verdict, label, help) {
+    const holds = (/** @type {PageImage} */ image, /** @type {number} */ count) =>
+      count > 0 && Boolean(image.judged?.some(([given]) => given === verdict));
+    return { id: verdict, label, help, kinds: changed, isRare: true, holds };
+  }
+
+  /** @type {Group[]} */
+  const groups = [
+    {
+      id: "changed",
+      label: "Any difference",
+      help: harmless.length ? `All but ${harmless.join(" and ")}, which count only with --strict.` : undefined,
+      kinds: countedKinds,
+    },
+    ...kindGroups(CHANGE_KINDS, words),
+    judgedGroup("regression", "Images with regressions", "By the ground truth, a change made B worse."),
+    judgedGroup("fix", "Images with fixes", "By the ground truth, a change made B better."),
+    {
+      id: "uncompared",
+      label: "Unequal images",
+      help: "Missing, failed or of another size on a side.",
+      kinds: changed,
+      isRare: true,
+      holds: (image) => image.error !== undefined || image.mismatch !== undefined,
+    },
+    { id: "all", label: "All images", kinds: changed, holds: () => true },
+  ];
+
+  return {
+    kinds: CHANGE_KINDS,
+    groups: () => groups,
+    firstGroup: () => (hasDiffered ? "changed" : "all"),
+    orders: { most: "Most changes first", surest: "Highest score first", name: "Name", reverse: "Name, reversed" },
+    noun: ["change", "changes"],
+    sliderLabel: "Score above",
+    sides: { names: [`A · ${sides[0]}`, `B · ${sides[1]}`], dashed: 0, first: "both" },
+    figures: (scene) => diffFigures(scene, words),
+    kindsAt: ({ conf }) => new Int8Array(panel.columns.kinds).map((kind, item) => (isAtStop(item, conf) ? kind : -1)),
+  };
+}

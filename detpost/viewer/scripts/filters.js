@@ -1,0 +1,159 @@
+// The filters beside the grid and the toolbar above it.
+
+import { DATA, isLeftOut, labelOf } from "./data.js";
+import { byId, counted, fill, html, inputById, number, refill } from "./dom.js";
+import { orderOf } from "./selection.js";
+import { adjust, DEFAULT_STATE, getState, go, showImages } from "./state.js";
+import { Slider } from "./thresholds.js";
+
+const MOST_CLASSES = 150;
+const FEWEST_TO_SEARCH = 12;
+
+const sideSlider = new Slider(byId("threshold"));
+/** @type {WeakMap<Panel, number[]>} */
+const classOrders = new WeakMap();
+
+export function toggleBoxes() {
+  go({ bare: getState().bare ? 0 : 1 });
+}
+
+/** @param {() => Scene} currentScene */
+export function bindFilters(currentScene) {
+  byId("search").addEventListener("input", () => adjust({ search: inputById("search").value, at: 0 }));
+  byId("order").addEventListener("change", () => go({ order: inputById("order").value, at: 0 }));
+  byId("class-search").addEventListener("input", () => showClasses(currentScene()));
+  byId("boxes").addEventListener("click", toggleBoxes);
+  byId("reset").addEventListener("click", () => go({ ...DEFAULT_STATE, panel: getState().panel }));
+  byId("more-filters").addEventListener("click", () => {
+    byId("more-filters").ariaExpanded = String(byId("filters").classList.toggle("open"));
+  });
+}
+
+/** @param {Scene} scene */
+export function showFilters(scene) {
+  const { panel, view, state } = scene;
+  sideSlider.show(scene);
+  fill(byId("readout"), view.readout?.(scene) ?? []);
+  showGroups(scene);
+  showClasses(scene);
+  const chosen = state.classes.map((id) => labelOf(panel, id)).join(", ");
+  byId("more-filters").textContent = [scene.group.label, chosen || "all classes"].join(" · ");
+  if (inputById("search").value !== state.search) inputById("search").value = state.search;
+  fill(
+    byId("order"),
+    Object.entries(view.orders).map(([value, label]) => html("option", { value }, label)),
+  );
+  inputById("order").value = orderOf(view, state);
+  showSummary(scene);
+  showLeftOut(scene);
+}
+
+/** @param {Scene} scene */
+function showGroups({ groups, groupCounts, group: current, state }) {
+  const buttons = groups.map((group, at) => {
+    const count = groupCounts[at];
+    if (group.isRare && !count && group !== current) return null;
+    const onclick = () => showImages({ show: group.id, classes: state.classes });
+    return html(
+      "button",
+      { "data-id": group.id, class: count ? "choice" : "choice none", "aria-pressed": group === current, onclick },
+      group.colour && html("span", { class: "dot", "--colour": group.colour }),
+      html("span", { class: "label" }, group.label),
+      html("span", { class: "count" }, number(count)),
+      group.help && html("small", {}, group.help),
+    );
+  });
+  refill(byId("groups"), buttons);
+}
+
+/**
+ * The commonest classes come first, and keep their places while the filters change.
+ * @param {Scene} scene
+ */
+function orderedClasses({ panel, classCounts }) {
+  const known = classOrders.get(panel);
+  if (known) return known;
+  const byLabel = new Intl.Collator("en", { numeric: true });
+  const ids = [...new Set([...panel.columns.classes, ...(panel.columns.classesB ?? [])])].filter((id) =>
+    panel.classes.has(id),
+  );
+  ids.sort(
+    (a, b) =>
+      (classCounts.get(b) ?? 0) - (classCounts.get(a) ?? 0) || byLabel.compare(labelOf(panel, a), labelOf(panel, b)),
+  );
+  classOrders.set(panel, ids);
+  return ids;
+}
+
+/** @param {Scene} scene */
+function showClasses(scene) {
+  const { panel, state, classCounts, thresholds } = scene;
+  const all = orderedClasses(scene);
+  const sought = inputById("class-search").value.trim().toLowerCase();
+  const matching = all.filter((id) => labelOf(panel, id).toLowerCase().includes(sought) || state.classes.includes(id));
+  const listed = matching.filter((id, at) => at < MOST_CLASSES || state.classes.includes(id));
+  const buttons = listed.map((id) => {
+    const isChosen = state.classes.includes(id);
+    const classes = isChosen ? state.classes.filter((other) => other !== id) : [...state.classes, id];
+    const show = state.show === "all" ? "" : state.show;
+    const onclick = () => go({ classes, show, cell: [], at: state.tab ? getState().at : 0 });
+    const count = classCounts.get(id) ?? 0;
+    return html(
+      "button",
+      { "data-id": id, class: count ? "chip" : "chip none", "aria-pressed": isChosen, onclick },
+      panel.view === "run" && html("span", { class: "dot", "--colour": panel.classes.get(id)?.colour }),
+      html("span", { class: "label" }, labelOf(panel, id)),
+      thresholds.byClass.has(id) && html("span", { class: "own" }, `> ${thresholds.byClass.get(id)}`),
+      html("span", { class: "count" }, number(count)),
+    );
+  });
+  const rest = matching.length - listed.length;
+  refill(byId("classes"), [...buttons, rest > 0 && html("small", {}, `and ${number(rest)} more; find them by name`)]);
+  byId("class-search").hidden = all.length < FEWEST_TO_SEARCH;
+  byId("classes-title").hidden = !all.length;
+}
+
+/**
+ * Say what is shown. Each narrowing filter is a chip that removes it.
+ * @param {Scene} scene
+ */
+function showSummary({ shown, panel, view, state, group }) {
+  const items = shown.reduce((sum, image) => sum + image.count, 0);
+  const isOfRightOnes = group.kinds.every((word) => view.kinds[word]?.isQuiet);
+  const [singular, plural] = isOfRightOnes ? ["box", "boxes"] : view.noun;
+  /**
+   * @param {string} label
+   * @param {Partial<State>} without
+   */
+  const removable = (label, without) =>
+    html(
+      "button",
+      { class: "chip", title: "Remove this filter", onclick: () => go({ ...without, at: 0 }) },
+      html("span", { class: "label" }, label),
+      "✕",
+    );
+  fill(byId("summary"), [
+    html("b", {}, counted(shown.length, "image")),
+    items > 0 && html("span", { class: "faint" }, `with ${counted(items, singular, plural)}`),
+    group.id !== view.firstGroup(state) && removable(group.label, { show: "", cell: [] }),
+    ...state.classes.map((id) =>
+      removable(labelOf(panel, id), { classes: state.classes.filter((other) => other !== id) }),
+    ),
+  ]);
+  byId("nothing").hidden = shown.length > 0;
+}
+
+/** @param {Scene} scene */
+function showLeftOut({ shown }) {
+  const leftOut = shown.filter(isLeftOut).length;
+  const lost = shown.filter((image) => image.problem && !image.preview).length;
+  const notes = [];
+  if (leftOut) {
+    notes.push(
+      `To keep this file small, ${number(leftOut)} of these ${counted(shown.length, "image")} ${leftOut > 1 ? "are" : "is"} not embedded.`,
+      `All results are listed; detpost ${DATA.report.command} --gallery FOLDER writes every image.`,
+    );
+  }
+  if (lost) notes.push(`${counted(lost, "image")} could not be shown; --images names their folder.`);
+  byId("left-out").textContent = notes.join(" ");
+}

@@ -1,0 +1,78 @@
+"""Find the file that records describe, and make sure that it is still the one that was run."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from detpost.core.record import Record
+from detpost.data.coverage import Gap
+from detpost.data.dataset import Dataset
+from detpost.errors import ImageError, Notice
+from detpost.runs.sources import source_path
+
+
+class Source(NamedTuple):
+    folder: Path
+    key: str  # below that folder
+    path: Path
+    record: Record  # the one whose key this is
+    gap: Notice | None  # why the records may not describe all of the file
+    is_verified: bool  # by a run's ledger
+
+
+class SourceFinder:
+    """Looks in `chosen`, the folder that the user named, and then in the datasets' own folders."""
+
+    def __init__(self, datasets: Sequence[Dataset], chosen: Path | None) -> None:
+        self.levels = datasets[0].info.levels
+        folders = [chosen, *(dataset.source_root for dataset in datasets)]
+        self.folders = list(dict.fromkeys(folder.absolute() for folder in folders if folder is not None))
+        self._datasets = datasets
+        self._chosen = None if chosen is None else chosen.absolute()
+        # Checking a video may mean reading all of it, and each of its frames asks.
+        self._gap_of = lru_cache(16)(self._uncached_gap_of)
+
+    def places(self, records: Sequence[Record]) -> list[tuple[Path, Record]]:
+        """Return where to look. The sides may have different keys for an image, and COCO results have only its id."""
+        by_key = {record.image: record for record in reversed(records)}
+        return [(folder, record) for folder in self.folders for record in reversed(by_key.values())]
+
+    def source_at(self, folder: Path, record: Record, records: Sequence[Record]) -> Source:
+        """Raise ImageError unless this is the file that a run looked at. The other run or the user settles a doubt."""
+        key = record.image
+        if Path(key).is_relative_to(folder):  # a script may write whole paths
+            key = Path(key).relative_to(folder).as_posix()
+        path = source_path(folder, key)
+        gaps = []
+        is_verified = False
+        for side, side_record in enumerate(records):
+            gap = self._gap_of(side, side_record.image, path)
+            if gap is not None and gap.code in (Gap.SOURCE_CHANGED, Gap.SOURCE_MISSING):
+                raise ImageError(gap.message)
+            if gap is not None:
+                gaps.append(gap)
+            has_ledger = self._datasets[side].coverage.sources is not None
+            if has_ledger and (gap is None or gap.code != Gap.SOURCE_UNVERIFIED):
+                is_verified = True
+        for gap in gaps:
+            if gap.code == Gap.SOURCE_UNVERIFIED and not is_verified and folder != self._chosen:
+                raise ImageError(gap.message)
+        return Source(folder, key, path, record, gaps[0] if gaps else None, is_verified)
+
+    def checksum(self, records: Sequence[Record]) -> str | None:
+        """Return the checksum of the source as it was run, if a run kept one."""
+        for checksums, record in zip(self._checksums, records, strict=True):
+            if record.image in checksums:
+                return checksums[record.image]
+        return None
+
+    @cached_property
+    def _checksums(self) -> list[dict[str, str]]:
+        return [
+            {key: known.checksum for key, known in dataset.coverage.fingerprints().items() if known.checksum}
+            for dataset in self._datasets
+        ]
+
+    def _uncached_gap_of(self, side: int, key: str, path: Path) -> Notice | None:
+        return self._datasets[side].coverage.source_gap(key, path)

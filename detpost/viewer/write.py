@@ -1,0 +1,280 @@
+"""Write a page: as a gallery with every image in a folder beside it, or as one file that embeds some of them."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path, PureWindowsPath
+from typing import Any
+from urllib.parse import quote
+
+from detpost.core.iterators import in_batches
+from detpost.core.local_paths import hide_local_paths
+from detpost.core.text import counted, escape
+from detpost.drawing.colors import class_color
+from detpost.errors import log
+from detpost.settings import MAX_PIXELS
+from detpost.shapes.table import svg_paths
+from detpost.viewer.document import packed, page_text
+from detpost.viewer.folder import GalleryFolder, name_for, open_gallery
+from detpost.viewer.model import Entry, Mark, Page, Panel, Report, shorten
+from detpost.viewer.previews import EmbeddedStore, FolderStore, Preview, Previews
+
+MOST_EMBEDDED = 80  # images of a single file
+_EMBEDDED_BYTES = 2_600_000  # of all of them
+_MOST_BYTES_AN_IMAGE = 120_000
+_SHAPE_BYTES = 16_000  # of one embedded image's masks, keypoints and rotated boxes, before they are compressed
+_PER_CHUNK = 32  # images whose boxes load together
+_MOST_NAMED = 5  # of the sources that cannot be shown
+_LONGEST_SENTENCE = 600
+_UNQUOTED = "/!*'()"  # as in the page's encodeURIComponent, so that a file has one spelling
+
+
+@dataclass(frozen=True)
+class Gallery:
+    path: Path  # of the page
+    images: int  # and frames
+    missing: int  # those whose source has changed or could not be read; the run's own failures are not among them
+
+
+def single_file(page: Page) -> str:
+    """Return a page for sharing that lists every result, and embeds the images of the highest priority."""
+    quotas = _quotas(page.panels)
+    store = EmbeddedStore(min(_MOST_BYTES_AN_IMAGE, _EMBEDDED_BYTES // max(1, sum(quotas))))
+    writer = _Writer(page, None, is_shared=True)
+    for panel, quota in zip(page.panels, quotas, strict=True):
+        with closing(Previews(store, panel.finder, MAX_PIXELS, True, quota).of(panel.entries)) as results:
+            writer.add_panel(panel, results)
+    return writer.text({"embedded": dict(sorted(store.urls.items()))})
+
+
+def write_gallery(
+    page: Page,
+    path: Path,
+    portable: bool,
+    max_pixels: int = MAX_PIXELS,
+    progress: Callable[..., Iterable[Any]] | None = None,
+) -> Gallery:
+    """Write the page at `path`, and its folder. A portable gallery is meant for sharing."""
+    with open_gallery(path) as folder:
+        writer = _Writer(page, folder, is_shared=portable)
+        for panel in page.panels:
+            with closing(Previews(FolderStore(folder), panel.finder, max_pixels, portable).of(panel.entries)) as made:
+                writer.add_panel(panel, made if progress is None else progress(made, total=panel.count))
+        folder.finish(writer.text({"folder": _quoted(folder.name)}))
+    _warn_of_problems(writer.problems)
+    count = len(writer.panels[0]["images"])
+    log.info("saved %s with %s; open it in a browser", path, counted(count, "image"))
+    return Gallery(folder.page, count, len(writer.problems))
+
+
+def _quotas(panels: Sequence[Panel]) -> list[int]:
+    """Share out the embedded images. What a small panel does not need goes to the others."""
+    quotas = [0] * len(panels)
+    waiting = sorted(range(len(panels)), key=lambda index: panels[index].count / panels[index].share)
+    for place, index in enumerate(waiting):
+        shares = sum(panels[other].share for other in waiting[place:])
+        quotas[index] = min(panels[index].count, (MOST_EMBEDDED - sum(quotas)) * panels[index].share // shares)
+    return quotas
+
+
+def _warn_of_problems(problems: Mapping[str, str]) -> None:
+    for title, problem in list(problems.items())[:_MOST_NAMED]:
+        log.warning("%s: %s", title, problem)
+    if len(problems) > _MOST_NAMED:
+        log.warning("and %s, which the page marks", counted(len(problems) - _MOST_NAMED, "more", "more"))
+    if problems:
+        log.warning("%s could not be shown; --images names their folder", counted(len(problems), "image"))
+
+
+class _Writer:
+    """Collects a page's data. What the filters need is in the page; boxes and shapes are in chunks that load when seen.
+
+    Without a `folder`, the chunks are in the page too.
+    """
+
+    def __init__(self, page: Page, folder: GalleryFolder | None, is_shared: bool) -> None:
+        self.panels: list[dict[str, Any]] = []
+        self.problems: dict[str, str] = {}
+        self._page = page
+        self._folder = folder
+        self._is_shared = is_shared
+        self._roots = list(dict.fromkeys(root for panel in page.panels for root in panel.finder.folders))
+
+    def add_panel(self, panel: Panel, results: Iterable[tuple[Entry, Preview]]) -> None:
+        columns: dict[str, list[float]] = {name: [] for name in ("kinds", "classes", "scores", *panel.columns)}
+        rows, sort_keys, chunks = [], [], []
+        drawn_classes: set[int] = set()
+        for batch in in_batches(results, _PER_CHUNK):
+            geometry = []
+            for entry, preview in batch:
+                for item in entry.items:
+                    values = item.kind, item.class_id, item.score, *item.values
+                    for column, value in zip(columns.values(), values, strict=True):
+                        column.append(value)
+                    drawn_classes.update(_classes_of(item.marks))
+                drawn, lacks_shapes = self._geometry(entry, preview)
+                geometry.append(drawn)
+                rows.append(self._row(panel, entry, preview, lacks_shapes))
+                sort_keys.append((_natural_key(entry.named.image), entry.named.key))
+            chunks.append(self._chunk(geometry) if any(geometry) else None)
+        self.panels.append(
+            {
+                "view": panel.view,
+                "title": panel.title,
+                "run": panel.run,
+                "kinds": panel.kinds,
+                "classes": [_class_row(class_id, panel.names) for class_id in sorted(drawn_classes)],
+                "images": rows,
+                "perChunk": _PER_CHUNK,
+                "chunks": chunks,
+                "columns": packed(columns | {"byName": sorted(range(len(rows)), key=sort_keys.__getitem__)}),
+                "settings": panel.settings,
+            }
+        )
+
+    def text(self, places: Mapping[str, Any]) -> str:
+        report = self._page.report
+        data = {"report": _report_data(report), "panels": self.panels, "roots": self._root_data(), **places}
+        title = shorten(f"{report.headline.text} · detpost {report.command}")
+        return page_text(title, data, loads_files=self._folder is not None)
+
+    def _row(self, panel: Panel, entry: Entry, preview: Preview, lacks_shapes: bool) -> dict[str, Any]:
+        record, source = entry.named, preview.source
+        name, key = record.image, record.image if source is None else source.key
+        if self._is_shared:
+            name, key = _without_folders(name), _without_folders(key)
+        title = escape(name if record.frame is None else f"{name}#{record.frame}")
+        if preview.problem is not None:
+            self.problems[record.title] = preview.problem
+        root = next(iter(panel.finder.folders), None) if source is None else source.folder
+        row = {
+            "title": title,
+            "items": len(entry.items),
+            "path": None if title == key else _quoted(key),
+            "root": None if root is None or self._is_shared else self._roots.index(root) or None,
+            "frame": record.frame,
+            "time": record.time,
+            "size": preview.size_wh,
+            "preview": preview.name,
+            "hasCopy": preview.has_copy or None,
+            "hasSource": preview.browser_shows_source or None,
+            "lacksShapes": lacks_shapes or None,
+            "error": self._message(entry.error),
+            "problem": self._message(preview.problem),
+            **entry.fields,
+        }
+        if source is not None and source.gap is not None:
+            row["doubt"] = source.gap.message
+        return {key: value for key, value in row.items() if value is not None}
+
+    def _message(self, text: str | None) -> str | None:
+        if text is None:
+            return None
+        if self._is_shared:
+            text = hide_local_paths(text, [*self._page.local_paths, *self._roots])
+        return shorten(text, 400)
+
+    def _geometry(self, entry: Entry, preview: Preview) -> tuple[list[Any], bool]:
+        """Return each item's marks, and whether shapes were left out, as they are of an image that is not embedded."""
+        room: float = inf
+        digits: int | None = 1
+        if self._folder is None and preview.name is None and preview.problem is None:
+            room, digits = 0, None
+        elif self._folder is None:
+            room = _SHAPE_BYTES
+        lacks_shapes = False
+        items = []
+        for item in entry.items:
+            marks = []
+            for mark in item.marks:
+                details = mark.details
+                if mark.shapes and room > 0:
+                    details = {**details, "shapes": svg_paths(mark.shapes)}
+                    room -= len(str(details["shapes"]))
+                elif mark.shapes:
+                    lacks_shapes = True
+                score = None if mark.score is None else round(mark.score, 4)
+                drawn = [mark.side, mark.class_id, score, *(round(edge, digits) for edge in mark.box)]
+                marks.append([*drawn, details] if details else drawn)
+            items.append(marks)
+        return items, lacks_shapes
+
+    def _chunk(self, geometry: list[Any]) -> str:
+        """Return the packed boxes, or the name of their file. A page on the disk can load only a script."""
+        content = packed(geometry)
+        if self._folder is None:
+            return content
+        name = name_for(content)
+        if not self._folder.keep(f"{name}.js"):
+            self._folder.write(f"{name}.js", f'document.currentScript.dataset.chunk="{content}"\n'.encode())
+        return name
+
+    def _root_data(self) -> list[dict[str, str | None]]:
+        """Return where the page looks for the sources: at their old place, and moved together with the page."""
+        if self._folder is None or self._is_shared:
+            return []
+        page_folder = self._folder.page.parent.resolve()
+        roots = []
+        for root in self._roots:
+            relative = None
+            with suppress(ValueError):  # on another drive
+                relative = _as_folder(_quoted(Path(os.path.relpath(root.resolve(), page_folder)).as_posix()))
+            url, path = root.resolve().as_uri(), _quoted(root.as_posix())
+            roots.append({"url": _as_folder(url), "relative": relative, "path": _as_folder(path)})
+        return roots
+
+
+def _report_data(report: Report) -> dict[str, Any]:
+    def short(text: str) -> str:
+        return shorten(text, _LONGEST_SENTENCE)
+
+    return {
+        "command": report.command,
+        "lines": [{"text": short(text), "tone": tone} for text, tone in (report.headline, *report.lines)],
+        "facts": list(map(short, report.facts)),
+        "sections": [
+            {"title": title, "lines": list(map(short, lines)), "tone": tone, "isPreformatted": is_preformatted}
+            for title, lines, tone, is_preformatted in report.sections
+            if lines
+        ],
+        "table": [[{"text": short(text), "tone": tone} for text, tone in row] for row in report.table],
+    }
+
+
+def _classes_of(marks: Sequence[Mark]) -> Iterable[int]:
+    for mark in marks:
+        yield mark.class_id
+        for class_id, _ in mark.details.get("also", ()):
+            yield class_id
+
+
+def _class_row(class_id: int, names: Mapping[int, str]) -> tuple[int, str, str]:
+    return class_id, shorten(names.get(class_id) or str(class_id), 80), f"#{bytes(class_color(class_id)).hex()}"
+
+
+def _natural_key(name: str) -> list[Any]:
+    """Sort IMG_2 before IMG_10. A number compares by its length and then its digits, so it may be of any size."""
+    parts: list[Any] = re.split(r"([0-9]+)", name.casefold())
+    parts[1::2] = [(len(digits.lstrip("0")), digits.lstrip("0")) for digits in parts[1::2]]
+    return parts
+
+
+def _without_folders(key: str) -> str:
+    """Keep only the file's name of a key that is a path of its own, as another tool's results may have."""
+    path = PureWindowsPath(key)  # which takes both separators
+    return path.name if path.anchor or ".." in path.parts else key
+
+
+def _as_folder(address: str) -> str:
+    return address.removesuffix("/") + "/"
+
+
+def _quoted(path: str) -> str:
+    """Percent-encode the bytes of a path."""
+    try:
+        return quote(os.fsencode(path), _UNQUOTED)
+    except UnicodeError:  # no file has this name
+        return quote(escape(path), _UNQUOTED)
