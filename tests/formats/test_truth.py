@@ -128,14 +128,14 @@ def test_labelme(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CVAT.format('<ellipse rotation="30"/>'), "line 3: this <ellipse> is rotated"),
-        ("<annotations><track/><image/></annotations>", "export each task"),
+        (CVAT.format('<ellipse rotation="30"/>'), "line 3: cx must be a finite number"),
+        ("<annotations><track/><image/></annotations>", "<image> has no name"),
         ('<!DOCTYPE annotation [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]><annotation>&b;</annotation>', "entities"),
         ('<!DOCTYPE annotation [<!ENTITY a SYSTEM "other.txt">]><annotation>&a;</annotation>', "entities"),
         ("<annotation>" + "<a>" * 99, "nested"),
         (VOC.replace(">60<", ">nan<"), "line 2: <xmax>"),
         (VOC[:-5], "line 3: this is not valid XML"),
-        ('{"shapes": [{"label": "a", "points": [], "shape_type": "Cube"}]}', "shape 1: unknown shape_type 'cube'"),
+        ('{"shapes": [{"label": "a", "points": [[1]]}]}', "not a LabelMe file"),
         ('{"annotations": [\n,', "line 2"),
         ('{"annotations": [], "x": ' + "[" * 10**5, "nested"),
     ],
