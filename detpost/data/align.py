@@ -157,9 +157,23 @@ def _against_ground_truth(
     if not len(objects):
         shared = counted(len(sizes), "image")
         raise UsageError(f"{truth.path} has no object in the {shared} that it shares with {results.path}")
+    if _compares_rotated_bounds(results, truth, objects):
+        labels, objects = _clipped(labels, sizes), _clipped(objects, sizes)
     found_ids, object_ids = np.unique(labels.file_ids).tolist(), np.unique(objects.file_ids).tolist()
     classes = classes_of_ground_truth(results, truth, found_ids, object_ids, notes)
     return (_with_common_classes(labels, classes, 0), _with_common_classes(objects, classes, 1)), classes
+
+
+def _compares_rotated_bounds(results: Dataset, truth: Dataset, objects: BoxTable) -> bool:
+    """Tell whether the upright boxes are only the bounds of rotated ones, which not every tool clips."""
+    if (results.clipped and truth.clipped) or (truth.has_coco_ids and truth.has_boxes):  # COCO's count as they stand
+        return False
+    geometry = () if objects.annotations is None else objects.annotations.geometry
+    return "rotated" in results.shape_kinds or any(shapes.rotated is not None for shapes in geometry)
+
+
+def _clipped(table: BoxTable, sizes: Floats) -> BoxTable:
+    return replace(table, boxes=np.fmin(table.boxes.clip(0), np.tile(sizes[table.image], 2)))
 
 
 def _side_by_side(
@@ -178,7 +192,7 @@ def _side_by_side(
         table = _with_common_classes(_in_pixels(BoxTable.of(records[index], shapes), side, sizes), classes, index)
         # The upright box around a rotated one is a by-product, which decoders clip or not as they please.
         if (other.clipped and not side.clipped) or table.rotated is not None:
-            table = replace(table, boxes=np.fmin(table.boxes.clip(0), np.tile(sizes[table.image], 2)))
+            table = _clipped(table, sizes)
         # A fixed order, so that the order within a file decides no tie.
         return table[np.lexsort((table.further, table.classes, -table.scores, *table.boxes.T[::-1], table.image))]
 

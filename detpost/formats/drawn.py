@@ -90,9 +90,14 @@ def key_for(request: ReadRequest, file: Path, stated: str) -> str:
 
 
 def drawn_dataset(
-    request: ReadRequest, path: Path, title: str, images: Sequence[DrawnImage], declared: Iterable[str] = ()
+    request: ReadRequest,
+    path: Path,
+    title: str,
+    images: Sequence[DrawnImage],
+    declared: Iterable[str] = (),
+    point_names: Sequence[str] = (),
 ) -> Dataset:
-    """Build the dataset. `declared` are labels that may have no object."""
+    """Build the dataset. `declared` are labels that may have no object, and `point_names` orders the keypoints."""
     blanks: dict[str, Record] = {}
     owners: list[int] = []
     objects: list[DrawnObject] = []
@@ -106,7 +111,7 @@ def drawn_dataset(
 
     scores = _scores(request, path, objects)
     ids, names = number_labels([*declared, *(drawn.label for drawn in objects)])
-    skeleton = _skeleton(request, path, objects)
+    skeleton = _skeleton(request, path, objects, point_names)
     has_rotated = any(drawn.geometry.rotated is not None for drawn in objects)
     found = Detections.of(
         [drawn.box for drawn in objects],
@@ -123,6 +128,8 @@ def drawn_dataset(
     )
     if any(drawn.track != NO_TRACK for drawn in objects):
         found = found.with_tracks([drawn.track for drawn in objects], [drawn.interpolated for drawn in objects])
+    sizes = np.array([(blank.width or np.inf, blank.height or np.inf) for blank in blanks.values()]).reshape(-1, 2)
+    is_inside = (found.boxes >= -1).all() and (found.boxes[:, 2:] <= sizes[owners] + 1).all()
     dataset = Dataset(
         path,
         title,
@@ -132,7 +139,7 @@ def drawn_dataset(
         has_ids=not names,
         score_step=score_step_of(found.scores),
         flat_labels=True,
-        clipped=not has_rotated,
+        clipped=bool(is_inside) and not has_rotated,
         has_visibility=True,
     )
     if skeleton is None:
@@ -153,13 +160,16 @@ def _scores(request: ReadRequest, path: Path, objects: list[DrawnObject]) -> Flo
     return np.where(unscored, 1, scores)
 
 
-def _skeleton(request: ReadRequest, path: Path, objects: list[DrawnObject]) -> Skeleton | None:
-    """Put named points in order: as COCO's person has them, by their numbers, or else as the file first has them."""
+def _skeleton(request: ReadRequest, path: Path, objects: list[DrawnObject], stated: Sequence[str]) -> Skeleton | None:
+    """Put named points in order: as stated, as in COCO's person, by their numbers, or else as they first occur."""
     names = tuple(dict.fromkeys(name for drawn in objects for name in drawn.named_points or ()))
     if not names or "keypoints" not in request.shapes:
         return None
+    names = tuple(dict.fromkeys([*stated, *names]))
     if len(names) > MAX_KEYPOINTS:
         raise FormatError(f"{path} has {len(names):,} names of keypoints, and the limit is {MAX_KEYPOINTS:,}")
+    if stated and names != PERSON.names:
+        return Skeleton(names)
     if set(names) <= set(PERSON.names) and len(names) > 5:  # five or fewer may be a face's
         return PERSON
     numbers = [str(number) for number in range(MAX_KEYPOINTS)]

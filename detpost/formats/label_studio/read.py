@@ -17,7 +17,7 @@ from detpost.core.text import read_text
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
 from detpost.formats.drawn import DrawnImage, DrawnObject, drawn_dataset, ellipse, polygon, rotated_box
-from detpost.formats.label_studio import brush
+from detpost.formats.label_studio import POINT_NAMES, brush
 from detpost.formats.reading import Notes, ReadRequest, has_box_key, has_keys, has_list
 from detpost.shapes.geometry import Geometry, bounds
 from detpost.shapes.keypoints import VISIBLE
@@ -109,7 +109,9 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
             sizes = ((int(region.original_width or 0), int(region.original_height or 0)) for region in regions)
             size_wh = next(filter(all, sizes), (0, 0))
             images.append(DrawnImage(_address(task, place), *size_wh, _objects(regions, size_wh, place, request.notes)))
-    return drawn_dataset(request, path, "Label Studio JSON", _without_upload_prefixes(images))
+    orders = (task.data.get(POINT_NAMES) for task in tasks)
+    point_names = [str(name) for order in orders if isinstance(order, list) for name in order]
+    return drawn_dataset(request, path, "Label Studio JSON", _without_upload_prefixes(images), point_names=point_names)
 
 
 def _regions(annotations: list[_Annotation], place: str, notes: Notes) -> list[_Region] | None:

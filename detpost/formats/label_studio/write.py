@@ -14,7 +14,7 @@ import numpy as np
 from detpost.core.record import Record
 from detpost.core.text import first_few
 from detpost.errors import UsageError, log
-from detpost.formats.label_studio import brush
+from detpost.formats.label_studio import POINT_NAMES, brush
 from detpost.formats.writing import ObjectRow, WriteRequest, objects_of
 from detpost.formats.xml import xml_text
 from detpost.shapes.rotated import corners_of, least_turned
@@ -72,7 +72,10 @@ def _task(record: Record, request: WriteRequest) -> dict[str, Any]:
     prefix = LOCAL_FILES if request.image_url is None else request.image_url
     if prefix and not prefix.endswith(("/", "=")):
         prefix += "/"
-    return {"data": {"image": prefix + quote(record.image, errors="replace")}, "predictions": [prediction]}
+    data: dict[str, Any] = {"image": prefix + quote(record.image, errors="replace")}
+    if request.point_count and objects:
+        data[POINT_NAMES] = request.skeleton(objects[0].label).names
+    return {"data": data, "predictions": [prediction]}
 
 
 def _regions(row: ObjectRow, number: int, record: Record, request: WriteRequest) -> Iterator[dict[str, Any]]:
