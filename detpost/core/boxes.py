@@ -6,6 +6,7 @@ import numpy as np
 
 from detpost.arrays import Floats, Ints
 
+EDGES = ("left", "top", "right", "bottom")
 CORNERS = np.array([[0, 1], [2, 1], [2, 3], [0, 3]])  # clockwise from the top left
 _PAIRS_AT_ONCE = 300_000
 

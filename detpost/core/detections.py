@@ -3,19 +3,33 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
+from detpost.core import supervision
+from detpost.core.box_json import as_stored, box_entries, output_flags
+from detpost.core.boxes import EDGES
+from detpost.core.labels import class_ids_for
+from detpost.core.region import RegionLike, parse_region
 from detpost.core.text import counted, html_table
 from detpost.core.tracks import NO_TRACK, TrackColumns
+from detpost.errors import log
+from detpost.settings import Classes, Conf, parse_conf
 from detpost.shapes.geometry import Annotations
 from detpost.shapes.masks import Masks
 from detpost.shapes.table import SHAPES, in_table_order
 
 BOX_DECIMALS = 2
-EDGES = ("left", "top", "right", "bottom")
+
+
+class Search(NamedTuple):
+    """What a `Detector` looked for."""
+
+    conf: float  # the threshold of the classes without their own
+    floor: float  # the lowest threshold of any class
+    classes: tuple[int, ...] | None  # None for all
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +52,7 @@ class Detections:
     cut_off_at: float = 0.0  # the model's own limit may have dropped boxes that score up to this
     image_wh: tuple[int, int] | None = field(default=None, repr=False)  # of the image that a `Detector` was given
     tracks: TrackColumns | None = field(default=None, repr=False)  # see `track_ids` and `interpolated`
+    search: Search | None = field(default=None, repr=False)  # with it, `names` has all of the model's classes
 
     @classmethod
     def of(cls, boxes: Any, scores: Any, class_ids: Any, names: Mapping[int, str] | None = None) -> "Detections":
@@ -89,6 +104,7 @@ class Detections:
             self.cut_off_at,
             self.image_wh,
             None if self.tracks is None else self.tracks[rows],
+            self.search,
         )
 
     @property
@@ -167,6 +183,53 @@ class Detections:
         """Return a row for each label of each box."""
         rows, ranks = np.nonzero(self.top_classes >= 0)
         return self._with_labels(rows, self.top_classes[rows, ranks, None], self.top_scores[rows, ranks, None])
+
+    def filter(self, *, classes: Classes = None, conf: Conf = None, region: RegionLike | None = None) -> "Detections":
+        """Return the boxes whose best label is of these classes and above `conf`, and whose centre is in `region`."""
+        keep = np.ones(len(self), bool)
+        if classes is not None:
+            class_ids = self._class_ids_for(classes)
+            keep &= np.isin(self.class_ids, class_ids)
+            if self.search and self.search.classes is not None and not set(class_ids) <= set(self.search.classes):
+                log.warning("the detector was given other classes, and did not look for all of %s", classes)
+        plain_conf, class_confs = parse_conf(conf)
+        thresholds = np.full(len(self), -np.inf if plain_conf is None else plain_conf, self.scores.dtype)
+        for name, threshold in class_confs:
+            thresholds[np.isin(self.class_ids, self._class_ids_for([name]))] = threshold
+        keep &= self.scores > thresholds
+        if self.search and plain_conf is not None and plain_conf < self.search.floor:
+            log.warning("the detector kept no box under %g; pass conf=%g to it", self.search.floor, plain_conf)
+        if region is not None:
+            keep &= parse_region(region).holds((self.boxes[:, :2] + self.boxes[:, 2:]) / 2)
+        return self[keep]
+
+    def _class_ids_for(self, classes: str | int | Sequence[str | int]) -> tuple[int, ...]:
+        # A stored record knows only the names of its own boxes, so another name is no mistake there.
+        return class_ids_for(classes, self.names, flag="classes", may_lack=self.search is None)
+
+    def to_table(self) -> dict[str, list[Any]]:
+        """Return columns with a row a box, for `pandas.DataFrame` or `polars.DataFrame`."""
+        columns = {"label": self.labels, "class_id": self.class_ids.tolist(), "score": self.scores.tolist()}
+        columns |= zip(EDGES, self.boxes.T.tolist(), strict=True)
+        if self.tracks is not None:
+            columns["track"] = [None if track == NO_TRACK else track for track in self.track_ids.tolist()]
+            columns["interpolated"] = self.interpolated.tolist()
+        return columns
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what a line of detections.jsonl holds for these boxes, ready for `json.dumps`."""
+        size = {} if self.image_wh is None else {"width": self.image_wh[0], "height": self.image_wh[1]}
+        found = as_stored(self)
+        return size | {"detections": box_entries(found)} | output_flags(found)
+
+    def to_supervision(self) -> dict[str, Any]:
+        """Return the arguments for `supervision.Detections(**found.to_supervision())`."""
+        return supervision.to_arguments(self)
+
+    @classmethod
+    def from_supervision(cls, detections: Any) -> "Detections":
+        """Convert a `supervision.Detections`, with its masks, rotated boxes and track numbers."""
+        return supervision.with_further_columns(cls.of(*supervision.plain_columns(detections)), detections)
 
     def with_boxes(self, boxes: Floats) -> "Detections":
         """Return a copy with other boxes, perhaps for another image, and without the old edges' bands."""

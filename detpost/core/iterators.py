@@ -22,7 +22,7 @@ def in_order(work: Callable[[_Item], _Result], items: Iterable[_Item], workers: 
     try:
         for item in chain(first, waiting):
             pending.append(pool.submit(work, item))
-            if len(pending) >= 2 * workers:
+            while len(pending) >= 2 * workers or (pending and pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -76,9 +76,16 @@ def sharing_a_name(names: Mapping[int, str]) -> tuple[tuple[int, ...], ...]:
 
 
 def class_ids_for(
-    wanted: str | int | Sequence[str | int], names: Mapping[int, str], count: int | None = None, flag: str = "--classes"
+    wanted: str | int | Sequence[str | int],
+    names: Mapping[int, str],
+    count: int | None = None,
+    flag: str = "--classes",
+    may_lack: bool = False,
 ) -> tuple[int, ...]:
-    """Turn the value of --classes into ids. A name wins over an id, since a class may be called "7"."""
+    """Turn the value of --classes into ids. A name wins over an id, since a class may be called "7".
+
+    If `names` `may_lack` some classes, an unknown name stands for no id.
+    """
     items: Iterable[str | int]
     if isinstance(wanted, str):
         items = wanted.split(",")
@@ -94,9 +101,9 @@ def class_ids_for(
             if count is not None and int(word) >= count:
                 raise UsageError(f"{flag}: there is no class {word}; the ids go from 0 to {count - 1}")
             found.add(int(word))
-        elif word:
+        elif word and not may_lack:
             raise UsageError(f"{flag}: there is no class {word!r}{_nearest(word, names)}")
-    if not found:
+    if not found and not may_lack:
         raise UsageError(f"{flag} is empty; give names or ids, separated by commas")
     return tuple(sorted(found))
 

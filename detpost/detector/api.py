@@ -1,21 +1,19 @@
 """The detector: images in, Detections out."""
 
 import dataclasses
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import cv2
-import numpy as np
 from msgspec.structs import replace
-from PIL.Image import Image
 
 from detpost.arrays import Pixels
 from detpost.core.candidates import Kept, Selection
-from detpost.core.detections import Detections
+from detpost.core.detections import Detections, Search
 from detpost.core.iterators import in_batches, in_order
 from detpost.core.keywords import public, typed_like
 from detpost.core.ort import onnxruntime
@@ -24,10 +22,11 @@ from detpost.detector.deployment import Deployment
 from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
 from detpost.detector.header import header_for, reading_info
-from detpost.detector.selection import selection_notices, thresholds_in, warn_of_losses
-from detpost.errors import ImageError, UsageError, log
+from detpost.detector.selection import selection_for, selection_notices, thresholds_in, warn_of_losses
+from detpost.detector.stream import Taken, take_frames, take_images, with_detections
+from detpost.errors import ImageError, UsageError, log, warn
 from detpost.graph.baked import idle_options
-from detpost.media.images import ImageLike, to_pixels
+from detpost.media.given import HeldImage, ImageLike, is_one_image, to_pixels
 from detpost.model import bundled
 from detpost.model.card import Card
 from detpost.model.identity import assumptions
@@ -35,7 +34,7 @@ from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
 from detpost.post.finish import Finisher
 from detpost.runs.header import BakedInfo, DevicesInfo, ModelInfo, RunHeader
-from detpost.settings import PathLike, Settings, parse_size
+from detpost.settings import MAX_PIXELS, Classes, Conf, PathLike, Settings, check_count, parse_size
 
 if TYPE_CHECKING:
 
@@ -44,6 +43,7 @@ if TYPE_CHECKING:
         model: PathLike | None = None
         _: KW_ONLY
         examples: Iterable[PathLike] = ()
+        max_pixels: int = MAX_PIXELS
 
 else:
     _Arguments = Settings
@@ -54,14 +54,22 @@ class Detector:
 
     `model` and the keywords are those of `detpost detect`, with underscores: conf, iou, max_det, device and so on.
     `examples` are images with the model's objects, to test its reading on if it sees nothing in detpost's own.
+    A file or PIL image with more than `max_pixels` is refused before it is decoded.
     Notices go to the logger "detpost".
     """
 
     @typed_like(_Arguments)
     @public
     def __init__(
-        self, model: PathLike | None = None, *, examples: Iterable[PathLike] = (), **options: Annotated[Any, Settings]
+        self,
+        model: PathLike | None = None,
+        *,
+        examples: Iterable[PathLike] = (),
+        max_pixels: int = MAX_PIXELS,
+        **options: Annotated[Any, Settings],
     ) -> None:
+        check_count("max_pixels", max_pixels)
+        self._max_pixels = max_pixels
         self.settings = Settings.from_options(options)
         flags = flag_layer(self.settings)
         self.source = find_model(model, self.settings.card)
@@ -116,45 +124,81 @@ class Detector:
     def card(self) -> Card:
         return self.identity.card
 
-    def __call__(self, image: ImageLike) -> Detections:
-        """Return the boxes above `conf` in a file, a PIL image or a uint8 BGR array, in the report's order."""
-        return self.detect([image])[0]
+    def __call__(self, image: ImageLike, *, conf: Conf = None, classes: Classes = None) -> Detections:
+        """Return the boxes above `conf`, in the report's order.
 
-    def detect(self, images: Iterable[ImageLike]) -> list[Detections]:
+        `image` is a path, an image file's bytes, a binary file, a PIL image, or a uint8 array in BGR or grey.
+        `conf` and `classes` take the place of the detector's own for this call.
+        """
+        return self.detect([image], conf=conf, classes=classes)[0]
+
+    def detect(self, images: Iterable[ImageLike], *, conf: Conf = None, classes: Classes = None) -> list[Detections]:
         """Return the detections of many images, which are run in batches."""
-        if isinstance(images, str | os.PathLike | Image) or (isinstance(images, np.ndarray) and images.ndim != 4):
+        if is_one_image(images):
             raise UsageError("detect() takes a list of images; for one image, call the detector itself")
-        results = []
-        for answers in in_order(self._confident, in_batches(map(self._pixels, images), self.batch), self.lanes):
-            for found in answers:
+        return [found for _, found in self._stream(take_images(images, self._pixels), conf, classes)]
+
+    def stream(
+        self, source: PathLike | Iterable[ImageLike], *, conf: Conf = None, classes: Classes = None
+    ) -> Generator[tuple[Any, Detections], None, None]:
+        """Yield each frame of a video, or each image of a folder or an iterable, with its detections.
+
+        A video's frames are BGR arrays, and a folder's images are paths. Other images come back as they were given,
+        arrays as copies. The source is read a few images ahead, in the caller's thread. Leaving the loop, or closing
+        the generator, ends the threads and closes the video.
+        """
+        return self._stream(take_frames(source, self._pixels, self.settings.levels, self._max_pixels), conf, classes)
+
+    def _stream(
+        self, images: Generator[Taken, None, None], conf: Conf, classes: Classes
+    ) -> Generator[tuple[HeldImage, Detections], None, None]:
+        find = partial(self._confident, finisher=self._finisher_for(conf, classes))
+        # One more thread than inferences, which decodes meanwhile. A tiled image is large, and is held alone.
+        threads = 1 if self.tile_wh else self.lanes + 1
+        return with_detections(images, self._pixels, find, self.batch, threads)
+
+    def _finisher_for(self, conf: Conf, classes: Classes) -> Finisher:
+        """Return the finisher, whose selection is that of a detector made with these options."""
+        if conf is None and classes is None:
+            return self.finisher
+        settings = dataclasses.replace(self.settings, classes=self.settings.classes if classes is None else classes)
+        if conf is not None:
+            thresholds: list[Any] = list(conf) if isinstance(conf, list | tuple) else [conf]
+            settings = dataclasses.replace(settings, conf=[self.selection.plain_conf, *thresholds], floor=None)
+        selection = selection_for(settings, self.names, self.identity.classes, self.card.conf)
+        if conf is not None:
+            fed = self.card.input.extra.values()
+            for notice in idle_options(Settings(conf=conf), selection.conf, self.card.output.nms, self.baked, fed):
+                warn(notice)
+        return dataclasses.replace(self.finisher, selection=selection)
+
+    def _confident(self, images: Sequence[Pixels], finisher: Finisher) -> list[Detections | ImageError]:
+        """Return each image's boxes above `conf`, with its size and what was looked for."""
+        selection = finisher.selection
+        search = Search(selection.plain_conf, selection.conf, selection.wanted)
+        results = self.find(images, finisher)
+        for index, (pixels, found) in enumerate(zip(images, results, strict=True)):
+            if isinstance(found, Detections):
                 warn_of_losses(found)
-                results.append(found)
+                confident = found[selection.above(found.scores, found.class_ids)]
+                results[index] = dataclasses.replace(confident, image_wh=pixels.shape[1::-1], search=search)
         return results
 
-    def _confident(self, images: Sequence[Pixels]) -> list[Detections]:
-        """Return each image's boxes above `conf`, with its size."""
-        results = []
-        for pixels, found in zip(images, self.find(images), strict=True):
-            if isinstance(found, ImageError):
-                raise found
-            confident = found[self.selection.above(found.scores, found.class_ids)]
-            results.append(dataclasses.replace(confident, image_wh=(pixels.shape[1], pixels.shape[0])))
-        return results
-
-    def _pixels(self, image: ImageLike) -> Pixels:
+    def _pixels(self, image: HeldImage) -> Pixels:
         with self._fleet.in_use():
-            return to_pixels(image, self.settings.levels)
+            return to_pixels(image, self.settings.levels, self._max_pixels)
 
-    def find(self, images: Sequence[Pixels]) -> list[Detections | ImageError]:
+    def find(self, images: Sequence[Pixels], finisher: Finisher | None = None) -> list[Detections | ImageError]:
         """Return each image's boxes down to the floor, or what was wrong with the model's answer."""
+        finisher = finisher or self.finisher
         if self.tile_wh is None:
-            return self.infer([self.prepare(pixels) for pixels in images])
-        return [self._find_in_tiles(pixels, self.tile_wh) for pixels in images]
+            return self.infer([self.prepare(pixels) for pixels in images], finisher)
+        return [self._find_in_tiles(pixels, self.tile_wh, finisher) for pixels in images]
 
-    def _find_in_tiles(self, pixels: Pixels, tile_wh: tuple[int, int]) -> Detections | ImageError:
+    def _find_in_tiles(self, pixels: Pixels, tile_wh: tuple[int, int], finisher: Finisher) -> Detections | ImageError:
         def look(batch: list[tiling.Window]) -> list[Detections | ImageError]:
             views = (pixels[top:bottom, left:right] for left, top, right, bottom in batch)
-            return self.infer([self.prepare(view) for view in views])
+            return self.infer([self.prepare(view) for view in views], finisher)
 
         size_wh = pixels.shape[1], pixels.shape[0]
         places = tiling.windows(size_wh, tile_wh, self.settings.tile_overlap)
@@ -164,18 +208,21 @@ class Detector:
                 if isinstance(found, ImageError):
                     return found
                 parts.append(found)
-        return tiling.merge(parts, places, self.selection, 1 / min(place(self.card.input, size_wh).scale_xy))
+        return tiling.merge(parts, places, finisher.selection, 1 / min(place(self.card.input, size_wh).scale_xy))
 
     def prepare(self, pixels: Pixels) -> Prepared:
         with self._fleet.in_use():
             return self.deployment.prepare(pixels)
 
-    def infer(self, images: Sequence[Prepared]) -> list[Detections | ImageError]:
-        return [self.finisher(kept, image.placement) for kept, image in zip(self.select(images), images, strict=True)]
+    def infer(self, images: Sequence[Prepared], finisher: Finisher | None = None) -> list[Detections | ImageError]:
+        finisher = finisher or self.finisher
+        results = self.select(images, finisher.selection)
+        return [finisher(kept, image.placement) for kept, image in zip(results, images, strict=True)]
 
-    def select(self, images: Sequence[Prepared]) -> list[Kept]:
-        results = self._run(images, self.selection)
-        widened = self.selection.widened
+    def select(self, images: Sequence[Prepared], selection: Selection | None = None) -> list[Kept]:
+        selection = selection or self.selection
+        results = self._run(images, selection)
+        widened = selection.widened
         crowded = [index for index, kept in enumerate(results) if self._needs_wider_run(kept)]
         if crowded and widened is not None:
             for index, kept in zip(crowded, self._run([images[index] for index in crowded], widened), strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
-from detpost.core.detections import EDGES
+from detpost.core.boxes import EDGES
 from detpost.data.align import Alignment
 from detpost.data.box_table import BoxTable, overlapping
 from detpost.evaluation.match import Matches

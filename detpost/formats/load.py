@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
@@ -17,6 +17,7 @@ from detpost.data.class_names import with_ids_from_zero, with_names
 from detpost.data.dataset import Dataset
 from detpost.data.shape_columns import as_labelled_geometry, with_shape_columns
 from detpost.errors import FormatError, UsageError, log, warn
+from detpost.formats import memory
 from detpost.formats.reading import NEEDS_HEADER, ReadRequest, several_sets
 from detpost.formats.run import in_memory, is_report_of_run, is_report_of_run_with_gaps
 from detpost.formats.stated_gaps import note_place, with_stated_gaps
@@ -26,6 +27,9 @@ from detpost.settings import BOX_FORMATS, PathLike, optional_path
 from detpost.shapes.table import SHAPES
 
 Names: TypeAlias = PathLike | Sequence[str] | None  # a file, the name of a shipped list, or the names
+
+
+Source: TypeAlias = Run | PathLike | memory.InMemory
 
 
 class LoadOptions(TypedDict, total=False):
@@ -46,8 +50,13 @@ class Role(Enum):
     GROUND_TRUTH = auto()
 
 
+def source_name(source: Source) -> Path:
+    """Return the path by which messages name a source."""
+    return memory.PATH if isinstance(source, Mapping) else path_of(source)
+
+
 def load(
-    source: Run | PathLike,
+    source: Source,
     role: Role = Role.SOURCE,
     *,
     images: Path | None = None,
@@ -67,11 +76,14 @@ def load(
         raise UsageError(f"--images: there is no folder or file {images}")
     folder = images if images is not None and images.is_dir() else None
     annotation_file = None if folder else images
-    path = path_of(source)
+    path = source_name(source)
     is_report = is_report_of_run(path) if role is Role.SOURCE else is_report_of_run_with_gaps(path)
     if is_report:  # the text alone does not tell where detpost looked
         path = path.parent
-    dataset = _read(ReadRequest(path, role is Role.GROUND_TRUTH, shapes, box_format, annotation_file))
+    if isinstance(source, Mapping):
+        dataset = replace(memory.read(source), is_ground_truth=role is Role.GROUND_TRUTH)
+    else:
+        dataset = _read(ReadRequest(path, role is Role.GROUND_TRUTH, shapes, box_format, annotation_file))
     dataset = replace(dataset, stated_root=dataset.source_root)
     if folder is not None:
         dataset = replace(dataset, source_root=folder)

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Unpack, overload
 
 import numpy as np
+from PIL import Image
 
 from detpost.arrays import Floats, Pixels
 from detpost.core.detections import Detections
@@ -35,7 +36,8 @@ from detpost.formats.load import Names, load
 from detpost.jobs import blur as blurring
 from detpost.jobs.blur_gaps import gap_boxes, with_gap_boxes
 from detpost.jobs.progress import Progress, unwatched
-from detpost.media.images import ImageLike, encode_image, image_name, read_photo, to_pixels
+from detpost.media.given import HeldImage, ImageLike, held, to_pixels
+from detpost.media.images import encode_image, image_name, read_photo
 from detpost.media.mp4 import Mp4
 from detpost.media.transparency import visible_frame, visible_pixels
 from detpost.media.video import INSTALL, Video, has_pyav
@@ -77,13 +79,18 @@ class RedrawOptions(ImageOptions, FilterOptions, total=False):
 
 
 @overload
+def draw(source: Image.Image, found: Detections, **options: Unpack[ImageOptions]) -> Image.Image: ...  # type: ignore[overload-overlap]
+@overload
 def draw(source: ImageLike, found: Detections, **options: Unpack[ImageOptions]) -> Pixels: ...
 @overload
 def draw(source: Run | PathLike, found: None = None, **options: Unpack[RedrawOptions]) -> Drawn: ...
 @public
-def draw(source: ImageLike | Run, found: Detections | None = None, **options: Unpack[RedrawOptions]) -> Pixels | Drawn:
-    """With an image and its detections, return a new BGR array. With a run, draw it again into `out`.
+def draw(
+    source: ImageLike | Run, found: Detections | None = None, **options: Unpack[RedrawOptions]
+) -> Image.Image | Pixels | Drawn:
+    """With an image and its detections, return an annotated copy. With a run, draw it again into `out`.
 
+    The copy of a PIL image is an RGB PIL image, and that of any other is a BGR array.
     With `blur`, the boxes' contents are made unrecognisable, and nothing is drawn.
     """
     style = style_of(options)
@@ -96,7 +103,13 @@ def draw(source: ImageLike | Run, found: Detections | None = None, **options: Un
     run_options = sorted(options.keys() - ImageOptions.__annotations__.keys())
     if run_options:
         raise UsageError(f"{run_options[0]} is an option for runs; to draw fewer boxes, index the Detections")
-    pixels = to_pixels(source)
+    image = held(source)
+    pixels = _draw_image(image, found, style, options)
+    return Image.fromarray(pixels[..., ::-1]) if isinstance(image, Image.Image) else pixels
+
+
+def _draw_image(image: HeldImage, found: Detections, style: Style, options: ImageOptions) -> Pixels:
+    pixels = to_pixels(image)
     if options.get("no_shapes"):
         found = found.without_shapes()
     if not options.get("blur"):
@@ -105,7 +118,7 @@ def draw(source: ImageLike | Run, found: Detections | None = None, **options: Un
     if gap is not None:
         raise ImageError(f"{gap}; the blur might miss some", code=gap.code)
     blurring.check_same_image(pixels, found)
-    return blur(visible_pixels(pixels, source), found)
+    return blur(visible_pixels(pixels, image), found)
 
 
 def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> Drawn:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Unpack
 
 from msgspec import structs
 
+from detpost.core.box_json import as_stored
 from detpost.core.keys import key_problem
 from detpost.core.keywords import public
 from detpost.core.record import Record
@@ -33,7 +34,7 @@ from detpost.runs.image_names import annotated_name
 from detpost.runs.journal import Journal
 from detpost.runs.layout import LEDGER
 from detpost.runs.ledger import Entry, digest_of, read_ledger
-from detpost.runs.records import RecordLine, as_stored, parse_line, read_lines
+from detpost.runs.records import RecordLine, parse_line, read_lines
 from detpost.runs.run import IMAGES, Run, path_of, read_run
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally

@@ -8,22 +8,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
 import cv2
-import numpy as np
 from PIL.Image import Image, fromarray
 
 from detpost.arrays import Pixels
-from detpost.errors import ImageError, UsageError
+from detpost.errors import ImageError
 from detpost.media import jpeg
 from detpost.media.capture_time import ExifTimes, exif_times, photo_taken, times_as_exif, times_in_block
 from detpost.media.decoders import decode, from_pillow, plain_jpeg
 from detpost.media.headers import Header, decoding, holds_several_images, read_header
 from detpost.media.levels import with_levels
 from detpost.settings import MAX_PIXELS, Levels, PathLike
-
-ImageLike: TypeAlias = PathLike | Pixels | Image
 
 
 @dataclass(frozen=True)
@@ -120,21 +117,6 @@ def read_taken(path: PathLike) -> str | None:
         file.seek(0)
         return photo_taken(_exif_times(read_header(file)))
     return None
-
-
-def to_pixels(image: ImageLike, levels: Levels = Levels()) -> Pixels:
-    """Return a new, upright BGR array."""
-    if isinstance(image, str | os.PathLike):
-        try:
-            return read_image(image, levels=levels)
-        except ImageError as error:
-            raise ImageError(f"{os.fspath(image)}: {error}") from error
-    if isinstance(image, Image) and image.width and image.height:
-        return from_pillow(image, levels)
-    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
-        found = f"{image.dtype} {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
-        raise UsageError(f"expected a path, a PIL image or an (H, W, 3) uint8 BGR array, found {found}")
-    return with_levels(image.copy(), levels)  # a generator may refill its array while this image waits for its batch
 
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:

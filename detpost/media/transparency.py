@@ -12,8 +12,9 @@ from PIL.PngImagePlugin import PngImageFile
 
 from detpost.arrays import Pixels
 from detpost.media.decoders import upright
+from detpost.media.given import HeldImage
 from detpost.media.headers import Header, decoding, load_pixels, orientation_of, png_pixel_chunks, read_header
-from detpost.media.images import ImageLike, file_errors
+from detpost.media.images import file_errors
 from detpost.media.video import Frame
 from detpost.settings import Levels
 
@@ -23,7 +24,7 @@ _PNG_WITH_PALETTE = 3
 _PNG_WITH_ALPHA = 4, 6
 
 
-def visible_pixels(pixels: Pixels, source: ImageLike, levels: Levels = Levels()) -> Pixels:
+def visible_pixels(pixels: Pixels, source: HeldImage, levels: Levels = Levels()) -> Pixels:
     """Lay the BGR pixels that were read from `source` over white, as a viewer shows them."""
     if isinstance(source, Image):
         with decoding(source.format or "PIL"):
@@ -31,10 +32,9 @@ def visible_pixels(pixels: Pixels, source: ImageLike, levels: Levels = Levels())
             orientation = orientation_of(source.format or "PIL", source.copy())
     elif isinstance(source, str | os.PathLike):
         with file_errors(Path(source)), Path(source).open("rb") as file:
-            header = read_header(file, levels)
-            with decoding(header.format):
-                alpha = _file_alpha(file, header, levels)
-            orientation = header.orientation
+            alpha, orientation = _alpha_and_orientation(file, levels)
+    elif isinstance(source, bytes):
+        alpha, orientation = _alpha_and_orientation(io.BytesIO(source), levels)
     else:
         return pixels
     if alpha is None:
@@ -49,6 +49,12 @@ def visible_frame(pixels: Pixels, frame: Frame) -> Pixels:
     alpha = frame.stored.to_ndarray(format="rgba")[..., 3:].repeat(3, axis=2)
     # As a frame of its own, it is turned just as the pixels were.
     return _over_white(pixels, replace(frame, stored=type(frame.stored).from_ndarray(alpha, "bgr24")).pixels())
+
+
+def _alpha_and_orientation(file: BinaryIO, levels: Levels) -> tuple[Pixels | None, int]:
+    header = read_header(file, levels)
+    with decoding(header.format):
+        return _file_alpha(file, header, levels), header.orientation
 
 
 def _file_alpha(file: BinaryIO, header: Header, levels: Levels) -> Pixels | None:

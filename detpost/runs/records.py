@@ -1,7 +1,6 @@
 """detections.jsonl: one record a line."""
 
 import json
-import math
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from itertools import takewhile
@@ -14,7 +13,8 @@ import numpy as np
 from msgspec import Struct
 
 from detpost.arrays import Floats
-from detpost.core.detections import BOX_DECIMALS, Detections
+from detpost.core.box_json import box_entries, output_flags
+from detpost.core.detections import Detections
 from detpost.core.documents import Count, Finite
 from detpost.core.record import NO_DETECTIONS, Record
 from detpost.core.text import decode_text, opened, split_lines
@@ -82,23 +82,6 @@ _DECODER = msgspec.json.Decoder(RecordLine, strict=False)  # other writers have 
 _stored_shapes = attrgetter(*(kind.json_key for kind in SHAPES.values()))
 
 
-def as_stored(found: Detections) -> Detections:
-    """Round as the file does, and sort by the rounded values, so that reading it back changes nothing."""
-    scores = found.top_scores.astype(np.float64)
-    # Four significant digits: at a threshold of 0.001, four decimals would tie so many scores that AP moved.
-    unit = 10.0 ** np.maximum(3 - np.floor(np.log10(np.maximum(scores, 1e-18))), 4)
-    boxes = found.boxes.astype(np.float64).round(BOX_DECIMALS)
-    rounded = np.rint(scores * unit) / unit
-    bands = None if found.bands is None else np.round(found.bands.astype(np.float64), BOX_DECIMALS)
-    shapes = {name: SHAPES[name].rounded(column) for name, column in found.shapes.items()}
-    stored = Detections(boxes, found.top_classes, rounded, found.names, found.capped, found.invalid, bands, shapes)
-    if found.tracks is not None:
-        stored = replace(stored, tracks=found.tracks)
-    if found.cut_off_at:
-        stored = replace(stored, cut_off_at=math.ceil(found.cut_off_at * 1e4) / 1e4)
-    return stored.in_report_order()
-
-
 def record_line(record: Record) -> str:
     """Return the record as JSON, without a line end. It is ASCII, so that any name survives any pipe."""
     fields: dict[str, Any] = {"image": record.image}
@@ -110,14 +93,8 @@ def record_line(record: Record) -> str:
         return json.dumps(fields | {"error": record.error})
     found = record.detections
     fields |= {"width": record.width, "height": record.height}
-    fields |= {"detections": _entries(found), "below": _entries(record.below)}
-    if found.capped:
-        fields["capped"] = True
-    elif found.cut_off_at:
-        fields["cut_off_at"] = found.cut_off_at
-    if found.invalid:
-        fields["invalid"] = found.invalid
-    return json.dumps(fields)
+    fields |= {"detections": box_entries(found), "below": box_entries(record.below)}
+    return json.dumps(fields | output_flags(found))
 
 
 def is_too_large(record: Record) -> bool:
@@ -133,41 +110,6 @@ def is_too_large(record: Record) -> bool:
 
 def _bytes_of_shapes(found: Detections) -> int:
     return sum(SHAPES[name].json_bytes(column) for name, column in found.shapes.items())
-
-
-def _entries(found: Detections) -> list[dict[str, Any]]:
-    rows = zip(found.boxes.tolist(), found.class_ids.tolist(), found.labels, found.scores.tolist(), strict=True)
-    entries: list[dict[str, Any]] = [
-        {"box": box, "class_id": class_id, "label": label, "score": score, "also": []}
-        for box, class_id, label, score in rows
-    ]
-    if found.top_classes.shape[1] > 1:
-        for row, entry in enumerate(entries):
-            for class_id, score in found.also(row):
-                entry["also"].append({"class_id": class_id, "label": found.label(class_id), "score": score})
-    if found.bands is not None:
-        for row in np.flatnonzero(np.isfinite(found.bands).all((1, 2))).tolist():
-            entries[row]["bands"] = dict(zip(_Bands.__struct_fields__, found.bands[row].tolist(), strict=True))
-    for name, column in found.shapes.items():
-        for entry, shape in zip(entries, SHAPES[name].to_json(column), strict=True):
-            if shape is not None:
-                entry[SHAPES[name].json_key] = shape
-    if found.tracks is not None:
-        _add_tracks(entries, found, found.tracks)
-    return entries
-
-
-def _add_tracks(entries: list[dict[str, Any]], found: Detections, tracks: TrackColumns) -> None:
-    columns = (column.tolist() for column in vars(tracks).values())
-    for entry, track, interpolated, from_below, detected_as in zip(entries, *columns, strict=True):
-        if track != NO_TRACK:
-            entry["track"] = track
-        if interpolated:
-            entry["interpolated"] = True
-        if from_below:
-            entry["from_below"] = True
-        if detected_as != SAME_CLASS:
-            entry["detected_as"] = {"class_id": detected_as, "label": found.label(detected_as)}
 
 
 def _decode(line: bytes) -> RecordLine:

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from detpost.core.detections import EDGES
+from detpost.core.boxes import EDGES
 from detpost.core.record import Record
 from detpost.core.text import counted, html_table
-from detpost.core.tracks import NO_TRACK
 from detpost.errors import log
 
 COLUMNS = (
@@ -33,10 +32,7 @@ def box_columns(records: Iterable[Record]) -> dict[str, list[Any]]:
         found = record.detections
         failed += record.error is not None
         capped += found.capped
-        of_boxes = {"label": found.labels, "class_id": found.class_ids.tolist(), "score": found.scores.tolist()}
-        of_boxes |= zip(EDGES, found.boxes.T.tolist(), strict=True)
-        of_boxes["track"] = [None if track == NO_TRACK else track for track in found.track_ids.tolist()]
-        of_boxes["interpolated"] = found.interpolated.tolist()
+        of_boxes = {"track": [None] * len(found), "interpolated": [False] * len(found)} | found.to_table()
         for name, column in columns.items():
             column += of_boxes[name] if name in of_boxes else [getattr(record, name)] * len(found)
     if failed:

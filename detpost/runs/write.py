@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from detpost.core.bands import Bands
+from detpost.core.box_json import as_stored
 from detpost.core.candidates import Selection
 from detpost.core.detections import Detections
 from detpost.core.record import Record
@@ -23,7 +24,7 @@ from detpost.runs.header import DrawingInfo, RunHeader, SourcesInfo
 from detpost.runs.image_names import free_name
 from detpost.runs.journal import Journal
 from detpost.runs.ledger import Entry, digest_of
-from detpost.runs.records import MAX_LINE_BYTES, as_stored, is_too_large
+from detpost.runs.records import MAX_LINE_BYTES, is_too_large
 from detpost.runs.run import DEFAULT_PARENT, IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally

@@ -13,12 +13,13 @@ import pytest
 from PIL import Image
 
 import detpost
+from detpost.core.box_json import as_stored
 from detpost.data.filter import filter_for
 from detpost.data.scan import Scan
 from detpost.formats.load import load
 from detpost.runs.layout import LEDGER
 from detpost.runs.ledger import ledger_lines, read_source
-from detpost.runs.records import as_stored, record_line
+from detpost.runs.records import record_line
 
 NAMES = ["cat", "dog", "=1+1"]
 

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from detpost.core.box_json import as_stored
 from detpost.core.detections import Detections
 from detpost.core.record import Record, concatenate
 from detpost.drawing.draw import draw
-from detpost.runs.records import as_stored, parse_record, record_line
+from detpost.runs.records import parse_record, record_line
 from detpost.runs.report import report_block
 from detpost.shapes.kind import MatchedBoxes
 from detpost.shapes.masks import Masks, Patch, counts_from_patch

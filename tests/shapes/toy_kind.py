@@ -43,10 +43,11 @@ SHAPES["arrows"] = ShapeKind(
 def use_it():
     sys.path.append(str(Path(__file__).parents[2]))
     import detpost
+    from detpost.core.box_json import as_stored
     from detpost.core.candidates import Selection
     from detpost.core.record import Record
     from detpost.detector.tiling import merge
-    from detpost.runs.records import as_stored, record_line
+    from detpost.runs.records import record_line
     from detpost.runs.report import report_block
     from tests.browser import marks_of
 

@@ -6,10 +6,11 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from detpost.core.box_json import as_stored
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.errors import FormatError
-from detpost.runs.records import as_stored, parse_record, record_line
+from detpost.runs.records import parse_record, record_line
 from detpost.tracking.video import track_video
 
 NAMES = {0: "car", 1: "truck"}

@@ -18,7 +18,7 @@ from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, filter_for
 from detpost.data.source_times import SourceTimes
 from detpost.errors import UsageError, log, suggestion
-from detpost.formats.load import Names, load
+from detpost.formats.load import Names, Source, load
 from detpost.formats.table import Format, names_taking, writable
 from detpost.formats.writing import PROPERTIES, WriteRequest
 from detpost.jobs.export.image_copies import copy_files, files_to_copy
@@ -28,7 +28,7 @@ from detpost.runs.gaps_note import MARK, NOTE_FILE, GapsNote
 from detpost.runs.layout import EXPORTED
 from detpost.runs.output_file import save_output
 from detpost.runs.output_folder import save_folder
-from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT, Run
+from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT
 from detpost.settings import Classes, Conf, PathLike, optional_path
 
 
@@ -51,7 +51,7 @@ class Exported:
 
 @public
 def export(
-    run: Run | PathLike,
+    run: Source,
     to: str,
     out: PathLike,
     *,

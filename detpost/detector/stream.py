@@ -1,0 +1,97 @@
+"""A lazy stream of images and their detections."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from detpost.arrays import Pixels
+from detpost.core.detections import Detections
+from detpost.core.iterators import in_batches, in_order
+from detpost.core.suffixes import is_video
+from detpost.errors import DetpostError, ImageError, UsageError
+from detpost.media.given import HeldImage, ImageLike, held, is_one_image
+from detpost.settings import Levels
+
+
+class Taken(NamedTuple):
+    """An image on its way to the model."""
+
+    image: HeldImage  # what the caller gets back
+    pixels: Pixels | None = None  # if they had to be taken at once
+
+
+Decode = Callable[[HeldImage], Pixels]
+Find = Callable[[Sequence[Pixels]], Sequence[Detections | ImageError]]
+
+
+def take_images(images: Iterable[ImageLike], decode: Decode) -> Generator[Taken, None, None]:
+    """Take each image, before its source goes on. Files are left for the threads to decode."""
+    for image in map(held, images):
+        is_file = isinstance(image, str | os.PathLike | bytes)
+        yield Taken(image, None if is_file else decode(image))
+
+
+def take_frames(
+    source: ImageLike | Iterable[ImageLike], decode: Decode, levels: Levels, max_pixels: int
+) -> Generator[Taken, None, None]:
+    """As `take_images`, with folders and patterns listed, and videos read frame by frame."""
+    from detpost.runs.sources import collect
+
+    if isinstance(source, str | os.PathLike):
+        found = collect([os.fspath(source)], videos=True)
+        source = (found.root / key for key in found.keys)
+    elif is_one_image(source) or not isinstance(source, Iterable):
+        raise UsageError(f"stream() takes a video, a folder or an iterable of images, not {type(source).__name__}")
+    image: ImageLike
+    for image in source:  # type: ignore[assignment]
+        if isinstance(image, str | os.PathLike) and is_video(os.fspath(image)):
+            yield from _video_frames(Path(image), levels, max_pixels)
+        else:
+            yield from take_images([image], decode)
+
+
+def _video_frames(path: Path, levels: Levels, max_pixels: int) -> Iterator[Taken]:
+    from detpost.media.video import Video
+
+    try:
+        with Video(path, max_pixels) as video:
+            for frame in video.frames():
+                pixels = frame.pixels(levels)
+                yield Taken(pixels, pixels)
+    except ImageError as error:
+        raise ImageError(f"{path}: {error}") from error
+    if video.damage is not None:
+        raise ImageError(f"{path}: {video.damage}")
+
+
+def with_detections(
+    images: Generator[Taken, None, None], decode: Decode, find: Find, batch: int, threads: int
+) -> Generator[tuple[HeldImage, Detections], None, None]:
+    """Yield each image with its detections, in order. An error is raised in its turn, after the results before it."""
+    failures: list[Exception] = []
+
+    def until_failure() -> Iterator[Taken]:
+        try:
+            yield from images
+        except Exception as error:
+            failures.append(error)
+
+    def work(taken: list[Taken]) -> list[tuple[HeldImage, Detections | DetpostError]]:
+        decoded, errors = [], []
+        try:
+            for image, pixels in taken:
+                decoded.append(decode(image) if pixels is None else pixels)
+        except DetpostError as error:
+            errors.append(error)
+        return list(zip((image for image, _ in taken), [*find(decoded), *errors], strict=False))
+
+    with closing(images), closing(in_order(work, in_batches(until_failure(), batch), threads)) as batches:
+        for results in batches:
+            for image, found in results:
+                if isinstance(found, DetpostError):
+                    raise found
+                yield image, found
+    if failures:
+        raise failures.pop()

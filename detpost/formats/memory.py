@@ -1,0 +1,69 @@
+"""Results that the caller holds in memory, as {key: Detections}."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from detpost.core.box_json import as_stored
+from detpost.core.detections import Detections
+from detpost.core.record import Record
+from detpost.data.coverage import Coverage
+from detpost.data.dataset import Dataset
+from detpost.errors import UsageError
+
+InMemory: TypeAlias = Mapping[Any, Detections]  # by each image's name or path
+
+PATH = Path("(in memory)")  # stands where messages name a file
+
+
+def read(results: InMemory) -> Dataset:
+    """Round the results as a run stores them, so that both give the same answers."""
+    for key, found in results.items():
+        if not isinstance(found, Detections):
+            raise UsageError(f"expected Detections for each image, found {type(found).__name__} for {key!r}")
+        if not (np.isfinite(found.boxes).all() and np.isfinite(found.top_scores).all()):
+            raise UsageError(f"the boxes or scores of {key!r} hold NaN or infinity")
+    if not results:
+        raise UsageError("there are no results: the dictionary is empty")
+    keys, root = _keys_and_root(list(map(str, results)))
+    if len(set(keys)) < len(keys):
+        raise UsageError("two keys of the results name the same image")
+    records = [
+        Record(key, *(found.image_wh or (0, 0)), as_stored(found))
+        for key, found in zip(keys, results.values(), strict=True)
+    ]
+    parts = list(results.values())
+    records.sort(key=lambda record: record.key)
+    return Dataset(PATH, "Detections", records, _names(parts), _coverage(parts), source_root=root, bare_ids=True)
+
+
+def _keys_and_root(names: Sequence[str]) -> tuple[list[str], Path | None]:
+    """Key paths as a run would, relative to their common folder. Names of no file stay as they are."""
+    if not all(os.path.isabs(name) or os.path.isfile(name) for name in names):  # noqa: PTH113, PTH117 (never raises)
+        return [name.replace(os.sep, "/") for name in names], None
+    paths = [Path(os.path.abspath(name)) for name in names]  # noqa: PTH100 (a link keeps its name)
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    return [path.relative_to(root).as_posix() for path in paths], root
+
+
+def _names(parts: Sequence[Detections]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for of_part in {id(found.names): found.names for found in parts}.values():
+        for class_id, name in of_part.items():
+            if names.setdefault(class_id, name) != name:
+                raise UsageError(f"class {class_id} is called both {names[class_id]!r} and {name!r} in the results")
+    return names
+
+
+def _coverage(parts: Sequence[Detections]) -> Coverage:
+    """Return what was looked for in all of the images."""
+    searches = {found.search for found in parts if found.search is not None}
+    if not searches:
+        return Coverage()
+    coverage = Coverage(conf=max(search.conf for search in searches), floor=max(search.floor for search in searches))
+    limited = [frozenset(search.classes) for search in searches if search.classes is not None]
+    return replace(coverage, searched=frozenset.intersection(*limited)) if limited else coverage
