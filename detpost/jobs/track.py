@@ -237,7 +237,7 @@ class _Copy:
     def _video(self, records: Iterator[Record], entry: Entry) -> Generator[Record, None, None]:
         name, video = self._video_to_draw(entry.key)
         self.journal.note(entry._replace(annotated=name))
-        tracked = track_video(records, self.journal.scratch, self.fps)
+        tracked = track_video(records, self.journal.scratch, self.fps, self.dataset.conf is not None)
         results = tracked if video is None else video.drawing(tracked)
         with self.journal.writing(), closing(tracked), closing(results):
             for record in results:

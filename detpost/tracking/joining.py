@@ -12,7 +12,7 @@ from detpost.core.tracks import NO_TRACK
 from detpost.tracking.linking import FRAGMENT, NO_FRAGMENT, WEAKNESS_COST, Fragments, Linker, is_at_rest, motion_in
 from detpost.tracking.motion import best_pairs, gap_costs, rest_costs
 
-JOIN_GATE = 12.0  # the highest cost of a join
+JOIN_GATE = 14.0  # the highest cost of a join
 LONGEST_GAP = 3.0  # seconds for which a moving object may be hidden
 LONGEST_REST = 60.0  # likewise, for one that is at rest before and after
 

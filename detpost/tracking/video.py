@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from math import inf
@@ -26,21 +26,25 @@ DEFAULT_FPS = 30.0
 LEAST_EVIDENCE = 0.3  # for a track, in seconds of sure boxes
 
 _BATCH = 64  # frames
-_SURE_QUANTILE = 0.9  # of a video's listed scores; detectors differ in what a sure box scores
-_WEAKEST = 0.1  # the share of that score under which a box is passed over
+_SURE_QUANTILE = 0.8  # of a video's scores; detectors differ in what a sure box scores
+# A box's strength is its score as a share of that.
+_WEAKEST = 0.1  # a weaker box is passed over
 _EVIDENCE_POWER = 4
-_LISTED_EVIDENCE = 0.15  # the least that a listed box gives, so that a weak object is kept if it stays in view
+_TRUSTED_EVIDENCE = 0.4  # the least that a trusted box gives, so that a weak object is kept if it stays in view
+_TRUSTED_IF_LISTED = 0.25  # the strength from which a box above the run's threshold is trusted
+_TRUSTED = 0.6  # likewise, where nobody has chosen a threshold
 _LEAST_SURE_BOXES = 0.5  # where frames lie far apart, one good box is no flicker
 _LONGEST_STEP = 0.25  # seconds; frames that lie further apart are taken as a time-lapse, and played faster
 _SAME_OBJECT_IOU = 0.8  # for boxes of different classes, both of which NMS leaves
 
 
 def track_video(
-    records: Iterable[Record], scratch: Path | None = None, fps: float = DEFAULT_FPS
+    records: Iterable[Record], scratch: Path | None = None, fps: float = DEFAULT_FPS, has_threshold: bool = True
 ) -> Generator[Record, None, None]:
     """Yield a video's records with tracks, once all have been read. Those that were tracked before are tracked anew.
 
-    `fps` gives the times of frames that have none. The temporary files go to `scratch`.
+    The temporary files go to `scratch`. `fps` gives the times of frames that have none. Without `has_threshold`, the
+    listed boxes are all that the detector gave, however weak.
     """
     with tempfile.TemporaryFile(dir=scratch) as stored, tempfile.TemporaryFile(dir=scratch) as boxes:
         survey = _Survey(fps)
@@ -50,7 +54,7 @@ def track_video(
             if frames:
                 _dump(survey.add(frames), boxes)
         with tempfile.TemporaryFile(dir=scratch) as fragments:
-            verdicts = _associate(_loaded(boxes), survey, fragments)
+            verdicts = _associate(_loaded(boxes), survey, _TRUSTED_IF_LISTED if has_threshold else _TRUSTED, fragments)
             filler = Filler(survey.names, survey.interval)
             numbers = chain.from_iterable(_by_frame(verdicts, *part) for part in _loaded(fragments))
             for record in chain.from_iterable(_loaded(stored)):
@@ -119,7 +123,9 @@ class _Survey:
 
     @property
     def sure_score(self) -> float:
-        return max(_quantile(self._scores, _SURE_QUANTILE, 1.0), 1e-4)
+        """Strong boxes weigh more, or the many weak ones of a low threshold would set the standard."""
+        weights = {score: count * score**2 for score, count in self._scores.items() if score > 0}
+        return _quantile(weights, _SURE_QUANTILE, 1.0)
 
     @property
     def interval(self) -> float:
@@ -127,14 +133,14 @@ class _Survey:
         return _quantile(self._intervals, 0.5, 1 / self.fps)
 
 
-def _quantile(counts: Counter[float], share: float, default: float) -> float:
+def _quantile(counts: Mapping[float, float], share: float, default: float) -> float:
     if not counts:
         return default
     values, weights = zip(*sorted(counts.items()), strict=True)
     return float(np.quantile(values, share, weights=weights, method="inverted_cdf"))
 
 
-def _associate(batches: Iterable[_Boxes], survey: _Survey, fragments: IO[bytes]) -> Verdicts:
+def _associate(batches: Iterable[_Boxes], survey: _Survey, trusted: float, fragments: IO[bytes]) -> Verdicts:
     """Store the fragment of each box, and return what became of the fragments."""
     interval, sure_score = survey.interval, survey.sure_score
     pace = min(1, _LONGEST_STEP / interval)
@@ -144,7 +150,8 @@ def _associate(batches: Iterable[_Boxes], survey: _Survey, fragments: IO[bytes])
     joiner = Joiner(linker, least_evidence)
     for batch in batches:
         strengths = np.minimum(batch.scores / sure_score, 1)
-        evidence = np.where(batch.is_listed, np.maximum(strengths**_EVIDENCE_POWER, _LISTED_EVIDENCE), 0)
+        evidence = np.maximum(strengths**_EVIDENCE_POWER, np.where(strengths >= trusted, _TRUSTED_EVIDENCE, 0))
+        evidence[~batch.is_listed] = 0
         used = np.flatnonzero((strengths > _WEAKEST) & ~_is_duplicate(batch))
         columns = places_of(batch.boxes[used]), batch.class_ids[used], strengths[used], evidence[used]
         numbers = np.full(len(strengths), NO_FRAGMENT)

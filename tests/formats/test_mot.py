@@ -69,7 +69,7 @@ def test_ground_truth_heeds_flags_and_classes():
         return detpost.evaluate(sequence(detections=found), "street").coco["AP"]
 
     assert precision(1, 2) == pytest.approx(1)
-    assert precision(1, 3) == pytest.approx(0.5)
+    assert precision(1, 3) == pytest.approx(0.25, abs=0.01)  # the car is a false box, and the others are not
     assert len(next(iter(load("street/gt/gt.txt"))).detections) == 1
 
 
