@@ -19,8 +19,9 @@ The table follows from these rules, and not from what the code does:
 
 import json
 import re
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ export-boxes        .     FLAG       FLAG   .     FLAG     .         STOP  warn 
 draw                .     warn       FLAG   .     FLAG     warn      STOP  warn  warn      .       .     warn
 draw-blur           .     STOP       FLAG   warn  FLAG     FLAG      STOP  STOP  warn      FLAG    FLAG  STOP
 view                .     warn       .      .     FLAG     .         STOP  warn  warn      .       .     warn
+track               .     FLAG       FLAG   .     .        .         .     .     warn      warn    warn  STOP
 diff                .     FLAG       warn   .     .        .         .     FLAG  warn      FLAG    FLAG  warn
 diff-gate           .     FLAG       warn   .     .        .         .     FLAG  warn      FLAG    FLAG  warn
 diff-ap-gate        .     FLAG       FLAG   .     FLAG     .         FLAG  FLAG  FLAG      FLAG    FLAG  FLAG
@@ -260,6 +262,21 @@ def as_reference(case):
     return [case.folder.parent / "model.onnx"], options | threshold_of(case)
 
 
+def as_frames(case):
+    """Copy the results, with each photo as a video of one frame."""
+    if case.results.is_file():
+        heading, *rows = case.results.read_text().splitlines()
+        Path("frames.csv").write_text("\n".join([f"frame,{heading}", *(f"0,{row}" for row in rows)]))
+        return Path("frames.csv")
+    records = Path(shutil.copytree(case.results, "frames")) / "detections.jsonl"
+    records.write_text(records.read_text().replace('"width"', '"frame": 0, "time": 0, "width"'))
+    return records.parent
+
+
+def is_whole_run(run):
+    return run.finished and all(record.error is None for record in run)
+
+
 def listed_stems(printed):
     return [Path(line).stem for line in printed.splitlines()]
 
@@ -289,6 +306,7 @@ READERS = {
     "draw": Reader("draw", "draw", filtered(out="out"), lambda drawn: not drawn.failed),
     "draw-blur": Reader("draw", "draw", filtered(out="out", blur=True), lambda drawn: not drawn.failed),
     "view": Reader("view", "view", filtered(out="out.html"), lambda gallery: not gallery.missing),
+    "track": Reader("track", "track", lambda case: ([as_frames(case)], case.reading | {"out": "out"}), is_whole_run),
     "diff": Reader("diff", "compare", compared(), lambda diff: diff.same),
     "diff-gate": Reader("diff", "compare", compared(max_lost=0), has_passed),
     "diff-ap-gate": Reader("diff", "compare", compared(with_truth=True, max_ap_drop=0.01), has_passed),
@@ -349,6 +367,14 @@ def test_results_that_fall_short(cli, caplog, situations, row, column, interface
         assert re.search(case.cause, text), text
     if column == "whole":
         assert not [other.cause for other in situations.values() if other.cause and re.search(other.cause, caplog.text)]
+
+
+@pytest.mark.parametrize("column", [name for name in SITUATIONS if name not in ("no-scores", "guess")])
+def test_a_tracked_copy_falls_short_as_its_run_does(cli, situations, column):
+    case = situations[column]
+    detpost.track(as_frames(case), "tracked")
+    status, text = run_command(cli, READERS["count"], replace(case, results=Path("tracked")), is_in_doubt=False)
+    assert status == {".": 0, "FLAG": 1, "STOP": 2}[EXPECTED["count", column]] and re.search(case.cause, text)
 
 
 def test_every_command_and_function_has_a_row():

@@ -9,7 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "detpost"
 ORDER = (
     "errors, arrays < settings < shapes < core < gpu < ops, graph < model, post, runtime, media < drawing "
-    "< runs < data < formats, detector < evaluation < diff < bundling, causes, pipeline, viewer "
+    "< runs, tracking < data < formats, detector < evaluation < diff < bundling, causes, pipeline, viewer "
     "< optimizing < jobs < cli"
 )
 STEPS = {layer: step for step, layers in enumerate(ORDER.split(" < ")) for layer in layers.split(", ")}

@@ -87,6 +87,8 @@ class Coverage:
     @classmethod
     def of_run(cls, run: Run) -> "Coverage":
         settings = run.info.settings
+        # Tracks that were made of another tool's results, without their videos, know no more of the files than those.
+        has_ledger = bool(run.header) and not (run.info.tracked_from and run.info.sources.root is None)
         return cls(
             finished=run.finished,
             conf=settings.conf,
@@ -95,7 +97,7 @@ class Coverage:
             searched=None if settings.classes is None else frozenset(settings.classes),
             max_boxes=settings.max_det,
             every=settings.every,
-            sources=SourceCheck(run.path.parent / LEDGER) if run.header else None,
+            sources=SourceCheck(run.path.parent / LEDGER) if has_ledger else None,
         )
 
     def unsearched(self, class_ids: Collection[int]) -> list[int]:

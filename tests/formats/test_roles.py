@@ -93,7 +93,8 @@ def scene(tmp_path, monkeypatch):
 
 
 def test_every_format_has_a_sample():
-    assert {name.split()[0] for name in SAMPLES} == {row.name for row in FORMATS}
+    of_videos = {"mot"}  # it cannot describe a photo, and has tests of its own
+    assert {name.split()[0] for name in SAMPLES} == {row.name for row in FORMATS} - of_videos
 
 
 def check_every_role(path, **options):
