@@ -6,6 +6,7 @@ every other line break, since it comes from the user's text.
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -44,6 +45,25 @@ def quiet_decoders() -> Iterator[None]:
             yield
     finally:
         logging.getLogger("tifffile").removeHandler(handler)
+
+
+@contextmanager
+def muted(logger: logging.Logger) -> Iterator[None]:
+    """Drop what this thread logs to a logger. Other threads are not affected."""
+    thread = threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    handler = logging.NullHandler()  # without one, `logging.info` would configure the root logger for good
+    if logger is logging.root:
+        logger.addHandler(handler)
+    logger.addFilter(is_of_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_of_another_thread)
+        logger.removeHandler(handler)
 
 
 class DetpostError(Exception):

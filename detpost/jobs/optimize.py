@@ -51,7 +51,7 @@ class OptimizeOptions(TypedDict, total=False):
     std: Sequence[float] | None
     image_bands: Numbers | None
     value_range: Numbers | None
-    device: str | int | None
+    device: str | int
     provider: str | None
     provider_options: Mapping[str, Any] | None
 
@@ -115,7 +115,7 @@ class Optimized:
         if self.undecided:
             return "nothing was written: there are too few images to decide --max-ap-drop for a faster variant"
         if len(self.variants) == 1:
-            return "nothing was written: this model has no layer to quantise, and no padding to save"
+            return "nothing was written: no variant of this model could be built"
         return f"nothing was written: no variant that passes is more than {CLEAR_GAIN - 1:.0%} faster than the original"
 
 

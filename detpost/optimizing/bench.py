@@ -1,7 +1,5 @@
 """Run and time variants from their files, exactly as `detect` will."""
 
-import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,7 +17,7 @@ from detpost.core.record import Record
 from detpost.data.agreement import agreement
 from detpost.data.box_table import BoxTable
 from detpost.detector.api import Detector
-from detpost.errors import log
+from detpost.errors import log, muted
 from detpost.media.images import read_image
 from detpost.model.embedded import serialise_with_card
 from detpost.model.identity import Identity
@@ -64,10 +62,12 @@ class Bench:
     @contextmanager
     def load(self, variant: Variant, on_cpu: bool = False, **thresholds: float) -> Iterator[Detector]:
         hardware = self._cpu if on_cpu else self._hardware
-        with TemporaryDirectory(prefix="detpost-") as folder, _without_notices():
+        options: dict[str, Any] = {**self._options, **hardware, **thresholds}
+        # Each variant would repeat the notices of the original.
+        with TemporaryDirectory(prefix="detpost-") as folder, muted(log):
             path = Path(folder) / "variant.onnx"
             path.write_bytes(serialise_with_card(variant.model, variant.identity))
-            with Detector(path, **self._options, **hardware, **thresholds) as detector:
+            with Detector(path, **options) as detector:
                 yield detector
 
     def detect(
@@ -109,18 +109,3 @@ class Bench:
                     detectors[column].infer(batches[batch][column])
                     best[batch, column] = min(best[batch, column], perf_counter() - start)
         return list((1000 * best.sum(axis=0) / len(timed)).tolist())
-
-
-@contextmanager
-def _without_notices() -> Iterator[None]:
-    """Drop this thread's notices. Each variant would repeat those of the original."""
-    thread = threading.get_ident()
-
-    def is_of_another_thread(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    log.addFilter(is_of_another_thread)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_of_another_thread)

@@ -198,6 +198,8 @@ class _Writer:
                 ]
                 return self._add("Concat", *levels, axis=index)
 
+        if values.dtype.kind not in "fi":
+            raise ModelError(f"{name} holds a flag for each cell")
         factors = [factor for axis in axes for factor in axis]
         values = values.reshape([_size((factor,)) for factor in factors])
         start = values[tuple(slice(None if isinstance(factor, int) else 1) for factor in factors)]

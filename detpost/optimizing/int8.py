@@ -6,8 +6,7 @@ two products in 16 bits, and 2 * 255 * 64 is the most that fits.
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping
 from math import prod
 from typing import Any, TypeAlias
 
@@ -17,6 +16,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from detpost.core.ort import quantization
 from detpost.detector.runner import open_edited_model
+from detpost.errors import ModelError, muted
 from detpost.graph.shapes import FLOAT_PRODUCTS, in_order, needed_for, reads
 from detpost.optimizing.simplify import copy_of, prune
 from detpost.runtime.plan import Plan
@@ -109,13 +109,15 @@ class Calibration:
             low, high = means["ReduceMin", name].item(), means["ReduceMax", name].item()
             if np.isfinite([low, high]).all():
                 self.ranges[name] = (max(low, _SIGMOID_VANISHES) if _feeds_only_silu(network, name) else low), high
-        self.channel_means = {name: means["GlobalAveragePool", name].mean(axis=0).ravel() for name in filtered}
+        self.channel_means = {name: means["GlobalAveragePool", name].ravel() for name in filtered}
         # The number of multiplications, by the name of each layer that can be quantised.
         self.work = {
             node.name: means["Size", node.output[0]].item() * _weights_per_result(network, node)
             for node in layers
             if self.ranges.keys() >= set(network.activations([node]))
         }
+        if not self.work:
+            raise ModelError("every layer gives NaN or infinity on these images")
 
 
 def _mean_figures(
@@ -137,7 +139,8 @@ def _mean_figures(
     for feeds in batches:
         count += 1
         for output, figure in session.run(list(outputs), feeds).items():
-            sums[output] += figure
+            rows = np.atleast_1d(figure)  # the second stage of a detector has a row for each proposal
+            sums[output] += rows.sum(axis=0) / max(len(rows), 1)
     return {pair: np.asarray(sums[output] / count) for output, pair in outputs.items()}
 
 
@@ -157,33 +160,15 @@ def _weights_per_result(network: Network, layer: NodeProto) -> int:
 
 def quantised(network: Network, calibration: Calibration, layers: Collection[str]) -> ModelProto:
     """Return a copy of the model in which the layers of these names run in 8 bits."""
-    tools = quantization()
     nodes = [node for node in network.region(layers) if calibration.ranges.keys() >= set(network.activations([node]))]
-    ranges = {
-        name: tuple(np.array(bound, np.float32) for bound in calibration.ranges[name])
-        for name in network.activations(nodes)
-    }
+    ranges = {name: calibration.ranges[name] for name in network.activations(nodes)}
     model = copy_of(network.model)
     for node in model.graph.node:
         if node.name in layers and node.op_type == "Conv":
             bias = _corrected_bias(network, node, calibration.channel_means[node.input[0]])
             node.input[2:] = [f"{node.name}/bias"]
             model.graph.initializer.append(numpy_helper.from_array(bias, node.input[2]))
-    tools.quant_utils.add_infer_metadata(model)  # or it would infer the shapes again, by way of a file
-    with _root_logger_left_alone():
-        quantiser = tools.QDQQuantizer(
-            model,
-            per_channel=True,
-            reduce_range=True,
-            weight_qType=tools.QuantType.QInt8,
-            activation_qType=tools.QuantType.QUInt8,
-            tensors_range=tools.calibrate.TensorsData(tools.CalibrationMethod.MinMax, ranges),
-            nodes_to_quantize=[node.name for node in nodes],
-            nodes_to_exclude=[],
-            op_types_to_quantize=sorted(_LAYERS | _FOLLOWERS),
-            extra_options={},
-        )
-        result: ModelProto = quantiser.quantize_model()
+    result = _run_quantiser(model, [node.name for node in nodes], ranges)
     _shield_float_layers(result.graph)
     ordered = in_order(result.graph)
     result.graph.ClearField("node")
@@ -192,6 +177,30 @@ def quantised(network: Network, calibration: Calibration, layers: Collection[str
     prune(result.graph)
     result.ClearField("metadata_props")
     result.metadata_props.extend(network.model.metadata_props)
+    return result
+
+
+def _run_quantiser(model: ModelProto, nodes: list[str], ranges: Mapping[str, tuple[float, float]]) -> ModelProto:
+    """Call the class behind `quantize_static`, which would calibrate again for each choice of nodes."""
+    tools = quantization()
+    tools.quant_utils.add_infer_metadata(model)  # or it would infer the shapes again, by way of a file
+    bounds = {name: tuple(np.array(bound, np.float32) for bound in pair) for name, pair in ranges.items()}
+    try:
+        with muted(logging.root):
+            result: ModelProto = tools.QDQQuantizer(
+                model,
+                per_channel=True,
+                reduce_range=True,
+                weight_qType=tools.QuantType.QInt8,
+                activation_qType=tools.QuantType.QUInt8,
+                tensors_range=tools.calibrate.TensorsData(tools.CalibrationMethod.MinMax, bounds),
+                nodes_to_quantize=nodes,
+                nodes_to_exclude=[],
+                op_types_to_quantize=sorted(_LAYERS | _FOLLOWERS),
+                extra_options={},
+            ).quantize_model()
+    except Exception as error:  # it raises built-in errors of many kinds
+        raise ModelError(f"ONNX Runtime's quantiser failed: {error}") from error
     return result
 
 
@@ -205,17 +214,6 @@ def _corrected_bias(network: Network, layer: NodeProto, input_means: NDArray[Any
     change = (errors.reshape(len(by_group), -1, errors.shape[1]) * by_group).sum(axis=2).ravel()
     bias = sum(numpy_helper.to_array(network.weights[name]) for name in layer.input[2:] if name)
     return np.asarray(bias - change, np.float32)
-
-
-@contextmanager
-def _root_logger_left_alone() -> Iterator[None]:
-    """The quantiser logs through functions that give the root logger a handler if it has none."""
-    handler = logging.NullHandler()
-    logging.getLogger().addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger().removeHandler(handler)
 
 
 def _shield_float_layers(graph: GraphProto) -> None:

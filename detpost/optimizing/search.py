@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from detpost.causes.quantisation.culprits import bisect_harm
 
 _FIRST_GROUPS = 8
-_TRIALS = 28
+_TRIALS = 24
 _WORTH_HALVING = 1 / 12  # of the harm of all layers together
 
 

@@ -51,6 +51,43 @@ def simplified(original: ModelProto) -> ModelProto:
     return model
 
 
+def expand_slow_softmax(model: ModelProto) -> bool:
+    """Write out each softmax over an inner axis of a transposed tensor, and return whether there was one.
+
+    YOLOv8's family decodes boxes with one. ONNX Runtime transposes it twice more, which can take a sixth of an int8
+    model's time.
+    """
+    graph = model.graph
+    ranks = {
+        node.output[0]: len(field.ints)
+        for node in graph.node
+        if node.op_type == "Transpose"
+        for field in node.attribute
+    }
+    nodes = []
+    for node in graph.node:
+        axis = next((field.i for field in node.attribute if field.name == "axis"), -1)
+        if node.op_type != "Softmax" or not 0 <= axis < ranks.get(node.input[0], 0) - 1:
+            nodes.append(node)
+            continue
+        axes, peak, shifted, powers, total = (f"{node.name}/{part}" for part in ("axes", "max", "sub", "exp", "sum"))
+        graph.initializer.append(numpy_helper.from_array(np.array([axis], np.int64), axes))
+        if _opset_of(model) < 18:
+            nodes.append(helper.make_node("ReduceMax", node.input, [peak], peak, axes=[axis]))
+        else:
+            nodes.append(helper.make_node("ReduceMax", [*node.input, axes], [peak], peak))
+        nodes += [
+            helper.make_node("Sub", [*node.input, peak], [shifted], shifted),
+            helper.make_node("Exp", [shifted], [powers], powers),
+            helper.make_node("ReduceSum", [powers, axes], [total], total),
+            helper.make_node("Div", [powers, total], node.output, node.name),
+        ]
+    changed = len(nodes) > len(graph.node)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    return changed
+
+
 def copy_of(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
@@ -100,8 +137,12 @@ def _rename(graph: GraphProto, name: str) -> str:
     return wide
 
 
+def _opset_of(model: ModelProto) -> int:
+    return int(next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")))
+
+
 def _with_recent_opset(model: ModelProto) -> ModelProto:
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = _opset_of(model)
     if opset >= _OPSET:
         return model
     # The converter stops at a declared shape that it finds wrong, which ONNX Runtime only warns of.

@@ -12,7 +12,7 @@ from detpost.core.candidates import Selection
 from detpost.core.signature import Signature
 from detpost.core.text import counted
 from detpost.detector.engine import host_feeds, prepare
-from detpost.errors import DetpostError, ModelError, log
+from detpost.errors import DetpostError, ImageError, ModelError, log
 from detpost.graph.half_graph import Float16Converter
 from detpost.graph.quantisers import form_of
 from detpost.media.images import read_image
@@ -23,13 +23,13 @@ from detpost.optimizing.free_size import with_free_size
 from detpost.optimizing.images import Images
 from detpost.optimizing.int8 import Calibration, Network, quantised
 from detpost.optimizing.search import LayerHarms
-from detpost.optimizing.simplify import copy_of, simplified
+from detpost.optimizing.simplify import copy_of, expand_slow_softmax, simplified
 
 CLEAR_GAIN = 1.05
 _FLOAT_SHARES = (0.1, 0.25, 0.5)  # of the work, tried in turn until the check passes
 _SEARCH_IMAGES = 6
 _MULTIPLES = (32, 64, 128)  # of a rectangular input's sides
-_PLAIN = "float32"
+_PLAIN = "simplified"
 
 
 def checked_variants(bench: Bench, checker: Checker, signature: Signature, images: Images) -> list[Checked]:
@@ -37,8 +37,9 @@ def checked_variants(bench: Bench, checker: Checker, signature: Signature, image
     original = checker.original.variant
     plain = Variant(_PLAIN, simplified(original.model), original.identity)
     was_float16 = form_of(original.model) == "float16" or signature.image.dtype == "float16"
+    had_slow_softmax = bench.on_cpu and expand_slow_softmax(plain.model)
     results = [checker.original]
-    if was_float16:
+    if was_float16 or had_slow_softmax:  # ONNX Runtime makes the other simplifications itself
         results.append(checker.check(plain))
     bases = [(plain, results[-1])]
     rectangular = _rectangular(bench, plain, signature)
@@ -53,8 +54,11 @@ def checked_variants(bench: Bench, checker: Checker, signature: Signature, image
             if Float16Converter(model).rewrite():
                 results.append(checker.check(Variant(_name("float16", base), model, base.identity), unrounded))
     if Network(plain.model).layers():
-        quantiser = _Quantiser(bench, bases[-1][0], signature, images.calibration)
-        results += [quantiser.checked(checker, base, unrounded) for base, unrounded in bases]
+        try:
+            quantiser = _Quantiser(bench, bases[-1][0], signature, images.calibration)
+            results += [quantiser.checked(checker, base, unrounded) for base, unrounded in bases]
+        except (ModelError, ImageError) as error:
+            log.warning("warning: no int8 variant: %s", error)
     return results
 
 
@@ -145,7 +149,11 @@ class _Quantiser:
             return None
 
         def agreement_with(layers: Collection[str]) -> float:
-            found = self._bench.detect(self._variant(self._base, self._network, layers), images, on_cpu=True)
+            variant = self._variant(self._base, self._network, layers)
+            try:
+                found = self._bench.detect(variant, images, on_cpu=True)
+            except ImageError:  # its outputs are no longer boxes and scores
+                return 0.0
             return self._bench.agreement(list(self._searched.values()), found)
 
         log.info("searching %s for those that suffer most in int8", counted(len(self._calibration.work), "layer"))

@@ -14,7 +14,7 @@ from tests.graphs import NAMES, port
 SIDE = 64
 CELL = 8
 WIDTH = 12  # channels; the first three hold the mean red, green and blue
-MILLISECONDS = {"original": 10, "float32": 9, "rectangular": 7, "int8": 6, "int8+rectangular": 4}
+MILLISECONDS = {"original": 10, "simplified": 9, "rectangular": 7, "int8": 6, "int8+rectangular": 4}
 
 
 def fix_times(patch, **changed):

@@ -67,7 +67,7 @@ def test_it_writes_a_drop_in_that_needs_no_flags(optimize, photos):
 def test_a_float16_model_keeps_its_ports(optimize):
     original = onnx.load(squares_model("model.onnx", dtype="float16", channels_last=True))
     done = optimize(**{"int8+rectangular": 20})
-    assert done.json["chosen"] == "int8" and done.rows["float32"]["passed"]
+    assert done.json["chosen"] == "int8" and done.rows["simplified"]["passed"]
     fast = onnx.load("fast.onnx")
     assert (fast.graph.input, fast.graph.output) == (original.graph.input, original.graph.output)
 

@@ -11,7 +11,7 @@ from detpost.errors import ModelError
 from detpost.optimizing.free_size import with_free_size
 from detpost.optimizing.int8 import Calibration, Network, quantised
 from detpost.optimizing.search import LayerHarms
-from detpost.optimizing.simplify import simplified
+from detpost.optimizing.simplify import expand_slow_softmax, simplified
 from tests.graphs import port
 from tests.optimizing.nets import Builder, squares_model
 
@@ -90,6 +90,17 @@ def test_an_old_export_keeps_its_results(mode):
     assert [node.op_type for node in new.graph.node] == ["Conv", "Resize"]
     assert [port.name for port in new.graph.input] == ["images"]
     np.testing.assert_allclose(run(new, noise(1, 3, 8, 8)), run(old, noise(1, 3, 8, 8)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("opset", "axis"), [(17, 1), (18, 2), (17, 3)])
+def test_a_softmax_over_an_inner_axis_is_written_out(opset, axis):
+    net = Builder("float32")
+    net.add("Softmax", net.add("Transpose", "images", perm=[0, 2, 1, 3]), axis=axis)
+    model = model_of(net, [1, 4, 16, 5], [1, 16, 4, 5], opset)
+    logits = 200 * noise(1, 4, 16, 5)
+    expected = run(model, logits)
+    assert expand_slow_softmax(model) == (axis != 3)
+    np.testing.assert_allclose(run(model, logits), expected, atol=1e-6)
 
 
 @pytest.fixture(scope="module")
