@@ -43,7 +43,7 @@ def as_ports(found: detpost.Detections) -> check.Ports:
 
 def measure(model: str, photos: list[Path], out: Path) -> str:
     written = detpost.bundle(model, out, images=photos)
-    at_edges = check.BoxCounts()
+    at_edges = check.CheckCounts()
     refused = 0
     with detpost.Detector(model, examples=photos, device="cpu") as original:
         selection = replace(original.selection, max_det=MAX_CONFIDENT)

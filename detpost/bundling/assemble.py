@@ -8,19 +8,20 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from detpost import __version__
-from detpost.bundling.builder import GraphBuilder, Symbol
-from detpost.bundling.columns import RawOutput, prior_rows, read_columns
+from detpost.bundling.builder import NodeBuilder, Symbol
+from detpost.bundling.columns import ColumnBlock, RawOutput, prior_rows, read_columns
 from detpost.bundling.expressed import ensure_expressible
 from detpost.bundling.inputs import GraphPlacement, model_inputs, place_image
 from detpost.bundling.network import free_names, opset_of, unused_prefix
-from detpost.bundling.selection import corners_of_rows, final_boxes, select_boxes
+from detpost.bundling.selection import corners_of_rows, cut_off_score, final_boxes, select_boxes
 from detpost.bundling.shapes import keypoints_of, masks_of
 from detpost.core.candidates import GRID_CODINGS, Selection
 from detpost.core.signature import Signature
 from detpost.graph.shapes import needed_for
+from detpost.model.bundled import CUT_OFF_PORT
 from detpost.model.card import Card
 
-PORT_NAMES = ("image", "boxes", "scores", "class_ids", "masks", "keypoints", "rotated")
+PORT_NAMES = ("image", "boxes", "scores", "class_ids", "masks", "keypoints", "rotated", CUT_OFF_PORT)
 
 _Outputs: TypeAlias = dict[str, tuple[Symbol, list[int | str]]]  # each port's value and shape
 
@@ -32,6 +33,7 @@ class Parts(NamedTuple):
     signature: Signature
     card: Card
     example: Mapping[str, NDArray[Any]]  # the network's outputs for any image, which show their columns
+    box_limits: frozenset[int] = frozenset()  # the numbers of boxes at which the network has no room for more
 
 
 def assemble(parts: Parts, selection: Selection) -> ModelProto:
@@ -42,7 +44,7 @@ def assemble(parts: Parts, selection: Selection) -> ModelProto:
     graph = model.graph
     prefix = unused_prefix(graph)
     renamed = free_names(graph, PORT_NAMES, prefix)
-    builder = GraphBuilder(opset_of(model), prefix)
+    builder = NodeBuilder(opset_of(model), prefix)
 
     image = Symbol(builder, "image", "uint8")
     placement = place_image(image, parts.card.input)
@@ -55,7 +57,10 @@ def assemble(parts: Parts, selection: Selection) -> ModelProto:
         )
         for name in parts.card.output_names
     }
-    outputs = _post_process(raw, parts.card, placement, selection)
+    columns = read_columns(parts.card, raw)
+    outputs = _post_process(columns, raw, parts.card, placement, selection)
+    if parts.box_limits:
+        outputs[CUT_OFF_PORT] = cut_off_score(columns, parts.card.output, selection, parts.box_limits), [1]
     for name, (value, _) in outputs.items():
         builder.bind(value, name)
 
@@ -75,10 +80,13 @@ def assemble(parts: Parts, selection: Selection) -> ModelProto:
 
 
 def _post_process(
-    raw: Mapping[str, RawOutput], card: Card, placement: GraphPlacement, selection: Selection
+    columns: Mapping[str, ColumnBlock],
+    raw: Mapping[str, RawOutput],
+    card: Card,
+    placement: GraphPlacement,
+    selection: Selection,
 ) -> _Outputs:
     output = card.output
-    columns = read_columns(card, raw)
     priors = prior_rows(output, placement.input_wh) if output.coding in GRID_CODINGS else None
     found = select_boxes(columns, priors, output, selection)
     found, boxes = final_boxes(found, placement, output.units, selection.max_det)

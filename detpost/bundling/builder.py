@@ -19,7 +19,7 @@ _TO_THE_END = np.iinfo(np.int64).max
 Operand: TypeAlias = Any  # a Symbol, or a constant that NumPy can make an array of
 
 
-class GraphBuilder:
+class NodeBuilder:
     """Collects nodes and constants. All their names start with `prefix`."""
 
     def __init__(self, opset: int, prefix: str) -> None:
@@ -81,7 +81,7 @@ class GraphBuilder:
 class Symbol:
     """A tensor of the graph that is being built. A constant in an expression takes the symbol's type."""
 
-    graph: GraphBuilder
+    graph: NodeBuilder
     name: str
     dtype: str
 

@@ -28,14 +28,14 @@ Ports: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class BoxCounts:
+class CheckCounts:
     """Of the boxes that either side gives, how many both give."""
 
     agreeing: int = 0
     total: int = 0
 
-    def __add__(self, other: "BoxCounts") -> "BoxCounts":
-        return BoxCounts(self.agreeing + other.agreeing, self.total + other.total)
+    def __add__(self, other: "CheckCounts") -> "CheckCounts":
+        return CheckCounts(self.agreeing + other.agreeing, self.total + other.total)
 
 
 class PlainSession:
@@ -73,7 +73,7 @@ def expected_boxes(detector: Detector, pixels: Pixels, selection: Selection) -> 
     return replace(found, image_wh=image.placement.image_wh)
 
 
-def count_agreeing(expected: Detections, ports: Ports, selection: Selection) -> BoxCounts:
+def count_agreeing(expected: Detections, ports: Ports, selection: Selection) -> CheckCounts:
     """Pair the boxes one to one. An expected box that lies on the threshold, or under it, may be missing."""
     boxes, scores = ports["boxes"], ports["scores"]
     pairs = list(touching_pairs(np.zeros(len(expected), int), expected.boxes, np.zeros(len(boxes), int), boxes))
@@ -92,7 +92,7 @@ def count_agreeing(expected: Detections, ports: Ports, selection: Selection) -> 
     required = expected.scores > threshold + min(SCORE_TOLERANCE, threshold / 10)
     required[rows] = False
     agreeing = sum(_same_shape(expected, row, ports, partner) for row, partner in zip(rows, partners, strict=True))
-    return BoxCounts(agreeing, len(boxes) + int(required.sum()))
+    return CheckCounts(agreeing, len(boxes) + int(required.sum()))
 
 
 def _same_shape(expected: Detections, row: int, ports: Ports, partner: int) -> bool:

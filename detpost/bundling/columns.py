@@ -21,17 +21,17 @@ class RawOutput(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Columns(NamedTuple):
+class ColumnBlock(NamedTuple):
     """A float32 (rows, width) matrix for the first image of the batch."""
 
     values: Symbol
     width: int
 
-    def part(self, start: int, width: int) -> "Columns":
-        return self if width == self.width else Columns(self.values[:, start : start + width], width)
+    def part(self, start: int, width: int) -> "ColumnBlock":
+        return self if width == self.width else ColumnBlock(self.values[:, start : start + width], width)
 
 
-def read_columns(card: Card, outputs: Mapping[str, RawOutput]) -> dict[str, Columns]:
+def read_columns(card: Card, outputs: Mapping[str, RawOutput]) -> dict[str, ColumnBlock]:
     """Return the columns of each role. As in a card, "keypoints" also stands for mask coefficients and angles."""
     parts = _by_role(card.output, outputs)
     shapes = card.shapes
@@ -39,14 +39,14 @@ def read_columns(card: Card, outputs: Mapping[str, RawOutput]) -> dict[str, Colu
         width = (shapes.points or 0) * (shapes.values or 0)
         parts |= _by_role(replace(card.output, tensors=(shapes.tensor,), skip=width), outputs)
     if "centres" in parts:
-        parts["boxes"] = Columns(concat([parts["centres"].values, parts["sizes"].values], axis=1), 4)
+        parts["boxes"] = ColumnBlock(concat([parts["centres"].values, parts["sizes"].values], axis=1), 4)
     return parts
 
 
-def _by_role(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, Columns]:
+def _by_role(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, ColumnBlock]:
     if output.shared_scores:
         return _with_shared_scores(output, outputs)
-    parts: dict[str, Columns] = {}
+    parts: dict[str, ColumnBlock] = {}
     for tensor in output.tensors:
         named = zip(tensor.names, cycle(priors_per_cell(output, 1)))
         whole = _joined([_by_anchor(outputs[name], tensor, anchors) for name, anchors in named])
@@ -61,7 +61,7 @@ def _by_role(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, Colu
     return parts
 
 
-def _with_shared_scores(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, Columns]:
+def _with_shared_scores(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, ColumnBlock]:
     (tensor,) = output.tensors
     anchors = priors_per_cell(output, 1)[0]
     levels = [_as_matrix(outputs[name], tensor.axes) for name in tensor.names]
@@ -73,11 +73,11 @@ def _with_shared_scores(output: Output, outputs: Mapping[str, RawOutput]) -> dic
     }
 
 
-def _joined(parts: list[Columns]) -> Columns:
-    return Columns(concat([part.values for part in parts]), parts[0].width)
+def _joined(parts: list[ColumnBlock]) -> ColumnBlock:
+    return ColumnBlock(concat([part.values for part in parts]), parts[0].width)
 
 
-def _by_anchor(raw: RawOutput, tensor: Tensor, anchors: int) -> Columns:
+def _by_anchor(raw: RawOutput, tensor: Tensor, anchors: int) -> ColumnBlock:
     """Return an output's rows. Those of a map go anchor by anchor."""
     whole = _as_matrix(raw, tensor.axes)
     if "A" in tensor.axes or "H" not in tensor.axes:
@@ -86,12 +86,12 @@ def _by_anchor(raw: RawOutput, tensor: Tensor, anchors: int) -> Columns:
     return _joined([whole.part(anchor * width, width) for anchor in range(anchors)])
 
 
-def _as_matrix(raw: RawOutput, axes: str) -> Columns:
+def _as_matrix(raw: RawOutput, axes: str) -> ColumnBlock:
     first_image = raw.values[tuple(0 if letter in "B1" else slice(None) for letter in axes)]
     left = [letter for letter in axes if letter not in "B1"]
     order = [left.index(letter) for letter in "ANHWPC" if letter in left]
     width = prod(size for size, letter in zip(raw.shape, axes, strict=True) if letter in "PC")
-    return Columns(first_image.astype("float32").transpose(*order).reshape(-1, width), width)
+    return ColumnBlock(first_image.astype("float32").transpose(*order).reshape(-1, width), width)
 
 
 def prior_rows(output: Output, input_wh: Symbol) -> Symbol:

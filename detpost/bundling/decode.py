@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from detpost.bundling.builder import Symbol, concat, where
-from detpost.bundling.columns import Columns
+from detpost.bundling.columns import ColumnBlock
 from detpost.model.card import Output
 
 _LOWEST_LOGIT = -1e30
@@ -38,7 +38,7 @@ ACTIVATIONS: dict[str, tuple[Callable[[Symbol], Symbol], Callable[[Symbol], Symb
 }
 
 
-def decode_boxes(columns: Columns, priors: Symbol | None, output: Output) -> Symbol:
+def decode_boxes(columns: ColumnBlock, priors: Symbol | None, output: Output) -> Symbol:
     """Return the (n, 4) corners of upright boxes, in the model's units."""
     values = columns.values
     if columns.width > 4:

@@ -4,14 +4,14 @@ There are two differences. A box has only its best label. And `max_det` is appli
 when boxes may have been cut off.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from detpost.bundling import suppress
 from detpost.bundling.builder import Symbol, arange, concat, where
-from detpost.bundling.columns import Columns
+from detpost.bundling.columns import ColumnBlock
 from detpost.bundling.decode import ACTIVATIONS, decode_boxes, rotated_corners
 from detpost.bundling.inputs import GraphPlacement
 from detpost.core.candidates import Selection
@@ -33,7 +33,7 @@ class Survivors:
 
 
 def select_boxes(
-    parts: Mapping[str, Columns], priors: Symbol | None, output: Output, selection: Selection
+    parts: Mapping[str, ColumnBlock], priors: Symbol | None, output: Output, selection: Selection
 ) -> Survivors:
     """Score, decode and suppress the candidates. The survivors are sorted best first."""
     rows, scores, class_ids = _passing(parts, output, selection)
@@ -54,11 +54,11 @@ def select_boxes(
     return found
 
 
-def corners_of_rows(parts: Mapping[str, Columns], rows: Symbol) -> Symbol:
+def corners_of_rows(parts: Mapping[str, ColumnBlock], rows: Symbol) -> Symbol:
     return rotated_corners(parts["boxes"].values[rows], parts["keypoints"].values[rows][:, :1])
 
 
-def _passing(parts: Mapping[str, Columns], output: Output, selection: Selection) -> tuple[Symbol, Symbol, Symbol]:
+def _passing(parts: Mapping[str, ColumnBlock], output: Output, selection: Selection) -> tuple[Symbol, Symbol, Symbol]:
     """Return the rows whose best class is above the threshold, with its score and id."""
     of_classes, of_objectness = ACTIVATIONS[output.activation]
     rows = _worth_reading(parts, output, selection).nonzero()
@@ -88,7 +88,7 @@ def _best_classes(scores: Symbol, width: int, selection: Selection) -> Symbol:
     return scores.graph.integers(order)[scores[:, order].argmax(1)]
 
 
-def _worth_reading(parts: Mapping[str, Columns], output: Output, selection: Selection) -> Symbol:
+def _worth_reading(parts: Mapping[str, ColumnBlock], output: Output, selection: Selection) -> Symbol:
     """Mark the rows that are no padding and may pass. These few operations are all that touch every score."""
     of_classes, of_objectness = ACTIVATIONS[output.activation]
     if "objectness" in parts:
@@ -106,7 +106,22 @@ def _worth_reading(parts: Mapping[str, Columns], output: Output, selection: Sele
     return wanted
 
 
-def _suppressed(found: Survivors, parts: Mapping[str, Columns], output: Output, selection: Selection) -> Survivors:
+def cut_off_score(parts: Mapping[str, ColumnBlock], output: Output, selection: Selection, limits: Set[int]) -> Symbol:
+    """Return [0], or the score up to which boxes may be missing because the model had no room, as in `post.limits`.
+
+    That is the weakest score of all boxes, or of one class, if they are as many as one of the limits.
+    """
+    _, scores, class_ids = _passing(parts, output, selection)
+    # One more entry keeps the tensors from being empty, and its id stands for all classes.
+    scores = concat([scores, scores.like([0])])
+    class_ids = concat([class_ids, class_ids.like([-1])])
+    groups = class_ids.apply("Unique")[:, None]
+    is_member = (groups.equals(class_ids) | (groups < 0)) & (class_ids > -1)
+    is_full = is_member.astype("float32").sum(1)[:, None].equals(sorted(limits)).any(1)
+    return where(is_full, where(is_member, scores, np.inf).min(1), 0).max(0).reshape(1)
+
+
+def _suppressed(found: Survivors, parts: Mapping[str, ColumnBlock], output: Output, selection: Selection) -> Survivors:
     given_ids = found.class_ids
     found = replace(found, class_ids=_merged(given_ids, selection))
     if not output.nms:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from detpost.bundling.builder import Symbol, arange, concat, where
-from detpost.bundling.columns import Columns, RawOutput
+from detpost.bundling.columns import ColumnBlock, RawOutput
 from detpost.bundling.inputs import GraphPlacement
 from detpost.bundling.selection import Survivors
 from detpost.model.card import Card
@@ -14,7 +14,7 @@ MOST_MASK_BYTES = 64 * 2**20  # of all of an image's masks
 
 
 def keypoints_of(
-    found: Survivors, columns: Columns, priors: Symbol | None, card: Card, placement: GraphPlacement
+    found: Survivors, columns: ColumnBlock, priors: Symbol | None, card: Card, placement: GraphPlacement
 ) -> Symbol:
     """Return (n, points, 3): x and y in the image, and a score."""
     spec, output = card.shapes, card.output
@@ -40,7 +40,7 @@ def keypoints_of(
 def masks_of(
     rows: Symbol,
     boxes: Symbol,
-    parts: Mapping[str, Columns],
+    parts: Mapping[str, ColumnBlock],
     outputs: Mapping[str, RawOutput],
     card: Card,
     placement: GraphPlacement,
@@ -66,7 +66,7 @@ def masks_of(
 
 
 def _mask_logits(
-    parts: Mapping[str, Columns], outputs: Mapping[str, RawOutput], card: Card
+    parts: Mapping[str, ColumnBlock], outputs: Mapping[str, RawOutput], card: Card
 ) -> tuple[Symbol, Callable[[Symbol], Symbol]]:
     """Return the size of the maps that span the model's input, and a function that gives a row's map."""
     spec = card.shapes

@@ -16,6 +16,7 @@ from detpost.core.candidates import Kept, Selection
 from detpost.core.signature import Signature
 from detpost.core.stopwatch import Stopwatch
 from detpost.detector import budget
+from detpost.detector.bundle_engine import BundleEngine
 from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.identities import identity_of
@@ -247,6 +248,11 @@ class Deployment:
         is_bundle = bundled.KEY in session.signature.metadata
         if is_bundle and self._half:
             raise UsageError("--half cannot be used with a bundle, whose coordinates need float32")
+        if is_bundle and self.gpu is not None:
+            if self._settings.post != AUTO:
+                warn(Notice("no-effect", "--post-device has no effect: a bundle does its own post-processing"))
+            self.plan = replace(self.plan, post_device=CPU)
+            return None
         if self._known is None and not self._adapted and not is_bundle:
             self._adapted = adapt(self._source.path, self.original, session.signature)
             if self._adapted:
@@ -292,7 +298,8 @@ class Deployment:
         """Return whether the model is float16 and selects its own boxes, so that NaN only shows as no boxes."""
         ports = *session.signature.inputs, *session.signature.outputs
         is_half = self._is_converted or any(port.dtype == "float16" for port in ports)
-        return is_half and bool(self.file.operators & RAGGED)
+        may_be_half = is_half or bundled.KEY in session.signature.metadata  # a bundle's ports do not tell
+        return may_be_half and bool(self.file.operators & RAGGED)
 
     def _identify(self, session: Session) -> None:
         identity = self._identity_from(session)
@@ -324,6 +331,8 @@ class Deployment:
         card = self.identity.card
         graphs = self._graphs_for(session)
         limits = box_limits(self.path, self.file, session.signature, self.identity)
+        if bundled.KEY in session.signature.metadata:
+            return BundleEngine(session, card, limits)
         if self.gpu is None:
             return Engine(session, card, limits)
         from detpost.detector.cuda.engine import CudaEngine

@@ -49,7 +49,7 @@ def box_limits(path: Path, file: GraphFile, signature: Signature, identity: Iden
         return frozenset()
     built_in = built_in_of(signature.metadata)
     if built_in is not None:
-        return frozenset(built_in.box_limits)
+        return frozenset([built_in.max_det])
     is_declared = any(
         len(port.shape) == 3 and port.shape[1] == identity.rows and port.shape[2] for port in signature.outputs
     )

@@ -179,21 +179,20 @@ def _parts_of(detector: Detector) -> Parts:
     if sum(file.stat().st_size for file in files) > _LARGEST_FILE:
         raise ModelError(f"{name} is too large for a bundle: one ONNX file holds at most 2 GiB")
     example = all_outputs(session, detector.card.input, detector.prepare(read_image(PROBE_IMAGE)))
-    return Parts(load_network(deployment.path), session.signature, detector.card, example)
+    limits = box_limits(deployment.path, deployment.file, session.signature, detector.identity)
+    return Parts(load_network(deployment.path), session.signature, detector.card, example, limits)
 
 
 def _built_in(detector: Detector, selection: Selection) -> bundled.BuiltIn:
-    """Combine the bundle's thresholds and limits with those that the model had."""
-    deployment = detector.deployment
+    """Combine the bundle's thresholds with those that the model had."""
     card = detector.card
     baked = detector.baked
-    limits = box_limits(deployment.path, deployment.file, deployment.engine.session.signature, detector.identity)
     takes_iou = card.output.nms or "iou" in card.input.extra.values()
     return bundled.BuiltIn(
         conf=max(selection.conf, baked.conf or 0),
         iou=selection.iou if takes_iou else baked.iou,
         nms=card.output.nms or baked.nms,
-        box_limits=tuple(sorted({selection.max_det, *limits})),
+        max_det=selection.max_det,
     )
 
 
@@ -226,11 +225,11 @@ def _class_names(detector: Detector) -> list[str]:
 
 def _compare(
     detector: Detector, content: bytes, selection: Selection, images: Iterable[_Image]
-) -> tuple[int, check.BoxCounts]:
+) -> tuple[int, check.CheckCounts]:
     """Return the number of images that could be used, and how many of their boxes agree."""
     session = check.PlainSession(content)
     used = 0
-    counts = check.BoxCounts()
+    counts = check.CheckCounts()
     for name, read in images:
         try:
             pixels = read()
@@ -245,7 +244,7 @@ def _compare(
     return used, counts
 
 
-def _require_agreement(name: str, counts: check.BoxCounts) -> None:
+def _require_agreement(name: str, counts: check.CheckCounts) -> None:
     if not counts.total:
         raise ModelError(
             f"{name} finds nothing in these images, so its bundle cannot be checked and was not written; "

@@ -13,6 +13,7 @@ from detpost.model.identity import Fact, Identity
 from detpost.model.sources import Layer, merge_layers
 
 KEY = "detpost.bundle"
+CUT_OFF_PORT = "cut_off_at"  # only for a model with room for a limited number of boxes
 _PORTS = (
     Tensor("NC", ("boxes",), "boxes"),
     Tensor("N", ("scores",), "scores"),
@@ -26,7 +27,7 @@ class BuiltIn(Struct, frozen=True):
     conf: Annotated[float, Meta(ge=0, le=1)]  # it gives no box at or below this
     iou: float | None  # None if it suppresses nothing, or at an unknown overlap
     nms: bool
-    box_limits: tuple[int, ...]  # with so many boxes, more may have been cut off
+    max_det: Annotated[int, Meta(ge=1)]  # with so many boxes, more may have been cut off
 
 
 def built_in_of(metadata: Mapping[str, str]) -> BuiltIn | None:

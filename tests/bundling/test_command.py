@@ -55,9 +55,10 @@ def test_detpost_runs_a_bundle_with_its_shapes(cli, write_image, tmp_path, task)
     assert list(detpost.bundle("m.onnx", "plain.onnx", no_shapes=True).outputs) == ["boxes", "scores", "class_ids"]
 
 
-def test_a_gpu_runs_a_bundle(cli, write_image, tmp_path, any_gpu):
+def test_a_bundle_needs_no_post_processing_on_a_gpu(cli, write_image, tmp_path, any_gpu):
     detpost.bundle(shaped.shaped_model(tmp_path / "m.onnx", "segment"), "app.onnx")
-    assert cli(write_image(), "-m", "app.onnx", "-o", "run", "--post-device", "cuda").status == 0
+    done = cli(write_image(), "-m", "app.onnx", "-o", "run", "--post-device", "cuda")
+    assert done.status == 0 and "--post-device has no effect" in done.err
     shaped.check(first("run"), "segment")
 
 
@@ -76,6 +77,18 @@ def test_a_run_knows_the_built_in_threshold_and_cap(cli, write_image, model):
         assert cli("count", f"few{most}").status == int(is_capped)
 
 
+@pytest.mark.parametrize(("conf", "is_capped"), [(0.25, True), (0.55, False)])
+def test_a_run_knows_that_the_models_own_slots_were_full(cli, write_image, conf, is_capped):
+    """Two of the ten slots hold one box, so the number of final boxes does not show it."""
+    rows = [[5 * slot, 20, 5 * slot + 4, 40, 0.95 - slot / 20, 1] for slot in range(10)]
+    rows[9][:4] = rows[0][:4]
+    graphs.constant_model("m.onnx", {"output0": np.array([rows], "float32")})
+    detpost.bundle("m.onnx", "app.onnx", layout="end2end", conf=conf, images=write_image())
+    cli("a.png", "-m", "app.onnx", "-o", "run")
+    found = first("run")
+    assert len(found) < 10 and found.capped == is_capped
+
+
 def test_the_default_cap_drops_no_confident_box(cli, write_image):
     graphs.constant_model("m.onnx", {"output0": graphs.yolov8_output(CROWD, rows=420)})
     detpost.bundle("m.onnx", "app.onnx", layout="yolov8", images=write_image())
@@ -92,6 +105,7 @@ def test_the_default_cap_drops_no_confident_box(cli, write_image):
         ("bundle tiny.onnx -o again.onnx --conf dog=0.5", "one --conf for all classes"),
         ("bundle tiny.onnx -o again.onnx --images broken.png", "none of the images"),
         ("a.png -m app.onnx --color bgr", "built in"),
+        ("inspect app.onnx --try a.png", "built in"),
     ],
 )
 def test_refusals(cli, write_image, model, line, reason):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from detpost.bundling.builder import GraphBuilder, Symbol
+from detpost.bundling.builder import NodeBuilder, Symbol
 from detpost.bundling.check import PlainSession
 from detpost.bundling.inputs import model_inputs, place_image
 from detpost.bundling.resize import FILTERS
@@ -23,7 +23,7 @@ FREE = Port("x", "float32", (None, 3, None, None))
 def differences(spec, *ports, opset=11):
     """Return the greatest difference in any input, over images of many sizes."""
     signature = Signature(ports or (FREE,), ())
-    builder = GraphBuilder(opset, "n")
+    builder = NodeBuilder(opset, "n")
     image = Symbol(builder, "image", "uint8")
     feeds = model_inputs(image, place_image(image, spec), spec, signature, Selection())
     for name, value in feeds.items():

@@ -20,6 +20,7 @@ from detpost.formats.load import Role, load
 from detpost.jobs.inspect.references import references_for, threshold_of, with_model_classes
 from detpost.jobs.progress import Progress
 from detpost.media.images import read_image
+from detpost.model import bundled
 from detpost.model.card import Input
 from detpost.runs.sources import collect
 
@@ -63,6 +64,8 @@ def try_preprocessing(
         if options.get("conf") is None:
             options["conf"] = threshold_of(results)
     with Detector(model, examples=paths[:8], post_device="cpu", **options) as detector:
+        if bundled.KEY in detector.deployment.engine.session.signature.metadata:
+            raise ModelError(f"{detector.source.name} is a bundle, whose preprocessing is built in; try its original")
         if references is not None:
             references = with_model_classes(references, results, detector.names)
         variants = rank(detector, progress(paths, total=len(paths)), references)
