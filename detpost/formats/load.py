@@ -94,16 +94,18 @@ def load(
         _check_streamed_run(dataset, images, None if is_report else names)
         warn_of_unused_options([dataset], names, box_format)
         return dataset
-    if (
-        dataset.fractions
-        and not needs_pixels
-        and all(is_image(record.image) or is_video(record.image) for record in dataset)
-    ):
-        dataset = _as_results(replace(dataset, fractions=False), None)
-    elif role is Role.GROUND_TRUTH:
-        dataset = _as_ground_truth(dataset, images)
-    else:
-        dataset = _as_results(dataset, images)
+    if not needs_pixels and _has_fractions_of_named_files(dataset):
+        dataset, images = replace(dataset, fractions=False), None
+    return _for_role(dataset, role, images, names, box_format)
+
+
+def _has_fractions_of_named_files(dataset: Dataset) -> bool:
+    return dataset.fractions and all(is_image(record.image) or is_video(record.image) for record in dataset)
+
+
+def _for_role(dataset: Dataset, role: Role, images: Path | None, names: Names, box_format: str | None) -> Dataset:
+    """Bring a dataset that is not streamed into the form that its role needs."""
+    dataset = _as_ground_truth(dataset, images) if role is Role.GROUND_TRUTH else _as_results(dataset, images)
     if role is Role.RESULTS and dataset.coverage.has_scores:
         dataset = replace(dataset, records=[record.as_detected() for record in dataset])
     if names is not None:
