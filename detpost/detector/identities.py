@@ -17,7 +17,7 @@ from detpost.errors import ModelError, Notice
 from detpost.graph.scan import GraphFile, unchanged
 from detpost.model import bundled, catalog
 from detpost.model.embedded import ORIGIN, embedded_card
-from detpost.model.identity import Identity, open_questions
+from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource, merge_layers
 from detpost.runs.ledger import stamp_of
 from detpost.runtime.session import Session
@@ -42,39 +42,47 @@ def identity_of(
     levels: Levels = Levels(),
 ) -> Identity:
     """Return the cached identity, or identify the model. A result that the examples had a part in is kept for them."""
-    key = [
+    model_key = [
         file.sha256,
         dict(file.external),
-        [[layer.table, layer.origin] for layer in layers],
-        dict(source.metadata),
         _implementation_checksum(),
         [onnxruntime().__version__, cv2.__version__, np.__version__],
     ]
+    key = [model_key, [[layer.table, layer.origin] for layer in layers], dict(source.metadata)]
 
     def key_with_examples(stage: str) -> list[object]:
         return [key, stage, [(str(path.absolute()), stamp_of(path)) for path in examples], repr(levels)]
 
-    identity = _recall(key) or _recall(key_with_examples("read"))
+    def measured(stage_key: object, identity: Identity, images: Sequence[Path]) -> Identity:
+        result = _recall(stage_key)
+        if result is None:
+            from detpost.detector.probe import measure_input
+
+            with unchanged(session.path, session.file):
+                result = measure_input(source.name, identity, session, images, levels)
+            _remember(stage_key, result)
+        return result
+
+    identity = _recall(key)
+    used_examples = identity is None
+    identity = identity or _recall(key_with_examples("read"))
     if identity is None:
         with unchanged(session.path, session.file):
-            identity, used_examples = _identify(source, file, layers, session, examples, levels)
+            identity, used_examples = _identify(source, model_key, file, layers, session, examples, levels)
         _remember(key_with_examples("read") if used_examples else key, identity)
 
     enough_images = len(examples) >= FEWEST_MEASURED or (bool(examples) and identity.card.layout == "custom")
-    if not (enough_images and open_questions(identity, session.signature.image)):
-        return identity
-    measured = _recall(key_with_examples("measured"))
-    if measured is None:
-        from detpost.detector.probe import measure_input
-
-        with unchanged(session.path, session.file):
-            measured = measure_input(source.name, identity, session, examples, levels)
-        _remember(key_with_examples("measured"), measured)
-    return measured
+    # What the probe settles is settled for every folder.
+    if enough_images and identity.alternatives and not used_examples:
+        identity = measured([key, "screened"], identity, ())
+    if enough_images and identity.alternatives:
+        identity = measured(key_with_examples("measured"), identity, examples)
+    return identity
 
 
 def _identify(
     source: ModelSource,
+    model_key: object,
     file: GraphFile,
     layers: Sequence[Layer],
     session: Session,
@@ -86,7 +94,7 @@ def _identify(
     def experiment(stated: Sequence[Layer]) -> tuple[Identity, bool]:
         from detpost.detector.probe import probe  # a start with a cached identity imports none of the experiment
 
-        return probe(source, file, stated, session, examples, levels)
+        return probe(source, model_key, file, stated, session, examples, levels)
 
     embedded = embedded_card(session.signature.metadata)
     if embedded is None:

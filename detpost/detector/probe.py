@@ -1,9 +1,10 @@
 """Identify a model by running it on a probe image, and on the user's images if it finds nothing there."""
 
+import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.arrays import Pixels
+from detpost.core import cache
 from detpost.core.candidates import Candidates, Kept, Selection
 from detpost.core.placement import Placement
 from detpost.core.suffixes import is_video
 from detpost.detector.engine import Prepared, host_feeds
 from detpost.detector.runner import Inference, InferenceBudget, Runner
 from detpost.errors import ImageError, ModelError, log
-from detpost.graph.first_layer import first_layer_spread
 from detpost.graph.origins import Origins
 from detpost.graph.scan import QUANTISED, GraphFile
 from detpost.graph.weights import load_whole
 from detpost.media.images import read_image
 from detpost.media.video import read_frame
-from detpost.model.card import Input, size_text
+from detpost.model.card import Input
 from detpost.model.identify.evidence import Clues
-from detpost.model.identify.experiment import CONFIDENT, Experiment, ProbeImage, Sample, ScoredBoxes, View
+from detpost.model.identify.experiment import CONFIDENT, Experiment, Sample, ScoredBoxes
 from detpost.model.identify.identify import identify
 from detpost.model.identify.measure import Measurement
+from detpost.model.identify.views import ProbeImage, View
 from detpost.model.identity import Identity
-from detpost.model.preprocess import BYTE_TYPES, resize, write_input
+from detpost.model.preprocess import resize
 from detpost.model.sources import Layer, ModelSource
 from detpost.post.cpu.select import select_on_cpu
 from detpost.runtime.session import Session
@@ -61,6 +63,7 @@ _INFERENCE_FAILED = "inference-failed"
 
 def probe(
     source: ModelSource,
+    model_key: object,
     file: GraphFile,
     layers: Sequence[Layer],
     session: Session,
@@ -69,12 +72,12 @@ def probe(
 ) -> tuple[Identity, bool]:
     """Identify a loaded model, and return also whether examples were asked for.
 
-    Raises ModelError, with the model's name, if no reading fits.
+    The graph's trace is cached under `model_key`. Raises ModelError, with the model's name, if no reading fits.
     """
     signature = session.signature
     clues = Clues(signature, {**signature.metadata, **source.metadata}, file.operators)
     built_in = _probe_images()
-    read = cache(partial(_read_example, levels=levels))
+    read = functools.cache(partial(_read_example, levels=levels))
     asked_for_examples = False
 
     def images() -> Iterator[ProbeImage]:
@@ -83,8 +86,9 @@ def probe(
         asked_for_examples = True
         yield from filter(None, map(read, examples[:: ceil(len(examples) / _MOST_TESTED) or 1]))
 
+    experiment = replace(experiment_for(session, _progress(source.name)), trace=partial(_trace, session, model_key))
     try:
-        identity = identify(clues, layers, experiment_for(session, _progress(source.name)), images)
+        identity = identify(clues, layers, experiment, images)
     except ModelError as error:
         if error.code == _INFERENCE_FAILED and session.path.name == source.name:  # the session has named the file
             raise
@@ -95,11 +99,12 @@ def probe(
 def measure_input(
     name: str, identity: Identity, session: Session, examples: Sequence[Path], levels: Levels
 ) -> Identity:
-    """Compare the alternatives to an identity's assumed preprocessing on the examples, and adopt those that lead."""
+    """Adopt the alternatives to an identity's preprocessing that lead on the examples.
+
+    Without examples, only drop those that fall short on the probe.
+    """
     card = identity.card
-    example = cache(partial(_read_example, levels=levels))  # most comparisons end after a few images
-    # Any order would do, but a folder's first images are often alike.
-    paths = [examples[index] for index in np.argsort(np.arange(len(examples)) * 0.618 % 1)[:_MOST_MEASURED]]
+    example = functools.cache(partial(_read_example, levels=levels))  # most comparisons end after a few images
 
     def read(key: tuple[ProbeImage, bool]) -> Pixels:
         image, mirrored = key
@@ -112,8 +117,8 @@ def measure_input(
 
     runner = Runner(session, read, summarise, _MEASURED, _progress(name))
 
-    def find(path: Path, spec: Input, mirrored: bool) -> ScoredBoxes:
-        image = example(path)
+    def find(source: Path | ProbeImage, spec: Input, mirrored: bool) -> ScoredBoxes:
+        image = example(source) if isinstance(source, Path) else source
         if image is None:
             return ScoredBoxes(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
         found = runner.run((image, mirrored), spec)
@@ -122,7 +127,11 @@ def measure_input(
         width = image.size_wh[0]
         return found._replace(boxes=found.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0])
 
-    return Measurement(find, paths, session.signature.image, experiment_for(session).range_suits).applied_to(identity)
+    if not examples:
+        return Measurement(find, _probe_parts()).screened(identity)
+    # Any order would do, but a folder's first images are often alike.
+    order = np.argsort(np.arange(len(examples)) * 0.618 % 1)[:_MOST_MEASURED]
+    return Measurement(find, [examples[index] for index in order]).applied_to(identity)
 
 
 def _progress(name: str) -> InferenceBudget:
@@ -168,7 +177,7 @@ def experiment_for(session: Session, budget: InferenceBudget | None = None) -> E
         except ModelError as error:
             raise ModelError(str(error), code=_INFERENCE_FAILED) from error
 
-    return Experiment(run, strongest_rows, cache(partial(_first_layer_spread, session)), partial(_trace, session))
+    return Experiment(run, strongest_rows)
 
 
 def _placement(view: View) -> Placement:
@@ -177,20 +186,27 @@ def _placement(view: View) -> Placement:
     return Placement((2 * width, 3 * height), view.size_wh, view.size_wh)
 
 
-def _trace(session: Session, view: View, spec: Input) -> Origins:
+def _trace(session: Session, model_key: object, view: View, spec: Input) -> Origins:
     files = [session.path, *(session.path.parent / name for name in session.file.external)]
     has_convolutions = session.file.operators & {"Conv", *QUANTISED}
     if not has_convolutions or sum(file.stat().st_size for file in files) > _MOST_TRACED_BYTES:
         return Origins()
+    key = [model_key, session.file.sha256, view.size_wh, spec.extra]
+    stored = cache.recall("traces", key)
+    if stored is not None:
+        return Origins.from_json(stored)
     from detpost.graph.trace import trace_model
 
     signature = session.signature
-    feeds = host_feeds(signature, spec, [Prepared(view.render(), _placement(view))], _LOW_THRESHOLD)
+    plain = Input(extra=spec.extra)
+    feeds = host_feeds(signature, plain, [Prepared(view.render(), _placement(view))], _LOW_THRESHOLD)
     try:
-        return trace_model(load_whole(session.path), feeds, signature.image.name, view.size_wh)
+        origins = trace_model(load_whole(session.path), feeds, signature.image.name, view.size_wh)
     except Exception as error:  # This is only evidence, and `onnx` cannot read all that ONNX Runtime can.
         log.debug("cannot trace the outputs of %s: %s", session.path, error)
         return Origins()
+    cache.remember("traces", key, origins.to_json())
+    return origins
 
 
 def _as_sample(inference: Inference) -> Sample:
@@ -200,18 +216,6 @@ def _as_sample(inference: Inference) -> Sample:
         if isinstance(array, np.ndarray) and array.dtype.kind in "fiu"
     }
     return Sample(numeric, inference.placement.input_wh, len(inference.batch), inference.placement.image_wh)
-
-
-def _first_layer_spread(session: Session, size_wh: tuple[int, int]) -> float | None:
-    """Measure the first layer's response to the probe image, with pixels in 0..1."""
-    port = session.signature.image
-    if port.dtype in BYTE_TYPES:
-        return None
-    spec = Input(size=size_text(size_wh), resize="stretch")
-    tensor = np.empty(port.shape(port.batch or 1, size_wh), port.dtype)
-    for slot in tensor if port.batched else [tensor]:
-        write_input(slot, read_image(PROBE_IMAGE), Placement(size_wh, size_wh, size_wh), spec, port)
-    return first_layer_spread(session.path, port.name, tensor)
 
 
 def strongest_rows(candidates: Candidates) -> Kept:
@@ -234,6 +238,14 @@ def _probe_images() -> list[ProbeImage]:
     face = _FACE[0] - left, _FACE[1] - top, _FACE[2] - left, _FACE[3] - top
     close_up = ProbeImage("the probe image", pixels[top:bottom, left:right], (("face", face),))
     return [ProbeImage("the probe image", pixels, _OBJECTS), close_up]
+
+
+def _probe_parts() -> list[ProbeImage]:
+    """Return the probe image and the three photos that it is made of, and then their mirror images."""
+    pixels = read_image(PROBE_IMAGE)
+    height, width = (side // 2 for side in pixels.shape[:2])
+    parts = [pixels, pixels[:, :width], pixels[:height, width:], pixels[height:, width:]]
+    return [ProbeImage("the probe image", part[:, ::step].copy()) for step in (1, -1) for part in parts]
 
 
 def _read_example(path: Path, levels: Levels) -> ProbeImage | None:

@@ -1,8 +1,11 @@
 """What a graph states about its outputs, as `graph.trace` finds it."""
 
+import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +38,8 @@ class Origins:
     constant: frozenset[str] = frozenset()  # the outputs that do not depend on the image at all
     filters: tuple[str, ...] = ()  # the operators that select rows
     input_steps: tuple[str, ...] = ()  # arithmetic ahead of the first convolution
+    input_divide: float | None = None  # 1 or 255, if that arithmetic normalises pixels in 0..255 or in 0..1
+    spread: float | None = None  # the typical standard deviation of the first layer's channels, for pixels in 0..1
 
     def grids_of(self, cells: Floats) -> list[tuple[int, int]]:
         """Return the grids that a sequence of cells goes through, in order. It is empty if a cell is unknown."""
@@ -44,3 +49,33 @@ class Origins:
         changes = np.flatnonzero(np.diff(levels, prepend=-1))
         grids = list(self.grids)
         return list(dict.fromkeys(grids[level] for level in levels[changes]))
+
+    def places_of(self, cells: Floats) -> Floats:
+        """Return the centres of known cells, as fractions of the input."""
+        firsts = np.array(list(self.grids.values()))
+        levels = np.searchsorted(firsts, cells, "right") - 1
+        sides = np.array(list(self.grids))[levels]
+        down, across = np.divmod(cells - firsts[levels], sides[:, 0])
+        places: Floats = (np.column_stack([across, down]) + 0.5) / sides
+        return places
+
+    def to_json(self) -> dict[str, Any]:
+        arrays = {key: {name: _packed(array) for name, array in vars(self)[key].items()} for key in ("forms", "cells")}
+        return vars(self) | arrays | {"grids": list(self.grids.items()), "constant": sorted(self.constant)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Origins":
+        fields = stored | {key: tuple(stored[key]) for key in ("filters", "input_steps")}
+        for key in ("forms", "cells"):
+            fields[key] = {name: _unpacked(*packed) for name, packed in stored[key].items()}
+        fields["grids"] = {tuple(grid): first for grid, first in stored["grids"]}
+        fields["constant"] = frozenset(stored["constant"])
+        return cls(**fields)
+
+
+def _packed(array: Floats) -> tuple[tuple[int, ...], str]:
+    return array.shape, b64encode(zlib.compress(array.tobytes(), 1)).decode()
+
+
+def _unpacked(shape: list[int], text: str) -> Floats:
+    return np.frombuffer(zlib.decompress(b64decode(text)), np.float32).reshape(shape)

@@ -1,11 +1,11 @@
-"""Trace each element of a model's outputs back to the convolution that made it. This module imports `onnx`.
+"""Trace each output element back to its convolution, and the pixels to the first one. This module imports `onnx`.
 
 The graph is run once with the tensors of its last nodes exposed. Those nodes are then replayed on labels instead of
 values, with the real shapes and indices, so any mix of reshapes, slices and concatenations is followed exactly.
 """
 
 from collections.abc import Mapping, Sequence
-from math import ceil
+from math import ceil, isclose
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +22,7 @@ _Labels: TypeAlias = NDArray[np.int64]  # a cell's number, from 1, times _FORMS,
 _FORMS = 16
 _SHAPE = "/traced shape"
 _MOST_NODES = 1500  # that are replayed; each one's result is held in memory
+_MOST_CHANNELS = 12  # of the pixels, once a Focus layer has stacked them
 _FEWEST_LAYERS = 10  # a smaller graph is not a trained network
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv", "QLinearConv", "ConvInteger")
 _SAME_ORDER = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear")
@@ -37,7 +38,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
 def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tuple[int, int]) -> Origins:
-    """Return what the graph states about its outputs for these inputs. The model is changed."""
+    """Return what the graph states for these inputs, whose pixels are in 0..1 or bytes. The model is changed."""
     nodes = in_order(model.graph)
     if sum(node.op_type in _CONVOLUTIONS for node in nodes) < _FEWEST_LAYERS:
         return Origins()
@@ -46,6 +47,11 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
     tail = _tail(nodes, outputs, from_pixels)
     wanted = {name for node in tail for name in node.output}
     wanted |= {name for node in tail if node.op_type not in _CONVOLUTIONS for name in node.input if name}
+    stem = _stem(nodes, from_pixels)
+    steps = [node for node in stem[:-1] if _constants_of(node, from_pixels)]
+    wanted |= {name for node in steps for name in _constants_of(node, from_pixels)}
+    response = _response_of(stem[-1], nodes)
+    wanted.add(response)
     layers = [node.output[0] for node in nodes if node.op_type in _CONVOLUTIONS]
     model.graph.node.extend(helper.make_node("Shape", [name], [name + _SHAPE]) for name in layers)
     values = _evaluate(model, feeds, wanted | {name + _SHAPE for name in layers})
@@ -55,6 +61,7 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
 
     labels = {name: replay.labels_of(name) for name in outputs}
     path = {node.op_type for node in needed_for(nodes, outputs)[0]}
+    takes_floats = feeds[image_input].dtype.kind == "f"
     return Origins(
         forms={name: (array % _FORMS).astype(np.float32) for name, array in labels.items()},
         cells={name: (array // _FORMS).astype(np.float32) for name, array in labels.items()},
@@ -62,7 +69,9 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
         deepest_stride=_deepest_stride([values[name + _SHAPE].tolist() for name in layers], size_wh),
         constant=frozenset(outputs) - _dependents(nodes, image_input, through_shapes=True),
         filters=tuple(sorted(path & {"NonMaxSuppression", "TopK"})),
-        input_steps=_input_steps(model, nodes, from_pixels),
+        input_steps=tuple(_step_text(node, values, from_pixels) for node in steps),
+        input_divide=_input_divide(steps, values, from_pixels) if takes_floats else None,
+        spread=_spread(values[response]) if takes_floats and stem[-1].op_type == "Conv" else None,
     )
 
 
@@ -225,15 +234,67 @@ def _sliced(labels: _Labels, bounds: Mapping[str, Any]) -> _Labels:
     return labels[tuple(index)]
 
 
-def _input_steps(model: ModelProto, nodes: Sequence[NodeProto], from_pixels: set[str]) -> tuple[str, ...]:
-    """Describe the arithmetic between the input and the first convolution, such as "Div 255"."""
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    stored |= {node.output[0]: node.attribute[0].t for node in nodes if node.op_type == "Constant"}
+def _stem(nodes: Sequence[NodeProto], from_pixels: set[str]) -> list[NodeProto]:
+    """Return the nodes that carry the pixels to the first convolution, and then that convolution."""
     first = next(node for node in nodes if node.op_type in _CONVOLUTIONS and node.input[0] in from_pixels)
-    steps = []
-    for node in needed_for(nodes, first.input[:1])[0]:
-        constants = [stored[name] for name in node.input if name in stored and stored[name].data_type]
-        if node.op_type in _ARITHMETIC and node.output[0] in from_pixels and constants:
-            values = numpy_helper.to_array(constants[0]).ravel()[:3]
-            steps.append(f"{node.op_type} {', '.join(f'{value:.4g}' for value in values)}")
-    return tuple(steps)
+    return [*(node for node in needed_for(nodes, first.input[:1])[0] if node.output[0] in from_pixels), first]
+
+
+def _response_of(layer: NodeProto, nodes: Sequence[NodeProto]) -> str:
+    """Return a convolution's output, after its batch norm if it has one."""
+    norms = (node for node in nodes if node.op_type == "BatchNormalization" and node.input[0] == layer.output[0])
+    return str(next(norms, layer).output[0])
+
+
+def _spread(response: NDArray[Any]) -> float | None:
+    return float(np.median(response[0].reshape(response.shape[1], -1).std(axis=1, dtype=np.float32))) or None
+
+
+def _constants_of(node: NodeProto, from_pixels: set[str]) -> list[str]:
+    """Return the constant that arithmetic applies to the pixels, or a batch norm's mean and variance."""
+    if node.op_type == "BatchNormalization":
+        return list(node.input[3:5])
+    return [name for name in node.input if name not in from_pixels] if node.op_type in _ARITHMETIC else []
+
+
+def _step_text(node: NodeProto, values: _Values, from_pixels: set[str]) -> str:
+    constant = values[_constants_of(node, from_pixels)[0]]
+    return f"{node.op_type} {', '.join(f'{value:.4g}' for value in constant.ravel()[:3])}"
+
+
+def _input_divide(steps: Sequence[NodeProto], values: _Values, from_pixels: set[str]) -> float | None:
+    """Return what pixels must be divided by for the graph's own normalisation, or None if it shows no such range."""
+    gain, offset = 1.0, 0.0
+    for node in steps:
+        constants = _constants_of(node, from_pixels)
+        numbers = [float(values[name].mean(dtype=np.float64)) for name in constants]
+        if values[constants[0]].size > _MOST_CHANNELS or (
+            node.input[0] in constants and node.op_type in ("Sub", "Div")
+        ):
+            return None
+        shift, factor = _as_affine(node.op_type, numbers)
+        gain, offset = gain * factor, (offset + shift) * factor
+    if not gain:
+        return None
+    # A normalisation takes a medium grey to 0, or else it only converts between 0..255 and 0..1.
+    for divide in (1, 255):
+        if 0.2 < -offset / gain * divide / 255 < 0.8:
+            return divide
+    if offset == 0 and isclose(gain, 1 / 255, rel_tol=0.01):
+        return 1
+    return 255 if offset == 0 and isclose(gain, 255, rel_tol=0.01) else None
+
+
+def _as_affine(operator: str, numbers: Sequence[float]) -> tuple[float, float]:
+    """Return what a step adds, and what it then multiplies by."""
+    match operator:
+        case "Add":
+            return numbers[0], 1
+        case "Sub":
+            return -numbers[0], 1
+        case "Mul":
+            return 0, numbers[0]
+        case "Div":
+            return 0, 1 / numbers[0]
+    mean, variance = numbers
+    return -mean, variance**-0.5

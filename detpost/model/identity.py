@@ -5,9 +5,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from detpost.core.signature import ImagePort
 from detpost.errors import Notice
-from detpost.model.card import Card, Input, size_text
+from detpost.model.card import Card, Input, Table, size_text
 
 Status: TypeAlias = Literal["passed", "assumed", "given", "failed"]
 
@@ -17,15 +16,28 @@ class Fact(Struct, frozen=True):
     evidence: str
 
 
+class Alternative(Struct, frozen=True):
+    """Another way of preprocessing that nothing rules out."""
+
+    question: str  # "range", "color", "size" or "resize"
+    keys: Table  # of [input]
+
+
 class InputComparison(Struct, frozen=True):
     """How another way of preprocessing did against the current one."""
 
-    question: str  # "range", "color" or "size"
+    question: str
     current: str
     alternative: str
+    on_probe: bool = False  # and not on the user's images
     images: int = 0
     gain: float = 0.0  # in confidence, as a share of the current one's
-    errors: float = 0.0  # that lead, in standard errors
+    error: float = 0.0  # the standard error of that gain
+
+    @property
+    def errors(self) -> float:
+        """The gain in standard errors."""
+        return self.gain / max(self.error, 1e-6)
 
 
 class Identity(Struct, frozen=True):
@@ -38,7 +50,7 @@ class Identity(Struct, frozen=True):
     status: Status = "assumed"
     graph: dict[str, str] = {}  # what the graph states, by subject
     doubtful: bool = False  # detpost chose the reading, and the test's boxes neither confirmed nor refuted it
-    measurable: bool = False  # the boxes follow the image, and no exporter's convention settles the preprocessing
+    alternatives: tuple[Alternative, ...] = ()  # to the preprocessing, which images can decide
     comparisons: tuple[InputComparison, ...] = ()
     measured: tuple[str, ...] = ()  # the card's keys that a measurement has changed
     shapes_left_out: bool = False  # the model gives masks, keypoints or rotated boxes that are not read
@@ -54,26 +66,10 @@ class Identity(Struct, frozen=True):
         return replace(self, card=replace(self.card, shapes=None), shapes_left_out=True)
 
 
-def open_questions(identity: Identity, port: ImagePort) -> list[str]:
-    """List the parts of the preprocessing that could be measured, since nothing states them."""
-
-    def is_open(*keys: str) -> bool:
-        return identity.measurable and not any(identity.facts[f"input.{key}"].known for key in keys)
-
-    questions = []
-    if is_open("divide", "mean", "std") and port.dtype.startswith("float"):
-        questions.append("range")
-    if is_open("color") and port.channels == 3:
-        questions.append("color")
-    if is_open("size", "resize", "longest"):
-        questions.append("size")
-    return questions
-
-
 def describe_input(spec: Input, question: str) -> str:
     if question == "color":
         return spec.color.upper()
-    if question == "size":
+    if question in ("size", "resize"):
         return f"{spec.resize} {size_text(spec.size_wh)}"
     low, high = ((level / spec.divide - spec.mean[0]) / spec.std[0] for level in (0, 255))
     return f"values {low:.3g}..{high:.3g}"

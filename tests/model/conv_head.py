@@ -50,9 +50,9 @@ def save(path, tail=(), outputs=("heat", "edges"), unit=STRIDE, order=(0, 1, 2, 
     return graphs.save(path, nodes, [graphs.port("images", "float32", [1, 3, SIDE, SIDE])], ports, constants | more)
 
 
-def as_rows(path, decoded):
-    """One output of rows: four box values, then a probability. Decoded boxes are corners in pixels."""
-    grid = np.indices((CELLS, CELLS))[[1, 0, 1, 0]][None] * STRIDE
+def as_rows(path, decoded, scale=1):
+    """One output of rows: four box values, then a probability. Decoded boxes are corners in pixels, times `scale`."""
+    grid = np.indices((CELLS, CELLS))[[1, 0, 1, 0]][None] * STRIDE * scale
     tail = [
         node("Sigmoid", "heat", "score"),
         node("Mul", "edges signs", "signed"),
@@ -61,5 +61,5 @@ def as_rows(path, decoded):
         node("Reshape", "map flat", "columns"),
         node("Transpose", "columns", "rows", perm=[0, 2, 1]),
     ]
-    signs = np.float32([-1, -1, 1, 1]).reshape(1, 4, 1, 1) * STRIDE
+    signs = np.float32([-1, -1, 1, 1]).reshape(1, 4, 1, 1) * np.float32(STRIDE * scale)
     return save(path, tail, ["rows"], signs=signs, grid=np.float32(grid), flat=np.array([1, 5, -1]))

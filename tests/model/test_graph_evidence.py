@@ -8,14 +8,18 @@ import tomllib
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import InferenceSession
 
 from detpost import Detector
 from detpost.errors import ModelError
 from detpost.graph.origins import ValueForm
 from detpost.graph.trace import trace_model
 from detpost.model.card import Output, Tensor, parse_card
-from detpost.model.identify.structure import Head, contradiction, head_of
+from detpost.model.identify.experiment import Sample
+from detpost.model.identify.structure import Head, contradiction, head_of, lies_on_grid
+from detpost.model.identity import Fact
 from detpost.model.priors import prior_table, row_count
+from tests import graphs
 from tests.model import blobs, conv_head
 from tests.model.conv_head import node
 
@@ -80,6 +84,51 @@ def test_a_card_overrules_the_graph_with_a_warning(tmp_path, photo):
     with Detector(conv_head.as_rows(tmp_path / "m.onnx", decoded=True), examples=[photo]) as detector:
         assert detector.card.output.activation == "sigmoid"
         assert "graph-disagrees" in [notice.code for notice in detector.notices]
+
+
+@pytest.mark.parametrize(("scale", "units"), [(1, "input"), (1 / blobs.SIDE, "fraction")])
+def test_the_grid_that_the_graph_adds_gives_the_units_and_the_order(tmp_path, scale, units):
+    path = conv_head.as_rows(tmp_path / "m.onnx", decoded=True, scale=scale)
+    arrays = {"rows": InferenceSession(path).run(None, {"images": np.zeros((1, 3, *SIZE), "float32")})[0]}
+    origins = traced(path)
+    options = [Output(ROWS, coding=coding, units=unit) for coding in ("xyxy", "yxyx") for unit in ("input", "fraction")]
+    fitting = [output for output in options if lies_on_grid(output, origins, Sample(arrays, SIZE))]
+    assert fitting == [Output(ROWS, coding="xyxy", units=units)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "divide"),
+    [
+        ([("Div", 255)], 1),
+        ([("Sub", 127), ("Mul", 1 / 128)], 1),
+        ([("Div", 127.5), ("Add", -1)], 1),
+        ([("Sub", 0.45), ("Div", 0.22)], 255),
+        ([("Mul", 255)], 255),
+        ([("Mul", 2)], None),
+        ([], None),
+    ],
+)
+def test_arithmetic_on_the_input_gives_its_range(tmp_path, steps, divide):
+    nodes = [node("Identity", "images", "step0")]
+    nodes += [node(operator, f"step{i} by{i}", f"step{i + 1}") for i, (operator, _) in enumerate(steps)]
+    nodes += [node("Conv", f"step{len(steps)} kernel", "first")]
+    nodes += [node("BatchNormalization", "first gain zeros zeros ones", "layer0")]
+    nodes += [node("Conv", f"layer{i} kernel", f"layer{i + 1}") for i in range(10)]
+    constants = {"kernel": 2 * np.eye(3)[..., None, None], "gain": [3] * 3, "zeros": [0] * 3, "ones": [1] * 3}
+    constants |= {f"by{i}": value for i, (_, value) in enumerate(steps)}
+    ports = ([graphs.port(name, "float32", [1, 3, 32, 32])] for name in ("images", "layer10"))
+    path = graphs.save(tmp_path / "m.onnx", nodes, *ports, {key: np.float32(value) for key, value in constants.items()})
+    tensor = np.random.default_rng(0).random((1, 3, 32, 32), np.float32)
+    origins = trace_model(onnx.load(path), {"images": tensor}, "images", (32, 32))
+    assert origins.input_divide == divide
+    if not steps:  # the first layer is measured after its batch norm
+        assert origins.spread == pytest.approx(6 * tensor.std(), rel=0.05)
+
+
+def test_the_range_and_the_units_that_the_graph_states_are_known(tmp_path, photo):
+    identity = Detector(conv_head.as_rows(tmp_path / "m.onnx", decoded=True), examples=[photo]).identity
+    assert identity.facts["input.divide"] == Fact(True, "the graph normalises its input")
+    assert "grid" in identity.facts["output.units"].evidence and not identity.facts["input.color"].known
 
 
 @pytest.mark.parametrize("unit", [8, 1], ids=["strides", "pixels"])

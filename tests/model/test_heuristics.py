@@ -1,22 +1,21 @@
-"""Each heuristic of identification, on a simulated detector that finds coloured rectangles in its input."""
+"""Each step of the search for a reading, on a simulated detector that finds coloured rectangles in its input."""
 
 from functools import cache
 
 import numpy as np
 import pytest
-from onnx import helper
 
 from detpost.detector.probe import strongest_rows
 from detpost.errors import ModelError
-from detpost.graph.first_layer import first_layer_spread
+from detpost.graph.origins import Origins
 from detpost.model.card import Output, Tensor
 from detpost.model.identify.evidence import Clues
-from detpost.model.identify.experiment import Experiment, ProbeImage, Sample
+from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
 from detpost.model.identify.plausible import examine
+from detpost.model.identify.views import ProbeImage
 from detpost.model.layouts import read_candidates
 from detpost.model.sources import Layer
-from tests import graphs
 from tests.model.heads import centred, logit
 
 # One for each colour channel. In a 320x320 input, each is about 85 pixels wide.
@@ -55,7 +54,7 @@ def identified(head, size=320, sees=lambda spec: True, spread=None, known_object
         return run_once(view, sees(spec))
 
     image = probe_image(known_objects)
-    experiment = Experiment(run, strongest_rows, lambda _: spread)
+    experiment = Experiment(run, strongest_rows, lambda view, spec: Origins(spread=spread))
     layers = [Layer({"input": {"size": size}} | card, "the card")]
     return identify(Clues(), layers, experiment, lambda: iter([image]))
 
@@ -148,17 +147,6 @@ def test_without_confident_boxes_the_first_layer_decides_the_value_range(spread,
     assert identified(yolov8(score=0.05), spread=spread).card.input.divide == divide
 
 
-def test_the_first_layer_is_measured_after_its_batch_norm(tmp_path):
-    nodes = [helper.make_node("Conv", ["images", "kernel"], ["first"])]
-    nodes += [helper.make_node("BatchNormalization", ["first", "gain", "zeros", "zeros", "ones"], ["layer0"])]
-    nodes += [helper.make_node("Conv", [f"layer{i}", "kernel"], [f"layer{i + 1}"]) for i in range(10)]
-    constants = {"kernel": 2 * np.eye(3)[..., None, None], "gain": [3] * 3, "zeros": [0] * 3, "ones": [1] * 3}
-    ports = ([graphs.port(name, "float32", [1, 3, 32, 32])] for name in ("images", "layer10"))
-    path = graphs.save(tmp_path / "m.onnx", nodes, *ports, {key: np.float32(value) for key, value in constants.items()})
-    tensor = np.random.default_rng(0).random((1, 3, 32, 32), np.float32)
-    assert first_layer_spread(path, "images", tensor) == pytest.approx(6 * tensor.std(), rel=0.05)
-
-
 @pytest.mark.parametrize(("repeats", "nms"), [(1, False), (4, True)])
 def test_a_short_list_gets_nms_only_if_its_boxes_repeat(repeats, nms):
     def head(boxes):
@@ -215,6 +203,36 @@ def test_unusual_anchors_are_fitted_unless_they_are_given():
     assert (given.status, given.measured) == ("passed", ())
 
 
+def test_a_model_of_one_scale_gets_its_anchors_from_the_outlines_of_its_objects():
+    """It remembers each class's size instead of seeing it, so zooming shows nothing about its anchors."""
+    anchors = [[(12, 18), (30, 14), (19, 45)], [(80, 80), (130, 160), (300, 300)]]
+    sizes = np.array([(40, 20), (24, 44), (36, 30)])
+
+    def run(view, spec):
+        levels = [np.full((1, 3, 8, 320 // stride, 320 // stride), -9, "float32") for stride in (16, 32)]
+        for level in levels:
+            level[:, :, :4] = 0
+        for class_id, box in enumerate(find_rectangles(view.render())):
+            if not np.isnan(box).any():
+                cell, within = np.divmod(box[:2], 16)
+                row = levels[0][0, 1, :, int(cell[1]), int(cell[0])]
+                row[:4] = [*logit(within / 16), *np.log(sizes[class_id] / anchors[0][1])]
+                row[4] = row[5 + class_id] = 4
+        maps = {f"out{i}": level.reshape(1, 24, *level.shape[3:]) for i, level in enumerate(levels)}
+        return Sample(maps, view.size_wh, 1)
+
+    pixels = np.full((320, 320, 3), 20, np.uint8)
+    for channel, ((width, height), (left, top)) in enumerate(
+        zip(sizes, [(30, 50), (150, 200), (230, 70)], strict=True)
+    ):
+        pixels[top : top + height, left : left + width] = np.roll([255, 150, 150], channel)
+    images = [ProbeImage("ships", pixels)]
+    layers = [Layer({"layout": "darknet-raw", "input": {"size": 320, "divide": 255}}, "the card")]
+    identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter(images))
+    assert "outlines" in identity.facts["output.anchors"].evidence
+    assert np.allclose(identity.card.output.anchors[0][1], anchors[0][1], rtol=0.05)
+
+
 def test_one_bad_view_does_not_refuse_a_correct_model():
     """The model loses its objects' positions in one mirrored view, as a real one may with a single weak box."""
     calls = []
@@ -238,4 +256,4 @@ def test_a_sigmoid_on_probabilities_is_doubted(lowest, doubted):
     rows = np.tile(np.float32([50, 50, 20, 20, lowest, lowest]), (1, 10, 1))
     rows[0, 0, 4] = 0.9
     output = Output((Tensor("BNC", ("boxes", "scores"), "out"),), activation="sigmoid")
-    assert bool(examine(read_candidates(output, {"out": rows}, (64, 64)), output, (64, 64)).doubts) == doubted
+    assert bool(examine(read_candidates(output, {"out": rows}, (64, 64)), output, (64, 64)).objections) == doubted

@@ -1,32 +1,41 @@
 """Preprocessing departs from a family's usual one only on clear evidence, and a run keeps its card."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import tomlkit
 
 from detpost import Detector
-from detpost.core.signature import ImagePort
 from detpost.model.card import Card, Input, as_table
 from detpost.model.identify.experiment import ScoredBoxes
 from detpost.model.identify.measure import Measurement
-from detpost.model.identity import Fact, Identity
-from tests.model import blobs
+from detpost.model.identity import Alternative, Identity
+from tests.model import blobs, conv_head
 
-PORT = ImagePort("images", "float32", True, False, 1, 3, None, None)
+ALTERNATIVES = (
+    Alternative("range", {"divide": 1, "mean": [0, 0, 0], "std": [1, 1, 1]}),
+    Alternative("range", {"divide": 127.5, "mean": [1, 1, 1], "std": [1, 1, 1]}),
+    Alternative("color", {"color": "bgr"}),
+    Alternative("size", {"size": "320x320"}),
+    Alternative("resize", {"resize": "stretch"}),
+)
+ASSUMED = Identity(Card(input=Input(mean=(0.1, 0.2, 0.3))), {}, 1, 1, alternatives=ALTERNATIVES)
 
 
-def measured(score_of, known=(), flood=lambda spec: False):
+def measurement(score_of, flood=lambda spec: False, images=32):
     """Measure a model with one box, whose score is `score_of(image, spec)`. In a flood, no box follows the image."""
 
     def find(image, spec, mirrored):
         left = 50 if mirrored and flood(spec) else 0
         return ScoredBoxes(np.array([[left, 0, left + 20, 20.0]]), np.array([score_of(image, spec)]), np.array([0]))
 
-    facts = {f"input.{key}": Fact(key in known, "") for key in Input.__struct_fields__}
-    identity = Identity(Card(input=Input(mean=(0.1, 0.2, 0.3))), facts, 1, 1, measurable=True)
-    return Measurement(find, range(32), PORT, lambda spec: True).applied_to(identity)
+    return Measurement(find, range(images))
+
+
+def measured(score_of, **how):
+    return measurement(score_of, **how).applied_to(ASSUMED)
 
 
 def prefers(condition, lead, noise=0.02):
@@ -39,6 +48,7 @@ def prefers(condition, lead, noise=0.02):
         (lambda spec: spec.color == "bgr" and spec.mean == (0.3, 0.2, 0.1), "input.color"),
         (lambda spec: spec.divide == 127.5, "input.divide"),
         (lambda spec: spec.size_wh == (320, 320), "input.size"),
+        (lambda spec: spec.resize == "stretch", "input.resize"),
     ],
 )
 def test_a_clear_lead_is_adopted_and_reported_but_not_called_known(condition, key):
@@ -47,7 +57,7 @@ def test_a_clear_lead_is_adopted_and_reported_but_not_called_known(condition, ke
     assert [notice.code for notice in identity.notices] == ["measured-input"]
 
 
-@pytest.mark.parametrize(("lead", "noise"), [(0.05, 0.3), (0.004, 0.001), (-0.1, 0.02)], ids=["noisy", "tiny", "worse"])
+@pytest.mark.parametrize(("lead", "noise"), [(0.01, 0.2), (0.004, 0.001), (-0.1, 0.02)], ids=["noisy", "tiny", "worse"])
 def test_an_unclear_lead_changes_nothing(lead, noise):
     identity = measured(prefers(lambda spec: spec.color == "bgr", lead, noise))
     assert (identity.card.input.color, identity.notices) == ("rgb", ())
@@ -59,8 +69,27 @@ def test_confident_noise_does_not_count():
     assert identity.card.input.divide == 255
 
 
-def test_what_is_stated_is_not_measured():
-    assert measured(prefers(lambda spec: spec.color == "bgr", 0.3), known=["color"]).card.input.color == "rgb"
+def test_the_probe_drops_what_falls_short_and_adopts_nothing():
+    def score_of(image, spec):
+        return 0.5 + 0.2 * (spec.color == "bgr") - 0.2 * (spec.divide != 255) + 0.2 * (spec.size != 640) * (-1) ** image
+
+    screened = measurement(score_of, images=8).screened(ASSUMED)
+    assert [other.question for other in screened.alternatives] == ["color", "size"]
+    assert screened.card == ASSUMED.card and all(result.on_probe for result in screened.comparisons)
+
+
+def test_what_is_stated_is_not_measured(tmp_path):
+    model, photo = blobs.save(tmp_path / "m.onnx"), blobs.photo(tmp_path / "blob.png")
+    for flags, questions in [({}, {"range", "color", "resize"}), ({"color": "rgb", "divide": 255}, {"resize"})]:
+        identity = Detector(model, examples=[photo], **flags).identity
+        assert {other.question for other in identity.alternatives} == questions
+
+
+def test_a_second_identification_does_not_trace_the_graph_again(tmp_path, monkeypatch):
+    model = conv_head.as_rows(tmp_path / "m.onnx", decoded=True)
+    first = Detector(model, examples=[blobs.photo(tmp_path / "a.png")]).identity
+    monkeypatch.delattr("detpost.graph.trace.trace_model")
+    assert Detector(model, examples=[blobs.photo(tmp_path / "b.png")]).identity.graph == first.graph != {}
 
 
 def test_a_card_that_lists_the_outputs_keeps_its_default_preprocessing(tmp_path):
@@ -106,3 +135,24 @@ def test_a_run_of_an_earlier_release_resumes_with_its_card(cli, started):
 def test_a_forgotten_flag_is_still_reported(cli, started):
     done = cli(*started[0])
     assert done.status == 2 and "card.input.color" in done.err
+
+
+def test_an_interrupted_run_without_a_folder_resumes_with_its_card(cli, tmp_path, monkeypatch):
+    command = blobs.photo(tmp_path / "blob.png"), "-m", blobs.save(tmp_path / "m.onnx"), "--no-images"
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("detpost.runs.journal.Journal.finish", interrupt)
+        assert cli(*command, "--color", "bgr").status != 0
+    path = tmp_path / "runs/1/run.json"
+    header = json.loads(path.read_text())
+    del header["reading"]["assumed"]  # as an earlier release would have chosen that order
+    path.write_text(json.dumps(header))
+
+    assert "stored" not in cli(*command, "--conf", "0.5").err  # which is another command
+    assert json.loads((tmp_path / "runs/2/run.json").read_text())["card"]["input"]["color"] == "rgb"
+    shutil.rmtree(tmp_path / "runs/2")
+    assert "continuing with the card stored in runs" in cli(*command).err
+    assert json.loads(path.read_text())["card"] == header["card"] and not (tmp_path / "runs/2").exists()

@@ -13,8 +13,8 @@ from detpost.detector.runner import Inference, Runner
 from detpost.errors import ModelError, Notice
 from detpost.graph.scan import QUANTISED
 from detpost.model.card import Input
-from detpost.model.identify.experiment import ProbeImage
 from detpost.model.identify.inputs import VALUE_RANGES
+from detpost.model.identify.views import ProbeImage
 from detpost.model.preprocess import BYTE_TYPES
 from detpost.post.cpu.select import select_on_cpu
 

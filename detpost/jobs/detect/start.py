@@ -27,7 +27,8 @@ from detpost.jobs.run_checks import (
 )
 from detpost.model.sources import find_model
 from detpost.pipeline.concurrency import default_processes, inferences_at_once, stages_at_once, threads_for
-from detpost.runs.run import HEADER, Run, read_run
+from detpost.runs.pending import checksum_of, read_pending
+from detpost.runs.run import HEADER, Run, numbered_runs, read_run
 from detpost.runs.sources import Sources, collect
 from detpost.runs.tally import Tally
 from detpost.settings import MAX_PIXELS, PathLike, Settings, check_count, optional_path
@@ -89,7 +90,7 @@ def detect(
     tally = Tally()
     with ExitStack() as resources:
         load = partial(_load, options=detector_options, sources=found, videos=videos, for_ray=bool(ray))
-        detector = resources.enter_context(_load_for(None if overwrite else folder, model, settings, load))
+        detector = resources.enter_context(_load_for(folder, overwrite, found, model, settings, load))
         threads = resources.enter_context(threads_for(detector, settings.workers))
         from detpost.jobs.detect.job import Job, run_job
         from detpost.pipeline.stages import Recipe
@@ -169,13 +170,29 @@ def _detector_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _load_for(
-    folder: Path | None, model: PathLike | None, settings: Settings, load: Callable[[PathLike | None], Detector]
+    out: Path | None,
+    overwrite: bool,
+    sources: Sources,
+    model: PathLike | None,
+    settings: Settings,
+    load: Callable[[PathLike | None], Detector],
 ) -> Detector:
-    if folder is None or not (folder / HEADER).is_file():
+    """Load the model, with the card of the run that is to be continued, if there is one."""
+    folder = out or _interrupted_run(sources)
+    if overwrite or folder is None or not (folder / HEADER).is_file():
         return load(model)
     from detpost.jobs.detect.stored_card import load_for_run
 
-    return load_for_run(find_model(model, settings.card), folder, load)
+    return load_for_run(find_model(model, settings.card), folder, load, is_named=out is not None)
+
+
+def _interrupted_run(sources: Sources) -> Path | None:
+    """Return the latest numbered run if it stopped short of these sources."""
+    for folder in numbered_runs()[-1:]:
+        pending = read_pending(folder)
+        if pending is not None and pending.checksum == checksum_of(sources.keys):
+            return folder
+    return None
 
 
 def _load(model: PathLike | None, options: dict[str, Any], sources: Sources, videos: int, for_ray: bool) -> Detector:

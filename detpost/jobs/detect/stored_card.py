@@ -15,12 +15,17 @@ from detpost.errors import FormatError, ModelError, Notice, warn
 from detpost.graph.scan import describe_file
 from detpost.model.card import Table, as_table
 from detpost.model.sources import Layer, ModelSource
-from detpost.runs.header import RunHeader, parse_header, read_header
+from detpost.runs.header import RunHeader, differences, parse_header, read_header
 from detpost.runs.run import HEADER
 
 
-def load_for_run(source: ModelSource, folder: Path | None, load: Callable[[ModelSource], Detector]) -> Detector:
-    """Load a model to continue the run in `folder`, if there is one. Flags and cards override the stored card."""
+def load_for_run(
+    source: ModelSource, folder: Path, load: Callable[[ModelSource], Detector], is_named: bool
+) -> Detector:
+    """Load a model to continue the run in `folder`. Flags and cards override the stored card.
+
+    A run that the user did not name is continued only if nothing but its card differs from this command's.
+    """
     stored = _stored_card(source, folder)
     if not stored:
         return load(source)
@@ -31,7 +36,7 @@ def load_for_run(source: ModelSource, folder: Path | None, load: Callable[[Model
         with suppress(ModelError):
             return load(continued)
         raise
-    if not _departs_from(stored, detector):
+    if not _departs_from(stored, detector) or (not is_named and _differs(folder, detector, "settings.")):
         return detector
 
     detector.close()
@@ -39,14 +44,23 @@ def load_for_run(source: ModelSource, folder: Path | None, load: Callable[[Model
         detector = load(continued)
     except ModelError:  # the flags contradict the stored card, which the run will report
         return load(source)
-    warn(Notice("stored-card", f"continuing with the card stored in {folder}; --overwrite identifies the model anew"))
+    if not is_named and _differs(folder, detector, "card."):
+        detector.close()
+        return load(source)
+    anew = "--overwrite" if is_named else "another --out"
+    warn(Notice("stored-card", f"continuing with the card stored in {folder}; {anew} identifies the model anew"))
     return detector
 
 
-def _stored_card(source: ModelSource, folder: Path | None) -> Table:
+def _differs(folder: Path, detector: Detector, prefix: str) -> bool:
+    """Return whether the run and the detector disagree on a header key with this prefix that both have."""
+    changes = differences(read_header(folder / HEADER), detector.info().to_dict())
+    keys = {change.key for change in changes if not change.missing_in} - {"settings.every", "settings.bands"}
+    return any(key.startswith(prefix) for key in keys)
+
+
+def _stored_card(source: ModelSource, folder: Path) -> Table:
     """Return the part of a run's card that detpost chose, if the run is of this model."""
-    if folder is None:
-        return {}
     try:
         header = parse_header(read_header(folder / HEADER))
     except FormatError:

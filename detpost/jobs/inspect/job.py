@@ -131,10 +131,11 @@ def description_text(data: Data) -> str:
 
 
 def _comparisons_text(comparisons: Sequence[Data]) -> str:
-    rows = [("alternative", "against", "images", "confidence", "standard errors")]
+    rows = [("alternative", "against", "images", "confidence", "standard error")]
     for result in comparisons:
-        lead = f"{result['gain']:+.1%}", f"{result['errors']:+.1f}"
-        rows.append((result["alternative"], result["current"], str(result["images"]), *lead))
+        lead = f"{result['gain']:+.1%}", f"{result['error']:.1%}"
+        images = f"{result['images']} (probe)" if result["on_probe"] else str(result["images"])
+        rows.append((result["alternative"], result["current"], images, *lead))
     return _table(rows)
 
 

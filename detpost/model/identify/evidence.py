@@ -1,6 +1,6 @@
-"""Weigh the evidence for and against one reading: metadata, names, shapes and values."""
+"""Judge the readings of a model's outputs before any test: what rules each out, and which traits speak for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,22 +11,31 @@ from detpost.core.signature import Signature
 from detpost.errors import ModelError, Notice
 from detpost.graph.origins import Origins
 from detpost.model.card import Output, Table
+from detpost.model.catalog import Family
 from detpost.model.identify.experiment import Sample
 from detpost.model.identify.inputs import fills_for, matches
 from detpost.model.identify.plausible import Findings, examine
-from detpost.model.identify.readings import Reading
-from detpost.model.identify.structure import contradiction
+from detpost.model.identify.readings import Reading, readings, spelled_family
+from detpost.model.identify.shapes import ROTATED, column_options
+from detpost.model.identify.structure import contradiction, lies_on_grid
 from detpost.model.layouts import named_columns, read_candidates
 from detpost.model.priors import strides_giving
 
+# Traits of the values that count for a family whose card lists them.
 _MARKS = {
     "constant_objectness": "objectness is 1 in every row",
     "gated": "only the objectness keeps empty rows down",
-    "corners": "the boxes are ordered corners",
     "offsets": "the box values are no corners",
     "one_class": "the only class is near 1 wherever there is an object",
     "exclusive": "the class scores of every row add up to 1",
     "points": "the columns of key points hold pixels",
+}
+# And those that count for any reading.
+_GENERAL_MARKS = {
+    "object": "it finds an object",
+    "background": "the background column wins in most rows",
+    "corners": "the boxes are ordered corners",
+    "whole": "the class column holds whole numbers",
 }
 
 
@@ -43,32 +52,13 @@ class Clues:
     shapes: Table = field(default_factory=dict)  # the [shapes] that the model or a card states
 
 
-class Weight(NamedTuple):
-    """The evidence for a reading, the most trusted kind first. Larger is better, so counts against it are negative."""
+class Standing(NamedTuple):
+    """The rule that orders readings which the experiment cannot tell apart. Larger is better."""
 
-    metadata: int
-    doubts: int
-    assumed_anchors: int
+    from_metadata: bool
     outputs_read: int
-    structure: int
-    names: int
-    operators: int
-    values: int
-    usual_classes: int
-    given_classes: int
-    plausible_ids: int
-    usual_axes: int
-    alternatives: int
-    usual_order: int
-
-    @property
-    def trust(self) -> tuple[int, int]:
-        """The part that not even the experiment's measures overrule."""
-        return self.metadata, self.doubts
-
-    @property
-    def without_conventions(self) -> "Weight":
-        return self._replace(usual_axes=0, alternatives=0, usual_order=0)
+    traits: int
+    conventions: int  # minus the number of ways in which it departs from its family's usual form
 
 
 @dataclass(frozen=True)
@@ -76,125 +66,122 @@ class Verdict:
     reading: Reading
     findings: Findings
     reasons: dict[str, str]  # a description of each kind of evidence for the reading
-    weight: Weight
+    departures: int
 
     @property
     def from_metadata(self) -> bool:
         return "metadata" in self.reasons
 
     @property
-    def grounded(self) -> bool:
-        """Whether any evidence is specific to this reading's family."""
-        return bool(self.reasons.keys() - {"values", "input", "operators", "spelling"})
+    def is_named(self) -> bool:
+        """Whether the model's metadata or the names of its outputs point to the reading's family."""
+        return self.from_metadata or "outputs" in self.reasons
 
     @property
-    def has_required_evidence(self) -> bool:
-        return all(self.reasons.keys() & need.split("|") for need in self.reading.family.match.needs)
+    def traits(self) -> set[str]:
+        """The kinds of evidence that bear on this reading in particular."""
+        return self.reasons.keys() - {"object", "background", "corners", "input", "operators", "spelling"}
+
+    @property
+    def is_allowed(self) -> bool:
+        findings = self.findings
+        return not (findings.impossible or findings.contradiction or (findings.objections and not self.from_metadata))
+
+    @property
+    def standing(self) -> Standing:
+        traits = len(self.reasons.keys() - {"spelling"})
+        if "outputs" in self.reasons:  # each name is a trait
+            traits += len(self.reading.output.tensors) - 1
+        return Standing(self.from_metadata, len(self.reading.claimed), traits, -self.departures)
+
+
+def verdicts_on(families: Sequence[Family], given: Table, sample: Sample, clues: Clues) -> Iterator[Verdict]:
+    """Judge every reading that the outputs' shapes allow. `given` holds the keys of [output] that are settled."""
+    shapes = sample.shapes
+    families = [(spelled_family(shapes) or family) if family.name == "spelled" else family for family in families]
+    for columns in [{}] if "skip" in given else column_options(clues.shapes, shapes, sample.arrays):
+        for family in families:
+            usual = family.table.get("output", {})
+            if (columns and "skip" in usual) or (columns == ROTATED and usual.get("coding") in GRID_CODINGS):
+                continue
+            for reading in readings(family, given | columns, shapes, sample.size_wh, sample.batch):
+                yield judge(reading, sample, clues)
+
+
+def has_required_evidence(verdict: Verdict) -> bool:
+    return all(verdict.reasons.keys() & need.split("|") for need in verdict.reading.family.match.needs)
 
 
 def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
     """Collect the evidence about a reading that needs no further inference."""
-    findings = _examine_outputs(reading, sample)
-    if not findings.impossible:
-        findings.contradiction = contradiction(reading.output, clues.origins, sample.size_wh)
-    reasons = _from_metadata(reading, clues, findings)
-    reasons |= _from_names(reading, clues)
-    reasons |= _from_shapes(reading, sample, clues)
-    reasons |= _from_values_and_graph(reading, findings, clues)
+    findings = _examine(reading, sample, clues.origins)
+    reasons = _from_names(reading, clues) | _from_structure(reading, sample, clues)
+    marks = {mark: _MARKS[mark] for mark in reading.family.match.marks} | _GENERAL_MARKS
+    reasons |= {mark: text for mark, text in marks.items() if mark in findings.marks}
 
-    size_input = _size_input(clues.signature)
-    if size_input is not None and "extra" not in reasons:
-        findings.doubts.append(f"the input {size_input} may change the boxes' units")
-    if not reasons.keys() & {"metadata", "outputs"}:
-        findings.unproven.extend(_unread_boxes(reading, sample))
-    # A raw head with anchors can have any width, so the width alone does not show where the boxes end.
-    fused = reading.output.levels and len(reading.output.tensors) == 1
-    split_is_known = "bins" in findings.marks or reasons.keys() & {"metadata", "stated_classes", "classes", "one_class"}
-    if fused and not split_is_known:
-        findings.unproven.append("nothing shows where the boxes end and the scores begin")
-    return Verdict(reading, findings, reasons, _weigh(reading, findings, reasons, sample, clues))
+    order = [list(sample.arrays).index(tensor.names[0]) for tensor in reading.output.tensors]
+    misfits_names = clues.given_classes not in (None, reading.classes, reading.object_classes)
+    departures = reading.detours + reading.assumes_anchors + (order != sorted(order)) + (not reading.has_usual_axes)
+    if reading.classes is not None:
+        departures += misfits_names
+    elif "small_ids" not in findings.marks:  # a column of whole pixels could pass for class ids in any order of columns
+        departures += len(reading.family.alternatives)
+    verdict = Verdict(reading, findings, reasons, departures)
+    findings.unproven += _open_points(verdict, sample, clues.signature)
+    return verdict
 
 
-def _examine_outputs(reading: Reading, sample: Sample) -> Findings:
+def _examine(reading: Reading, sample: Sample, origins: Origins) -> Findings:
     output = reading.output
     try:
         findings = examine(read_candidates(output, sample.arrays, sample.size_wh), output, sample.size_wh)
     except ModelError as error:
-        findings = Findings(impossible=[Notice("output-shape", str(error))])
+        return Findings(impossible=[Notice("output-shape", str(error))])
     if reading.sideways:
-        findings.doubts.append(f"there would be {reading.classes} classes")
-    if output.skip and "keypoints" in output.roles and _keypoints_are_pixels(reading, sample):
-        findings.marks.add("points")
-    if len(reading.claimed) < len(sample.arrays):
-        findings.marks.add("partial")
+        findings.objections.append(f"there would be {reading.classes} classes")
+    if output.skip and "keypoints" in output.roles:
+        points = named_columns(output, sample.arrays, "keypoints")
+        if points.size and np.median(points[0, :, [0, 1, -2, -1]], axis=1).min() > 2:
+            findings.marks.add("points")
+    if findings.impossible:
+        return findings
+
+    findings.contradiction = contradiction(output, origins, sample.size_wh)
+    on_grid = None if findings.contradiction else lies_on_grid(output, origins, sample)
+    if on_grid:
+        findings.marks.add("grid")
+    elif on_grid is not None:
+        findings.contradiction = "the boxes would not lie on the grid that the graph adds to them"
     return findings
 
 
-def _weigh(reading: Reading, findings: Findings, reasons: dict[str, str], sample: Sample, clues: Clues) -> Weight:
-    def count(*kinds: str) -> int:
-        return sum(kind in reasons for kind in kinds)
-
-    strong_structure = count("stated_classes", "rows_per_cell", "extra", "deepest_stride")
-    weak_structure = count(
-        "whole", "rows", "constant_objectness", "gated", "offsets", "one_class", "points", "exclusive"
-    )
-    order = [list(sample.arrays).index(tensor.names[0]) for tensor in reading.output.tensors]
-    return Weight(
-        metadata=count("metadata"),
-        doubts=-len(findings.doubts),
-        assumed_anchors=-int(reading.assumes_anchors),
-        outputs_read=len(reading.claimed),
-        structure=2 * strong_structure + weak_structure,
-        names=2 * count("outputs") + count("input"),
-        operators=count("operators"),
-        values=len(findings.support),
-        usual_classes=count("classes"),
-        given_classes=int(reading.classes is not None and reading.classes == clues.given_classes),
-        plausible_ids=int("small_ids" in findings.marks or reading.classes is not None),
-        usual_axes=count("spelling"),
-        alternatives=-reading.detours,
-        usual_order=int(order == sorted(order)),
-    )
-
-
-def _size_input(signature: Signature | None) -> str | None:
-    """Return the name of an input that looks like an image size or a scale."""
-    if signature is None:
-        return None
-    return next(
-        (port.name for port in signature.other_inputs if len(port.shape) in (1, 2) and port.shape != (1,)), None
-    )
-
-
-def _keypoints_are_pixels(reading: Reading, sample: Sample) -> bool:
-    points = named_columns(reading.output, sample.arrays, "keypoints")
-    return bool(points.size and np.median(points[0, :, [0, 1, -2, -1]], axis=1).min() > 2)
-
-
-def _unread_boxes(reading: Reading, sample: Sample) -> list[str]:
-    return [
-        f"the output {name} looks like the boxes and would be left unread"
-        for name, shape in sample.shapes.items()
-        if name not in reading.claimed and shape[-2:] in ((reading.rows, 4), (4, reading.rows))
-    ]
-
-
-def _from_metadata(reading: Reading, clues: Clues, findings: Findings) -> dict[str, str]:
-    """Return the evidence of metadata that fits the family. Metadata that contradicts it is added as a doubt."""
-    patterns = reading.family.match.metadata
-    stated = {key: clues.metadata[key] for key in patterns if key in clues.metadata}
-    for key, value in stated.items():
-        if not matches(patterns[key], value):
-            findings.doubts.append(f"the metadata says {key}={value[:40]}")
-            return {}
-    if not stated:
-        return {}
-    return {"metadata": "metadata " + ", ".join(f"{key}={value}" for key, value in stated.items() if len(value) < 40)}
+def _open_points(verdict: Verdict, sample: Sample, signature: Signature | None) -> Iterator[str]:
+    """Yield what only the experiment can settle about a reading."""
+    reading = verdict.reading
+    output = reading.output
+    if signature is not None and "extra" not in verdict.reasons:
+        for port in signature.other_inputs:
+            if len(port.shape) in (1, 2) and port.shape != (1,):
+                yield f"the input {port.name} may change the boxes' units"
+    for name, shape in sample.shapes.items():
+        could_be_boxes = shape[-2:] in ((reading.rows, 4), (4, reading.rows))
+        if name not in reading.claimed and ((could_be_boxes and not verdict.is_named) or not verdict.traits):
+            yield f"the output {name} would be left unread"
+    # A raw head with anchors can have any width, so the width alone does not show where the boxes end.
+    shows_split = verdict.reasons.keys() & {"metadata", "stated_classes", "classes", "one_class"}
+    if output.levels and len(output.tensors) == 1 and not shows_split and "bins" not in verdict.findings.marks:
+        yield "nothing shows where the boxes end and the scores begin"
+    if output.coding in ("cxcywh", "xywh") and reading.family.table.get("output", {}).get("coding") == "xyxy":
+        yield "any positive values could be sizes"
 
 
 def _from_names(reading: Reading, clues: Clues) -> dict[str, str]:
     family = reading.family
     reasons = {}
+    stated = {key: clues.metadata[key] for key in family.match.metadata if key in clues.metadata}
+    if stated and all(matches(family.match.metadata[key], value) for key, value in stated.items()):
+        entries = (f"{key}={value}" for key, value in stated.items() if len(value) < 40)
+        reasons["metadata"] = f"metadata {', '.join(entries)}"
     if reading.named_as_usual:
         reasons["outputs"] = f"outputs named {', '.join(tensor.names[0] for tensor in reading.output.tensors)}"
     if clues.signature is not None:
@@ -208,40 +195,28 @@ def _from_names(reading: Reading, clues: Clues) -> dict[str, str]:
     return reasons
 
 
-def _from_shapes(reading: Reading, sample: Sample, clues: Clues) -> dict[str, str]:
+def _from_structure(reading: Reading, sample: Sample, clues: Clues) -> dict[str, str]:
     match = reading.family.match
     output = reading.output
     reasons = {}
-    if match.rows_per_cell and sample.size_wh:
-        grids = strides_giving(reading.rows, sample.size_wh, Output(per_cell=match.rows_per_cell))
-        strides = list(output.strides or next(grids, ()))
-        if strides:
-            reasons["rows_per_cell"] = f"{reading.rows} rows are {match.rows_per_cell} a cell at strides {strides}"
-    elif output.coding in GRID_CODINGS and sample.size_wh:
+    if output.coding in GRID_CODINGS and sample.size_wh:
         reasons["rows_per_cell"] = f"{reading.rows} rows are the priors of strides {list(output.strides)}"
-    if reading.rows in match.rows:
+    elif match.rows_per_cell and sample.size_wh:
+        strides = next(strides_giving(reading.rows, sample.size_wh, Output(per_cell=match.rows_per_cell)), None)
+        if strides:
+            reasons["rows_per_cell"] = (
+                f"{reading.rows} rows are {match.rows_per_cell} a cell at strides {list(strides)}"
+            )
+    if reading.rows in match.rows or (match.strides and match.strides == output.strides):
         reasons["rows"] = f"{reading.rows} rows, as is usual"
-    if match.strides and match.strides == output.strides:
-        reasons["rows"] = "the usual strides"
     if reading.classes in match.classes:
         reasons["classes"] = f"{reading.classes} score columns, as is usual"
     if clues.stated_classes is not None and clues.stated_classes in (reading.classes, reading.object_classes):
         reasons["stated_classes"] = f"{clues.stated_classes} classes, as the model states"
-    return reasons
-
-
-def _from_values_and_graph(reading: Reading, findings: Findings, clues: Clues) -> dict[str, str]:
-    match = reading.family.match
-    reasons = {}
-    if findings.whole_classes:
-        reasons["whole"] = "the class column holds whole numbers"
     if match.operators and set(match.operators) <= clues.operators:
         reasons["operators"] = f"the graph holds {', '.join(match.operators)}"
     if match.deepest_stride is not None and match.deepest_stride == clues.origins.deepest_stride:
         reasons["deepest_stride"] = f"the coarsest feature map has stride {match.deepest_stride}"
-    reasons |= {mark: _MARKS[mark] for mark in match.marks if mark in findings.marks}
     if reading.has_usual_axes:
         reasons["spelling"] = "the usual axes"
-    if findings.support:
-        reasons["values"] = " and ".join(findings.support)
     return reasons

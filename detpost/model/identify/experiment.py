@@ -7,22 +7,20 @@ catch wrong anchors: neighbouring candidates must decode to the same box, and bo
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from detpost.arrays import Bools, Floats, Ints, Pixels
+from detpost.arrays import Bools, Floats, Ints
 from detpost.core.boxes import box_iou
 from detpost.core.candidates import Candidates, Kept
+from detpost.core.placement import Units
 from detpost.graph.origins import Origins
 from detpost.model.card import Input, Output
+from detpost.model.identify.views import SQUEEZE_XY, ProbeImage, View, ViewKind, shift_for
 from detpost.model.layouts import read_candidates
 from detpost.ops.cpu_nms import suppress
-
-ViewKind: TypeAlias = Literal["base", "moved", "mirrored", "squeezed"]
 
 CONFIDENT = 0.3  # from this score on, the model has found an object
 _HIGH_SCORE = 0.6  # from this score on, it should find the same object in every view
@@ -31,23 +29,15 @@ _ENOUGH_BOXES = 3  # to fail a reading although their scores are not high
 # Shares of the boxes that move with the image. Between the two, the test is inconclusive.
 _FOLLOWING = 0.55
 _NOT_FOLLOWING = 0.35
-# These limits on mean IoU lie between what 24 real detectors gave and what they gave with swapped columns.
-_GOOD_MIRROR = 0.78  # right readings have 0.8 or more
-_BAD_MIRROR = 0.68  # swapped offsets have 0.65 or less
-_GOOD_FIT = 0.7
-_BAD_CONSENSUS = 0.6
-_BAD_SIZE = 0.58
+# Limits on mean IoU. They lie between what 24 real detectors gave, and what they gave with swapped columns.
+GOOD_IOU = 0.78
+FAIR_IOU = 0.68
+_BAD_IOU = 0.59
 _BAD_IOU_IF_SMALL = 0.45  # small boxes overlap less even when they are right
 _SMALL_SIDE = 32  # pixels of the input
 # Limits on the result of `_widening`.
-_NOT_SWAPPED = 1.12
-_SWAPPED = 1.2
+_SWAPPED = 1.15
 _SURELY_SWAPPED = 1.65
-_SQUEEZE_XY = 0.62, 0.92
-_GREY = 114
-# With the right value range, real detectors have a spread of 0.15 to 3. Taking 0..1 for 0..255 changes it 255 times.
-_LEAST_SPREAD = 0.02
-_MOST_SPREAD = 25
 
 
 @dataclass(frozen=True)
@@ -63,95 +53,13 @@ class Sample:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.arrays.items()}
 
+    def extent(self, units: Units) -> tuple[int, int]:
+        """Return the input's size in these units."""
+        assert self.size_wh is not None
+        return {"input": self.size_wh, "fraction": (1, 1), "image": self.image_wh or self.size_wh}[units]
+
     def describe(self) -> str:
         return "; ".join(f"{name} {array.dtype} {array.shape}" for name, array in self.arrays.items())
-
-
-@dataclass(frozen=True, eq=False)
-class ProbeImage:
-    """An image to test readings on."""
-
-    name: str
-    pixels: Pixels
-    objects: tuple[tuple[str, tuple[int, ...]], ...] = ()  # labels and boxes, where they are known
-
-    @property
-    def size_wh(self) -> tuple[int, int]:
-        return self.pixels.shape[1], self.pixels.shape[0]
-
-    @cached_property
-    def background(self) -> int:
-        """The grey level around the image. A model that was trained on dark or white images is upset by mid-grey."""
-        return _GREY if self.objects else int(np.median(self.pixels[::8, ::8]))
-
-    @cached_property
-    def reframed(self) -> "ProbeImage":
-        """The image a little smaller and off centre, so that each object falls on other cells."""
-        left, top = (side // 7 for side in self.size_wh)
-        pixels = np.pad(self.pixels, ((top, top // 3), (left, left // 3), (0, 0)), constant_values=self.background)
-        objects = tuple((label, tuple(np.add(box, (left, top) * 2).tolist())) for label, box in self.objects)
-        return ProbeImage(self.name, pixels, objects)
-
-
-@dataclass(frozen=True)
-class View:
-    """An image on a grey canvas of the model's input size."""
-
-    image: ProbeImage
-    kind: ViewKind
-    size_wh: tuple[int, int]
-    window: tuple[int, int, int, int] | None = None  # the image's left, top, width and height, if it is not fitted
-
-    def frame(self) -> tuple[Ints, Ints]:
-        """Return the image's top left corner on the canvas, and its width and height there."""
-        if self.window is not None:
-            return np.array(self.window[:2]), np.array(self.window[2:])
-        image_wh = np.array(self.image.size_wh)
-        shift = _shift(self.size_wh)
-        room = np.subtract(self.size_wh, shift)
-        fitted = image_wh * (room / image_wh).min()
-        if self.kind == "squeezed":
-            fitted *= _SQUEEZE_XY
-        size = np.maximum(fitted, 1).astype(int)
-        corner = (room - size) // 2
-        if self.kind == "moved":
-            corner += shift
-        return corner, size
-
-    def render(self) -> Pixels:
-        corner, size = self.frame()
-        left, top = corner.tolist()
-        width, height = size.tolist()
-        pixels = cv2.resize(self.image.pixels, (width, height), interpolation=cv2.INTER_AREA)
-        canvas = np.full((self.size_wh[1], self.size_wh[0], 3), self.image.background, np.uint8)
-        if self.kind == "mirrored":
-            pixels = pixels[:, ::-1]
-        visible = canvas[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-        visible[:] = pixels[max(-top, 0) :, max(-left, 0) :][: visible.shape[0], : visible.shape[1]]
-        return canvas
-
-    def zoomed(self, zoom: float, point: Floats, target: Floats) -> "View":
-        """Return this view at another scale, with one of its points moved to `target`."""
-        corner, size = self.frame()
-        left, top = np.rint(target + (corner - point) * zoom).astype(int).tolist()
-        width, height = np.maximum(np.rint(size * zoom), 1).astype(int).tolist()
-        return replace(self, window=(left, top, width, height))
-
-    def from_base(self, boxes: Floats) -> Floats:
-        """Return where boxes of the base view lie on this canvas, which must not be mirrored."""
-        origin, unit = self.to_base(np.array([[0.0] * 4, [1.0] * 4]))
-        on_canvas: Floats = (boxes - origin) / (unit - origin)
-        return on_canvas
-
-    def to_base(self, boxes: Floats) -> Floats:
-        """Return where boxes on this canvas lie in the base view."""
-        corner, size = self.frame()
-        fractions = (boxes - np.tile(corner, 2)) / np.tile(size, 2)
-        if self.kind == "mirrored":
-            fractions = fractions[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [1, 0, 1, 0]
-        base_corner, base_size = replace(self, kind="base", window=None).frame()
-        in_base: Floats = fractions * np.tile(base_size, 2) + np.tile(base_corner, 2)
-        return in_base
 
 
 class ScoredBoxes(NamedTuple):
@@ -199,6 +107,18 @@ class Trial:
         """Whether the reading failed on known objects, so that no other image can change the result."""
         return self.status == "failed" and self.high_scores and bool(self.labels)
 
+    @property
+    def moved(self) -> bool:
+        """Whether the boxes moved with the image, whatever the other views showed."""
+        return self.responds and (self.status == "passed" or self.fit is not None)
+
+    @property
+    def weight(self) -> tuple[int, bool]:
+        """Orders a reading's trials by how much they show. A failure yields only to a confirmation as confident."""
+        if self.confirmed or self.status == "failed":
+            return 2 + int(self.high_scores), self.confirmed
+        return int(self.moved), self.status == "open"
+
 
 class _Consensus(NamedTuple):
     iou: float  # of the strong candidates with the strongest one at their place
@@ -226,16 +146,8 @@ class Experiment:
 
     run: Callable[[View, Input], Sample]  # must cache, since every reading asks for the same views
     strongest: Callable[[Candidates], Kept]  # of the first image, without NMS
-    spread: Callable[[tuple[int, int]], float | None] = lambda _: None  # of the first layer, for pixels in 0..1
     trace: Callable[[View, Input], Origins] = lambda _view, _spec: Origins()
     live: bool = True  # False for saved outputs, which are the same for every image
-
-    def range_suits(self, spec: Input) -> bool:
-        """Return whether the first layer is neither dead nor saturated with this range of input values."""
-        spread = self.spread(spec.size_wh)
-        if spread is None:
-            return True
-        return _LEAST_SPREAD < spread * 255 / spec.divide / float(np.mean(spec.std)) < _MOST_SPREAD
 
     def sample(self, image: ProbeImage, spec: Input, kind: ViewKind = "base") -> Sample:
         return self.run(View(image, kind, spec.size_wh), spec)
@@ -250,7 +162,7 @@ class Experiment:
             return trial
         # One box that comes and goes can fail a correct reading. A wrong one fails again.
         again = self.test_once(image.reframed, output, spec)
-        if again.confirmed or (again.status == "passed" and (again.fit or 0) >= _GOOD_FIT):
+        if again.confirmed or (again.status == "passed" and (again.fit or 0) >= FAIR_IOU):
             return replace(again, objects=trial.objects)
         is_scant = not trial.high_scores and trial.objects is not None and len(trial.objects.scores) < _ENOUGH_BOXES
         if is_scant and again.status != "failed":
@@ -266,13 +178,13 @@ class Experiment:
         objects = _one_per_object(base)
         consensus = _consensus(base) if found_object else None
         consensus_iou = consensus.iou if consensus and output.nms else None
-        repeats = consensus is not None and consensus.mostly_repeats and consensus.iou > 0.7
+        repeats = consensus is not None and consensus.mostly_repeats and consensus.iou > FAIR_IOU
         if not self._responds(image, output, spec):
             reason = "its boxes do not depend on the image" if self.live else "saved outputs cannot be tested"
             return Trial(reason=reason, fit=consensus_iou, responds=False, repeats=repeats, objects=objects)
 
         moved = self.boxes(image, output, spec, "moved")
-        trial = _test_move(objects, base.best_score, moved, _shift(spec.size_wh), image.name)
+        trial = _test_move(objects, base.best_score, moved, shift_for(spec.size_wh), image.name)
         trial = replace(trial, repeats=repeats, objects=objects)
         if trial.status != "passed" or not found_object:
             return trial
@@ -281,7 +193,7 @@ class Experiment:
         squeezed = self.boxes(image, output, spec, "squeezed")
         known_ious, labels = _match_known_objects(objects, View(image, "base", spec.size_wh))
         measured = _measure(objects, base.best_score, mirrored, squeezed, consensus_iou, known_ious)
-        strength = float(np.sort(objects.scores * _best_ious(objects, mirrored))[-3:].sum())
+        strength = float(np.sort(objects.scores * (_best_ious(objects, mirrored) > 0.5))[-3:].sum())
         trial = replace(trial, fit=measured.fit, strength=strength, labels=labels, high_scores=measured.high_scores)
         return _conclude(trial, measured, image.name)
 
@@ -295,9 +207,7 @@ class Experiment:
         view = View(image, kind, spec.size_wh)
         sample = self.run(view, spec)
         kept = self.strongest(_candidates(output, sample))
-        size = np.array(spec.size_wh)
-        extent = {"input": size, "fraction": 1, "image": sample.image_wh or size}[output.units]
-        in_pixels = kept.boxes * np.tile(size / extent, 2)
+        in_pixels = kept.boxes * np.tile(np.divide(spec.size_wh, sample.extent(output.units)), 2)
         return ScoredBoxes(view.to_base(in_pixels), kept.scores[:, 0].astype(float), kept.class_ids[:, 0])
 
 
@@ -305,7 +215,7 @@ def results_differ(a: Trial, b: Trial) -> bool:
     """Return whether two readings of one view give different boxes, classes or scores."""
     if a.objects is None or b.objects is None:
         return a.objects is not b.objects
-    same = box_iou(a.objects.boxes[:, None], b.objects.boxes[None]) > 0.7
+    same = box_iou(a.objects.boxes[:, None], b.objects.boxes[None]) > FAIR_IOU
     same &= a.objects.class_ids[:, None] == b.objects.class_ids
     same &= np.abs(a.objects.scores[:, None] - b.objects.scores) < 0.15
     share_of_a = np.average(same.any(axis=1), weights=a.objects.scores)
@@ -368,12 +278,12 @@ def _conclude(trial: Trial, measured: _Measurements, name: str) -> Trial:
     if failure is not None:
         return replace(trial, status="failed", reason=failure)
 
-    views_agree = measured.fit >= _GOOD_FIT and measured.mirror_iou >= _GOOD_MIRROR
-    if views_agree and measured.widening <= _NOT_SWAPPED and measured.mirror_score >= 0.2:
+    views_agree = measured.fit >= FAIR_IOU and measured.mirror_iou >= GOOD_IOU
+    if views_agree and measured.widening <= _SWAPPED and measured.mirror_score >= 0.2:
         reason = f"{trial.reason}; other views agree by an overlap of {measured.fit:.2f}"
         return replace(trial, reason=reason, confirmed=True)
 
-    views_disagree = min(measured.fit, measured.mirror_iou) < _BAD_MIRROR or measured.widening > _SWAPPED
+    views_disagree = min(measured.fit, measured.mirror_iou) < FAIR_IOU or measured.widening > _SWAPPED
     if views_disagree and measured.mirror_score >= CONFIDENT:
         reason = f"{trial.reason}, but other views agree only by an overlap of {measured.fit:.2f}"
         return replace(trial, status="open", reason=reason)
@@ -387,17 +297,17 @@ def _failure(measured: _Measurements, name: str) -> str | None:
         return f"widths and heights are swapped when {name} is squeezed"
 
     consensus_iou = measured.consensus_iou
-    consensus_limit = _BAD_IOU_IF_SMALL if measured.small else _BAD_CONSENSUS
+    consensus_limit = _BAD_IOU_IF_SMALL if measured.small else _BAD_IOU
     if consensus_iou is not None and consensus_iou < consensus_limit and measured.base_score >= _HIGH_SCORE:
         return f"neighbouring candidates disagree on their box (overlap {consensus_iou:.2f})"
 
-    mirror_limit = _BAD_IOU_IF_SMALL if measured.small else _BAD_MIRROR
+    mirror_limit = _BAD_IOU_IF_SMALL if measured.small else FAIR_IOU
     if measured.high_scores and measured.mirror_iou < mirror_limit:
         return f"the boxes are elsewhere once {name} is mirrored (overlap {measured.mirror_iou:.2f})"
 
     # Face detectors differ in how much of the head they include.
     ious = [iou for label, iou in measured.known_ious.items() if label != "face"]
-    if measured.base_score >= _HIGH_SCORE - 0.1 and len(ious) > 1 and np.median(ious) < _BAD_SIZE:
+    if measured.base_score >= _HIGH_SCORE - 0.1 and len(ious) > 1 and np.median(ious) < _BAD_IOU:
         return f"the boxes have the wrong size for the objects in {name} (overlap {np.median(ious):.2f})"
     return None
 
@@ -423,18 +333,6 @@ def _match_known_objects(objects: ScoredBoxes, view: View) -> tuple[dict[str, fl
     return ious, tuple(labels)
 
 
-def _shift(size_wh: tuple[int, int]) -> Ints:
-    """Return a move by whole strides. It differs in x and y, so that swapped axes show."""
-    side = min(size_wh)
-    if side >= 256:
-        across = 64
-    elif side >= 96:
-        across = 32
-    else:
-        across = side // 4
-    return np.array([across, across // 2])
-
-
 def _strong(rows: ScoredBoxes, share: float) -> ScoredBoxes:
     """Keep the rows that reach a share of the best score, or all rows if none is confident."""
     if rows.best_score < CONFIDENT:
@@ -457,7 +355,7 @@ def _widening(objects: ScoredBoxes, squeezed: ScoredBoxes) -> float:
     before = objects.take(rows)
     after = squeezed.take(same[rows].argmax(axis=1))
     change = np.average(_log_aspect(after) - _log_aspect(before), weights=before.scores**4)
-    return float(change / np.log(_SQUEEZE_XY[1] / _SQUEEZE_XY[0]))
+    return float(change / np.log(SQUEEZE_XY[1] / SQUEEZE_XY[0]))
 
 
 def _log_aspect(rows: ScoredBoxes) -> Floats:

@@ -12,20 +12,21 @@ from detpost.core.text import first_few
 from detpost.errors import FormatError, ModelError, Notice
 from detpost.graph.origins import Origins
 from detpost.model.card import Card, Input, ShapeSpec, Table, as_table, merge_tables, parse_card, size_text
-from detpost.model.identify.choose import choose
 from detpost.model.identify.class_names import fitted_names, usual_names
 from detpost.model.identify.evidence import Clues
-from detpost.model.identify.experiment import Experiment, ProbeImage, Sample, View
-from detpost.model.identify.inputs import complete_input, first_run
+from detpost.model.identify.experiment import Experiment, Sample
+from detpost.model.identify.inputs import complete_input, first_run, input_to_test
+from detpost.model.identify.measure import alternatives_to
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.refusals import check_task
+from detpost.model.identify.search import find_reading
 from detpost.model.identify.shapes import check_requested, choose_shape, shapes_from_metadata, shapes_named_in_errors
 from detpost.model.identify.structure import statements
+from detpost.model.identify.views import ProbeImage, View
 from detpost.model.identity import Fact, Identity, Status
 from detpost.model.sources import FLAGS, Layer, known_layers, merge_layers
 
 _NAME_KEYS = ("names", "class_names", "classes", "labels", "id2label", "character", "label_list", "categories")
-_ANCHORS_FIT = 0.8  # the right anchors gave 0.83 to 0.93
 
 
 def identify(
@@ -42,27 +43,34 @@ def identify(
         layers += _graph_layers(clues.signature, layers)
 
     image = next(images())
-    first = first_run(partial(experiment.sample, image), clues.signature, layers, notices)
-    if first.fallback_size:
-        layers.append(Layer({"input": {"size": first.fallback_size}}, "the graph failed at other sizes"))
+    sample, is_other_size = first_run(partial(experiment.sample, image), clues.signature, layers, notices)
+    size_wh = sample.size_wh
+    assert size_wh is not None
+    if is_other_size:
+        layers.append(Layer({"input": {"size": size_text(size_wh)}}, "the graph failed at other sizes"))
+    input_for = partial(input_to_test, signature=clues.signature, size_wh=size_wh)
+    origins = Origins() if built_in else experiment.trace(View(image, "base", size_wh), input_for({}, layers))
+    if origins.input_divide:
+        pixels = {"divide": origins.input_divide, "mean": [0, 0, 0], "std": [1, 1, 1]}
+        layers.insert(0, Layer({"input": pixels}, "the graph normalises its input"))
+        sample = experiment.sample(image, input_for({}, layers))
     stated = merge_layers(layers)
-    spec = first.input_for({})
     clues = replace(
         clues,
-        origins=Origins() if built_in else experiment.trace(View(image, "base", spec.size_wh), spec),
+        origins=origins,
         stated_classes=len(metadata.table.get("names", ())) or None,
         given_classes=len(given.get("names", ())) or None,
         shapes=stated.get("shapes", {}),
     )
-    subject = Subject(experiment, images, first.input_for, first.sample, clues)
+    subject = Subject(experiment, images, partial(input_for, layers=layers), sample, clues)
     requested_shapes = given.get("shapes", {})
     with shapes_named_in_errors(requested_shapes):
-        chosen = choose(subject, stated.get("layout"), stated.get("output", {}))
+        chosen = find_reading(subject, stated.get("layout"), stated.get("output", {}))
     reading = chosen.reading
 
     status, test_evidence = _status(chosen, forced="layout" in stated or "tensors" in stated.get("output", {}))
     shape, shape_facts = _shape(chosen, subject, requested_shapes, notices)
-    notices += _notices(chosen, first.sample, shape)
+    notices += _notices(chosen, sample, shape)
     facts = _facts(chosen, Fact(status == "passed", test_evidence), layers) | shape_facts
     table = _card_table(chosen, stated, shape, clues.signature)
     was_tested = experiment.live and chosen.trial.responds
@@ -74,8 +82,10 @@ def identify(
     else:
         table["names"], evidence = usual_names(reading, chosen.labels if was_tested else None)
         facts["names"] = Fact(False, evidence)
+    card = parse_card(table, "the model's card")
+    is_measurable = clues.signature is not None and was_tested and status != "failed" and not is_settled
     return Identity(
-        card=parse_card(table, "the model's card"),
+        card=card,
         facts=facts,
         rows=reading.rows,
         classes=reading.classes,
@@ -84,7 +94,7 @@ def identify(
         status=status,
         # Only a reading that the user gave can fail and still be used. It is cached with its warning.
         doubtful=status == "assumed" and was_tested and chosen.trial.objects is not None,
-        measurable=was_tested and status != "failed" and not is_settled,
+        alternatives=tuple(alternatives_to(card.input, facts, subject)) if is_measurable else (),
         measured=("output.anchors",) if chosen.priors else (),
         graph=dict(statements(clues.origins)),
     )
@@ -145,7 +155,7 @@ def _status(chosen: Proposal, forced: bool) -> tuple[Status, str]:
     trial = chosen.trial
     if trial.status == "open":
         return ("given" if forced else "assumed"), trial.reason
-    if trial.status == "passed" and chosen.reading.assumes_anchors and (trial.fit or 0) < _ANCHORS_FIT:
+    if trial.status == "passed" and chosen.reading.assumes_anchors and not chosen.fits_well:
         return "assumed", f"the boxes' sizes, which the anchors set, are unconfirmed: {trial.reason}"
     return trial.status, trial.reason
 
@@ -215,6 +225,8 @@ def _facts(chosen: Proposal, test: Fact, layers: Sequence[Layer]) -> dict[str, F
     for key in Input.__struct_fields__:
         evidence = usual if chosen.input.get(key) == usual_input.get(key) else "it suits the model best"
         facts[f"input.{key}"] = Fact(False, evidence)
+    if "grid" in chosen.verdict.findings.marks:
+        facts["output.units"] = Fact(True, "in these units, the boxes lie on the grid that the graph adds")
     if chosen.priors:
         facts["output.anchors"] = Fact(False, chosen.priors)
     elif chosen.reading.assumes_anchors:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from detpost.core.signature import Signature
 from detpost.errors import ModelError, Notice
@@ -23,6 +23,9 @@ VALUE_RANGES: tuple[Table, ...] = (
     _PLAIN | {"divide": 1, "color": "bgr", "mean": [104, 117, 123]},
 )
 _VALUE_KEYS = ("color", "divide", "mean", "std")
+# With the right value range, real detectors have a spread of 0.15 to 3. Taking 0..1 for 0..255 changes it 255 times.
+_LEAST_SPREAD = 0.02
+_MOST_SPREAD = 25
 _USUAL_SIDES = (640, 512, 320, 416, 800, 300)
 _USUAL_FILLS = {
     "(score|conf(idence)?)_?thr(esh(old)?)?": "floor",
@@ -32,29 +35,30 @@ _USUAL_FILLS = {
 }
 
 
-class FirstRun(NamedTuple):
-    sample: Sample
-    input_for: Callable[[Table], Input]  # completes a family's [input] for testing, at the size that ran
-    fallback_size: str | None  # the size that ran, if the graph refused the expected one
+def range_suits(spread: float | None, spec: Input) -> bool:
+    """Return whether the first layer, with this spread for pixels in 0..1, is neither dead nor saturated."""
+    return spread is None or _LEAST_SPREAD < spread * 255 / spec.divide / spec.std[1] < _MOST_SPREAD
+
+
+def input_to_test(
+    table: Table, layers: Sequence[Layer], signature: Signature | None, size_wh: tuple[int, int]
+) -> Input:
+    """Complete a family's [input] for the experiment, whose views have the input's size already."""
+    keys = _without_value_flags(layers) | {"size": size_text(size_wh), "resize": "stretch"}
+    return parse_card({"input": complete_input(table, keys, signature)}, "the card").input
 
 
 def first_run(
     run: Callable[[Input], Sample], signature: Signature | None, layers: Sequence[Layer], notices: list[Notice]
-) -> FirstRun:
-    """Run the model once: at the stated or usual size, or else at the first other one that the graph accepts."""
+) -> tuple[Sample, bool]:
+    """Run the model at the expected size, or else at the first that it accepts. Also return whether that differs."""
     stated = merge_layers(layers)
     stated_input = stated.get("input", {})
     usual = catalog.family(stated["layout"]).table.get("input", {}) if "layout" in stated else {}
-    fixed_keys = _without_value_flags(layers)
-
-    def inputs_at(size_wh: tuple[int, int]) -> Callable[[Table], Input]:
-        keys = fixed_keys | {"size": size_text(size_wh), "resize": "stretch"}
-        return lambda table: parse_card({"input": complete_input(table, keys, signature)}, "the card").input
-
     expected = parse_card({"input": usual | stated_input}, "the card").input.size_wh
-    spec = inputs_at(expected)(usual)
+    spec = input_to_test(usual, layers, signature, expected)
     try:
-        return FirstRun(run(spec), inputs_at(expected), None)
+        return run(spec), False
     except ModelError as error:
         if _has_fixed_size(signature):
             raise
@@ -66,7 +70,7 @@ def first_run(
         if size_wh == expected:
             continue
         try:
-            sample = run(inputs_at(size_wh)(usual))
+            sample = run(input_to_test(usual, layers, signature, size_wh))
         except ModelError:
             continue
         if "size" in stated_input:
@@ -74,7 +78,7 @@ def first_run(
             if size_wh not in rounded:
                 raise ModelError(f"{refused}, but it takes --imgsz {size_text(size_wh)}", code="input-size")
             notices.append(Notice("size-rounded", f"{refused}, so that is rounded up to {size_text(size_wh)}"))
-        return FirstRun(sample, inputs_at(size_wh), size_text(size_wh))
+        return sample, True
     raise failure
 
 

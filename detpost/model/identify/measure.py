@@ -1,67 +1,106 @@
-"""Measure the preprocessing that nothing states: the value range, the channel order and the size of a free input.
+"""Measure the preprocessing that nothing states: the value range, the channel order, the size and the resizing.
 
-Each alternative is compared with the current choice, image by image, on the confidence of the boxes that the mirrored
-image confirms. Plain confidence would not do, since a wrong value range often gives confident noise.
+Each alternative is compared with the current choice, image by image, on the squared scores of the best boxes. A
+comparison ends once the alternative clearly leads, or can no longer get there.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 from msgspec import structs
 
-from detpost.arrays import Floats
 from detpost.core.boxes import box_iou
-from detpost.core.signature import ImagePort
 from detpost.errors import ModelError, Notice
-from detpost.model.card import Input, size_text
+from detpost.model.card import Input, Table, size_text
 from detpost.model.identify.experiment import ScoredBoxes
-from detpost.model.identify.inputs import VALUE_RANGES
-from detpost.model.identity import Fact, Identity, InputComparison, describe_input, open_questions
+from detpost.model.identify.proposals import Subject
+from detpost.model.identity import Alternative, Fact, Identity, InputComparison, describe_input
 from detpost.model.preprocess import value_tables
 
 _Image = TypeVar("_Image")
 
-_MOST_COUNTED = 5  # boxes of an image
 _ROUND = 4  # images between two decisions
 _FREE_SIDES = (640, 416, 320)
 # A lead is clear from this many standard errors on, if it is also this share of the current choice's confidence.
 _CLEAR_ERRORS = 2.3
-_CLEAR_GAIN = {"range": 0.1, "color": 0.02, "size": 0.05}
-_KEYS = {"range": ("divide", "mean", "std"), "color": ("color",), "size": ("size", "resize")}
+_CLEAR_GAIN = {"range": 0.2, "color": 0.04, "size": 0.15, "resize": 0.15}
+_HOPE_ERRORS = 1.5  # by which further images may still improve a result
+# A smaller input loses the small objects, which are seldom among an image's best boxes.
+_BOXES_COUNTED = {"range": 5, "color": 5, "size": 30, "resize": 30}
+_KEYS = {"range": ("divide", "mean", "std"), "color": ("color",), "size": ("size", "longest"), "resize": ("resize",)}
+
+
+def alternatives_to(spec: Input, facts: Mapping[str, Fact], subject: Subject) -> Iterator[Alternative]:
+    """Yield the other ways of preprocessing that could be right, since nothing states that part of it."""
+    assert subject.clues.signature is not None
+    port = subject.clues.signature.image
+    is_open = {question: not any(facts[f"input.{key}"].known for key in keys) for question, keys in _KEYS.items()}
+    if is_open["range"] and port.dtype.startswith("float"):
+        current = value_tables(spec, port).astype(float)
+        for values in subject.suitable_ranges():
+            order = 1 if values["color"] == spec.color else -1
+            keys = {"divide": values["divide"], "mean": values["mean"][::order], "std": values["std"][::order]}
+            if np.abs(current - value_tables(_changed(spec, keys), port)).max() > 0.02 * np.ptp(current):
+                yield Alternative("range", keys)
+    if is_open["color"] and port.channels == 3:
+        yield Alternative("color", {"color": "bgr" if spec.color == "rgb" else "rgb"})
+    if is_open["size"] and is_open["resize"]:
+        yield from (Alternative("size", _at_side(spec, side)) for side in _FREE_SIDES if side < max(spec.size_wh))
+    if is_open["resize"] and spec.resize in ("letterbox", "stretch"):
+        yield Alternative("resize", {"resize": "letterbox" if spec.resize == "stretch" else "stretch"})
+
+
+def _at_side(spec: Input, side: int) -> Table:
+    """Return the keys for a smaller input. Small models are trained on squares that hold the whole image."""
+    if spec.resize == "shortest-edge":
+        return {"size": side, "resize": "letterbox", "place": "top-left", "longest": None}
+    width, height = (max(32, round(length * side / max(spec.size_wh) / 32) * 32) for length in spec.size_wh)
+    return {"size": size_text((width, height)), "longest": None}
+
+
+def _changed(spec: Input, keys: Table) -> Input:
+    if "color" in keys:  # a channel keeps its own mean
+        keys = keys | {"mean": spec.mean[::-1], "std": spec.std[::-1]}
+    if "mean" in keys:
+        keys = keys | {key: tuple(map(float, keys[key])) for key in ("mean", "std")}
+        keys["divide"] = float(keys.get("divide", spec.divide))
+    return structs.replace(spec, **keys)
 
 
 class Measurement(Generic[_Image]):
     """Compares ways of preprocessing on some images. `find` returns an image's boxes, or those of its mirror image."""
 
-    def __init__(
-        self,
-        find: Callable[[_Image, Input, bool], ScoredBoxes],
-        images: Sequence[_Image],
-        port: ImagePort,
-        range_suits: Callable[[Input], bool],
-    ) -> None:
+    def __init__(self, find: Callable[[_Image, Input, bool], ScoredBoxes], images: Sequence[_Image]) -> None:
         self._find = find
         self._images = images
-        self._port = port
-        self._range_suits = range_suits
+
+    def screened(self, identity: Identity) -> Identity:
+        """Drop the alternatives that clearly fall short on the probe. Its few objects are no reason to adopt one."""
+        spec = identity.card.input
+        results = [(self._compare(spec, other, on_probe=True), other) for other in identity.alternatives]
+        hopeful = tuple(other for result, other in results if not _falls_short(result, _HOPE_ERRORS))
+        dropped = tuple(result for result, other in results if other not in hopeful)
+        return structs.replace(identity, alternatives=hopeful, comparisons=dropped)
 
     def applied_to(self, identity: Identity) -> Identity:
         """Return the identity with the alternatives that clearly lead, and with all comparisons."""
         spec = identity.card.input
         facts = dict(identity.facts)
-        comparisons = []
+        comparisons = list(identity.comparisons)
         changes = []
         measured = list(identity.measured)
-        for question in open_questions(identity, self._port):
-            results = [(self._compare(question, spec, other), other) for other in self._alternatives(question, spec)]
-            leading = [(result, other) for result, other in results if _leads(result)]
+        for question in _KEYS:
+            others = [other for other in identity.alternatives if other.question == question]
+            results = [(self._checked(spec, other), other) for other in others]
             comparisons += [result for result, _ in results]
+            leading = [(result, other) for result, other in results if _leads(result)]
             if not leading:
                 continue
-            result, spec = max(leading, key=lambda pair: pair[0].gain)
+            result, other = max(leading, key=lambda pair: pair[0].gain)
+            spec = _changed(spec, other.keys)
             evidence = f"measured: {result.gain:.0%} more confident than {result.current} on {result.images} images"
-            keys = [f"input.{key}" for key in _KEYS[question]]
+            keys = [f"input.{key}" for key in other.keys if key != "longest"]
             facts |= dict.fromkeys(keys, Fact(False, evidence))
             measured += keys
             changes.append(f"{result.alternative} instead of {result.current} ({result.gain:+.0%} in confidence)")
@@ -73,82 +112,61 @@ class Measurement(Generic[_Image]):
             identity, card=card, facts=facts, notices=notices, comparisons=tuple(comparisons), measured=tuple(measured)
         )
 
-    def _alternatives(self, question: str, spec: Input) -> Iterator[Input]:
-        if question == "color":  # a channel keeps its own mean
-            other = "bgr" if spec.color == "rgb" else "rgb"
-            yield structs.replace(spec, color=other, mean=spec.mean[::-1], std=spec.std[::-1])
-        elif question == "size":
-            for side in _FREE_SIDES:
-                if side < max(spec.size_wh):
-                    yield _at_side(spec, side)
-        else:
-            for values in VALUE_RANGES:
-                order = 1 if values["color"] == spec.color else -1
-                mean, std = (tuple(map(float, values[key][::order])) for key in ("mean", "std"))
-                ranged = structs.replace(spec, divide=float(values["divide"]), mean=mean, std=std)
-                if not self._feed_alike(ranged, spec) and self._range_suits(ranged):
-                    yield ranged
+    def _checked(self, current: Input, other: Alternative) -> InputComparison:
+        """Compare an alternative. A wrong range often gives confident noise, so its lead must hold in a mirror too."""
+        result = self._compare(current, other)
+        if other.question == "range" and _leads(result):
+            return self._compare(current, other, mirrored=True)
+        return result
 
-    def _feed_alike(self, a: Input, b: Input) -> bool:
-        first = value_tables(a, self._port).astype(float)
-        return bool(np.abs(first - value_tables(b, self._port)).max() < 0.02 * np.ptp(first))
-
-    def _compare(self, question: str, current: Input, alternative: Input) -> InputComparison:
-        """Take images until the alternative is clearly ahead, or has no real chance to get there."""
+    def _compare(
+        self, current: Input, other: Alternative, on_probe: bool = False, mirrored: bool = False
+    ) -> InputComparison:
+        question = other.question
+        specs = current, _changed(current, other.keys)
+        result = InputComparison(question, *(describe_input(spec, question) for spec in specs), on_probe)
         pairs = []
-        result = InputComparison(question, describe_input(current, question), describe_input(alternative, question))
         for count, image in enumerate(self._images, 1):
             try:
-                pairs.append((self._confidence(image, current), self._confidence(image, alternative)))
+                pairs.append([self._confidence(image, spec, _BOXES_COUNTED[question], mirrored) for spec in specs])
             except ModelError:  # the graph does not take this size
-                return result
+                return structs.replace(result, images=count, gain=-1.0, error=0.0)
             if count % _ROUND and count < len(self._images):
                 continue
-            gain, errors = _lead(np.array(pairs))
-            result = structs.replace(result, images=count, gain=gain, errors=errors)
-            is_certain = count >= 3 * _ROUND and errors > 1.5 * _CLEAR_ERRORS and _leads(result)
-            if is_certain or _is_hopeless(result):
+            before, after = np.array(pairs).T
+            scale = max(float(before.mean()), 0.02)
+            error = float(np.std(after - before, ddof=1)) / count**0.5 if count > 1 else np.inf
+            gain = float(np.mean(after - before)) / scale
+            result = structs.replace(result, images=count, gain=gain, error=min(error / scale, 1e6))
+            # Without an object so far, the next round may be the first to show one.
+            if count == _ROUND and max(before.sum(), after.sum()) < 0.25:
+                continue
+            hope = _HOPE_ERRORS if on_probe else _HOPE_ERRORS * (1 - count / len(self._images))
+            is_certain = count >= 3 * _ROUND and _leads(result) and result.errors > _CLEAR_ERRORS + 1
+            if is_certain or _falls_short(result, hope):
                 break
         return result
 
-    def _confidence(self, image: _Image, spec: Input) -> float:
+    def _confidence(self, image: _Image, spec: Input, counted: int, mirrored: bool) -> float:
         found = self._find(image, spec, False)
-        if not len(found.scores):
-            return 0.0
-        mirrored = self._find(image, spec, True)
-        iou = box_iou(found.boxes[:, None], mirrored.boxes[None])
-        same = (iou > 0.5) & (found.class_ids[:, None] == mirrored.class_ids)
-        support = np.where(same, iou * np.sqrt(found.scores[:, None] * mirrored.scores), 0).max(axis=1, initial=0)
+        squares = found.scores.astype(float) ** 2
+        if not mirrored or not len(squares):
+            return float(squares[:counted].sum())
+        in_mirror = self._find(image, spec, True)
+        same = box_iou(found.boxes[:, None], in_mirror.boxes[None]) > 0.5
+        same &= found.class_ids[:, None] == in_mirror.class_ids
+        support = (same * in_mirror.scores).max(axis=1, initial=0) * found.scores
         # In a flood of boxes, some are confirmed by chance.
-        share_confirmed = np.average(same.any(axis=1), weights=found.scores**2)
-        return float(support[:_MOST_COUNTED].sum() * min(1, 2 * share_confirmed))
+        share_confirmed = np.average(same.any(axis=1), weights=squares)
+        return float(support[:counted].sum() * min(1, 2 * share_confirmed))
 
 
-def _at_side(spec: Input, side: int) -> Input:
-    """Return the preprocessing for a smaller input. Small models are trained on squares that hold the whole image."""
-    if spec.resize == "shortest-edge":
-        return structs.replace(spec, size=side, resize="letterbox", place="top-left", longest=None)
-    width, height = (max(32, round(length * side / max(spec.size_wh) / 32) * 32) for length in spec.size_wh)
-    return structs.replace(spec, size=size_text((width, height)), longest=None)
-
-
-def _lead(pairs: Floats) -> tuple[float, float]:
-    """Return by what share the second column leads the first, and by how many standard errors."""
-    leads = pairs[:, 1] - pairs[:, 0]
-    if len(leads) < 2 or not leads.any():
-        return 0.0, 0.0
-    error = max(float(leads.std(ddof=1)), 1e-6) / len(leads) ** 0.5
-    return float(leads.sum() / max(pairs[:, 0].sum(), 0.1)), float(leads.mean() / error)
-
-
-def _is_hopeless(result: InputComparison) -> bool:
-    """Return whether further images are unlikely to give a clear lead. The channel order's is small, and shows late."""
-    if result.question == "color":
-        return result.gain < -0.25 or (result.images >= 2 * _ROUND and result.errors < result.images / 16 - 1.25)
-    return result.gain < 0 or (result.images >= 2 * _ROUND and result.gain < _CLEAR_GAIN[result.question] / 2)
+def _falls_short(result: InputComparison, errors: float) -> bool:
+    """Return whether the alternative would not lead even if it did better by this many standard errors."""
+    return result.gain + errors * result.error < _CLEAR_GAIN[result.question]
 
 
 def _leads(result: InputComparison) -> bool:
-    if result.gain >= 1:  # with so large a gain, a few images will do
+    if result.question == "range" and result.gain >= 2:  # with so large a gain, a few images will do
         return result.errors >= _CLEAR_ERRORS / 2
     return result.errors >= _CLEAR_ERRORS and result.gain >= _CLEAR_GAIN[result.question]

@@ -16,12 +16,12 @@ from detpost.errors import ModelError
 from detpost.model import catalog
 from detpost.model.card import Anchors, Input, Output, Table
 from detpost.model.identify.evidence import judge
-from detpost.model.identify.experiment import CONFIDENT, ProbeImage
-from detpost.model.identify.inputs import VALUE_RANGES
+from detpost.model.identify.experiment import CONFIDENT
 from detpost.model.identify.plausible import within_one
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import Reading, readings
 from detpost.model.identify.structure import Head, contradiction, head_of
+from detpost.model.identify.views import ProbeImage
 from detpost.model.layouts import named_columns
 from detpost.model.priors import priors_per_cell
 
@@ -51,7 +51,12 @@ _BINS = (1, 8, 11, 16, 17)
 _KEYPOINT_COLUMNS = (8, 10, 12, 14)
 _MOST_LAYOUTS = 24
 _MOST_SCENES = 40  # a layout on an image in a value range
-_FAMILY = structs.replace(catalog.CUSTOM, table={"shapes": {"kind": "keypoints", "values": 2}})
+_FAMILY = structs.replace(
+    catalog.CUSTOM,
+    table={"shapes": {"kind": "keypoints", "values": 2}},
+    # A head learns its class scores on objects alone if it has an objectness, so they show whether it has one.
+    match=structs.replace(catalog.CUSTOM.match, marks=("gated", "one_class")),
+)
 
 
 def search_parts(subject: Subject, given: Table) -> list[Proposal]:
@@ -82,11 +87,13 @@ def try_codings(subject: Subject, layout: Reading, table: Table, image: ProbeIma
         output = structs.replace(layout.output, **keys)
         if "anchors" in given:
             output = structs.replace(output, anchors=layout.output.anchors)
-        reading = replace(layout, output=output, assumes_anchors=bool(output.anchors) and "anchors" not in given)
+        reading = replace(
+            layout, output=output, detours=0, assumes_anchors=bool(output.anchors) and "anchors" not in given
+        )
         verdict = judge(reading, sample, subject.clues)
-        findings = verdict.findings
+        verdict.findings.unproven.append("no family has these parts")
         # Keypoints that are taken for class logits give the best rows many classes at once.
-        if not (findings.contradiction or findings.impossible or findings.doubts or "many_labels" in findings.marks):
+        if verdict.is_allowed and "many_labels" not in verdict.findings.marks:
             tested.append(subject.tested(verdict, _usual_resizing(output) | table, image))
     return tested
 
@@ -167,23 +174,12 @@ def _with_score_rule(reading: Reading, subject: Subject, given: Table) -> Output
     return structs.replace(output, **{key: value for key, value in rule.items() if key not in given})
 
 
-def likely_ranges(subject: Subject) -> list[Table]:
-    """Order the value ranges. An SSD, which has a softmax over its classes and no bins, mostly takes -1..1."""
-    is_ssd = subject.clues.operators >= {"Softmax", "Exp"}
-    return sorted(VALUE_RANGES, key=lambda table: not (is_ssd and table["divide"] == 127.5))
-
-
 def _ranges_with_objects(subject: Subject, layout: Reading, image: ProbeImage) -> Iterator[Table]:
     """Yield the value ranges in which a layout has a few confident rows, the most common range first."""
-    experiment = subject.experiment
-    tried = []
-    for table in likely_ranges(subject):
+    for table in subject.suitable_ranges():
         spec = subject.input_for(table)
-        if spec in tried or not experiment.range_suits(spec):
-            continue
-        tried.append(spec)
         try:
-            scores = experiment.boxes(image, layout.output, spec, "base").scores
+            scores = subject.experiment.boxes(image, layout.output, spec, "base").scores
         except ModelError:
             continue
         confident = (scores >= CONFIDENT).sum()

@@ -1,6 +1,9 @@
-"""Check whether the values of a model's outputs make sense under one reading."""
+"""Check whether the values of a model's outputs make sense under one reading.
 
-from dataclasses import dataclass, field
+Values are all the evidence that saved outputs give, and they cover what a graph's trace cannot follow.
+"""
+
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,21 +13,19 @@ from detpost.core.labels import MAX_CLASSES
 from detpost.errors import Notice
 from detpost.model.card import Output
 
-RAW_OFFSETS = "raw-offsets"  # the code of corners that look like offsets from priors
 SCORE_SLACK = 0.01  # quantised and float16 scores overshoot a little
 _FEW_CLASSES = 91  # where a column of whole pixels could pass for class ids, small ids are more likely
+_MOST_ROWS = 1000  # that are examined, roughly
 _ENOUGH_ROWS = 20  # for a share of them to mean something
 
 
 @dataclass
 class Findings:
     impossible: list[Notice] = field(default_factory=list)  # not even a flag or a card overrules these
-    contradiction: str | None = None  # what the graph states against it; only a flag or a card overrules that
-    unproven: list[str] = field(default_factory=list)  # a flag, a card or a very good fit overrules these
-    doubts: list[str] = field(default_factory=list)
-    support: list[str] = field(default_factory=list)
-    whole_classes: bool = False  # the class column holds whole numbers, and the score column fractions
-    marks: set[str] = field(default_factory=set)  # traits that a family's card may list as typical
+    contradiction: str | None = None  # what the graph states against it; a flag or a card overrules that
+    objections: list[str] = field(default_factory=list)  # so does the model's metadata for these
+    unproven: list[str] = field(default_factory=list)  # and so does a close fit in the experiment for these
+    marks: set[str] = field(default_factory=set)  # traits of the values
     blind: bool = False  # the graph's own threshold left no row to examine
 
     def rule_out(self, code: str, message: str) -> None:
@@ -32,9 +33,10 @@ class Findings:
 
 
 def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | None) -> Findings:
-    """Examine the rows that are not padding."""
+    """Examine a sample of the rows that are not padding."""
     found = Findings()
     _examine_integer_columns(candidates, found)
+    candidates = _thinned(candidates)
     real = _real_rows(candidates)
     if not real.any():
         found.blind = candidates.class_ids is not None or not real.size
@@ -49,11 +51,29 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
     _examine_boxes(boxes[boxes.any(axis=1)], output, size_wh, found)
     if output.levels and output.bins > 1 and _bins_stand_out(boxes, scores, output):
         found.marks.add("bins")
-    if candidates.class_ids is not None and output.coding in ("xyxy", "yxyx"):
-        confident = boxes[scores[:, 0] > 0.25]
-        if len(confident) and _share_ordered(confident) < 0.5:
+    if candidates.class_ids is not None and (scores > 0.25).any():
+        found.marks.add("object")
+        if output.coding in ("xyxy", "yxyx") and _share_ordered(boxes[scores[:, 0] > 0.25]) < 0.5:
             found.rule_out("box-order", "the confident boxes would end before they begin")
     return found
+
+
+def _thinned(candidates: Candidates) -> Candidates:
+    """Keep evenly spaced rows of a large head, and the strongest ones of its first image."""
+    rows = candidates.scores.shape[1]
+    if rows <= 2 * _MOST_ROWS or candidates.class_ids is not None or candidates.counts is not None:
+        return candidates
+    if candidates.objectness is not None:
+        strengths = candidates.objectness[0]
+    elif candidates.background is not None:
+        strengths = -candidates.scores[0, :, candidates.background]
+    else:
+        strengths = candidates.scores[0].max(axis=1)
+    kept = np.union1d(np.arange(0, rows, rows // _MOST_ROWS), np.argpartition(-strengths, _ENOUGH_ROWS)[:_ENOUGH_ROWS])
+    objectness = None if candidates.objectness is None else candidates.objectness[:, kept]
+    return replace(
+        candidates, boxes=candidates.boxes[:, kept], scores=candidates.scores[:, kept], objectness=objectness
+    )
 
 
 def _real_rows(candidates: Candidates) -> Bools:
@@ -78,7 +98,7 @@ def _examine_integer_columns(candidates: Candidates, found: Findings) -> None:
     if not is_whole(ids) or (ids[np.isfinite(ids)].astype(np.float64) >= MAX_CLASSES).any():
         found.rule_out("not-whole", f"the class ids ({_span(ids)}) are not small whole numbers")
     elif candidates.scores.dtype.kind == "f" and not is_whole(candidates.scores):
-        found.whole_classes = True
+        found.marks.add("whole")
     if not (ids > _FEW_CLASSES).any():
         found.marks.add("small_ids")
 
@@ -87,7 +107,7 @@ def _examine_score_range(scores: Floats, objectness: Floats | None, output: Outp
     activation = output.activation
     if activation in ON_LOGITS:
         if within_one(scores):
-            found.doubts.append(f"the logits lie within 0..1, as if {activation} had been applied already")
+            found.objections.append(f"the logits lie within 0..1, as if {activation} had been applied already")
     elif not within_one(scores):
         found.rule_out("score-range", f"the scores run from {_span(scores)}, outside 0..1")
     if objectness is None:
@@ -99,7 +119,7 @@ def _examine_score_range(scores: Floats, objectness: Floats | None, output: Outp
     if (objectness == 1).all():
         found.marks.add("constant_objectness")
     if activation == "none" and (objectness > 0.25).any() and not scores.any():
-        found.doubts.append("there would be objects, and every class score would be 0")
+        found.objections.append("there would be objects, and every class score would be 0")
 
 
 def _examine_class_scores(scores: Floats, objectness: Floats | None, candidates: Candidates, found: Findings) -> None:
@@ -128,9 +148,9 @@ def _examine_class_scores(scores: Floats, objectness: Floats | None, candidates:
     if np.median(probabilities[np.argsort(best)[-5:]].sum(axis=1)) > 2:
         found.marks.add("many_labels")
     if len(best) >= _ENOUGH_ROWS and (best > 0.4).mean() > 0.5:
-        found.doubts.append("most rows would be confident detections")
+        found.objections.append("most rows would be confident detections")
     elif (best > 0.25).any():
-        found.support.append("it finds an object")
+        found.marks.add("object")
 
 
 def _probabilities(values: Floats, activation: str) -> Floats:
@@ -144,12 +164,12 @@ def _probabilities(values: Floats, activation: str) -> Floats:
 
 
 def _examine_background(scores: Floats, background: int, activation: str, found: Findings) -> None:
-    wins = float((scores.argmax(axis=1) == background).mean())
+    mostly_wins = (scores.argmax(axis=1) == background).mean() >= 0.4
     sums_to_one = activation == "softmax" or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
-    if wins >= 0.5 and sums_to_one:
-        found.support.append(f"the background column wins in {wins:.0%} of the rows")
-    elif wins < 0.3 or not sums_to_one:
-        found.doubts.append("no column behaves like a background class")
+    if mostly_wins and sums_to_one:
+        found.marks.add("background")
+    else:
+        found.objections.append("no column behaves like a background class")
 
 
 def ends_in_an_angle(scores: Floats) -> bool:
@@ -166,8 +186,11 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
     if not len(boxes) or (output.coding == "distribution" and output.bins > 1):
         return
     ordered = _share_ordered(boxes)
-    if ordered > 0.98 and len(np.unique(boxes[:: len(boxes) // 2000 + 1], axis=0)) >= _ENOUGH_ROWS:
-        found.marks.add("corners")
+    if ordered > 0.98 and len(np.unique(boxes[:: len(boxes) // 200 + 1], axis=0)) >= _ENOUGH_ROWS:
+        if output.coding in ("xyxy", "yxyx"):
+            found.marks.add("corners")
+        elif output.coding not in GRID_CODINGS or output.variances != (1, 1):
+            found.objections.append("the boxes look like corners, not like centres and sizes")
     elif ordered < 0.8 or _share_negative(boxes[:, 2:]) > 0.1:
         found.marks.add("offsets")
 
@@ -182,12 +205,10 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
         found.rule_out("box-range", f"{subject} are mostly negative")
     if output.coding in ("xyxy", "yxyx"):
         if ordered < 0.8:
-            message = f"{1 - ordered:.0%} of the boxes would end before they begin, as raw offsets do"
-            found.rule_out(RAW_OFFSETS, message)
+            message = f"{1 - ordered:.0%} of the boxes would end before they begin, as offsets from priors do"
+            found.rule_out("box-order", message)
     elif _share_negative(boxes[:, 2:]) > 0.1:
         found.rule_out("box-order", "many boxes would have a negative size")
-    elif "corners" in found.marks:
-        found.doubts.append("the boxes look like corners, not like centres and sizes")
     _examine_units(boxes, magnitude, subject, output, size_wh, found)
 
 
@@ -216,7 +237,7 @@ def _examine_units(
     elif output.units == "input" and size_wh and magnitude > 4 * max(size_wh):
         found.rule_out("box-range", f"{subject} lie far outside the {size_wh[0]}x{size_wh[1]} input")
     elif float(np.abs(boxes).max()) < 8:
-        found.doubts.append(f"{subject} are small for pixels")
+        found.objections.append(f"{subject} are small for pixels")
 
 
 def _bins_stand_out(boxes: Floats, scores: Floats, output: Output) -> bool:

@@ -14,7 +14,8 @@ import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
 from detpost.model.card import Anchors, Input, Output
-from detpost.model.identify.experiment import CONFIDENT, Experiment, ProbeImage, ScoredBoxes, View
+from detpost.model.identify.experiment import CONFIDENT, Experiment, ScoredBoxes
+from detpost.model.identify.views import ProbeImage, View
 from detpost.model.layouts import read_candidates
 from detpost.model.priors import anchors_of, prior_table, row_places
 
@@ -107,7 +108,7 @@ def _zoomed_views(base: View, objects: ScoredBoxes) -> Iterator[View]:
 
 
 def _rows_on_objects(experiment: Experiment, view: View, output: Output, spec: Input, objects: ScoredBoxes) -> _Rows:
-    rows, boxes, scores, class_ids = _confident_rows(experiment, view, output, spec)
+    rows, boxes, scores, class_ids = confident_rows(experiment, view, output, spec)
     priors = prior_table(output, spec.size_wh)[rows]
     found = ScoredBoxes(view.to_base(boxes), scores, class_ids)
     zoom = view.frame()[1][0] / replace(view, window=None).frame()[1][0]
@@ -121,14 +122,14 @@ def _rows_on_objects(experiment: Experiment, view: View, output: Output, spec: I
     in_canvas = view.from_base(objects.boxes)
     distances[:, ((in_canvas[:, :2] < low) | (in_canvas[:, 2:] > high)).any(axis=1)] = np.inf
     cell_centres = view.to_base(np.tile(priors[:, :2], 2))[:, :2]
-    anchors = _anchor_numbers(output, spec.size_wh)[rows]
+    anchors = anchor_numbers(output, spec.size_wh)[rows]
     zooms = np.full(len(rows), zoom)
     columns = _Rows(distances.argmin(axis=1), anchors, scores, found.centres, found.sides, cell_centres, zooms)
     on_object = (distances.min(axis=1) < 1) & (found.sides > 0).all(axis=1)
     return columns.take(on_object)
 
 
-def _confident_rows(
+def confident_rows(
     experiment: Experiment, view: View, output: Output, spec: Input
 ) -> tuple[Ints, Floats, Floats, Ints]:
     """Return the numbers, boxes, scores and class ids of a view's confident rows."""
@@ -140,7 +141,7 @@ def _confident_rows(
     return kept.rows[confident], kept.boxes[confident], kept.scores[confident, 0], kept.class_ids[confident, 0]
 
 
-def _anchor_numbers(output: Output, size_wh: tuple[int, int]) -> Ints:
+def anchor_numbers(output: Output, size_wh: tuple[int, int]) -> Ints:
     """Return the number of each row's anchor."""
     firsts = np.cumsum([0, *map(len, anchors_of(output))])
     level, _, prior = row_places(output, size_wh).T
@@ -184,12 +185,12 @@ def _scales_from_cuts(
     """Move an object partly off each edge of the canvas, and return the log scale that each cut box implies."""
     centre = target.centres[0]
     size = target.sides[0]
-    anchors = _anchor_numbers(output, spec.size_wh)
+    anchors = anchor_numbers(output, spec.size_wh)
     scales = []
     for axis, far_edge in product((0, 1), (False, True)):
         place = np.divide(spec.size_wh, 2)
         place[axis] = spec.size_wh[axis] - 0.2 * size[axis] if far_edge else 0.2 * size[axis]
-        rows, boxes, scores, class_ids = _confident_rows(experiment, base.zoomed(1, centre, place), output, spec)
+        rows, boxes, scores, class_ids = confident_rows(experiment, base.zoomed(1, centre, place), output, spec)
         found = ScoredBoxes(boxes, scores, class_ids)
         lengths = found.sides[:, axis] * np.exp(ratios[anchors[rows], axis])
         depths = spec.size_wh[axis] - found.centres[:, axis] if far_edge else found.centres[:, axis]

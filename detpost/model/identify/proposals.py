@@ -1,7 +1,7 @@
 """The model that is being identified, and the readings that are proposed for it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -9,11 +9,12 @@ import numpy as np
 from detpost.errors import ModelError
 from detpost.model.card import Input, Table
 from detpost.model.identify.evidence import Clues, Verdict
-from detpost.model.identify.experiment import Experiment, ProbeImage, Sample, Trial
+from detpost.model.identify.experiment import Experiment, Sample, Trial
+from detpost.model.identify.inputs import VALUE_RANGES, range_suits
 from detpost.model.identify.readings import Reading
+from detpost.model.identify.views import ProbeImage
 
-UNTESTED = Trial()
-_GOOD_FIT = 0.8  # that a reading needs if no family vouches for it
+_CLOSE_FIT = 0.8  # that a reading needs if no family vouches for it, and anchors to count as confirmed
 
 
 @dataclass(eq=False)
@@ -22,10 +23,9 @@ class Proposal:
 
     verdict: Verdict
     input: Table
-    usual_input: bool = True
-    trial: Trial = UNTESTED  # the most informative one
-    image: ProbeImage | None = None  # of that trial
-    labels: tuple[tuple[str, int], ...] = ()  # from all its trials
+    is_listed: bool = True  # the family's card lists this preprocessing
+    is_first_choice: bool = True  # of the ways to feed this reading, it is the first that suits the first layer
+    trials: dict[ProbeImage, Trial] = field(default_factory=dict)
     priors: str = ""  # what measuring the priors' sizes showed
 
     @property
@@ -33,8 +33,35 @@ class Proposal:
         return self.verdict.reading
 
     @property
+    def image(self) -> ProbeImage | None:
+        """The image of the trial that shows most."""
+        return max(self.trials, key=lambda image: self.trials[image].weight, default=None)
+
+    @property
+    def trial(self) -> Trial:
+        return max(self.trials.values(), key=lambda trial: trial.weight, default=Trial())
+
+    @property
+    def labels(self) -> tuple[tuple[str, int], ...]:
+        """The known objects that were found in any trial, each with the model's class id."""
+        return tuple(label for trial in self.trials.values() for label in trial.labels)
+
+    @property
     def fits_well(self) -> bool:
-        return self.trial.confirmed and (self.trial.fit or 0) > _GOOD_FIT
+        return self.trial.confirmed and (self.trial.fit or 0) > _CLOSE_FIT
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the experiment has confirmed it, as firmly as its open points demand."""
+        return self.fits_well if self.verdict.findings.unproven else self.trial.confirmed
+
+    @property
+    def decoding(self) -> tuple[object, ...]:
+        """A value that is equal for readings that decode the same columns in the same way, anchors apart."""
+        output = self.reading.output
+        columns = frozenset((tensor.names, tensor.columns) for tensor in output.tensors)
+        boxes = output.coding, output.y_first, output.units, output.anchor_major
+        return columns, self.reading.rows, boxes, output.activation, output.background, output.nms
 
 
 @dataclass
@@ -55,6 +82,21 @@ class Subject:
         moved = self.experiment.sample(next(self.images()), self.input_for({}), "moved").arrays
         return any(not np.array_equal(array, moved[name], equal_nan=True) for name, array in self.sample.arrays.items())
 
+    def suits(self, table: Table) -> bool:
+        return range_suits(self.clues.origins.spread, self.input_for(table))
+
+    def suitable_ranges(self) -> list[Table]:
+        """List the distinct value ranges that suit the first layer, the likeliest first."""
+        # An SSD, which has a softmax over its classes and no bins, mostly takes -1..1.
+        is_ssd = self.clues.operators >= {"Softmax", "Exp"}
+        ranges = sorted(VALUE_RANGES, key=lambda table: not (is_ssd and table["divide"] == 127.5))
+        return self.distinct([table for table in ranges if self.suits(table)])
+
+    def distinct(self, tables: list[Table]) -> list[Table]:
+        """Drop the tables that feed the model as an earlier one does, as when a card states the range."""
+        specs = list(map(self.input_for, tables))
+        return [table for index, table in enumerate(tables) if specs[index] not in specs[:index]]
+
     def tested(self, verdict: Verdict, table: Table, image: ProbeImage) -> Proposal:
         """Test a reading that no family vouches for. Among many, one may pass by luck, so a pass must be repeated."""
         test = partial(self.experiment.test_once, output=verdict.reading.output, spec=self.input_for(table))
@@ -64,4 +106,4 @@ class Subject:
                 trial = replace(trial, fit=(trial.fit + (test(image.reframed).fit or 0)) / 2)
         except ModelError as error:
             trial = Trial(reason=str(error))
-        return Proposal(verdict, table, usual_input=False, trial=trial, image=image, labels=trial.labels)
+        return Proposal(verdict, table, is_listed=False, is_first_choice=False, trials={image: trial})

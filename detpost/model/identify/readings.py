@@ -1,9 +1,11 @@
 """List every way to assign a model's outputs to a family's tensors, judging by shapes alone."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice, product
+from functools import lru_cache
+from itertools import islice, product, takewhile
 from math import prod
 from typing import TypeAlias
 
@@ -39,7 +41,7 @@ class Reading:
 
     family: Family
     output: Output  # with every tensor named
-    detours: int  # how many of the family's alternatives it uses
+    detours: int  # how many of the family's alternatives it uses, other than for the anchors
     rows: int
     classes: int | None  # score columns; None where the model gives class ids
     assumes_anchors: bool = False  # it uses the family's anchors, and the model may have others
@@ -86,34 +88,42 @@ def readings(
     family: Family, given: Table, shapes: Shapes, size_wh: tuple[int, int] | None, batch: int | None = None
 ) -> Iterator[Reading]:
     """Yield a family's readings, the usual ones first. `given` holds the keys of [output] that are already settled."""
-    for output, detours in _output_variants(family, given):
-        if not output.tensors:
+    tables = json.dumps([family.table.get("output", {}), family.alternatives, given])
+    for output, detours in _output_variants(tables, family.name).items():
+        if not 0 < len(output.tensors) <= len(shapes):
             continue
         assumes_anchors = bool(output.anchors) and output.coding != "tanh" and "anchors" not in given
-        options = [list(_assignments(output, tensor, shapes, size_wh, batch)) for tensor in output.tensors]
+        found = (list(_assignments(output, tensor, shapes, size_wh, batch)) for tensor in output.tensors)
+        options = list(takewhile(bool, found))
+        if len(options) < len(output.tensors):
+            continue
         for assignments in islice(filter(_are_consistent, product(*options)), _MOST_ASSIGNMENTS):
             reading = _reading(family, output, assignments, size_wh, detours, assumes_anchors)
             if reading is not None:
                 yield reading
 
 
-def _output_variants(family: Family, given: Table) -> Iterator[tuple[Output, int]]:
-    """Yield each distinct [output] that a family allows, with the number of alternatives that it uses."""
+@lru_cache(maxsize=512)
+def _output_variants(tables: str, name: str) -> dict[Output, int]:
+    """Return each [output] that a family allows, with the number of alternatives that it uses.
+
+    `tables` is JSON, so that it can be a cache's key: the usual [output], its alternatives, and the given keys.
+    """
+    usual, alternatives, given = json.loads(tables)
     choices = []
-    for key, values in family.alternatives.items():
+    for key, values in alternatives.items():
         if key != "input" and key not in given:
             # An alternative that is a table sets several keys at once.
             choices.append([None, *(value if isinstance(value, dict) else {key: value} for value in values)])
     combinations = ([keys for keys in choice if keys is not None] for choice in product(*choices))
-    seen = set()
-    for alternatives in sorted(combinations, key=len):
-        table = dict(family.table.get("output", {}))
-        for keys in (*alternatives, given):
+    variants: dict[Output, int] = {}
+    for used in sorted(combinations, key=len):
+        table = dict(usual)
+        for keys in (*used, given):
             table |= keys
-        output = parse_card({"output": table}, family.name).output
-        if output not in seen:
-            seen.add(output)
-            yield output, len(alternatives)
+        detours = sum(keys.keys() != {"anchors"} for keys in used)
+        variants.setdefault(parse_card({"output": table}, name).output, detours)
+    return variants
 
 
 def _are_consistent(assignments: tuple[_Assignment, ...]) -> bool:
@@ -170,7 +180,10 @@ def _assignments(
 ) -> Iterator[_Assignment]:
     """Yield the outputs, or the sets of one output per level, that could hold a tensor."""
     names = [name for name in tensor.names or shapes if name in shapes]
+    ranks = {len(shapes[name]) for name in names}
     for axes in _possible_axes(tensor, shapes):
+        if len(axes) not in ranks:
+            continue
         named = (replace(tensor, axes=axes, name=name) for name in names if len(shapes[name]) == len(axes))
         tried = (_assign(output, option, shapes[option.names[0]], size_wh, batch) for option in named)
         found = [assignment for assignment in tried if assignment is not None]

@@ -10,9 +10,8 @@ from detpost.errors import ModelError, Notice, suggestion
 from detpost.graph.origins import Origins
 from detpost.graph.scan import QUANTISED
 from detpost.model.card import Card, Table, as_table, parse_card
-from detpost.model.identify.evidence import Verdict, Weight
+from detpost.model.identify.evidence import Standing, Verdict
 from detpost.model.identify.experiment import Sample
-from detpost.model.identify.plausible import RAW_OFFSETS
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import Reading
 from detpost.model.identify.structure import head_of, statements
@@ -124,14 +123,9 @@ def _failed_test(nearest: Proposal) -> Notice:
 def _objection(verdict: Verdict, given_layout: str | None) -> Notice:
     """Return the strongest objection to a reading, and how to overcome it."""
     findings = verdict.findings
-    fix = _CARD_HINT
-    if findings.impossible:
-        objection = findings.impossible[0].message
-        fix = "set output.coding, units and activation in a card"
-        if findings.impossible[0].code == RAW_OFFSETS:
-            fix = 'for offsets from priors, set output.coding = "prior", strides, prior_sizes and variances in a card'
-    else:
-        objection = (findings.unproven or findings.doubts or ["nothing but the shapes speaks for it"])[0]
+    objections = [*map(str, findings.impossible), findings.contradiction, *findings.objections, *findings.unproven]
+    objection = next(filter(None, objections), "nothing but the shapes speaks for it")
+    fix = "set output.coding, units, activation and any prior_sizes in a card" if findings.impossible else _CARD_HINT
     if given_layout:
         return Notice("wrong-layout", f"the outputs do not fit the layout: read as {given_layout}, {objection}; {fix}")
     return Notice("unknown-layout", f"{_NO_LAYOUT}: read as {_name_of(verdict)}, {objection}; {fix}")
@@ -139,7 +133,7 @@ def _objection(verdict: Verdict, given_layout: str | None) -> Notice:
 
 def _name_of(verdict: Verdict) -> str:
     """Name a reading's family only if the model's metadata or output names point to it, and else its columns."""
-    if verdict.reasons.keys() & {"metadata", "outputs"}:
+    if verdict.is_named:
         return verdict.reading.family.name
     output = verdict.reading.output
     return f"{' + '.join(output.roles)} ({output.coding})"
@@ -194,9 +188,8 @@ def _summary(reading: Reading) -> str:
     return f"{reading.family.name} ({'; '.join(parts)})"
 
 
-def _plausibility(verdict: Verdict) -> tuple[int, int, int, Weight]:
-    reasons = verdict.reasons.keys() - {"values", "spelling"}
-    return len(verdict.reading.claimed), len(reasons), -len(verdict.findings.impossible), verdict.weight
+def _plausibility(verdict: Verdict) -> tuple[int, int, int, Standing]:
+    return len(verdict.reading.claimed), len(verdict.traits), -len(verdict.findings.impossible), verdict.standing
 
 
 def _holds_only_maps(sample: Sample, origins: Origins) -> bool:

@@ -12,6 +12,7 @@ from detpost.core.candidates import GRID_CODINGS, ON_LOGITS
 from detpost.errors import ModelError
 from detpost.graph.origins import PROBABILITIES, Origins, ValueForm
 from detpost.model.card import Output
+from detpost.model.identify.experiment import Sample
 from detpost.model.layouts import columns_by_role
 from detpost.model.priors import cells, row_count, row_places
 
@@ -23,6 +24,7 @@ _FORM_WORDS = {
     ValueForm.EXP: "after an exponential",
     ValueForm.DECODED: "with a grid added",
 }
+_NEAR_CELL = 0.15  # the share of the input by which a decoded box typically lies from its cell, at most
 _POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 
 
@@ -105,6 +107,31 @@ def _against_rows(
     if not np.array_equal(firsts[level] + cell, rows[:, 0]):
         return "the graph's rows come from other cells than the priors"
     return None
+
+
+def lies_on_grid(output: Output, origins: Origins, sample: Sample) -> bool | None:
+    """Return whether the boxes that the graph has decoded lie at their cells, in this reading's units and order.
+
+    Returns None if the graph does not show it.
+    """
+    if output.coding in GRID_CODINGS or "boxes" not in output.roles or not origins.forms or sample.size_wh is None:
+        return None
+    try:
+        forms = columns_by_role(output, origins.forms)["boxes"][0, :1]
+        numbers = columns_by_role(output, origins.cells)["scores"][0, :, 0]
+    except ModelError:
+        return None
+    boxes = columns_by_role(output, sample.arrays)["boxes"][0].astype(np.float32)
+    if not (forms == ValueForm.DECODED).any() or not origins.grids_of(numbers) or len(boxes) != len(numbers):
+        return None
+
+    first, second = boxes[:, :2], boxes[:, 2:]
+    centres = {"cxcywh": first, "rotated": first, "xywh": first + second / 2}.get(output.coding, (first + second) / 2)
+    if (output.coding == "yxyx") != output.y_first:
+        centres = centres[:, ::-1]
+    distances = np.abs(centres / sample.extent(output.units) - origins.places_of(numbers))
+    is_real = boxes.any(axis=1) & np.isfinite(boxes).all(axis=1)
+    return bool(np.median(distances[is_real], axis=0).max() < _NEAR_CELL) if is_real.any() else None
 
 
 def head_of(origins: Origins, size_wh: tuple[int, int]) -> Head | None:

@@ -1,0 +1,174 @@
+"""Test a model's possible readings, the likeliest kinds first, until the experiment confirms one.
+
+The family that the metadata names comes first, then all families, then those in other value ranges, and then readings
+that are put together from parts. If the model finds no object at all, its weak rows are tested.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from msgspec import structs
+
+from detpost.errors import ModelError
+from detpost.model import catalog
+from detpost.model.card import Table
+from detpost.model.identify import refusals
+from detpost.model.identify.anchors import with_measured_anchors
+from detpost.model.identify.choose import choose
+from detpost.model.identify.evidence import Verdict, has_required_evidence, judge, verdicts_on
+from detpost.model.identify.experiment import Trial
+from detpost.model.identify.parts import search_parts, try_codings
+from detpost.model.identify.proposals import Proposal, Subject
+from detpost.model.identify.readings import DENSE_ROWS
+from detpost.model.identify.views import ProbeImage
+from detpost.model.layouts import named_columns
+from detpost.model.priors import strides_giving
+
+_MOST_IN_OTHER_RANGES = 6  # readings
+_CLEARLY_BETTER = 0.06  # in fit, to replace a family's box coding
+_BEST_FIT = 0.93  # that real detectors reach
+
+
+def find_reading(subject: Subject, layout: str | None, given: Table) -> Proposal:
+    """Return the reading to use, or raise ModelError. `given` holds the keys of [output] that a card or flag states."""
+    forced = layout is not None or "tensors" in given
+    refusals.check_outputs(subject.sample, given, forced, subject.clues.origins)
+    families = [catalog.family(layout or catalog.CUSTOM.name)] if forced else catalog.families()
+    verdicts = list(verdicts_on(families, given, subject.sample, subject.clues))
+    if not forced:
+        verdicts = list(filter(has_required_evidence, verdicts))
+    verdicts.sort(key=lambda verdict: (verdict.standing, -verdict.reading.family.match.rank), reverse=True)
+    allowed = [verdict for verdict in verdicts if verdict.is_allowed]
+    if forced and not allowed:
+        allowed = [verdict for verdict in verdicts if not verdict.findings.impossible]
+
+    proposals = [proposal for verdict in allowed for proposal in _ways_to_feed(verdict, subject)]
+    named = [proposal for proposal in proposals if proposal.verdict.from_metadata]
+    _test_on_images(named, subject, weak_too=True)
+    chosen = choose(named, subject.sample, forced)
+    if chosen is None:
+        proposals = _test_the_rest(proposals, subject, given, forced)
+        chosen = choose(proposals, subject.sample, forced)
+    if chosen is not None and not forced:
+        chosen = _with_best_coding(chosen, subject, given)
+    if not given.keys() & {"anchors", "prior_sizes"}:
+        chosen = with_measured_anchors(chosen, proposals, subject)
+    if forced and chosen is None and proposals:  # a given layout is used even though it failed
+        chosen = proposals[0]
+    if chosen is None:
+        raise refusals.no_reading(subject, verdicts, proposals, families[0].name if forced else None)
+
+    if "nms" not in given and _is_unsuppressed_list(chosen, subject):
+        reading = replace(chosen.reading, output=structs.replace(chosen.reading.output, nms=True))
+        chosen.verdict = replace(chosen.verdict, reading=reading)
+    return chosen
+
+
+def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
+    """Pair a reading with each preprocessing that its family lists, and with one that suits the model if none does."""
+    family = verdict.reading.family
+    usual = family.table.get("input", {})
+    if verdict.from_metadata:
+        return [Proposal(verdict, usual)]
+    listed = [usual, *(usual | alternative for alternative in family.alternatives.get("input", ()))]
+    first_choice = next(filter(subject.suits, listed), None)
+    proposals = [Proposal(verdict, table, is_first_choice=table is first_choice) for table in listed]
+    if first_choice is None:
+        ranges = subject.suitable_ranges()
+        if ranges:
+            return [*proposals, Proposal(verdict, usual | ranges[0], is_listed=False)]
+        proposals[0].is_first_choice = True
+    return proposals
+
+
+def _test_the_rest(proposals: list[Proposal], subject: Subject, given: Table, forced: bool) -> list[Proposal]:
+    """Widen the search until a reading is confirmed. Returns all proposals, with those that it added."""
+    _test_on_images(proposals, subject)
+    if not _any_confirmed(proposals):
+        others = list(_in_other_ranges(proposals, subject))
+        _test_on_images(others, subject)
+        # Among so many ranges, a confirmation with low scores may be luck.
+        proposals = proposals + [other for other in others if other.trial.confirmed and other.trial.high_scores]
+    if not _any_confirmed(proposals) and not forced and subject.responds():
+        proposals = proposals + search_parts(subject, given)
+    if not _any_confirmed(proposals):
+        _test_on_images([proposal for proposal in proposals if proposal.is_first_choice], subject, weak_too=True)
+    return proposals
+
+
+def _any_confirmed(proposals: list[Proposal]) -> bool:
+    return any(proposal.is_confirmed for proposal in proposals)
+
+
+def _in_other_ranges(tested: list[Proposal], subject: Subject) -> Iterator[Proposal]:
+    likeliest = [proposal for proposal in _undecided(tested) if proposal.is_first_choice]
+    for proposal in likeliest[:_MOST_IN_OTHER_RANGES]:
+        tables = [proposal.input, *(proposal.input | values for values in subject.suitable_ranges())]
+        for table in subject.distinct(tables)[1:]:
+            yield Proposal(proposal.verdict, table, is_listed=False, is_first_choice=False)
+
+
+def _test_on_images(proposals: list[Proposal], subject: Subject, weak_too: bool = False) -> None:
+    """Test on image after image, until a reading is confirmed. With `weak_too`, a pass of the likeliest will do."""
+    images = subject.images()
+    while not _any_confirmed(proposals):
+        undecided = _undecided(proposals)
+        if not undecided or (weak_too and undecided[0].trial.status == "passed"):
+            return
+        image = next(images, None)
+        if image is None:
+            return
+        for proposal in undecided:
+            if image not in proposal.trials or (weak_too and proposal.trials[image].objects is None):
+                proposal.trials[image] = _test(proposal, image, subject, weak_too)
+
+
+def _undecided(proposals: list[Proposal]) -> list[Proposal]:
+    """Leave out the families that failed on known objects: given enough images, a variant would pass by luck."""
+    if proposals and not proposals[0].trial.responds:
+        return []
+    decided = {proposal.reading.family.name for proposal in proposals if proposal.trial.decisive}
+    responding = (proposal for proposal in proposals if proposal.trial.responds)
+    return [proposal for proposal in responding if proposal.reading.family.name not in decided]
+
+
+def _test(proposal: Proposal, image: ProbeImage, subject: Subject, weak_too: bool) -> Trial:
+    experiment = subject.experiment
+    spec = subject.input_for(proposal.input)
+    try:
+        if proposal.verdict.findings.blind:  # this image may give the rows that the earlier ones did not
+            verdict = judge(proposal.reading, experiment.sample(image, spec), subject.clues)
+            if verdict.findings.impossible:
+                return Trial("failed", verdict.findings.impossible[0].message)
+            proposal.verdict = verdict
+        return experiment.test(image, proposal.reading.output, spec, weak_too)
+    except ModelError as error:
+        return Trial(reason=str(error))
+
+
+def _with_best_coding(chosen: Proposal, subject: Subject, given: Table) -> Proposal:
+    """Keep a family's layout and preprocessing, but take another box coding if that fits clearly better."""
+    needed = (chosen.trial.fit or 1) + _CLEARLY_BETTER
+    is_open = chosen.reading.output.strides and chosen.reading.family.name != "custom" and chosen.trial.responds
+    if chosen.image is None or chosen.verdict.from_metadata or not is_open or needed > _BEST_FIT:
+        return chosen
+    others = try_codings(subject, chosen.reading, chosen.input, chosen.image, given)
+    better = [other for other in others if other.trial.confirmed and (other.trial.fit or 0) > needed]
+    return replace(max(better, key=lambda other: other.trial.fit or 0, default=chosen), input=chosen.input)
+
+
+def _is_unsuppressed_list(chosen: Proposal, subject: Subject) -> bool:
+    """Return whether a list with class ids holds a head's candidates, or the best of them, and so still needs NMS."""
+    reading = chosen.reading
+    output = reading.output
+    sample = subject.sample
+    operators = subject.clues.operators
+    if output.nms or reading.classes is not None or "NonMaxSuppression" in operators:
+        return False
+    if chosen.trial.repeats and not chosen.verdict.from_metadata and "GridSample" not in operators:
+        return True
+    if "counts" in output.roles or reading.rows <= DENSE_ROWS or sample.size_wh is None:
+        return False
+    grids = (strides_giving(reading.rows, sample.size_wh, structs.replace(output, per_cell=count)) for count in (1, 3))
+    is_padded = named_columns(output, sample.arrays, "boxes").any(axis=2).mean() <= 0.5
+    return not is_padded and (reading.rows > 2000 or any(map(any, grids)))
