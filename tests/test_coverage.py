@@ -265,7 +265,7 @@ def as_reference(case):
 def as_frames(case):
     """Copy the results, with each photo as a video of one frame."""
     if case.results.is_file():
-        heading, *rows = case.results.read_text().splitlines()
+        heading, *rows = case.results.read_text().replace(".png", ".mp4").splitlines()
         Path("frames.csv").write_text("\n".join([f"frame,{heading}", *(f"0,{row}" for row in rows)]))
         return Path("frames.csv")
     records = Path(shutil.copytree(case.results, "frames")) / "detections.jsonl"
