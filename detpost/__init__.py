@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from detpost.core.record import Record
     from detpost.detector.api import Detector
     from detpost.detector.postprocess import postprocess
-    from detpost.errors import DetpostError
+    from detpost.errors import DetpostError, ImageError, UsageError
     from detpost.jobs.bundle import bundle
     from detpost.jobs.compare import Diff, compare
     from detpost.jobs.count.job import count
@@ -32,11 +32,13 @@ _MODULES = {
     "Detector": "detpost.detector.api",
     "DetpostError": "detpost.errors",
     "Diff": "detpost.jobs.compare",
+    "ImageError": "detpost.errors",
     "Record": "detpost.core.record",
     "Run": "detpost.runs.run",
     "RunHeader": "detpost.runs.header",
     "ScoreTable": "detpost.jobs.evaluate",
     "Scores": "detpost.jobs.evaluate",
+    "UsageError": "detpost.errors",
     "bundle": "detpost.jobs.bundle",
     "compare": "detpost.jobs.compare",
     "count": "detpost.jobs.count.job",
@@ -56,11 +58,13 @@ __all__ = [
     "Detector",
     "DetpostError",
     "Diff",
+    "ImageError",
     "Record",
     "Run",
     "RunHeader",
     "ScoreTable",
     "Scores",
+    "UsageError",
     "bundle",
     "compare",
     "count",

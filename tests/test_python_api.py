@@ -95,7 +95,7 @@ def test_a_pil_image_is_read_as_its_file_is(tmp_path, mode, name):
     image.save(tmp_path / "a", name, exif=exif)
     nothing = detpost.Detections.empty()
     with Image.open(tmp_path / "a") as opened:
-        pixels = detpost.draw(opened, nothing)
+        pixels = np.asarray(detpost.draw(opened, nothing))[..., ::-1]
     assert pixels.shape == (30, 20, 3) and np.abs(pixels.astype(int) - detpost.draw(tmp_path / "a", nothing)).max() <= 1
 
 

@@ -29,10 +29,10 @@ from detpost.diff.gates import (
 )
 from detpost.errors import Notice, UsageError, log, warn
 from detpost.evaluation.evidence import EvidenceGap
-from detpost.formats.load import Names, Role, load, warn_of_unused_options
+from detpost.formats.load import Names, Role, Source, load, source_name, warn_of_unused_options
 from detpost.jobs.progress import Progress, unwatched
 from detpost.runs import output_file
-from detpost.runs.run import RECORDS, Run, numbered_runs, path_of
+from detpost.runs.run import RECORDS, numbered_runs
 from detpost.settings import Conf, PathLike, check_count, check_fraction, optional_path, parse_conf
 from detpost.viewer.folder import gallery_option
 
@@ -128,8 +128,8 @@ class Diff:
 
 @public
 def compare(
-    a: Run | PathLike | None = None,
-    b: Run | PathLike | None = None,
+    a: Source | None = None,
+    b: Source | None = None,
     *,
     match_iou: float = 0.5,
     box_tol: float | str = "2,2%",
@@ -146,7 +146,7 @@ def compare(
     max_changed: Limits = None,
     min_count: int = MIN_COUNT,
     max_ap_drop: float | None = None,
-    truth: Run | PathLike | None = None,
+    truth: Source | None = None,
     truth_names: Names = None,
     subset: bool = False,
     images: PathLike | None = None,
@@ -164,7 +164,10 @@ def compare(
     provider_options: Mapping[str, Any] | None = None,
     progress: Progress = unwatched,
 ) -> Diff:
-    """Compare two runs, or files of any format that `detpost diff` reads. Without them, the last two of runs/."""
+    """Compare two runs, files of any format that `detpost diff` reads, or {key: Detections}.
+
+    Without `a` and `b`, the last two of runs/ are compared.
+    """
     plain_conf, class_confs = parse_conf(conf)
     rules = _rules(match_iou, str(box_tol), score_tol, shape_tol, plain_conf)
     gates = _gates(
@@ -177,23 +180,24 @@ def compare(
         changed=max_changed,
     )
     check_count("min_count", min_count)
-    truth_path = None if truth is None else path_of(truth)
+    truth_path = None if truth is None else source_name(truth)
     _check_ground_truth_options(truth_path, max_ap_drop, truth_names, subset)
     models = _as_list(model)
     _check_explain_options(explain, models, save_model, bool(provider or provider_options))
-    side_paths = _two_paths(a, b)
+    sides = _two_sources(a, b)
+    side_paths = list(map(source_name, sides))
     inputs = side_paths if truth_path is None else [*side_paths, truth_path]
     images, html, markdown, save_model = map(optional_path, (images, html, markdown, save_model))
     _check_outputs(html, markdown, save_model, inputs)
     gallery_page = gallery_option(gallery, portable, [html, markdown, save_model])
 
-    first, second = _load_sides(side_paths, images, names, box_format)
+    first, second = _load_sides(sides, images, names, box_format)
     comparison = with_causes(compare_datasets(first, second, rules, class_confs, strict))
     _warn_of_idle_options(comparison, rules, gates, min_count)
     results = check_gates(comparison, gates, min_count)
     against_truth = None
-    if truth_path is not None:
-        ground_truth = load(truth_path, Role.GROUND_TRUTH, images=images, names=truth_names, shapes=())
+    if truth is not None:
+        ground_truth = load(truth, Role.GROUND_TRUTH, images=images, names=truth_names, shapes=())
         against_truth = _against_ground_truth(comparison, ground_truth, subset, is_gated=max_ap_drop is not None)
         if max_ap_drop is not None and against_truth.ap_change is not None:
             results.insert(0, check_ap_drop(against_truth.ap_change, max_ap_drop))
@@ -290,19 +294,19 @@ def _check_outputs(html: Path | None, markdown: Path | None, save_model: Path | 
         output_file.check_output(markdown, output_file.SUMMARY, inputs)
 
 
-def _two_paths(a: Run | PathLike | None, b: Run | PathLike | None) -> list[Path]:
-    given = [path_of(side) for side in (a, b) if side is not None]
-    paths = given or [run for run in numbered_runs() if (run / RECORDS).exists()][-2:]
-    if len(paths) != 2:
-        found = "1 was given" if given else f"runs/ holds {len(paths)}"
+def _two_sources(a: Source | None, b: Source | None) -> Sequence[Source]:
+    given = [side for side in (a, b) if side is not None]
+    sources = given or [run for run in numbered_runs() if (run / RECORDS).exists()][-2:]
+    if len(sources) != 2:
+        found = "1 was given" if given else f"runs/ holds {len(sources)}"
         raise UsageError(f"two runs are needed, and {found}; use: detpost diff A B")
-    return paths
+    return sources
 
 
 def _load_sides(
-    paths: list[Path], images: Path | None, names: Names, box_format: str | None
+    sources: Sequence[Source], images: Path | None, names: Names, box_format: str | None
 ) -> tuple[Dataset, Dataset]:
-    a, b = (load(path, Role.RESULTS, images=images, names=names, box_format=box_format) for path in paths)
+    a, b = (load(side, Role.RESULTS, images=images, names=names, box_format=box_format) for side in sources)
     warn_of_unused_options([a, b], names, box_format)
     return with_masks_sized_by(a, b), with_masks_sized_by(b, a)
 

@@ -17,9 +17,8 @@ from detpost.errors import UsageError, log
 from detpost.evaluation import bands, mistakes, suspects, table, text
 from detpost.evaluation import evaluate as evaluating
 from detpost.evaluation.evidence import is_ranked, worst_case_ap
-from detpost.formats.load import Names, Role, load, warn_of_unused_options
+from detpost.formats.load import Names, Role, Source, load, source_name, warn_of_unused_options
 from detpost.runs import output_file
-from detpost.runs.run import Run, path_of
 from detpost.settings import Conf, PathLike, check_fraction, optional_path, parse_conf
 from detpost.viewer.folder import gallery_option
 
@@ -223,23 +222,23 @@ class EvalOptions(TypedDict, total=False):
 
 
 @overload
-def evaluate(run: Run | PathLike, truth: Run | PathLike, **options: Unpack[EvalOptions]) -> Scores: ...  # type: ignore[overload-overlap]
+def evaluate(run: Source, truth: Source, **options: Unpack[EvalOptions]) -> Scores: ...  # type: ignore[overload-overlap]
 @overload
-def evaluate(run: Sequence[Run | PathLike], truth: Run | PathLike, **options: Unpack[EvalOptions]) -> ScoreTable: ...
+def evaluate(run: Sequence[Source], truth: Source, **options: Unpack[EvalOptions]) -> ScoreTable: ...
 @public
-def evaluate(
-    run: Run | PathLike | Sequence[Run | PathLike], truth: Run | PathLike, **options: Unpack[EvalOptions]
-) -> Scores | ScoreTable:
-    """Score a run, or a file of any format that `detpost eval` reads, against ground truth. A list gives a table."""
+def evaluate(run: Source | Sequence[Source], truth: Source, **options: Unpack[EvalOptions]) -> Scores | ScoreTable:
+    """Score a run, a file of any format that `detpost eval` reads, or {key: Detections}. A list gives a table."""
     parse_conf(options.get("conf"))
     check_fraction("min_ap", options.get("min_ap"))
     sigmas = _sigmas(options.get("sigmas"))
     is_table = isinstance(run, Sequence) and not isinstance(run, str)
-    paths = _paths(run)
-    inputs = [*paths, path_of(truth)]
+    sources: list[Any] = list(run) if isinstance(run, Sequence) and is_table else [run]
+    if not sources:
+        raise UsageError("there is no run to score; the list is empty")
+    inputs = list(map(source_name, [*sources, truth]))
     html, save_bands = optional_path(options.get("html")), optional_path(options.get("save_bands"))
     mistakes_file = optional_path(options.get("mistakes"))
-    if save_bands is not None and len(paths) > 1:
+    if save_bands is not None and len(sources) > 1:
         raise UsageError("--save-bands stores the bands of one model; give it one run")
     outputs = {
         "--html": (html, output_file.PAGE),
@@ -250,7 +249,7 @@ def evaluate(
     portable = options.get("portable", False)
     gallery_page = gallery_option(options.get("gallery"), portable, [path for path, _ in outputs.values()])
 
-    sides, ground_truth = _load(paths, truth, options)
+    sides, ground_truth = _load(sources, truth, options)
     runs = [_score(results, ground_truth, sigmas, options, is_table) for results in sides]
     if sigmas and not any("keypoints" in scores.shapes for scores in runs):
         log.warning("warning: --sigmas is not used, as there are no keypoints to compare")
@@ -275,14 +274,6 @@ def evaluate(
     return result
 
 
-def _paths(run: Run | PathLike | Sequence[Run | PathLike]) -> list[Path]:
-    if isinstance(run, str) or not isinstance(run, Sequence):
-        return [path_of(run)]
-    if not run:
-        raise UsageError("there is no run to score; the list is empty")
-    return list(map(path_of, run))
-
-
 def _mistakes_csv(runs: list[Scores]) -> Iterator[str]:
     if len(runs) == 1:
         return csv_text(mistakes.COLUMNS, [runs[0]._mistake_rows()])
@@ -290,9 +281,9 @@ def _mistakes_csv(runs: list[Scores]) -> Iterator[str]:
     return csv_text([*mistakes.COLUMNS, "run"], parts)
 
 
-def _load(paths: list[Path], truth: Run | PathLike, options: EvalOptions) -> tuple[list[Dataset], Dataset]:
+def _load(sources: list[Source], truth: Source, options: EvalOptions) -> tuple[list[Dataset], Dataset]:
     images, names, box_format = optional_path(options.get("images")), options.get("names"), options.get("box_format")
-    sides = [load(path, Role.RESULTS, images=images, names=names, box_format=box_format) for path in paths]
+    sides = [load(side, Role.RESULTS, images=images, names=names, box_format=box_format) for side in sources]
     # A run's boxes leave no doubt, so beside runs --box-format can only be meant for the ground truth.
     is_for_truth = all(results.header for results in sides)
     ground_truth = load(

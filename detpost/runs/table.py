@@ -32,7 +32,9 @@ def box_columns(records: Iterable[Record]) -> dict[str, list[Any]]:
         found = record.detections
         failed += record.error is not None
         capped += found.capped
-        of_boxes = {"track": [None] * len(found), "interpolated": [False] * len(found)} | found.to_table()
+        of_boxes = found.to_table()
+        of_boxes.setdefault("track", [None] * len(found))
+        of_boxes.setdefault("interpolated", [False] * len(found))
         for name, column in columns.items():
             column += of_boxes[name] if name in of_boxes else [getattr(record, name)] * len(found)
     if failed:
