@@ -99,7 +99,7 @@ def _same_shape(expected: Detections, row: int, ports: Ports, partner: int) -> b
     if expected.masks is not None:
         return _mask_iou(expected.masks.patch(row), expected.masks.size_wh, ports["masks"][partner]) >= _LEAST_SHAPE_IOU
     if expected.keypoints is not None:
-        size = np.sqrt(areas(expected.boxes[row]))
+        size = float(np.sqrt(areas(expected.boxes[row])))
         return _same_points(expected.keypoints[row], ports["keypoints"][partner], 1 + _POINT_TOLERANCE * size)
     if expected.rotated is not None:
         return bool(rotated_iou(expected.rotated[[row]], ports["rotated"][[partner]])[0] >= _LEAST_SHAPE_IOU)

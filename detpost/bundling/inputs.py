@@ -109,7 +109,8 @@ def _input_tensor(image: Symbol, placement: GraphPlacement, spec: Input, port: I
     if port.channels_last:
         tensor = tensor.transpose(1, 2, 0)
     if port.batched:
-        tensor = concat([tensor[None]] * (port.batch or 1))
+        copies = port.batch or 1
+        tensor = concat([tensor[None]] * copies)
     return tensor.astype(port.dtype)
 
 
