@@ -200,7 +200,7 @@ def test_results_in_memory_are_compared_and_scored_as_their_run(results):
     run, found = results
     assert detpost.compare(run, found).same and detpost.compare(found, found).same
     by_name = {path.name: boxes.filter(classes="dog") for path, boxes in found.items()}
-    assert str(detpost.compare(found, by_name)).startswith("different: 2 lost")
+    assert "different: 2 lost\n" in str(detpost.compare(found, by_name))
     assert detpost.evaluate(found, truth=run).coco == detpost.evaluate(run, truth=found).coco
     assert detpost.evaluate([found, by_name], run).runs[1].coco["AP"] == pytest.approx(0.5)
 
