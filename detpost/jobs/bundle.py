@@ -2,11 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import msgspec
 import onnx
@@ -24,14 +24,14 @@ from detpost.detector.probe import PROBE_IMAGE
 from detpost.detector.selection import box_limits
 from detpost.errors import ImageError, ModelError, Notice, UsageError, warn
 from detpost.jobs.detect.start import examples_of
-from detpost.jobs.model_file import check_model_output, model_bytes, save_model
+from detpost.jobs.model_file import CardOptions, check_model_output, model_bytes, save_model
 from detpost.jobs.progress import Progress, unwatched
 from detpost.media.images import read_image
 from detpost.model import bundled
 from detpost.model.preprocess import resize
 from detpost.model.sources import find_model
 from detpost.runs.sources import collect
-from detpost.settings import MAX_CONFIDENT, Conf, PathLike, Size, parse_conf
+from detpost.settings import MAX_CONFIDENT, Conf, PathLike, parse_conf
 
 LEAST_AGREEMENT = 0.95
 DISAGREES = "bundle-disagrees"  # the code of the error for a failed check
@@ -44,7 +44,7 @@ _KEPT_METADATA = ("author", "license")  # the rest describes the original's port
 _Image = tuple[str, Callable[[], Pixels]]  # its name, and how to read it
 
 
-class BundleOptions(TypedDict, total=False):
+class BundleOptions(CardOptions, total=False):
     """The options of `detect` that a bundle can hold."""
 
     conf: Conf
@@ -52,20 +52,6 @@ class BundleOptions(TypedDict, total=False):
     max_det: int | None
     agnostic_nms: bool
     no_shapes: bool
-    card: PathLike | None
-    layout: str | None
-    names: PathLike | Sequence[str] | None
-    anchors: str | Sequence[Any] | None
-    imgsz: Size | None
-    resize: str | None
-    place: str | None
-    rounding: str | None
-    interpolation: str | None
-    pad: int | None
-    color: str | None
-    divide: float | None
-    mean: Sequence[float] | None
-    std: Sequence[float] | None
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,41 @@
 """Write a model that carries its own card, over nothing but an earlier result of the same command."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from detpost.errors import UsageError
 from detpost.graph.scan import describe_file
 from detpost.model.embedded import embedded_card, serialise_with_card
 from detpost.model.identity import Identity
 from detpost.runs import output_file
+from detpost.settings import PathLike, Size
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 _EARLIER_NOTE = re.compile(r"Saved by detpost( \w+)?\. ?")
+
+
+class CardOptions(TypedDict, total=False):
+    """The options of `detect` that change a model's card, and so the one that is written."""
+
+    card: PathLike | None
+    layout: str | None
+    names: PathLike | Sequence[str] | None
+    anchors: str | Sequence[Any] | None
+    imgsz: Size | None
+    resize: str | None
+    place: str | None
+    rounding: str | None
+    interpolation: str | None
+    pad: int | None
+    color: str | None
+    divide: float | None
+    mean: Sequence[float] | None
+    std: Sequence[float] | None
 
 
 def check_model_output(path: Path, command: str, original: Path) -> None:

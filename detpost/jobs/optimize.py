@@ -1,10 +1,10 @@
 """`detpost optimize`: build faster variants of a model, check and time them, and write the best."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from detpost.core.keywords import public
 from detpost.core.text import aligned_table, counted, escape
@@ -15,7 +15,7 @@ from detpost.formats.load import Names, Role, load
 from detpost.graph.quantisers import form_of
 from detpost.graph.weights import load_whole
 from detpost.jobs.detect.start import examples_of
-from detpost.jobs.model_file import check_model_output, model_bytes, save_model
+from detpost.jobs.model_file import CardOptions, check_model_output, model_bytes, save_model
 from detpost.jobs.progress import Progress, unwatched
 from detpost.model import bundled
 from detpost.model.sources import find_model
@@ -25,30 +25,16 @@ from detpost.optimizing.images import split_images
 from detpost.optimizing.variants import CLEAR_GAIN, checked_variants
 from detpost.runs.run import Run, path_of
 from detpost.runs.sources import collect
-from detpost.settings import Numbers, PathLike, Settings, Size, check_fraction
+from detpost.settings import Numbers, PathLike, Settings, check_fraction
 
 _COMMAND = "optimize"
 _LARGEST_FILE = 2**30  # in float32, a float16 model must still fit protobuf's limit of 2 GiB
 
 
-class OptimizeOptions(TypedDict, total=False):
+class OptimizeOptions(CardOptions, total=False):
     """The options of `detect` that say how to read the model and the images, and where to run it."""
 
     conf: float | None
-    card: PathLike | None
-    layout: str | None
-    names: PathLike | Sequence[str] | None
-    anchors: str | Sequence[Any] | None
-    imgsz: Size | None
-    resize: str | None
-    place: str | None
-    rounding: str | None
-    interpolation: str | None
-    pad: int | None
-    color: str | None
-    divide: float | None
-    mean: Sequence[float] | None
-    std: Sequence[float] | None
     image_bands: Numbers | None
     value_range: Numbers | None
     device: str | int
