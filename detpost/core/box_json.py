@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from detpost.arrays import BOX_DECIMALS
 from detpost.core.boxes import EDGES
 from detpost.core.tracks import NO_TRACK, SAME_CLASS, TrackColumns
-from detpost.shapes.points import DECIMALS
 from detpost.shapes.table import SHAPES
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ def as_stored(found: "Detections") -> "Detections":
     scores = found.top_scores.astype(np.float64)
     # Four significant digits: at a threshold of 0.001, four decimals would tie so many scores that AP moved.
     unit = 10.0 ** np.maximum(3 - np.floor(np.log10(np.maximum(scores, 1e-18))), 4)
-    boxes = found.boxes.astype(np.float64).round(DECIMALS)
+    boxes = found.boxes.astype(np.float64).round(BOX_DECIMALS)
     rounded = np.rint(scores * unit) / unit
-    bands = None if found.bands is None else np.round(found.bands.astype(np.float64), DECIMALS)
+    bands = None if found.bands is None else np.round(found.bands.astype(np.float64), BOX_DECIMALS)
     shapes = {name: SHAPES[name].rounded(column) for name, column in found.shapes.items()}
     cut_off_at = math.ceil(found.cut_off_at * 1e4) / 1e4
     stored = replace(found, boxes=boxes, top_scores=rounded, bands=bands, shapes=shapes, cut_off_at=cut_off_at)

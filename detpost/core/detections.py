@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detpost.arrays import Bools, Floats, Ints
+from detpost.arrays import BOX_DECIMALS, Bools, Floats, Ints
 from detpost.core import supervision
 from detpost.core.box_json import as_stored, box_entries, output_flags
 from detpost.core.boxes import EDGES
@@ -20,8 +20,6 @@ from detpost.settings import Classes, Conf, parse_conf
 from detpost.shapes.geometry import Annotations
 from detpost.shapes.masks import Masks
 from detpost.shapes.table import SHAPES, in_table_order
-
-BOX_DECIMALS = 2
 
 
 class Search(NamedTuple):

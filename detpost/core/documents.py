@@ -9,9 +9,10 @@ from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
+from detpost.arrays import MAX_NUMBER
 from detpost.errors import FormatError
 
-MAX_NUMBER, MAX_ID, MAX_YAML_DEPTH = 1e15, 2**31 - 1, 20
+MAX_ID, MAX_YAML_DEPTH = 2**31 - 1, 20
 Finite: TypeAlias = Annotated[float, msgspec.Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_ID)]
 

@@ -6,9 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from detpost.arrays import Bools, Floats, Ints
+from detpost.arrays import BOX_DECIMALS, Bools, Floats, Ints
 from detpost.core.boxes import pixels_from_fractions
-from detpost.core.detections import BOX_DECIMALS
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.data.box_table import BoxTable

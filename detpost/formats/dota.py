@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from detpost.arrays import BOX_DECIMALS
 from detpost.core.boxes import box_corners
-from detpost.core.detections import BOX_DECIMALS, Detections
+from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import escape, read_text
 from detpost.data.coverage import Coverage

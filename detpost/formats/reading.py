@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from detpost.arrays import Floats
-from detpost.core.documents import MAX_NUMBER
+from detpost.arrays import MAX_NUMBER, Floats
 from detpost.core.text import counted, decode_text, opened, read_text
 from detpost.core.walk import files_under
 from detpost.errors import FormatError, Notice

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detpost.arrays import MAX_CELLS
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import escape, read_text
@@ -17,7 +18,6 @@ from detpost.errors import FormatError
 from detpost.formats.building import blank_record, number_labels
 from detpost.formats.reading import MAX_TEXT_BYTES, ReadRequest
 from detpost.runs.gaps_note import NOTE
-from detpost.runs.records import MAX_LABEL_CELLS
 from detpost.settings import MAX_TOP_K
 from detpost.shapes.table import SHAPES
 
@@ -76,7 +76,7 @@ def _block(path: Path, lines: list[tuple[int, str]]) -> tuple[Record, list[_Row]
     if not sized:
         raise FormatError(f'{path}, line {number}: expected a heading such as "== dog.jpg 640x480"')
     rows = [] if only == "(no detections)" else _rows(path, body)
-    if len(rows) * max((len(row.labels) for row in rows), default=0) > MAX_LABEL_CELLS:
+    if len(rows) * max((len(row.labels) for row in rows), default=0) > MAX_CELLS:
         raise FormatError(f"{path}, line {number}: this image has more boxes and labels than a record may hold")
     return blank_record(_unescaped(sized[1]), int(sized[2]), int(sized[3])), rows
 

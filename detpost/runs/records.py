@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from detpost.arrays import Floats
+from detpost.arrays import MAX_CELLS, Floats
 from detpost.core.box_json import box_entries, output_flags
 from detpost.core.detections import Detections
 from detpost.core.documents import Count, Finite
@@ -23,7 +23,6 @@ from detpost.errors import FormatError, log
 from detpost.shapes.table import SHAPES
 
 MAX_LINE_BYTES = 64 * 2**20
-MAX_LABEL_CELLS = 20_000_000  # boxes times the labels of the box with the most
 
 _Parsed = TypeVar("_Parsed")
 
@@ -103,7 +102,7 @@ def is_too_large(record: Record) -> bool:
     longest = max(map(len, record.detections.names.values()), default=0) if cells > 1000 else 0
     # A box with its bands takes under 500 bytes, and an escaped character 12.
     most_bytes = cells * (500 + 12 * longest) + _bytes_of_shapes(record.detections) + _bytes_of_shapes(record.below)
-    if cells > MAX_LABEL_CELLS:
+    if cells > MAX_CELLS:
         return True
     return most_bytes >= MAX_LINE_BYTES and len(record_line(record)) + 100 >= MAX_LINE_BYTES
 
@@ -145,7 +144,7 @@ def parse_record(line: bytes) -> Record:
 
 def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> Detections:
     depth = 1 + max([len(entry.also or ()) for entry in entries], default=0)
-    if depth * len(entries) > MAX_LABEL_CELLS:
+    if depth * len(entries) > MAX_CELLS:
         raise ValueError(f"{len(entries):,} boxes with up to {depth:,} labels each are more than a record may hold")
     classes, scores = np.full((len(entries), depth), -1), np.zeros((len(entries), depth))
     classes[:, 0] = [entry.class_id for entry in entries]

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
-from detpost.arrays import Bools, Floats
+from detpost.arrays import BOX_DECIMALS, Bools, Floats
 from detpost.shapes import points as point_arrays
 from detpost.shapes.kind import SHIFT, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
-from detpost.shapes.points import DECIMALS, Coordinate
+from detpost.shapes.points import Coordinate
 
 MAX_KEYPOINTS = 2_000  # of one box
 MIN_POINT_SCORE = 0.5  # a point with a lower score is not seen, and is exported as not labelled
@@ -142,7 +142,7 @@ def _merge(points: Floats, groups: Sequence[list[int]], _size_wh: tuple[int, int
 
 def _rounded(points: Floats) -> Floats:
     points = points.astype(np.float64)
-    return np.dstack([points[..., :2].round(DECIMALS), points[..., 2].round(4)])
+    return np.dstack([points[..., :2].round(BOX_DECIMALS), points[..., 2].round(4)])
 
 
 def _report_line(points: Floats) -> str | None:

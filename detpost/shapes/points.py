@@ -6,11 +6,9 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import numpy as np
 
-from detpost.arrays import Floats
+from detpost.arrays import MAX_CELLS, MAX_NUMBER, Floats
 
-DECIMALS = 2  # of a stored coordinate
-MAX_POINT_CELLS = 20_000_000  # an image's boxes times the points of one
-Coordinate: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e15, le=1e15)]
+Coordinate: TypeAlias = Annotated[float, msgspec.Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
 
 def concat(parts: Sequence[Floats | None], box_counts: Sequence[int]) -> Floats:
@@ -53,7 +51,7 @@ def from_json(shapes: Sequence[Any]) -> Floats:
     first = next(iter(given.values()))
     if any(len(shape) != len(first) for shape in given.values()):
         raise ValueError("the boxes of one image differ in their number of keypoints")
-    if len(shapes) * len(first) > MAX_POINT_CELLS:
+    if len(shapes) * len(first) > MAX_CELLS:
         raise ValueError(f"{len(shapes):,} boxes with {len(first):,} keypoints are more than a record may hold")
     points = np.full((len(shapes), len(first), len(first[0])), np.nan)
     points[list(given)] = list(given.values())

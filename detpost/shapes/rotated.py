@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from detpost.arrays import Floats
+from detpost.arrays import BOX_DECIMALS, Floats
 from detpost.shapes import points as point_arrays
 from detpost.shapes.kind import SHIFT, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
-from detpost.shapes.points import DECIMALS, Coordinate
+from detpost.shapes.points import Coordinate
 
 _Corner = tuple[Coordinate, Coordinate]
 
@@ -121,7 +121,7 @@ def _merge(corners: Floats, groups: Sequence[list[int]], _size_wh: tuple[int, in
 
 
 def _rounded(corners: Floats) -> Floats:
-    return corners.astype(np.float64).round(DECIMALS) + 0.0  # adding 0 turns -0.0 into 0.0
+    return corners.astype(np.float64).round(BOX_DECIMALS) + 0.0  # adding 0 turns -0.0 into 0.0
 
 
 def _report_line(corners: Floats) -> str:

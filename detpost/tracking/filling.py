@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detpost.arrays import Floats
-from detpost.core.detections import BOX_DECIMALS, Detections, report_order
+from detpost.arrays import BOX_DECIMALS, Floats
+from detpost.core.detections import Detections, report_order
 from detpost.core.record import Record, concatenate
 from detpost.core.tracks import NO_TRACK, SAME_CLASS, TrackColumns, with_best_class
 

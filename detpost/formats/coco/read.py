@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from detpost.arrays import Floats
+from detpost.arrays import MAX_NUMBER, Floats
 from detpost.core.detections import Detections
-from detpost.core.documents import MAX_ID, MAX_NUMBER, Count, json_errors
+from detpost.core.documents import MAX_ID, Count, json_errors
 from detpost.core.record import Record
 from detpost.core.text import read_text
 from detpost.core.tracks import NO_TRACK

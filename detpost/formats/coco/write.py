@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from detpost.arrays import BOX_DECIMALS
 from detpost.core.record import Record
 from detpost.core.tracks import NO_TRACK
 from detpost.errors import UsageError, log
 from detpost.formats.coco.ids import CocoIds, ids_from_annotations, new_ids
 from detpost.formats.coco.index import OFFSET_KEY, Id
 from detpost.formats.writing import ObjectRow, WriteRequest, objects_of
-from detpost.shapes.points import DECIMALS
 from detpost.shapes.rotated import rectangle_around
 
 
@@ -74,7 +74,7 @@ def _array(entries: Iterable[dict[str, Any]], following: str) -> Iterator[str]:
 
 def _box_keys(row: ObjectRow, ids: CocoIds) -> dict[str, Any]:
     left, top, right, bottom = row.box.tolist()
-    box = [round(value, DECIMALS) for value in (left, top, right - left, bottom - top)]
+    box = [round(value, BOX_DECIMALS) for value in (left, top, right - left, bottom - top)]
     return {"category_id": ids.classes[row.class_id], "bbox": box, "score": row.score}
 
 
@@ -83,7 +83,7 @@ def _rotated_keys(row: ObjectRow) -> dict[str, Any]:
         return {}
     *rectangle, angle = rectangle_around(row.shapes["rotated"])
     obb = [*(round(value, 3) for value in rectangle), round(angle, 6)]
-    return {"rotated": row.shapes["rotated"].round(DECIMALS).tolist(), "obb": obb}
+    return {"rotated": row.shapes["rotated"].round(BOX_DECIMALS).tolist(), "obb": obb}
 
 
 def _result(record: Record, row: ObjectRow, ids: CocoIds) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _result(record: Record, row: ObjectRow, ids: CocoIds) -> dict[str, Any]:
     entry |= _box_keys(row, ids)
     if "keypoints" in row.shapes:
         points = row.shapes["keypoints"]
-        entry["keypoints"] = np.column_stack([points[:, :2].round(DECIMALS), points[:, 2]]).ravel().tolist()
+        entry["keypoints"] = np.column_stack([points[:, :2].round(BOX_DECIMALS), points[:, 2]]).ravel().tolist()
     entry |= _rotated_keys(row)
     if "masks" in row.shapes:
         entry["segmentation"] = row.shapes["masks"].rle(0)
@@ -106,7 +106,9 @@ def _annotation(record: Record, row: ObjectRow, ids: CocoIds, request: WriteRequ
         del entry["score"]
     if request.point_count:  # loaders expect the key in every annotation
         points = row.labelled_points() if "keypoints" in row.shapes else np.zeros((request.point_count, 3))
-        entry["keypoints"] = [value for x, y, flag in points.round(DECIMALS).tolist() for value in (x, y, int(flag))]
+        entry["keypoints"] = [
+            value for x, y, flag in points.round(BOX_DECIMALS).tolist() for value in (x, y, int(flag))
+        ]
         entry["num_keypoints"] = int(np.count_nonzero(points[:, 2]))
     width, height = entry.get("obb", entry["bbox"])[2:4]
     area = round(width * height, 4)
@@ -128,5 +130,5 @@ def _annotation(record: Record, row: ObjectRow, ids: CocoIds, request: WriteRequ
 def _segmentation(row: ObjectRow, as_polygons: bool) -> Any:
     """Return polygons if they were drawn or are asked for. In COCO, a crowd always has run lengths."""
     if (as_polygons or row.details.polygons) and not row.crowd:
-        return [polygon.round(DECIMALS).ravel().tolist() for polygon in row.polygons()]
+        return [polygon.round(BOX_DECIMALS).ravel().tolist() for polygon in row.polygons()]
     return row.shapes["masks"].rle(0)

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from detpost.arrays import Floats
+from detpost.arrays import BOX_DECIMALS, Floats
 from detpost.core.record import Record
 from detpost.core.text import first_few
 from detpost.core.tracks import NO_TRACK
@@ -22,7 +22,6 @@ from detpost.formats.writing import ObjectRow, WriteRequest, objects_of
 from detpost.formats.xml import add_children, xml_text
 from detpost.shapes.keypoints import HIDDEN, Skeleton
 from detpost.shapes.masks import Patch
-from detpost.shapes.points import DECIMALS
 from detpost.shapes.rotated import least_turned
 
 _BUILT_IN = ("occluded", "z_order")  # every shape has these, and no task declares them
@@ -195,7 +194,7 @@ def _shapes(row: ObjectRow, group: int, request: WriteRequest) -> list[Element]:
 
 
 def _points(points: Floats) -> str:
-    return ";".join(f"{x:.{DECIMALS}f},{y:.{DECIMALS}f}" for x, y in points[:, :2].tolist())
+    return ";".join(f"{x:.{BOX_DECIMALS}f},{y:.{BOX_DECIMALS}f}" for x, y in points[:, :2].tolist())
 
 
 def _box(row: ObjectRow) -> dict[str, str]:
@@ -205,7 +204,7 @@ def _box(row: ObjectRow) -> dict[str, str]:
         cxcywh, degrees = least_turned(row.shapes["rotated"])
         box = np.concatenate([cxcywh[:2] - cxcywh[2:] / 2, cxcywh[:2] + cxcywh[2:] / 2])
         turn = {"rotation": f"{degrees:.3f}"}
-    edges = (f"{edge:.{DECIMALS}f}" for edge in box.tolist())
+    edges = (f"{edge:.{BOX_DECIMALS}f}" for edge in box.tolist())
     return dict(zip(("xtl", "ytl", "xbr", "ybr"), edges, strict=True)) | turn
 
 
