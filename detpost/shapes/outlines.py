@@ -97,7 +97,7 @@ def trace(patch: Patch) -> Trace:
 
     pixels, corner = np.ascontiguousarray(patch.bits, np.uint8), (patch.left, patch.top)
     borders = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=corner)[0]
-    rings = [border.reshape(-1, 2) for border in sorted(borders, key=len, reverse=True)]
+    rings = [border.reshape(-1, 2).astype(int) for border in sorted(borders, key=len, reverse=True)]
     return Trace(_joined(rings), len(rings))
 
 

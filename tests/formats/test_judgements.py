@@ -34,7 +34,7 @@ def test_categories_count_from_one_only_in_ultralytics_own_layout(tmp_path, imag
 
 
 @pytest.mark.parametrize(("score", "right"), [('<attribute name="score">0.9</attribute>', 60), ("", 90)])
-def test_a_cvat_box_keeps_its_edges_beside_a_polygon_only_if_a_model_made_it(tmp_path, score, right):
+def test_a_cvat_box_keeps_its_edges_away_from_its_polygon_only_if_a_model_made_it(tmp_path, score, right):
     box = f'<box label="cat" group_id="1" xtl="20" ytl="20" xbr="60" ybr="40">{score}</box>'
     polygon = '<polygon label="cat" group_id="1" points="70,20;90,20;90,40"/>'
     (image,) = load_truth(made(tmp_path, {"t": cvat(("", box + polygon))}) / "t").records

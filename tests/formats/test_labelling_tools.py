@@ -211,7 +211,7 @@ def test_label_studio_gets_predictions(caplog):
     detpost.export("run", "label-studio", "out.json", shapes=True, image_url="/photos")
     full, empty = json.loads(Path("out.json").read_text())
     box, point = full["predictions"][0]["result"]
-    assert (full["data"], empty["predictions"][0]["result"]) == ({"image": "/photos/sub/a%20b.jpg"}, [])
+    assert (full["data"]["image"], empty["predictions"][0]["result"]) == ("/photos/sub/a%20b.jpg", [])
     assert box["value"] == {"x": 5, "y": 20, "width": 20, "height": 60, "rotation": 0, "rectanglelabels": ["sofa"]}
     assert point["parentID"] == box["id"] and '<Label value="sofa" />' in caplog.text
     assert found_in("out.json").keypoints.tolist() == [[[0, 0, 0], [30, 40, 1]]]

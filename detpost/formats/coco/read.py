@@ -163,7 +163,8 @@ class _Reader:
         class_ids, names, has_ids = self._classes(objects)
         found = Detections.of(boxes, np.ones(len(boxes)) if scores is None else scores, class_ids, names)
         found = building.annotated(found, [item.geometry for item in objects], **columns)
-        found = _with_tracks(found, objects)
+        if "details" in columns:
+            found = _with_tracks(found, objects)
         if self.is_labelled:
             self._note_repeated_names(blanks)
         return Dataset(
@@ -181,7 +182,7 @@ class _Reader:
             box_step=box_step,
             score_step=building.score_step_of(found.scores),
             clipped=bool((boxes >= -box_step).all() and (boxes[:, 2:] <= sizes[owners] + box_step).all()),
-            has_boxes=all(len(item.entry.bbox or ()) == 4 for item in objects),
+            has_boxes={len(item.entry.bbox or ()) for item in objects} <= {4},
             has_visibility=not self.is_list,
             skeletons={category.name: category.to_skeleton() for category in self.categories},
             sigmas=building.sigmas_of([category.sigmas for category in self.categories], self.request, self.path),
@@ -196,25 +197,32 @@ class _Reader:
         return f"{self.path}, {'annotation' if self.is_labelled else 'entry'} {number}"
 
     def _objects(self) -> list[_Object]:
-        objects = []
+        objects, needs_shapes = [], bool(self.request.shapes)
         for number, entry in enumerate(self.document.annotations, 1):
-            if self.is_labelled:
-                box = self._labelled_box(number, entry)
-                is_needed = self.request.shapes or len(box or ()) > 4
-                geometry = self._geometry(number, entry, box) if is_needed else NO_GEOMETRY
+            box = entry.bbox
+            has_shapes = needs_shapes and (
+                entry.segmentation or entry.keypoints or entry.rotated or entry.obb or entry.poly
+            )
+            # Most entries are plain boxes, and a large file has millions.
+            if box and len(box) == 4 and any(box) and not has_shapes:
+                objects.append(_Object(number, entry, box, NO_GEOMETRY))
             else:
-                box = entry.bbox or None
-                geometry = self._geometry(number, entry, box)
-            corners = geometry.bounds() if box is None else None
-            if corners is not None:
-                box = _xywh(corners)
-                if self.is_labelled:
-                    self.notes.add("annotation", "without a box, given its shape's bounds", self._place(number))
-            if box is None and not self.is_labelled:
-                raise FormatError(f'{self._place(number)}: it has no "bbox", nor a mask, keypoints or a rotated box')
-            objects.append(_Object(number, entry, box or (), geometry))
+                objects.append(self._object(number, entry))
         self._turn_boxes([item for item in objects if len(item.xywh) > 4 or item.entry.attributes])
         return objects
+
+    def _object(self, number: int, entry: _Entry) -> _Object:
+        box = self._labelled_box(number, entry) if self.is_labelled else entry.bbox or None
+        is_needed = not self.is_labelled or self.request.shapes or len(box or ()) > 4
+        geometry = self._geometry(number, entry, box) if is_needed else NO_GEOMETRY
+        corners = geometry.bounds() if box is None else None
+        if corners is not None:
+            box = _xywh(corners)
+            if self.is_labelled:
+                self.notes.add("annotation", "without a box, given its shape's bounds", self._place(number))
+        if box is None and not self.is_labelled:
+            raise FormatError(f'{self._place(number)}: it has no "bbox", nor a mask, keypoints or a rotated box')
+        return _Object(number, entry, box or (), geometry)
 
     def _turn_boxes(self, objects: list[_Object]) -> None:
         """Give a rotated box its corners, and their bounds as its box. COCO has none, so each tool has its own way."""
@@ -332,9 +340,11 @@ class _Reader:
             titles.add(blank.title)
 
     def _checked_boxes(self, objects: list[_Object]) -> Floats:
-        faulty = next((item for item in objects if len(item.xywh) != 4), None)
-        if faulty is None:
-            boxes = np.fromiter(chain.from_iterable(item.xywh for item in objects), float).reshape(-1, 4)
+        stated = [item.xywh for item in objects]
+        if set(map(len, stated)) - {4}:
+            faulty = next(item for item in objects if len(item.xywh) != 4)
+        else:
+            boxes = np.fromiter(chain.from_iterable(stated), float, 4 * len(stated)).reshape(-1, 4)
             is_valid = (np.abs(boxes) <= MAX_NUMBER).all(1) & (boxes[:, 2:] >= 0).all(1)
             if is_valid.all():
                 return boxes
@@ -427,8 +437,6 @@ def _details(attributes: Any) -> Details | None:
 
 def _with_tracks(found: Detections, objects: list[_Object]) -> Detections:
     """Add CVAT's track ids, which count from 0."""
-    if not any(item.entry.attributes for item in objects):
-        return found
     stated = (item.attribute("track_id") for item in objects)
     numbers = [value + 1 if type(value) is int and 0 <= value < MAX_ID else NO_TRACK for value in stated]
     return found.with_tracks(numbers) if max(numbers) != NO_TRACK else found

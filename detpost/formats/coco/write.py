@@ -101,7 +101,8 @@ def _result(record: Record, row: ObjectRow, ids: CocoIds) -> dict[str, Any]:
 
 
 def _annotation(record: Record, row: ObjectRow, ids: CocoIds, request: WriteRequest) -> dict[str, Any]:
-    entry = {"image_id": ids.images[record.title]} | _box_keys(row, ids) | _rotated_keys(row)
+    entry: dict[str, Any] = {"image_id": ids.images[record.title]}
+    entry |= _box_keys(row, ids) | _rotated_keys(row)
     if not request.has_scores:
         del entry["score"]
     if request.point_count:  # loaders expect the key in every annotation

@@ -27,7 +27,7 @@ def _is_pose(drawn: DrawnObject) -> bool:
 
 
 def _with_masks(shapes: list[DrawnObject]) -> list[DrawnObject]:
-    """Join a box and the outlines of its label and group. That is one object, and its box stands."""
+    """Join a box and the outlines of its label and group, if it is a model's or lies around them. The box stands."""
     groups: dict[tuple[str, str], list[int]] = {}
     for index, drawn in enumerate(shapes):
         if drawn.group is not None and not _is_pose(drawn):
@@ -36,7 +36,9 @@ def _with_masks(shapes: list[DrawnObject]) -> list[DrawnObject]:
     for members in groups.values():
         box_index, *outline_indices = sorted(members, key=lambda index: objects[index].is_outline)
         box = objects[box_index]
-        if not box.is_outline and all(objects[index].is_outline for index in outline_indices):
+        parts = [objects[index] for index in outline_indices]
+        is_around = box.score is not None or all(_holds(box.box, part.box) for part in parts)
+        if is_around and not box.is_outline and all(part.is_outline for part in parts):
             outline = united([objects.pop(index).geometry.outline for index in outline_indices])
             objects[box_index] = box._replace(geometry=box.geometry._replace(outline=outline))
     return list(objects.values())

@@ -53,5 +53,5 @@ def decode(data: Sequence[int], size_wh: tuple[int, int]) -> Bits:
             ends.append(ends[-1] + step)
     # A run holds as many pixels as it holds alpha values, which come last in each.
     pixel_counts = np.diff(np.minimum(ends, total) // _CHANNELS)
-    is_painted = np.array(values) * 2 > max(values)
+    is_painted: Bits = np.array(values) * 2 > max(values)
     return is_painted.repeat(pixel_counts).reshape(size_wh[::-1])

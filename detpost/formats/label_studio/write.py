@@ -89,7 +89,7 @@ def _regions(row: ObjectRow, number: int, record: Record, request: WriteRequest)
         score = {"score": row.score} if request.has_scores else {}
         return entry | parent | sizes | score | {"value": value | {kind: [label]}}
 
-    corner, size, degrees = row.box[:2], row.box[2:] - row.box[:2], 0.0
+    corner, size, degrees = row.box[:2], np.subtract(row.box[2:], row.box[:2]), 0.0
     if "rotated" in row.shapes:
         cxcywh, degrees = least_turned(row.shapes["rotated"])
         corner, size = corners_of(cxcywh[None], np.radians([degrees]))[0, 0], cxcywh[2:]

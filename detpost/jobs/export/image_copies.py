@@ -14,7 +14,8 @@ from detpost.runs.output_folder import OutputFolder, refuse_blurred_folder
 
 def files_to_copy(dataset: Dataset, survey: Survey) -> dict[ImageKey, Path]:
     """Return the file of each image that gets labels. Refuse now if there is one without."""
-    files, missing = {}, []
+    files: dict[ImageKey, Path] = {}
+    missing = []
     for image, frame in survey.positions:
         if Record(image, frame=frame).title not in survey.sizes:
             continue
