@@ -53,6 +53,7 @@ class WriteRequest:
     has_tracks: bool = False  # the source has, so a box without a track number is a flicker
     polygons: bool = False  # masks are wanted as polygons
     image_url: str | None = None
+    folder_name: str = ""  # of the images' folder, where that is known
     has_scores: bool = True
     skeletons: Mapping[str, Skeleton] = field(default_factory=dict)  # by label, as the source describes them
     properties: Counter[str] = field(default_factory=Counter)  # how many objects have each of `PROPERTIES`

@@ -69,7 +69,9 @@ def _task(record: Record, request: WriteRequest) -> dict[str, Any]:
     prediction: dict[str, Any] = {"model_version": "detpost", "result": regions}
     if objects and request.has_scores:  # Label Studio can sort the tasks by this
         prediction["score"] = round(float(record.detections.scores.mean()), 4)
-    prefix = LOCAL_FILES if request.image_url is None else request.image_url
+    prefix = request.image_url
+    if prefix is None:  # a local storage has to be a folder below Label Studio's document root
+        prefix = LOCAL_FILES + quote(request.folder_name, errors="replace")
     if prefix and not prefix.endswith(("/", "=")):
         prefix += "/"
     data: dict[str, Any] = {"image": prefix + quote(record.image, errors="replace")}

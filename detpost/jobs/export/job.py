@@ -115,6 +115,7 @@ def export(
         has_tracks=source.has_tracks,
         polygons=polygons,
         image_url=image_url,
+        folder_name=source.source_root.resolve().name if source.source_root else "",
         has_scores=source.coverage.has_scores,
         skeletons=source.skeletons,
         properties=survey.properties,
