@@ -10,11 +10,9 @@ from detpost.core.candidates import Selection
 from detpost.core.signature import Signature
 from detpost.errors import DeviceError
 from detpost.gpu.device import open_gpu
-from detpost.gpu.driver import available_host_memory
 from detpost.graph.footprint import footprint
 from detpost.model.card import Input
 from detpost.model.identity import Identity
-from detpost.runtime.memory import Shortage, Shortfall, in_words
 from detpost.runtime.plan import Plan
 from detpost.settings import CPU
 
@@ -71,49 +69,3 @@ def gpu_memory(index: int | None) -> tuple[int, int] | None:
         with suppress(DeviceError, RuntimeError):
             return open_gpu(index).memory()
     return None
-
-
-def foresee_shortfall(need: Estimate, plan: Plan, gpu: tuple[int, int] | None) -> Shortfall | None:
-    """Return the figures of an estimate that does not fit. `gpu` is its memory before the model was loaded."""
-    bounds = [] if plan.limit is None else [(plan.limit, "estimated")]
-    if plan.device != CPU and gpu is not None:
-        bounds.append((gpu[0], "estimated"))
-        if plan.limit is None:
-            bounds.append((gpu[1] // 2, "estimated; without --memory-limit, half of the GPU counts as available"))
-    available, basis = min(bounds)
-    memory = "CPU" if plan.device == CPU else "GPU"
-    return Shortfall(memory, need.total, available, basis) if need.total > available else None
-
-
-def after_failure(
-    shortage: Shortage, need: Estimate, plan: Plan, free_then: int | None, free_now: int | None
-) -> Shortfall:
-    """Return the figures of a failed allocation, from the GPU's free bytes before and after the attempt was freed."""
-    memory = shortage.memory or ("CPU" if plan.device == CPU else "GPU")
-    measured: int | None
-    estimated = need.total
-    if shortage.requested is not None and shortage.arena_left is not None and plan.limit is not None:
-        available: int | None = plan.limit
-        measured = plan.limit - shortage.arena_left + shortage.requested
-    elif memory == "GPU":
-        available = free_now
-        measured = shortage.requested
-        if measured is not None and free_then is not None and free_now is not None:
-            measured += max(free_now - free_then, 0)  # what the attempt held
-        if plan.device == CPU:
-            estimated = 0  # the estimate is of the model's device
-    else:
-        available = available_host_memory()
-        measured = shortage.requested
-        if plan.device != CPU:
-            estimated = 0
-    if measured is not None and measured >= estimated and measured > (available or 0):
-        return Shortfall(memory, measured, available, "measured up to the allocation that failed")
-    if estimated > (available or 0):
-        return Shortfall(memory, estimated, available, "estimated, after an allocation failed")
-    # The estimate says that it fits, so the estimate is not the need.
-    beside = f"; the estimate was {in_words(estimated)}" if estimated else ""
-    if shortage.requested is None:
-        return Shortfall(memory, None, available, f"an allocation of unknown size failed{beside}")
-    basis = f"an allocation of {in_words(shortage.requested)} failed{beside}"
-    return Shortfall(memory, available, available, basis, more_than=available is not None)

@@ -1,4 +1,4 @@
-"""Load a model on a device. If memory, the device or float16 fails, fall back, report it and go on."""
+"""Keep a model loaded on a device, and load it again whenever a fallback changes its plan."""
 
 import gc
 import threading
@@ -15,15 +15,15 @@ from detpost.arrays import Pixels
 from detpost.core.candidates import Kept, Selection
 from detpost.core.signature import Signature
 from detpost.core.stopwatch import Stopwatch
-from detpost.detector import budget
+from detpost.detector import budget, step_down
 from detpost.detector.bundle_engine import BundleEngine
 from detpost.detector.choices import batch_for, first_plan
 from detpost.detector.engine import Engine, Prepared, prepare
 from detpost.detector.identities import identity_of
 from detpost.detector.input_sizes import sizes_vary, with_input_shapes
-from detpost.detector.nan_check import NanCheck
+from detpost.detector.nan_check import NanCheck, hides_nan
 from detpost.detector.selection import box_limits, selection_for
-from detpost.errors import DeviceError, KernelError, ModelError, Notice, OutOfMemory, UsageError, log, warn
+from detpost.errors import DeviceError, KernelError, ModelError, Notice, UsageError, log, warn
 from detpost.gpu.device import Gpu
 from detpost.graph.adapt import adapt, cached_copy
 from detpost.graph.half import half_path
@@ -32,7 +32,7 @@ from detpost.model import bundled
 from detpost.model.identity import Identity
 from detpost.model.sources import Layer, ModelSource
 from detpost.runtime.memory import Shortage, Shortfall, Step, note_no_workspace, report_step, shortage_in
-from detpost.runtime.plan import Plan, leaner_plan, smaller_batch
+from detpost.runtime.plan import Plan
 from detpost.runtime.providers import CPU_PROVIDER, cache_options
 from detpost.runtime.session import NotFinite, Session
 from detpost.settings import AUTO, CPU, Device, Settings, usable_cores
@@ -294,13 +294,6 @@ class Deployment:
     def _open_on_cpu(self) -> Session:
         return Session(self.path, Plan(threads=usable_cores()), file=self.file)
 
-    def _hides_nan(self, session: Session) -> bool:
-        """Return whether the model is float16 and selects its own boxes, so that NaN only shows as no boxes."""
-        ports = *session.signature.inputs, *session.signature.outputs
-        is_half = self._is_converted or any(port.dtype == "float16" for port in ports)
-        may_be_half = is_half or bundled.KEY in session.signature.metadata  # a bundle's ports do not tell
-        return may_be_half and bool(self.file.operators & RAGGED)
-
     def _identify(self, session: Session) -> None:
         identity = self._identity_from(session)
         if self._settings.no_shapes:
@@ -318,7 +311,7 @@ class Deployment:
         identify = partial(identity_of, self._source, self.file, self._layers)
         if session.gpu_index is None:
             return identify(session, self._examples, self._settings.levels)
-        if not self._hides_nan(session):
+        if not hides_nan(session, self._is_converted):
             session.refuses_nan = True
             try:
                 with suppress(NotFinite):
@@ -359,14 +352,8 @@ class Deployment:
             return True
         if self._nan_check.gave_nan([blank], kept, self.selection):
             return False
-        if not self._hides_nan(engine.session):
-            return True
-        from detpost.detector.probe import PROBE_IMAGE
-        from detpost.media.images import read_image
-
-        photo = engine.prepare(read_image(PROBE_IMAGE))
-        every_class = replace(self.selection, classes=None)
-        return not self._nan_check.lost_all_boxes(photo, engine.run([photo], every_class)[0], every_class)
+        is_hidden = hides_nan(engine.session, self._is_converted)
+        return not (is_hidden and self._nan_check.loses_all_boxes(engine, self.selection))
 
     def _graphs_for(self, session: Session) -> "Graphs | None":
         if self.graphs is None:
@@ -437,15 +424,9 @@ class Deployment:
         before = self.plan
         if before.limit is None and (before.device == CPU or self._gpu_memory is None):
             return False
-        while shortfall := budget.foresee_shortfall(self.estimate(), self.plan, self._gpu_memory):
-            step = leaner_plan(self.plan, self._smallest_batch())
-            if step is None:
-                break
-            plan, action = step
-            if plan.low_workspace:  # the estimate does not include the workspace
-                break
-            self.plan = plan
-            self._report(action, shortfall)
+        while foreseen := step_down.ahead(self.estimate(), self.plan, self._gpu_memory, self._smallest_batch()):
+            self.plan, step = foreseen
+            report_step(self.steps, step)
         return self.plan is not before
 
     def _free_on_gpu(self) -> int | None:
@@ -459,33 +440,15 @@ class Deployment:
             need = budget.Estimate(self.path.stat().st_size, 0, 0, False)
         else:
             need = self.estimate()
-        shortfall = budget.after_failure(shortage, need, plan, free_then, self._free_on_gpu())
-        if shortfall.memory == "GPU" and plan.device == CPU:
-            step = smaller_batch(plan, self._smallest_batch())  # nothing else saves the GPU's memory then
-        else:
-            step = leaner_plan(plan, self._smallest_batch())
-        if step:
-            self.plan, action = step
+        shortfall = step_down.failed_shortfall(shortage, need, plan, free_then, self._free_on_gpu())
+        leaner = step_down.after_failure(shortfall, plan, self._smallest_batch())
+        if leaner:
+            self.plan, action = leaner
             self._report(action, shortfall)
         elif self._may_leave_gpu():
             self._move_to_cpu(shortfall)
         else:
-            raise OutOfMemory(
-                f"not enough {shortfall.memory} memory for {self._source.name}: {shortfall.figures} "
-                f"({shortfall.basis}); try {', or '.join(self._memory_advice(shortage, shortfall))}"
-            )
-
-    def _memory_advice(self, shortage: Shortage, shortfall: Shortfall) -> list[str]:
-        advice = []
-        if shortage.arena_left is not None:
-            advice.append("a higher --memory-limit")
-        if shortfall.memory == "GPU" and self.plan.device == CPU:
-            advice.append("--post-device cpu")
-        elif shortfall.memory == "GPU":
-            advice.append("--device cpu")
-            if not self._settings.half:
-                advice.append("--half")
-        return [*advice, "a smaller --imgsz or model"]
+            raise step_down.out_of_memory(self._source.name, shortage, shortfall, plan, self._settings.half)
 
     def _report(self, action: str, cause: Shortfall | str) -> None:
         report_step(self.steps, Step(action, cause))

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import detpost
-from detpost.detector import budget
+from detpost.detector import budget, step_down
 from detpost.errors import DeviceError, KernelError, ModelError, OutOfMemory, UsageError
 from detpost.runtime import session as sessions
 from detpost.runtime.memory import Shortage, shortage_in
@@ -143,7 +143,7 @@ NEED = budget.Estimate(weights=10 * MIB, activations=20 * MIB, own=30 * MIB, com
     ],
 )
 def test_an_estimate_is_held_against_what_really_bounds_it(limit, free, total, expected):
-    shortfall = budget.foresee_shortfall(
+    shortfall = step_down.foreseen_shortfall(
         NEED, Plan(device_of(0), device_of(0), limit=limit and limit * MIB), (free * MIB, total * MIB)
     )
     assert (shortfall and shortfall.figures) == expected
@@ -160,7 +160,9 @@ def test_an_estimate_is_held_against_what_really_bounds_it(limit, free, total, e
     ],
 )
 def test_the_need_after_a_failure_is_never_less_than_was_available(shortage, free_then, free_now, expected):
-    found = budget.after_failure(shortage, NEED, Plan(device_of(0), device_of(0)), free_then * MIB, free_now * MIB)
+    found = step_down.failed_shortfall(
+        shortage, NEED, Plan(device_of(0), device_of(0)), free_then * MIB, free_now * MIB
+    )
     assert all(map(str.startswith, (found.memory, found.figures, found.basis), expected)), found
 
 
