@@ -13,7 +13,6 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
-from websockets.sync.client import connect
 
 DESKTOP, PHONE = (1280, 800), (390, 800)
 KEYS = {"Escape": "\ue00c", "Left": "\ue012", "Up": "\ue013", "Right": "\ue014", "Down": "\ue015", "Shift": "\ue008"}
@@ -178,6 +177,8 @@ def programs_of(name):
 @contextmanager
 def launch(name, folder):
     """Start a browser that keeps its files in `folder` and listens on loopback."""
+    from websockets.sync.client import connect  # the helpers above must work without it
+
     with ExitStack() as stack:
         start = _start_firefox if name == "firefox" else _start_chromium
         address = start(stack, Path(folder), *programs_of(name))

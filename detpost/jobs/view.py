@@ -1,13 +1,12 @@
 """`detpost view`"""
 
-import os
 from pathlib import Path
 from typing import Unpack
 
 from detpost.core.keywords import public
 from detpost.data.dataset import Dataset
 from detpost.data.filter import FilterOptions, filter_for
-from detpost.data.recorded_images import images_folder, require_some_source
+from detpost.data.recorded_images import images_folder
 from detpost.formats.load import Names, load
 from detpost.jobs.progress import Progress
 from detpost.runs.run import Run
@@ -39,8 +38,6 @@ def view(run: Run | PathLike, **options: Unpack[ViewOptions]) -> Gallery:
     out = optional_path(options.get("out"))
     path = _default_page(dataset) if out is None else page_path(out, "--out")
     root = images_folder(dataset)
-    if portable and os.path.lexists(path):
-        require_some_source(dataset)
     page = run_page(dataset, box_filter, root, path.stem if portable else _title(dataset), portable)
     return write_gallery(page, path, portable, options.get("max_pixels") or MAX_PIXELS, options.get("progress"))
 

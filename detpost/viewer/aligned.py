@@ -1,15 +1,17 @@
 """What the views of two aligned datasets share: their marks, their images' names and which images to embed."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from detpost.arrays import Floats, Ints
 from detpost.core.record import Record
 from detpost.data.align import NOMINAL_SIDE, Alignment
-from detpost.data.box_table import BoxTable
+from detpost.shapes.table import SHAPES
 from detpost.viewer.model import Mark
+
+_WEAKEST_FURTHER_LABEL = 0.05  # a run that was made for AP gives most boxes several far weaker ones
 
 
 def named_record(alignment: Alignment, image: int) -> Record:
@@ -36,25 +38,67 @@ def group_by_image(images: Ints, count: int) -> list[Ints]:
     return np.split(order, np.searchsorted(images[order], np.arange(1, count)))
 
 
-def mark_of(alignment: Alignment, side: int, row: int, details: Mapping[str, Any], shapes: Mapping[str, Any]) -> Mark:
-    """Describe a row of a side's table, with the further labels that follow it."""
+class ImageMarks:
+    """Makes the marks of one image from the rows of the two tables."""
+
+    def __init__(self, alignment: Alignment, image: int) -> None:
+        self._sides = [_rows_of(alignment, side, image) for side in (0, 1)]
+
+    def of(self, side: int, row: int, details: Mapping[str, Any], shapes: Mapping[str, Any] | None = None) -> Mark:
+        """Describe a row, with the further labels that follow it. Without `shapes`, it has the record's."""
+        rows = self._sides[side]
+        place = row - rows.first
+        also = []
+        for further in range(place + 1, len(rows.ranks)):
+            if rows.ranks[further] != rows.ranks[place] + further - place:
+                break
+            if rows.classes[further] >= 0 and rows.scores[further] >= _WEAKEST_FURTHER_LABEL:
+                also.append((rows.classes[further], round(rows.scores[further], 3)))
+        if also:
+            details = {**details, "also": also}
+        if shapes is None:
+            shapes = rows.shapes[place] if rows.shapes else {}
+        score = rows.scores[place] if rows.has_scores else None
+        return Mark(side, rows.classes[place], score, rows.boxes[place], details, shapes)
+
+
+class _Rows(NamedTuple):
+    """One image's part of a table, as lists, which are much quicker than arrays to read one by one."""
+
+    first: int
+    classes: list[int]
+    scores: list[float]
+    ranks: list[int]
+    boxes: list[list[float]]
+    shapes: list[dict[str, Any]]
+    has_scores: bool
+
+
+def _rows_of(alignment: Alignment, side: int, image: int) -> _Rows:
     table, dataset = alignment.tables[side], alignment.sides[side]
-    also = _further_labels(table, row)
-    if also:
-        details = {**details, "also": also}
+    first, end = np.searchsorted(table.image, [image, image + 1]).tolist()
+    classes, scores, ranks, boxes = (
+        column[first:end].tolist() for column in (table.classes, table.scores, table.rank, table.boxes)
+    )
     has_scores = dataset.coverage.has_scores and not dataset.is_ground_truth
-    score = float(table.scores[row]) if has_scores else None
-    return Mark(side, int(table.classes[row]), score, table.boxes[row].tolist(), details, shapes)
+    return _Rows(first, classes, scores, ranks, boxes, _recorded_shapes(alignment, side, image), has_scores)
 
 
-def _further_labels(table: BoxTable, row: int) -> list[tuple[int, float]]:
-    labels = []
-    following = row + 1
-    while following < len(table) and table.rank[following] == table.rank[row] + following - row:
-        if table.classes[following] >= 0:
-            labels.append((int(table.classes[following]), round(float(table.scores[following]), 4)))
-        following += 1
-    return labels
+def _recorded_shapes(alignment: Alignment, side: int, image: int) -> list[dict[str, Any]]:
+    """Return each row's shapes where the tables hold none but keep the records' order, as against ground truth."""
+    record = alignment.pairs[image][side]
+    if not alignment.sides[1].is_ground_truth or not (record.detections.shapes or record.below.shapes):
+        return []
+    size = np.nan_to_num(alignment.sizes[image], nan=NOMINAL_SIDE).tolist()
+    shapes = []
+    for found in record.detections.flattened(), record.below.flattened():
+        if alignment.sides[side].fractions:
+            names = found.shapes.keys() - {"masks"}  # which are in pixels in any case
+            found = found.with_shapes(
+                **{name: SHAPES[name].transform(found.shapes[name], size, (0, 0)) for name in names}
+            )
+        shapes += found.shapes_by_box()
+    return shapes
 
 
 def priorities(images: Ints, groups: Ints, weights: Floats, count: int) -> list[int]:

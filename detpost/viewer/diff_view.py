@@ -22,7 +22,7 @@ from detpost.diff.fixes import Judged
 from detpost.diff.gates import GateResult, headline, passes
 from detpost.diff.reshaped import with_reshaped
 from detpost.diff.thresholds import choose_thresholds
-from detpost.viewer.aligned import group_by_image, images_in_order, mark_of, named_record, priorities, size_fields
+from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, named_record, priorities, size_fields
 from detpost.viewer.model import Entry, Item, Line, Mark, Page, Panel, Report, Section, Tone, shorten
 from detpost.viewer.sources import SourceFinder
 
@@ -152,7 +152,8 @@ def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) 
     other_sizes = {problem.title: problem.what for problem in aligned.problems if problem.code is Mismatch.OTHER_SIZE}
     for image in images_in_order(aligned):
         records = aligned.pairs[image]
-        items = [_item(comparison, found, entry) for entry in by_image[image].tolist()]
+        marks = ImageMarks(aligned, image)
+        items = [_item(comparison, found, entry, marks) for entry in by_image[image].tolist()]
         items.sort(key=lambda item: (item.kind == Kind.UNCHANGED, -item.score))
         fields = size_fields(aligned, image)
         fields |= {"judged": verdicts.get(records[0].title), "mismatch": other_sizes.get(records[0].title)}
@@ -172,7 +173,7 @@ def _priorities(comparison: Comparison) -> list[int]:
     return priorities(images[counts], classes[counts], scores[counts], len(comparison.aligned.pairs))
 
 
-def _item(comparison: Comparison, found: _Changes, entry: int) -> Item:
+def _item(comparison: Comparison, found: _Changes, entry: int, image_marks: ImageMarks) -> Item:
     outcome, above = found.outcome, int(found.above[entry])
     kind = int(outcome.kinds[entry])
     marks: dict[int, Mark] = {}
@@ -189,7 +190,7 @@ def _item(comparison: Comparison, found: _Changes, entry: int) -> Item:
         if side and kind == Kind.RESHAPED and outcome.similarity is not None:
             details["similarity"] = round(float(outcome.similarity[entry]), 2)
         shapes = {name: stack[row] for name, stack in table.shapes.items()}
-        marks[side] = mark_of(comparison.aligned, side, row, details, shapes)
+        marks[side] = image_marks.of(side, row, details, shapes)
         scores[side] = round(float(table.scores[row]), 3)
     class_ids = [mark.class_id for mark in marks.values()]
     values = [int(found.stops[entry]), above, class_ids[-1] if 1 in marks else _NO_BOX, *scores]

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detpost.arrays import Ints
-from detpost.core.detections import Detections
 from detpost.core.local_paths import hide_local_paths
 from detpost.core.text import counted
-from detpost.data.align import NOMINAL_SIDE, Alignment
+from detpost.data.align import Alignment
 from detpost.evaluation import bootstrap, table
 from detpost.evaluation.coco import AT_50, AT_75, within_cap
 from detpost.evaluation.evaluate import Evaluation
@@ -24,16 +23,17 @@ from detpost.evaluation.mistakes import FALSE_KINDS, MISSED, false_boxes, missed
 from detpost.evaluation.shape_scores import SHAPE_TITLES
 from detpost.evaluation.suspects import Suspect
 from detpost.evaluation.text import format_figure
-from detpost.shapes.table import SHAPES
-from detpost.viewer.aligned import group_by_image, images_in_order, mark_of, named_record, priorities, size_fields
+from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, named_record, priorities, size_fields
 from detpost.viewer.document import packed
-from detpost.viewer.model import Entry, Item, Line, Mark, Page, Panel, Report, Section, Tone, shorten
+from detpost.viewer.model import Entry, Item, Line, Page, Panel, Report, Section, Tone, shorten
 from detpost.viewer.run_view import slider_settings
 from detpost.viewer.sources import SourceFinder
 
 _KINDS = (*FALSE_KINDS, "right", "ignored", MISSED, "found", "crowd")
 _RIGHT, _IGNORED, _MISSED, _, _CROWD = range(len(FALSE_KINDS), len(_KINDS))
 _SUSPECT_KINDS = ("missing", "wrong-class", "misplaced", "duplicate", "label")
+_FIRST_SUSPICION = 0.3  # where the slider starts, if it leaves many suspects
+_MANY_SUSPECTS = 50
 _FEWEST_FOR_INTERVAL = 20  # images; with fewer, a bootstrap's interval is too narrow
 
 
@@ -159,33 +159,6 @@ def _ap_interval(alignment: Alignment) -> str:
     return f"{low:.3f} to {high:.3f}"
 
 
-class _Marks:
-    """Makes the marks of one image. The tables of an evaluation hold no shapes, so those come from the records."""
-
-    def __init__(self, alignment: Alignment, image: int) -> None:
-        self._alignment = alignment
-        self._firsts = [int(np.searchsorted(side.image, image)) for side in alignment.tables]
-        self._shapes = [self._shapes_by_row(image, side) for side in (0, 1)]
-
-    def of(self, side: int, row: int, **details: Any) -> Mark:
-        shapes = self._shapes[side]
-        return mark_of(self._alignment, side, row, details, shapes[row - self._firsts[side]] if shapes else {})
-
-    def _shapes_by_row(self, image: int, side: int) -> list[dict[str, Any]]:
-        record = self._alignment.pairs[image][side]
-        if not (record.detections.shapes or record.below.shapes):
-            return []
-        parts = record.detections.flattened(), record.below.flattened()
-        return [shapes for found in parts for shapes in self._in_pixels(found, image, side).shapes_by_box()]
-
-    def _in_pixels(self, found: Detections, image: int, side: int) -> Detections:
-        if not self._alignment.sides[side].fractions:
-            return found
-        size = np.nan_to_num(self._alignment.sizes[image], nan=NOMINAL_SIDE).tolist()
-        names = found.shapes.keys() - {"masks"}  # which are in pixels in any case
-        return found.with_shapes(**{name: SHAPES[name].transform(found.shapes[name], size, (0, 0)) for name in names})
-
-
 @dataclass(frozen=True, eq=False)
 class _Outcomes:
     """The arrays have a row for each of the alignment's labels."""
@@ -233,11 +206,12 @@ def _mistake_entries(evaluation: Evaluation) -> Iterator[Entry]:
     label_rows, object_rows = group_by_image(labels.image, count), group_by_image(objects.image, count)
     is_regular = objects.regular
     for image in images_in_order(alignment):
-        marks = _Marks(alignment, image)
-        items, places = [], {-1: -1}
+        marks = ImageMarks(alignment, image)
+        items: list[Item] = []
+        places = {-1: -1}  # of the objects among the items
         for row in object_rows[image].tolist():
             places[row] = len(items)
-            mark = marks.of(1, row)
+            mark = marks.of(1, row, {})
             items.append(Item(_MISSED if is_regular[row] else _CROWD, mark.class_id, 0, [mark], [0, -1]))
         rows = label_rows[image][outcomes.kinds[label_rows[image]] >= 0]
         for row in rows[np.argsort(-labels.scores[rows], kind="stable")].tolist():
@@ -245,7 +219,7 @@ def _mistake_entries(evaluation: Evaluation) -> Iterator[Entry]:
             if row in outcomes.overlaps:
                 object_class, iou = outcomes.overlaps[row]
                 details = {"object": object_class, "iou": round(iou, 2)}
-            mark = marks.of(0, row, **details)
+            mark = marks.of(0, row, details)
             values = int(labels.listed[row]), places[int(outcomes.partners[row])]
             items.append(Item(int(outcomes.kinds[row]), mark.class_id, float(labels.scores[row]), [mark], values))
         yield _entry(alignment, image, items, ranks[image])
@@ -300,6 +274,7 @@ def _suspects_panel(evaluation: Evaluation, finder: SourceFinder) -> Panel:
     by_image = defaultdict(list)  # the likeliest first
     for suspect in evaluation.suspects:
         by_image[suspect.image].append(suspect)
+    has_many = sum(suspect.suspicion > _FIRST_SUSPICION for suspect in evaluation.suspects) >= _MANY_SUSPECTS
     return Panel(
         view="suspects",
         title="Suspect labels",
@@ -308,7 +283,7 @@ def _suspects_panel(evaluation: Evaluation, finder: SourceFinder) -> Panel:
         finder=finder,
         kinds=_SUSPECT_KINDS,
         names=dict(enumerate(evaluation.alignment.class_names)),
-        settings={"hasScores": True, "start": 0, "lowest": 0},
+        settings={"hasScores": True, "start": _FIRST_SUSPICION if has_many else 0, "lowest": 0},
         share=1,
     )
 
@@ -320,15 +295,15 @@ def _suspect_entries(alignment: Alignment, by_image: dict[int, list[Suspect]]) -
     for image in images_in_order(alignment):
         if image not in by_image:
             continue
-        marks = _Marks(alignment, image)
+        marks = ImageMarks(alignment, image)
         items = []
         for suspect in by_image[image]:
             sides = (1, suspect.object), (0, suspect.detection)
-            shown = [marks.of(side, row) for side, row in sides if row >= 0]
+            shown = [marks.of(side, row, {}) for side, row in sides if row >= 0]
             items.append(
                 Item(_SUSPECT_KINDS.index(suspect.kind), shown[0].class_id, round(suspect.suspicion, 3), shown)
             )
         suspected = {suspect.object for suspect in by_image[image]}
-        others = [marks.of(1, row) for row in object_rows[image].tolist() if row not in suspected]
+        others = [marks.of(1, row, {}) for row in object_rows[image].tolist() if row not in suspected]
         items += [Item(_SUSPECT_KINDS.index("label"), mark.class_id, 0, [mark]) for mark in others]
         yield _entry(alignment, image, items, ranks[image])

@@ -30,6 +30,9 @@ class GalleryFolder:
         self._output = output
         self._used = {GALLERY}
 
+    def has_images(self) -> bool:
+        return any(name.endswith(".jpg") for name in gallery_files(str(self._output.root)))
+
     def keep(self, name: str) -> bool:
         """Keep an earlier build's file, and tell whether there is one. A power cut leaves a file empty."""
         with suppress(FileNotFoundError):

@@ -68,7 +68,7 @@ class Panel:
     columns: Sequence[str] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # `Settings` in types.d.ts
     run: str | None = None  # which of several runs it belongs to
-    share: int = 3  # of the images that a single file embeds
+    share: int = 5  # of the images that a single file embeds
 
 
 class Line(NamedTuple):

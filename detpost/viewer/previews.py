@@ -45,7 +45,7 @@ _THUMBNAIL = _Encoding(384, 72)
 _COPY = _Encoding(1280, 78)
 _FINE_COPY = _Encoding(2048, 82)  # where the page cannot open the source for a closer look
 _EMBEDDED = [_Encoding(*step) for step in ((1024, 70), (640, 55), (512, 45), (400, 40), (256, 40), (96, 30))]
-_BYTES_A_SIDE = 50  # a photo's WebP seldom has fewer bytes than its longer side times this
+_BYTES_A_SIDE = 40  # a photo's WebP seldom has fewer bytes than its longer side times this
 _MOST_IN_BROWSER = 120_000_000  # pixels
 _PLAIN_PNG = b"\x08\x00", b"\x08\x02"  # depth and colour type: 8-bit grey, and 8-bit RGB
 
@@ -94,10 +94,13 @@ class EmbeddedStore:
 
     def __init__(self, most_bytes: int) -> None:
         self.urls: dict[str, str] = {}
+        self._content_names: dict[str, str] = {}
         self._most_bytes = most_bytes
         self._encodings = [step for step in _EMBEDDED if step.longer_side * _BYTES_A_SIDE <= most_bytes]
 
     def save(self, name: str, size_wh: Sequence[int], copy: _Encoding, read: Read) -> tuple[str, bool]:
+        if name in self._content_names:
+            return self._content_names[name], False
         pixels = read(self._encodings[0].longer_side)
         for encoding in self._encodings:
             small = _shrunk(pixels, encoding.longer_side)
@@ -105,7 +108,7 @@ class EmbeddedStore:
             encoded = base64.b64encode(webp.tobytes()).decode()
             if len(encoded) <= self._most_bytes:
                 break
-        content_name = name_for(encoded)[:12]
+        content_name = self._content_names[name] = name_for(encoded)[:12]
         self.urls[content_name] = f"data:image/webp;base64,{encoded}"
         return content_name, False
 
@@ -140,7 +143,7 @@ class Previews:
     finder: SourceFinder
     max_pixels: int
     is_shared: bool  # the page is meant to be passed on
-    most: int | None = None  # only entries of a lower priority get a preview
+    is_wanted: Callable[[Entry], bool] = lambda _: True
 
     def of(self, entries: Iterable[Entry]) -> Generator[tuple[Entry, Preview], None, None]:
         with closing(_FrameReader(self.max_pixels)) as frames:
@@ -150,8 +153,7 @@ class Previews:
 
     def _with_preview(self, frames: _FrameReader, entry: Entry) -> tuple[Entry, Preview]:
         stated_size = next(((record.width, record.height) for record in entry.records if record.width), None)
-        is_wanted = self.most is None or (entry.priority is not None and entry.priority < self.most)
-        if entry.error is not None or not is_wanted:
+        if entry.error is not None or not self.is_wanted(entry):
             return entry, Preview(stated_size)
         problems = []
         for folder, record in self.finder.places(entry.records):

@@ -1,14 +1,16 @@
 """Find the file that records describe, and make sure that it is still the one that was run."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from detpost.core.keys import key_problem
 from detpost.core.record import Record
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
-from detpost.errors import ImageError, Notice
+from detpost.errors import ImageError, Notice, UsageError
 from detpost.runs.sources import source_path
 
 
@@ -59,6 +61,18 @@ class SourceFinder:
             if gap.code == Gap.SOURCE_UNVERIFIED and not is_verified and folder != self._chosen:
                 raise ImageError(gap.message)
         return Source(folder, key, path, record, gaps[0] if gaps else None, is_verified)
+
+    def require_some_source(self) -> None:
+        """Refuse folders that hold none of the images."""
+        for dataset in self._datasets:
+            for folder in self.folders:
+                keys = (record.image for record in dataset if key_problem(folder, record.image) is None)
+                if any(os.path.exists(folder / key) for key in keys):  # noqa: PTH110 (never raises)
+                    return
+        places = " or ".join(map(str, self.folders)) or "a known folder"
+        raise UsageError(
+            f"{self._datasets[0].path}: none of its images is in {places}; pass their folder with --images"
+        )
 
     def checksum(self, records: Sequence[Record]) -> str | None:
         """Return the checksum of the source as it was run, if a run kept one."""

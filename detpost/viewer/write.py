@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -22,7 +23,7 @@ from detpost.viewer.folder import GalleryFolder, name_for, open_gallery
 from detpost.viewer.model import Entry, Mark, Page, Panel, Report, shorten
 from detpost.viewer.previews import EmbeddedStore, FolderStore, Preview, Previews
 
-MOST_EMBEDDED = 80  # images of a single file
+MOST_EMBEDDED = 90  # images of a single file
 _EMBEDDED_BYTES = 2_600_000  # of all of them
 _MOST_BYTES_AN_IMAGE = 120_000
 _SHAPE_BYTES = 16_000  # of one embedded image's masks, keypoints and rotated boxes, before they are compressed
@@ -44,8 +45,17 @@ def single_file(page: Page) -> str:
     quotas = _quotas(page.panels)
     store = EmbeddedStore(min(_MOST_BYTES_AN_IMAGE, _EMBEDDED_BYTES // max(1, sum(quotas))))
     writer = _Writer(page, None, is_shared=True)
+    embedded_keys = set()
+
+    def is_wanted(quota: int, entry: Entry) -> bool:
+        """An image that an earlier panel has embedded costs nothing more."""
+        if entry.priority is not None and entry.priority < quota:
+            embedded_keys.add(entry.named.key)
+        return entry.named.key in embedded_keys
+
     for panel, quota in zip(page.panels, quotas, strict=True):
-        with closing(Previews(store, panel.finder, MAX_PIXELS, True, quota).of(panel.entries)) as results:
+        previews = Previews(store, panel.finder, MAX_PIXELS, True, partial(is_wanted, quota))
+        with closing(previews.of(panel.entries)) as results:
             writer.add_panel(panel, results)
     return writer.text({"embedded": dict(sorted(store.urls.items()))})
 
@@ -59,6 +69,9 @@ def write_gallery(
 ) -> Gallery:
     """Write the page at `path`, and its folder. A portable gallery is meant for sharing."""
     with open_gallery(path) as folder:
+        if portable and folder.has_images():  # which would all be removed, as when their disk is not mounted
+            for panel in page.panels:
+                panel.finder.require_some_source()
         writer = _Writer(page, folder, is_shared=portable)
         for panel in page.panels:
             with closing(Previews(FolderStore(folder), panel.finder, max_pixels, portable).of(panel.entries)) as made:

@@ -111,10 +111,11 @@ function ratesReadout({ totals, panel, thresholds }) {
   const tiles = shown.map(([name, value, title]) =>
     html("div", { title }, html("dt", {}, name), html("dd", {}, figure(value))),
   );
-  const counts = `${number(rates.right)} right, ${number(rates.wrong)} false, ${number(rates.missed)} missed, at IoU 0.5`;
+  const counts = `${number(rates.right)} right, ${number(rates.wrong)} false, ${number(rates.missed)} missed`;
   return [
     html("dl", { class: "tiles" }, tiles),
-    html("small", { id: "counts" }, counts),
+    html("small", { id: "counts", title: "A box is right if it overlaps its object by an IoU of 0.5" }, counts),
+    best === thresholds.conf && best !== null && html("small", {}, "This threshold has the best F1."),
     best !== null &&
       best !== thresholds.conf &&
       html("button", { class: "link", onclick: () => go({ conf: best }) }, `Go to the best F1, at ${best}`),

@@ -7,11 +7,12 @@ import { adjust, DEFAULT_STATE, getState, go, showImages } from "./state.js";
 import { Slider } from "./thresholds.js";
 
 const MOST_CLASSES = 150;
-const FEWEST_TO_SEARCH = 12;
+const FOLDED_CLASSES = 6;
 
 const sideSlider = new Slider(byId("threshold"));
 /** @type {WeakMap<Panel, number[]>} */
 const classOrders = new WeakMap();
+let areClassesFolded = true;
 
 export function toggleBoxes() {
   go({ bare: getState().bare ? 0 : 1 });
@@ -91,7 +92,11 @@ function showClasses(scene) {
   const all = orderedClasses(scene);
   const sought = inputById("class-search").value.trim().toLowerCase();
   const matching = all.filter((id) => labelOf(panel, id).toLowerCase().includes(sought) || state.classes.includes(id));
-  const listed = matching.filter((id, at) => at < MOST_CLASSES || state.classes.includes(id));
+  const canFold = all.length > 2 * FOLDED_CLASSES;
+  const isFolded = canFold && areClassesFolded && !sought;
+  const listed = matching.filter(
+    (id, at) => at < (isFolded ? FOLDED_CLASSES : MOST_CLASSES) || state.classes.includes(id),
+  );
   const buttons = listed.map((id) => {
     const isChosen = state.classes.includes(id);
     const classes = isChosen ? state.classes.filter((other) => other !== id) : [...state.classes, id];
@@ -107,9 +112,23 @@ function showClasses(scene) {
       html("span", { class: "count" }, number(count)),
     );
   });
-  const rest = matching.length - listed.length;
-  refill(byId("classes"), [...buttons, rest > 0 && html("small", {}, `and ${number(rest)} more; find them by name`)]);
-  byId("class-search").hidden = all.length < FEWEST_TO_SEARCH;
+  const rest = isFolded ? 0 : matching.length - listed.length;
+  const fold = () => {
+    areClassesFolded = !areClassesFolded;
+    showClasses(scene);
+  };
+  refill(byId("classes"), [
+    ...buttons,
+    rest > 0 && html("small", {}, `and ${number(rest)} more; find them by name`),
+    canFold &&
+      !sought &&
+      html(
+        "button",
+        { class: "link", "data-id": "fold", onclick: fold },
+        isFolded ? `All ${number(all.length)}` : "Fewer",
+      ),
+  ]);
+  byId("class-search").hidden = !canFold;
   byId("classes-title").hidden = !all.length;
 }
 

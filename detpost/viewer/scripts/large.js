@@ -182,10 +182,10 @@ function showRemarks({ view, state }, image, original) {
       image.hasSource &&
       "the source file is gone or has another size, so this is the page's copy",
   ];
-  const judged = (image.judged ?? []).map(([verdict, what]) =>
-    html("p", { class: verdict === "fix" ? "note good" : "note bad" }, `${verdict}, ${what}`),
+  fill(
+    byId("remarks"),
+    remarks.map((text) => text && html("p", { class: "note" }, sentence(text))),
   );
-  fill(byId("remarks"), [...remarks.map((text) => text && html("p", { class: "note" }, sentence(text))), ...judged]);
 }
 
 /**
@@ -245,9 +245,25 @@ function showItems(scene, image, items, choice) {
       ];
       return html("li", {}, html("button", attributes, parts));
     });
-  const dashed = choice === "overlay" && scene.view.sides;
-  const key =
-    dashed && (dashed.dashed ? "Dashed boxes are the ground truth's." : "Where both sides are drawn, A is dashed.");
+  const judged = (image.judged ?? []).map(([verdict, what]) =>
+    html("li", { class: verdict === "fix" ? "note good" : "note bad" }, `${verdict}, ${what}`),
+  );
   const about = html("li", { class: "about" }, aboutImage(scene, image));
-  refill(byId("items"), [about, ...rows, key && html("li", { class: "help" }, key)]);
+  refill(byId("items"), [about, ...rows, ...judged, ...legendOf(scene.view, items, choice)]);
+}
+
+/**
+ * Explain the kinds that occur, and the dashes.
+ * @param {View} view
+ * @param {Drawn[]} items
+ * @param {string} choice
+ */
+function legendOf({ kinds, sides }, items, choice) {
+  const present = Object.keys(kinds).filter((word) => !kinds[word].isQuiet && items.some((item) => item.word === word));
+  const lines = present.map((word) =>
+    html("li", { class: "help" }, html("b", {}, `${kinds[word].label}. `), kinds[word].help),
+  );
+  if (!sides || choice !== "overlay") return lines;
+  const dashes = sides.dashed ? "Dashed boxes are the ground truth's." : "Where both sides are drawn, A is dashed.";
+  return [...lines, html("li", { class: "help" }, dashes)];
 }

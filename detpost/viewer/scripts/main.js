@@ -70,9 +70,9 @@ function showWorkspace(scene, index) {
 /** @param {number} at A place in the grid, or pixels down the figures. */
 function scrollToPlace(at) {
   const workspaceTop = byId("workspace").offsetTop;
-  if (!at) scrollTo(0, Math.min(scrollY, workspaceTop));
-  else if (byId("images").hidden) scrollTo(0, workspaceTop + at);
-  else scrollGridTo(at);
+  if (at && byId("images").hidden) scrollTo(0, workspaceTop + at);
+  else if (at) scrollGridTo(at);
+  else if (scrollY > byId("results").offsetTop) scrollTo(0, workspaceTop);
 }
 
 function onScroll() {

@@ -4,6 +4,9 @@ import { labelOf } from "./data.js";
 import { clamp, scoreText, svg } from "./dom.js";
 
 const CAPTION = { font: "600 12px system-ui, sans-serif", height: 18, padding: 4 };
+const LIMB_COLOURS = ["#ffe14d", "#ffffff", "#5ee6ff", "#ff8a5c", "#7dff8a", "#ff8ad8"];
+/** Among this many items, a box must be this large on the screen to have a caption. */
+const CROWD = { items: 30, pixels: 70 };
 const textMeasurer = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
 textMeasurer.font = CAPTION.font;
 
@@ -86,9 +89,6 @@ function lookOf(view, item, mark, side) {
  */
 function markGroup(marks, look, colour) {
   const outline = marks.map(outlineOf).join("");
-  const points = marks.flatMap((mark) => mark.shapes?.points ?? []);
-  const limbs = points.map((group) => group.limbs).join("");
-  const dots = points.map((group) => group.dots).join("");
   const masks = marks.flatMap(({ shapes }) => (shapes?.mask ? svg("path", { class: "mask", d: shapes.mask }) : []));
   /**
    * @param {string} d
@@ -96,7 +96,15 @@ function markGroup(marks, look, colour) {
    */
   const rimmed = (d, part) => (d ? [svg("path", { class: `${part} rim`, d }), svg("path", { class: part, d })] : []);
   const attributes = { class: look, "--colour": colour, "--contrast": contrastOf(colour) };
-  return svg("g", attributes, masks, rimmed(outline, "outline"), rimmed(limbs, "limbs"), rimmed(dots, "dots"));
+  // Each group of keypoints has its colour, which shows where left and right are swapped.
+  const pointGroups = marks.reduce((most, mark) => Math.max(most, mark.shapes?.points?.length ?? 0), 0);
+  const skeleton = Array.from({ length: pointGroups }, (_, at) => {
+    const groups = marks.flatMap((mark) => mark.shapes?.points?.[at] ?? []);
+    const [limbs, dots] = [groups.map((group) => group.limbs).join(""), groups.map((group) => group.dots).join("")];
+    const colours = pointGroups > 1 ? { "--colour": LIMB_COLOURS[at % LIMB_COLOURS.length], "--contrast": "#000" } : {};
+    return svg("g", colours, rimmed(limbs, "limbs"), rimmed(dots, "dots"));
+  });
+  return svg("g", attributes, masks, rimmed(outline, "outline"), skeleton);
 }
 
 /** @param {Settings} settings */
@@ -167,6 +175,7 @@ export function captionsOf({ panel, view }, items, side, toScreen, room) {
   /** @type {{ x: number, y: number, width: number }[]} */
   const taken = [];
   const captions = [];
+  const isCrowd = items.filter((item) => !item.isQuiet).length > CROWD.items;
   for (const item of items) {
     for (const mark of marksOn(item, side)) {
       const start = toScreen.transformPoint({ x: mark.box[0], y: mark.box[1] });
@@ -176,14 +185,16 @@ export function captionsOf({ panel, view }, items, side, toScreen, room) {
       let text = markText(panel, mark);
       if (kind && !kind.isQuiet && mark === marksOn(item, side)[0]) text += ` · ${kind.label.toLowerCase()}`;
       const width = Math.ceil(textMeasurer.measureText(text).width) + 2 * CAPTION.padding;
-      const x = clamp(start.x - 1, 0, Math.max(0, room[0] - width));
+      const left = mark.shapes?.rotated ? (start.x + end.x - width) / 2 : start.x - 1;
+      const x = clamp(left, 0, Math.max(0, room[0] - width));
       const heights = [start.y - CAPTION.height, end.y].map((y) => clamp(y, 0, room[1] - CAPTION.height));
       const free = heights.find((y) =>
         taken.every(
           (other) => Math.abs(other.y - y) >= CAPTION.height || other.x >= x + width || x >= other.x + other.width,
         ),
       );
-      const isShown = free !== undefined && !item.isQuiet && !mark.below;
+      const isLostInCrowd = isCrowd && Math.max(end.x - start.x, end.y - start.y) < CROWD.pixels;
+      const isShown = free !== undefined && !item.isQuiet && !mark.below && !isLostInCrowd;
       if (isShown) taken.push({ x, y: free, width });
       const attributes = {
         class: isShown ? "caption" : "caption folded",
