@@ -1,6 +1,7 @@
 """What the views of two aligned datasets share: their marks, their images' names and which images to embed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from detpost.arrays import Floats, Ints
 from detpost.core.record import Record
 from detpost.data.align import NOMINAL_SIDE, Alignment
-from detpost.shapes.table import SHAPES
+from detpost.data.shape_columns import shapes_in_pixels, with_shape_columns
+from detpost.errors import FormatError
 from detpost.viewer.model import Mark
 
 _WEAKEST_FURTHER_LABEL = 0.05  # a run that was made for AP gives most boxes several far weaker ones
@@ -86,19 +88,21 @@ def _rows_of(alignment: Alignment, side: int, image: int) -> _Rows:
 
 def _recorded_shapes(alignment: Alignment, side: int, image: int) -> list[dict[str, Any]]:
     """Return each row's shapes where the tables hold none but keep the records' order, as against ground truth."""
-    record = alignment.pairs[image][side]
-    if not alignment.sides[1].is_ground_truth or not (record.detections.shapes or record.below.shapes):
+    if not alignment.sides[1].is_ground_truth:
         return []
-    size = np.nan_to_num(alignment.sizes[image], nan=NOMINAL_SIDE).tolist()
-    shapes = []
-    for found in record.detections.flattened(), record.below.flattened():
-        if alignment.sides[side].fractions:
-            names = found.shapes.keys() - {"masks"}  # which are in pixels in any case
-            found = found.with_shapes(
-                **{name: SHAPES[name].transform(found.shapes[name], size, (0, 0)) for name in names}
-            )
-        shapes += found.shapes_by_box()
-    return shapes
+    dataset, record = alignment.sides[side], alignment.pairs[image][side]
+    if dataset.is_ground_truth:
+        (record,) = with_shape_columns(replace(dataset, records=[record]))
+    found = record.detections
+    if not record.width:
+        width, height = np.nan_to_num(alignment.sizes[image], nan=NOMINAL_SIDE).astype(int).tolist()
+        try:
+            found = shapes_in_pixels(dataset, record, (width, height))
+        except FormatError:  # the evaluation reports masks that do not fit their image
+            return []
+    if not (found.shapes or record.below.shapes):
+        return []
+    return [shapes for part in (found, record.below) for shapes in part.flattened().shapes_by_box()]
 
 
 def priorities(images: Ints, groups: Ints, weights: Floats, count: int) -> list[int]:

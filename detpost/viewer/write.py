@@ -26,7 +26,7 @@ from detpost.viewer.previews import EmbeddedStore, FolderStore, Preview, Preview
 MOST_EMBEDDED = 90  # images of a single file
 _EMBEDDED_BYTES = 2_600_000  # of all of them
 _MOST_BYTES_AN_IMAGE = 120_000
-_SHAPE_BYTES = 16_000  # of one embedded image's masks, keypoints and rotated boxes, before they are compressed
+_SHAPE_BYTES = 1_200_000  # of all their masks, keypoints and rotated boxes, before those are compressed
 _PER_CHUNK = 32  # images whose boxes load together
 _MOST_NAMED = 5  # of the sources that cannot be shown
 _LONGEST_SENTENCE = 600
@@ -43,8 +43,9 @@ class Gallery:
 def single_file(page: Page) -> str:
     """Return a page for sharing that lists every result, and embeds the images of the highest priority."""
     quotas = _quotas(page.panels)
-    store = EmbeddedStore(min(_MOST_BYTES_AN_IMAGE, _EMBEDDED_BYTES // max(1, sum(quotas))))
-    writer = _Writer(page, None, is_shared=True)
+    count = max(1, sum(quotas))
+    store = EmbeddedStore(min(_MOST_BYTES_AN_IMAGE, _EMBEDDED_BYTES // count))
+    writer = _Writer(page, None, is_shared=True, shape_bytes=_SHAPE_BYTES / count)
     embedded_keys = set()
 
     def is_wanted(quota: int, entry: Entry) -> bool:
@@ -108,12 +109,13 @@ class _Writer:
     Without a `folder`, the chunks are in the page too.
     """
 
-    def __init__(self, page: Page, folder: GalleryFolder | None, is_shared: bool) -> None:
+    def __init__(self, page: Page, folder: GalleryFolder | None, is_shared: bool, shape_bytes: float = inf) -> None:
         self.panels: list[dict[str, Any]] = []
         self.problems: dict[str, str] = {}
         self._page = page
         self._folder = folder
         self._is_shared = is_shared
+        self._shape_bytes = shape_bytes  # of one image
         self._roots = list(dict.fromkeys(root for panel in page.panels for root in panel.finder.folders))
 
     def add_panel(self, panel: Panel, results: Iterable[tuple[Entry, Preview]]) -> None:
@@ -192,12 +194,10 @@ class _Writer:
 
     def _geometry(self, entry: Entry, preview: Preview) -> tuple[list[Any], bool]:
         """Return each item's marks, and whether shapes were left out, as they are of an image that is not embedded."""
-        room: float = inf
+        room = self._shape_bytes
         digits: int | None = 1
         if self._folder is None and preview.name is None and preview.problem is None:
             room, digits = 0, None
-        elif self._folder is None:
-            room = _SHAPE_BYTES
         lacks_shapes = False
         items = []
         for item in entry.items:
