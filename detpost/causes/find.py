@@ -8,6 +8,7 @@ from detpost.causes.fitted.scene import FitClues, Scene
 from detpost.causes.fitted.search import find_box_causes, find_marks
 from detpost.causes.fitted.shape_search import defines_box, find_shape_causes
 from detpost.causes.settings import split_by_effect
+from detpost.causes.table import EMPTY, SETTINGS, THRESHOLD, TURNED_IMAGES
 from detpost.core.text import counted
 from detpost.diff.cause import Cause
 from detpost.diff.classify import SERIOUS, Kind, Outcome
@@ -32,10 +33,20 @@ def with_causes(comparison: Comparison) -> Comparison:
         notes.append(f"nothing in the boxes shows that this setting changed them: {', '.join(map(str, idle))}")
     if effective:
         detail = f"the same model ran with other settings: {', '.join(map(str, effective))}"
-        bug = "an option or a card differs between the two commands"
-        stated = Cause("settings", detail, bug, None, comparison.box_outcome.count(*SERIOUS))
+        stated = Cause(SETTINGS.kind, detail, SETTINGS.bug, None, comparison.box_outcome.count(*SERIOUS))
         causes = [stated, *(cause for cause in causes if cause.kind != "missing-nms")]
-    return replace(comparison, causes=causes + shape_causes, notes=notes)
+    return replace(comparison, causes=causes + _higher_threshold(comparison) + shape_causes, notes=notes)
+
+
+def _higher_threshold(comparison: Comparison) -> list[Cause]:
+    higher = comparison.higher_threshold
+    if higher is None or comparison.rules.by_class:
+        return []
+    boxes = f"{counted(higher.boxes, 'box', 'boxes')} of {higher.other_side}"
+    detail = f"{higher.side} keeps only scores above {higher.threshold:g}, which leaves out {boxes}"
+    changes = comparison.box_outcome.count(*SERIOUS)
+    parameters = {"threshold": higher.threshold, "boxes": higher.boxes}
+    return [Cause(THRESHOLD.kind, detail, THRESHOLD.bug, None, changes, higher.side, parameters)]
 
 
 def _box_causes(clues: FitClues) -> list[Cause]:
@@ -52,7 +63,6 @@ def _box_causes(clues: FitClues) -> list[Cause]:
 
 
 def _empty_side(outcome: Outcome) -> list[Cause]:
-    bug = "quantisation collapsed the scores, or the input range or the layout is wrong"
     for side, kind in (("B", Kind.LOST), ("A", Kind.GAINED)):
         missing = outcome.count(kind)
         found = len(outcome.kinds) - missing
@@ -60,7 +70,7 @@ def _empty_side(outcome: Outcome) -> list[Cause]:
         sunk = int(((outcome.kinds == kind) & (outcome.iou > 0)).sum())
         if found <= 0.02 * missing and sunk * 2 <= missing:
             what = f"only {found:,} of the boxes" if found else "nothing at all"
-            return [Cause("empty", f"{side} found {what}", bug, missing, outcome.count(*SERIOUS), side)]
+            return [Cause(EMPTY.kind, f"{side} found {what}", EMPTY.bug, missing, outcome.count(*SERIOUS), side)]
     return []
 
 
@@ -75,4 +85,4 @@ def _turned_images(comparison: Comparison) -> list[Cause]:
     if explained * 2 <= changes:
         return []
     detail = f"width and height are swapped in {counted(int(is_turned.sum()), 'image')}"
-    return [Cause("orientation", detail, "the EXIF orientation is honoured on one side only", explained, changes)]
+    return [Cause(TURNED_IMAGES.kind, detail, TURNED_IMAGES.bug, explained, changes)]

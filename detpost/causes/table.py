@@ -1,20 +1,37 @@
 """The causes that a diff can name. A new one is a row here, and the functions that the row names.
 
-The order matters: of two causes that fit equally well, the earlier is named. Four findings are read off directly and
-have no row: `settings`, `empty` and swapped image sizes in `find.py`, and `quantiser` in `quantisation/explain.py`.
+The order matters: of two causes that fit equally well, the earlier is named, and rows edit a replay in this order.
 """
+
+from typing import NamedTuple
 
 from detpost.causes.fitted import classes, places, scores, shapes, warps
 from detpost.causes.fitted.fault import Aspect, FittedCause
 from detpost.causes.fitted.places import warp_cause
 from detpost.causes.quantisation import marks
-from detpost.causes.replay import inputs, outputs
+from detpost.causes.replay import inputs, outputs, suppression
+from detpost.causes.replay.canvases import RESAMPLERS
 from detpost.causes.replay.hypothesis import Hypothesis, ReplayedCause, Stage, each
+from detpost.causes.replay.suppression import HandWrittenNms, nms_cause
+
+
+class ObservedCause(NamedTuple):
+    """A cause that is read off the results, the headers or the model, and that nothing has to fit or replay."""
+
+    kind: str
+    bug: str
+
+
+THRESHOLD = ObservedCause("threshold", "the score threshold in the script, or --conf")
+SETTINGS = ObservedCause("settings", "an option or a card differs between the two commands")
+EMPTY = ObservedCause("empty", "quantisation collapsed the scores, or the input range or the layout is wrong")
+TURNED_IMAGES = ObservedCause("orientation", "the EXIF orientation is honoured on one side only")
+QUANTISER = ObservedCause("quantiser", "a tensor's range does not suit its quantiser; keep it in float")
 
 _LETTERBOX = "scaling back must first subtract the padding, and only what was really added"
 _EXIF = "the EXIF orientation is honoured on one side only, or the image was mirrored"
 
-CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
+CAUSES: tuple[FittedCause | ReplayedCause | ObservedCause, ...] = (
     warp_cause("axes-swapped", "the model gives y first, as TensorFlow's do", warps.swapped_axes),
     warp_cause("orientation", _EXIF, warps.turns),
     warp_cause("box-format", "the writer and the reader disagree on what the four numbers mean", warps.box_formats),
@@ -23,11 +40,24 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
     ),
     # In images of one size, any shift is some letterbox's padding, so only a usual size comes before the offset.
     warp_cause("padding", _LETTERBOX, warps.usual_padding),
+    warp_cause("padding", "the paddings of x and y were mixed up", warps.swapped_padding),
+    warp_cause("padding", "padding moves a box, and leaves its size alone", warps.padding_in_sizes),
+    warp_cause(
+        "scale", "a stretch needs a factor for each axis, and a letterbox that of the longer side", warps.one_factor
+    ),
+    warp_cause("scale", "the boxes must be divided by the factor that the image was resized by", warps.inverted_factor),
     warp_cause("offset", "a crop's or a tile's origin, or a fixed padding, was not accounted for", warps.offsets),
     warp_cause("scale", warps.UNSCALED, warps.scales),
     warp_cause("scale", "sizes are decoded wrongly, as by half sizes", warps.growths),
     warp_cause("padding", _LETTERBOX, warps.unusual_padding),
     FittedCause("orientation", Aspect.PLACE, _EXIF, places.fit_some_turned, places.undo_some_turned),
+    FittedCause(
+        "clipping",
+        Aspect.PLACE,
+        "x is clipped to the image's width and y to its height, after scaling back; image.shape is height, width",
+        places.fit_clipping,
+        places.undo_clipping,
+    ),
     FittedCause(
         "class-shift",
         Aspect.CLASS,
@@ -177,6 +207,15 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
     ReplayedCause(
         "resize",
         Stage.INPUT,
+        keys=("crop",),
+        values=each("crop", ("undone", "not undone")),
+        what=inputs.describe_crop,
+        bug="sharp's resize crops unless fit is given, and so does blobFromImage with crop=True",
+        tried="a centre crop",
+    ),
+    ReplayedCause(
+        "resize",
+        Stage.INPUT,
         keys=("size",),
         values=inputs.sizes,
         what=lambda b, a: f"runs at {b.input.size} where A runs at {a.input.size}",
@@ -190,6 +229,16 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
         what=lambda b, a: f"interpolates by {b.input.interpolation} where A does by {a.input.interpolation}",
         bug="interpolation= of cv2.resize; Pillow's resize is cubic by default, and always antialiases",
         tried="interpolation",
+        is_slight=True,
+    ),
+    ReplayedCause(
+        "resize",
+        Stage.INPUT,
+        keys=("resampler",),
+        values=each("resampler", RESAMPLERS),
+        what=lambda b, _a: f"interpolates by {b.get('resampler')}",
+        bug="each image library has its own default filter",
+        is_slight=True,
     ),
     ReplayedCause(
         "resize",
@@ -199,9 +248,45 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
         what=lambda b, a: f"pads with {b.input.pad} where A pads with {a.input.pad}",
         bug="np.zeros for the canvas, or value= of cv2.copyMakeBorder",
         tried="the padding's grey",
+        is_slight=True,
     ),
-    # Either rounding of the resized sides is correct, so it is replayed and never reported.
+    ReplayedCause(
+        "resize",
+        Stage.INPUT,
+        keys=("never_enlarges",),
+        values=each("never_enlarges", [True]),
+        what="pads small images without enlarging them",
+        bug="scaleup=False, or Pillow's thumbnail",
+    ),
+    # Either rounding of the resized sides is correct, and so is padding before resizing. They are never reported.
+    ReplayedCause("resize", Stage.INPUT, keys=("pads_first",), values=each("pads_first", [True])),
     ReplayedCause("resize", Stage.INPUT, keys=("rounding",), values=inputs.every_value_of("rounding")),
+    ReplayedCause("resize", Stage.INPUT, keys=("loses_a_pixel",), values=each("loses_a_pixel", [True])),
+    ReplayedCause(
+        "score-scale",
+        Stage.TUNED,
+        keys=("scoring",),
+        edit=outputs.with_one_score,
+        what=outputs.describe_scoring,
+        bug="the score is row[4] * row[5:].max()",
+    ),
+    ReplayedCause(
+        "threshold",
+        Stage.OUTPUT,
+        keys=("objectness_threshold",),
+        values=each("objectness_threshold", (0.3, 0.4, 0.45, 0.5, 0.6)),
+        edit=outputs.with_objectness_threshold,
+        what=lambda b, _a: f"drops boxes whose objectness is under {b.get('objectness_threshold'):g}",
+        bug="a second threshold, on row[4] alone",
+    ),
+    ReplayedCause(
+        "classes",
+        Stage.TUNED,
+        keys=("classes",),
+        what=outputs.describe_classes,
+        bug="a test such as class_id == 0, or a loop over too few classes",
+        fewest_boxes=5,
+    ),
     ReplayedCause(
         "nms",
         Stage.TUNED,
@@ -209,6 +294,7 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
         what=outputs.describe_agnostic,
         bug="cv2.dnn.NMSBoxes ignores classes; NMSBoxesBatched takes them",
         tried="NMS across classes, at any IoU, or on the wrong four numbers",
+        fewest_boxes=1,
     ),
     ReplayedCause(
         "nms",
@@ -233,13 +319,14 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
         values=each("multi_label", (False, True)),
         what=outputs.describe_multi_label,
         bug="np.nonzero(scores > conf) against scores.argmax(axis=1)",
+        fewest_boxes=1,
     ),
     ReplayedCause(
         "nms",
         Stage.TUNED,
         keys=("max_det",),
-        what=lambda b, a: f"keeps up to {b.selection.max_det:,} boxes an image, not {a.selection.max_det:,}",
-        bug="a slice such as keep[:100], or top_k=",
+        what=outputs.describe_cap,
+        bug=outputs.cap_bug,
     ),
     ReplayedCause(
         "nms",
@@ -257,14 +344,72 @@ CAUSES: tuple[FittedCause | ReplayedCause, ...] = (
         what=outputs.describe_nms_boxes,
         bug="cv2.dnn.NMSBoxes(boxes, ...) takes [left, top, width, height]",
     ),
-    ReplayedCause(
-        "score-scale",
-        Stage.TUNED,
-        keys=("scoring",),
-        edit=outputs.with_one_score,
-        what=outputs.describe_scoring,
-        bug="the score is row[4] * row[5:].max()",
+    nms_cause(
+        "unclamped",
+        HandWrittenNms(overlap=suppression.unclamped_iou),
+        "does not clamp the overlap's sides at 0, so that boxes which lie diagonally apart suppress each other",
+        "two negative sides give a positive area; use max(0, x2 - x1) * max(0, y2 - y1)",
+        tried="the usual mistakes in a hand-written NMS",
     ),
+    nms_cause(
+        "over_smaller",
+        HandWrittenNms(overlap=suppression.share_of_smaller),
+        "divides the overlap by the smaller box's area in NMS",
+        "IoU divides by the union, area_a + area_b - overlap",
+    ),
+    nms_cause(
+        "over_weaker",
+        HandWrittenNms(overlap=suppression.share_of_other),
+        "divides the overlap by the weaker box's area in NMS",
+        "overlap = w * h / area[idxs], as in imutils; IoU divides by the union",
+    ),
+    nms_cause(
+        "unsorted",
+        HandWrittenNms(order=suppression.unsorted),
+        "runs NMS on the boxes in the model's order",
+        "the boxes must be sorted by falling score first",
+    ),
+    nms_cause(
+        "weakest_first",
+        HandWrittenNms(order=suppression.weakest_first),
+        "lets the weaker box win in NMS",
+        "argsort gives rising scores; reverse it, or take the boxes from its end",
+    ),
+    nms_cause(
+        "by_bottom_edge",
+        HandWrittenNms(overlap=suppression.share_of_other, order=suppression.lowest_edge_first),
+        "sorts the boxes for NMS by their bottom edge, and not by score",
+        "imutils' non_max_suppression was called without probs=",
+    ),
+    nms_cause(
+        "chained",
+        HandWrittenNms(dropped_boxes_suppress=True),
+        "lets a box that NMS has dropped suppress others",
+        "the outer loop must skip the boxes that were removed",
+    ),
+    nms_cause(
+        "plus_one",
+        HandWrittenNms(boxes=suppression.as_fractions_plus_one),
+        "adds 1 to the sides of boxes that are fractions, in NMS",
+        "x2 - x1 + 1 is for whole pixels",
+    ),
+    nms_cause(
+        "sizes_for_corners",
+        HandWrittenNms(boxes=suppression.as_corner_and_size),
+        "hands x, y, width, height to an NMS that wants corners",
+        "torchvision.ops.nms and most hand-written ones take [left, top, right, bottom]",
+    ),
+    nms_cause(
+        "best_of_class",
+        HandWrittenNms(overlap=suppression.always),
+        "keeps only the best box of each class",
+        "the results are keyed by class, or the IoU is NaN",
+    ),
+    THRESHOLD,
+    SETTINGS,
+    EMPTY,
+    TURNED_IMAGES,
+    QUANTISER,
 )
 
 

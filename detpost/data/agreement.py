@@ -1,11 +1,11 @@
 """Score how well two sets of boxes agree, as one number that changes smoothly with them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from detpost.arrays import Floats, Ints
+from detpost.arrays import Bools, Floats, Ints
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.data.box_table import BoxTable, overlapping
@@ -14,6 +14,11 @@ from detpost.shapes.kind import MatchedBoxes
 from detpost.shapes.table import SHAPES
 
 _LEAST_IOU = 0.3
+# `exactness` counts score gaps on a logarithmic scale between these two.
+_EXACT_GAP = 0.002
+_UNRELATED_GAP = 0.6
+_WHOLE_PIXELS = 2  # scripts cut boxes to whole pixels, a size as well as a corner
+_THINNEST = 8  # pixels
 
 
 def agreement(reference: BoxTable, candidate: BoxTable, floor: float = 0.0, image_sizes: Floats | None = None) -> float:
@@ -37,6 +42,52 @@ def agreement(reference: BoxTable, candidate: BoxTable, floor: float = 0.0, imag
     matched = best_pairs(rows, partners, shared)
     total = (reference.scores - floor).sum() + (candidate.scores - floor).sum()
     return float(2 * shared[matched].sum() / total)
+
+
+def exactness(
+    tables: tuple[BoxTable, BoxTable], counted: tuple[Bools, Bools], box_step: float, score_step: float
+) -> float:
+    """Return 1 for the same boxes with the same scores, and 0 if no box is shared.
+
+    `agreement` is linear, and barely moves for a wrong interpolation. This is logarithmic, so that a step towards the
+    same outputs shows at any distance. It is the mean over the `counted` rows, and the steps are the sides' rounding.
+    """
+    a, b = tables
+    rows, partners, _ = same_class_pairs(a, b, 0.5)
+    sides = np.tile(a.boxes[rows, 2:] - a.boxes[rows, :2], 2).clip(_THINNEST)
+    shifts = (np.abs(a.boxes[rows] - b.boxes[partners]) - _WHOLE_PIXELS - box_step).clip(0) / sides
+    of_pairs = _exactness_of(score_gaps(a.scores[rows], b.scores[partners], score_step) + shifts.max(1, initial=0) / 2)
+    parts = []
+    for is_counted, paired_rows in zip(counted, (rows, partners), strict=True):
+        best = np.zeros(len(is_counted))
+        np.maximum.at(best, paired_rows, of_pairs)
+        parts.append(best[is_counted])
+    return _mean_or_one(parts)
+
+
+def score_exactness(scores: Iterable[tuple[Floats, Floats]], score_step: float) -> float:
+    """Return the `exactness` of scores alone, given those of both sides for each image."""
+    parts = []
+    for a, b in scores:
+        gaps = score_gaps(a[:, None], b, score_step)
+        parts += [_exactness_of(gaps.min(axis=axis, initial=1)) for axis in (0, 1)]
+    return _mean_or_one(parts)
+
+
+def score_gaps(a: Floats, b: Floats, score_step: float) -> Floats:
+    """Return how far scores differ, beyond rounding to this step. It is infinite for a side without scores."""
+    gaps: Floats = (np.abs(a - b) - score_step / 2).clip(0)
+    return gaps
+
+
+def _exactness_of(gaps: Floats) -> Floats:
+    values: Floats = (1 - np.log1p(gaps / _EXACT_GAP) / np.log1p(_UNRELATED_GAP / _EXACT_GAP)).clip(0)
+    return values
+
+
+def _mean_or_one(parts: Sequence[Floats]) -> float:
+    values = np.concatenate(parts)
+    return float(values.mean()) if len(values) else 1.0
 
 
 def same_class_pairs(a: BoxTable, b: BoxTable, least_iou: float) -> tuple[Ints, Ints, Floats]:

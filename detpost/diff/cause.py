@@ -16,6 +16,7 @@ class Cause:
     left: dict[str, int] = field(default_factory=dict)  # the changes that remain once it is undone, by kind
     undone: bool = False  # it was undone or replayed, and what is left was counted
     proven: bool = False  # running the model again reproduced B, or fixed it
+    likely: bool = False  # running the model again points to it, without proof
     flags: list[str] = field(default_factory=list)  # the options of `detect` that reproduce B, for all causes together
     shape: str | None = None  # the kind of shape that is at fault; None for the boxes
 

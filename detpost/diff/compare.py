@@ -15,7 +15,7 @@ from detpost.diff.classify import HARMLESS, SERIOUS, Kind, Outcome, Rules, class
 from detpost.diff.gaps import find_gaps
 from detpost.diff.header_changes import Difference, differences
 from detpost.diff.reshaped import with_reshaped
-from detpost.diff.thresholds import ClassConfs, choose_thresholds
+from detpost.diff.thresholds import ClassConfs, HigherThreshold, choose_thresholds
 from detpost.errors import Notice, UsageError
 
 
@@ -29,6 +29,7 @@ class Comparison:
     gaps: list[Notice]  # what could not be compared
     notes: list[str]
     strict: bool
+    higher_threshold: HigherThreshold | None = None
     causes: list[Cause] = field(default_factory=list)
     replay: Replay | None = None
 
@@ -105,7 +106,7 @@ def compare(
     outcome = with_reshaped(*aligned.tables, aligned.sizes, rules, box_outcome)
     gaps = [*thresholds.gaps, *find_gaps(aligned, rules, outcome)]
     notes = [*aligned.notes, *thresholds.notes, *_notes_on_flicker(aligned, outcome, rules)]
-    return Comparison(aligned, rules, outcome, box_outcome, settings, gaps, notes, strict)
+    return Comparison(aligned, rules, outcome, box_outcome, settings, gaps, notes, strict, thresholds.higher)
 
 
 def _rules_for_formats(aligned: Alignment, rules: Rules, settings: list[Difference]) -> Rules:

@@ -67,7 +67,9 @@ def replay_lines(comparison: Comparison) -> list[str]:
         if replay.ruled_out:
             return [*replay.lines, f"ruled out: {'; '.join(replay.ruled_out)}"]
         return replay.lines
-    is_unexplained = all(cause.kind == "empty" or cause.left.keys() - {"reshaped"} for cause in comparison.causes)
+    is_unexplained = all(
+        cause.kind in ("empty", "threshold") or cause.left.keys() - {"reshaped"} for cause in comparison.causes
+    )
     if is_unexplained and comparison.box_changes:
         return ["to find the cause, add: --explain -m MODEL [-m QUANTISED_MODEL] --images FOLDER"]
     return []
@@ -93,7 +95,10 @@ def _lines_of_group(causes: list[Cause], has_shapes: bool) -> list[str]:
         if cause.proven:
             line += " (proven)"
         elif cause.explains is not None:
-            line += f" ({verb} {cause.explains:,} of {counted(cause.of, 'change')})"
+            share = f"{verb} {cause.explains:,} of {counted(cause.of, 'change')}"
+            line += f" (likely; {share})" if cause.likely else f" ({share})"
+        elif cause.likely:
+            line += " (likely)"
         lines += [line, f"  usually: {cause.bug}"]
     if undone:
         left = ", ".join(f"{count:,} {kind}" for kind, count in undone[0].left.items()) or "no change left"

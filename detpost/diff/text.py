@@ -34,12 +34,14 @@ def text_lines(
         gate_block.insert(0, DiffLine(headline(comparison, gates), "heading"))
     sides = [f"{name}: {side.path} ({side.format})" for name, side in zip("AB", comparison.aligned.sides, strict=True)]
     verdict_block = [DiffLine(summary.verdict(comparison), "heading"), DiffLine(summary.scope(comparison))]
-    verdict_block += [
-        DiffLine(line, "cause" if comparison.causes else None) for line in summary.cause_lines(comparison)
-    ]
+    cause_block = [DiffLine(line, "cause" if comparison.causes else None) for line in summary.cause_lines(comparison)]
+    if comparison.replay is None:  # or else it answers what was asked, and comes first
+        verdict_block += cause_block
+        cause_block = []
     rows, more_classes = class_rows(comparison, None if most_images is None else _MOST_CLASSES)
     blocks = [
         gate_block,
+        cause_block,
         _plain([*sides, *summary.settings_lines(comparison), *(f"note: {note}" for note in comparison.notes)]),
         verdict_block,
         _plain(truth),

@@ -1,8 +1,9 @@
 """Choose the scores above which two sides are compared, and say where that leaves boxes out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,8 +19,23 @@ from detpost.settings import DEFAULT_CONF
 
 ClassConfs: TypeAlias = Sequence[tuple[str | int, float]]  # --conf CLASS=X, as given
 
-_ENOUGH_TO_INFER = 30
+_FEWEST_WEAK_BOXES = 5
+_CHANCE = 0.002  # that a side without a higher threshold has no weak box
+_TOP_SCORE_DRIFT = 0.06  # another resize moves an image's best score by less; a fault in the scores moves it by more
 _FLOAT32_ERROR = 1e-6
+
+
+class HigherThreshold(NamedTuple):
+    """One side's threshold, stated or inferred, which keeps boxes of the other side out of the comparison."""
+
+    side: str
+    threshold: float
+    other_threshold: float
+    boxes: int
+
+    @property
+    def other_side(self) -> str:
+        return "A" if self.side == "B" else "B"
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,7 @@ class ChosenThresholds:
     rules: Rules
     notes: list[str] = field(default_factory=list)
     gaps: list[Notice] = field(default_factory=list)
+    higher: HigherThreshold | None = None
 
 
 def choose_thresholds(aligned: Alignment, rules: Rules, class_confs: ClassConfs) -> ChosenThresholds:
@@ -37,8 +54,22 @@ def choose_thresholds(aligned: Alignment, rules: Rules, class_confs: ClassConfs)
     notes: list[str] = []
     threshold = _common_threshold(aligned, rules, notes)
     chosen = replace(rules, threshold=threshold, by_class=_class_thresholds(aligned, asked, notes))
-    gap = _unmet_request(aligned, asked, chosen) or _skipped_boxes(aligned, asked, chosen)
-    return ChosenThresholds(chosen, notes, [] if gap is None else [gap])
+    higher = _higher_threshold(aligned, asked, chosen)
+    gap = _unmet_request(aligned, asked, chosen)
+    if gap is None and higher is not None:
+        skipped = f"{counted(higher.boxes, 'box', 'boxes')} of {higher.other_side}"
+        message = f"the higher threshold of {higher.side} leaves {skipped} uncompared; choose the threshold with --conf"
+        gap = Notice(Gap.UNDER_FLOOR, message)
+    return ChosenThresholds(chosen, notes, [] if gap is None else [gap], higher)
+
+
+def roundest(low: float, high: float) -> float:
+    """Return the threshold between two scores that a person would most likely type."""
+    for steps in (10, 20, 100):
+        threshold = math.floor(high * steps + 1e-4) / steps
+        if threshold >= low:
+            return threshold
+    return round(high, 4)
 
 
 def _by_class_index(aligned: Alignment, class_confs: ClassConfs) -> dict[int, float]:
@@ -108,21 +139,31 @@ def _just_under(score: float, rules: Rules) -> float:
 
 
 def _abrupt_end(aligned: Alignment, side_index: int, rules: Rules) -> float | None:
-    """Return a side's lowest score, if many of its scores end there while the other side's go on."""
+    """Return a side's lowest score, if only a threshold explains why the other side's weaker boxes are missing.
+
+    Places and classes may be wrong too, so this relies on numbers of boxes and on each image's best score.
+    """
     table, other = aligned.tables[side_index], aligned.tables[1 - side_index]
-    scores = np.sort(table.scores[table.above(None, 0)])
-    if len(scores) < _ENOUGH_TO_INFER or scores[4] - scores[0] > rules.score_tol:
+    scores = table.scores[table.above(None, 0)]
+    if not len(scores) or scores.min() == scores.max():  # a placeholder, which no threshold leaves behind
         return None
-    if scores[0] == scores[-1]:  # a placeholder, which no threshold leaves behind
+    end = float(scores.min())
+    is_compared = other.above(rules.threshold, 0)
+    is_weak = is_compared & (other.scores < _just_under(end, rules) - rules.score_tol / 4)
+    weak, strong = int(is_weak.sum()), int((is_compared & ~is_weak).sum())
+    if weak < _FEWEST_WEAK_BOXES or (strong / (weak + strong)) ** min(strong, len(scores)) > _CHANCE:
         return None
-    threshold = _just_under(float(scores[0]), rules)
-    if (other.above(rules.threshold, 0) & (other.scores < threshold - rules.score_tol)).sum() < 5:
+    if len(scores) < 0.6 * strong:  # strong boxes are missing too, as under a cap
         return None
-    # Scores that have drifted end elsewhere too, and that is no threshold.
-    a, b = classify(*aligned.tables, replace(rules, threshold=threshold)).matched_rows(*aligned.tables)
-    if len(a) and np.median(np.abs(a.scores - b.scores)) > rules.score_tol / 2:
+    tops = np.zeros((2, len(aligned.pairs)))
+    for top, side in zip(tops, (table, other), strict=True):
+        np.maximum.at(top, side.image, side.scores)
+    drifts = np.abs(tops[0] - tops[1])[tops.min(axis=0) > 0]
+    if not len(drifts) or np.median(drifts) > _TOP_SCORE_DRIFT:
         return None
-    return float(scores[0])
+    outcome = classify(*aligned.tables, rules)
+    matched_rows = (outcome.b, outcome.a)[side_index][outcome.matched]
+    return end if is_weak[matched_rows].sum() < weak / 2 else None  # or else their scores have only risen
 
 
 def _class_thresholds(aligned: Alignment, asked: Rules, notes: list[str]) -> dict[int, float]:
@@ -162,16 +203,20 @@ def _unmet_request(aligned: Alignment, asked: Rules, chosen: Rules) -> Notice | 
     return None
 
 
-def _skipped_boxes(aligned: Alignment, asked: Rules, chosen: Rules) -> Notice | None:
-    """Return how many of a side's boxes the other's higher threshold keeps out of the comparison.
-
-    Boxes under the default threshold do not count, since a run goes that low only to measure AP.
-    """
-    wanted = replace(asked, threshold=DEFAULT_CONF) if asked.threshold is None else asked
-    for side_index, (name, other) in enumerate([("A", "B"), ("B", "A")]):
+def _higher_threshold(aligned: Alignment, asked: Rules, chosen: Rules) -> HigherThreshold | None:
+    """Boxes under the default threshold do not count, since a run goes that low only to measure AP."""
+    lowest = DEFAULT_CONF if asked.threshold is None else asked.threshold
+    wanted = replace(asked, threshold=lowest)
+    for side_index, higher_side in enumerate("BA"):
         table = aligned.tables[side_index]
-        skipped = int((table.listed & wanted.above(table, side_index) & ~chosen.above(table, side_index)).sum())
-        if skipped:
-            message = f"the higher threshold of {other} leaves {counted(skipped, 'box', 'boxes')} of {name} uncompared"
-            return Notice(Gap.UNDER_FLOOR, f"{message}; choose the threshold with --conf")
+        is_skipped = table.listed & wanted.above(table, side_index) & ~chosen.above(table, side_index)
+        if not is_skipped.any():
+            continue
+        threshold = max([chosen.threshold or 0, *chosen.by_class.values()])
+        if aligned.sides[1 - side_index].conf is None:
+            # Scores drift between the sides, so a few of the skipped ones may lie above the true threshold.
+            low = float(np.sort(table.scores[is_skipped])[-_FEWEST_WEAK_BOXES:][0])
+            threshold = roundest(low, threshold + max(asked.score_steps))
+        other_threshold = max(lowest, aligned.sides[side_index].conf or 0)
+        return HigherThreshold(higher_side, threshold, other_threshold, int(is_skipped.sum()))
     return None

@@ -57,7 +57,7 @@ def with_replay(
         _check_target(save_model, [find_model(model).path for model in models])
     replayed = _with_failures_as_empty(comparison) if len(models) == 2 else comparison
     shape_causes = [cause for cause in comparison.causes if cause.shape]
-    reason = _why_nothing_to_replay(replayed, shape_causes)
+    reason = _why_nothing_to_replay(replayed, shape_causes, is_port=len(models) == 1)
     if reason is not None:
         causes, replay, fixed_model = _Explanation(comparison.causes, Replay([reason]))
     elif any(side.info.settings.tile for side in comparison.aligned.sides):
@@ -75,11 +75,12 @@ def with_replay(
     return replace(comparison, causes=causes, replay=replay)
 
 
-def _why_nothing_to_replay(comparison: Comparison, shape_causes: Sequence[Cause]) -> str | None:
+def _why_nothing_to_replay(comparison: Comparison, shape_causes: Sequence[Cause], is_port: bool) -> str | None:
     only_reshaped = comparison.counts["reshaped"] and not comparison.box_changes
     if only_reshaped or any(not cause.left for cause in shape_causes):
         return "only shapes differ, and --explain replays boxes alone"
-    if comparison.outcome.count(*SERIOUS):
+    higher = comparison.higher_threshold
+    if comparison.outcome.count(*SERIOUS) or (is_port and higher is not None and higher.side == "B"):
         return None
     where = " in the images that both sides have" if comparison.problems else ""
     return f"no box has changed{where}, so there is nothing to explain"
@@ -200,7 +201,7 @@ class _ImageReader:
             raise UsageError("--explain runs the model again, and needs the images; pass --images FOLDER")
         self._aligned = comparison.aligned
         self._folder = folder
-        sources = collect([str(folder)])
+        sources = collect([str(folder)], videos=any(a.frame is not None for a, _ in self._aligned.pairs))
         # For each side, from its keys to the files that were found in the folder.
         self._files = [
             {key: sources.root / found for key, found in join_images(keys, sources.keys).items()}

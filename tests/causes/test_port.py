@@ -73,7 +73,7 @@ def explain(cli, tmp_path):
 def test_the_flags_that_made_b_are_found_and_proven(explain, flags, kinds):
     result = explain(flags.split())
     assert {cause["kind"] for cause in result["causes"]} == kinds
-    assert all(cause["proven"] and cause["flags"] == flags.split() for cause in result["causes"])
+    assert all(cause["proven"] and cause["flags"] == flags.split() for cause in result["causes"]), result["explain"]
     assert result["explain"]["inferences"] <= 300
 
 
@@ -162,7 +162,7 @@ def test_a_real_model_s_port_is_explained(corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("iou", "causes", "words"), [(0.45, [], "close calls in NMS"), (0.35, [("nms", False)], "rests on one box")]
+    ("iou", "causes", "words"), [(0.45, [], "close calls in NMS"), (0.35, [("nms", False)], "rests on few boxes")]
 )
 def test_one_box_proves_no_iou(explain, iou, causes, words):
     def run(iou, conf):
@@ -185,7 +185,8 @@ def test_a_class_s_own_threshold_in_a_does_not_hide_a_script_s_weaker_boxes(expl
 def test_nothing_is_ruled_out_where_a_replay_comes_close(explain):
     turn = itertools.count()
     result = explain(["--color", "bgr"], lambda box: box | {"score": 1.0} if next(turn) % 3 == 0 else box)["explain"]
-    assert result["lines"][1].startswith("the closest is `--color bgr") and not result["ruled_out"]
+    assert result["lines"][0].startswith("B is likely made by `--color bgr") and not result["ruled_out"]
+    assert result["lines"][1].startswith("what remains: ") and "rescored; most scores are exact" in result["lines"][1]
 
 
 @pytest.mark.parametrize("models", [1, 2])
@@ -211,7 +212,7 @@ def test_a_cause_that_fails_on_the_held_out_image_is_not_proven(explain, cli, tm
     boxes = sorted(square["detections"], key=lambda box: box["score"])
     assert [cause["proven"] for cause in explained(boxes)["causes"]] == [True]
     result = explained(boxes[:-1])
-    assert result["explain"]["lines"][0] == "nothing that was tried reproduces B"
+    assert not result["explain"]["lines"][0].startswith("B is reproduced")
     assert not any(cause["proven"] for cause in result["causes"])
 
 

@@ -90,6 +90,28 @@ def _with_ordered_corners(side: BoxTable, boxes: Floats) -> BoxTable:
     return replace(side, boxes=np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4))
 
 
+def fit_clipping(clues: FitClues) -> Iterator[Fit]:
+    """Look for boxes that end at a limit which is not their image's, with none beyond it."""
+    candidate, sizes = clues.scene.candidate, clues.scene.sizes
+    limits = {"with width and height swapped": sizes[:, ::-1]}
+    limits |= {f"to the input's {w}x{h}": np.broadcast_to((w, h), sizes.shape) for w, h in clues.input_sizes}
+    for how, limit in limits.items():
+        room = limit[candidate.image] - candidate.boxes[:, 2:]
+        is_inner = limit[candidate.image] < sizes[candidate.image] - 2
+        if (room >= -1).all() and (is_inner & (room <= 1)).sum() >= 2:
+            yield Fit(f"boxes are clipped {how}", limit, least_gain=_LEAST_GAIN)
+
+
+def undo_clipping(limits: Floats, scene: Scene) -> Scene:
+    """Clip the reference too, and drop from both sides what has no area left."""
+
+    def clipped(side: BoxTable) -> BoxTable:
+        boxes = np.minimum(side.boxes, np.tile(limits[side.image], 2))
+        return replace(side, boxes=boxes)[np.all(boxes[:, 2:] > boxes[:, :2] + 1, axis=1)]
+
+    return replace(scene, reference=clipped(scene.reference), candidate=clipped(scene.candidate))
+
+
 def fit_some_turned(clues: FitClues) -> Iterator[Fit]:
     if _overlap_score(undo_some_turned(None, clues.preview)) > _overlap_score(clues.preview):
         yield Fit("boxes are turned or mirrored in some images", least_gain=_LEAST_GAIN)

@@ -5,7 +5,8 @@ Each public function yields the warps of one cause, fitted to pairs of boxes whe
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import permutations
+from functools import partial
+from itertools import permutations, product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -157,9 +158,9 @@ class _Letterbox:
 
 
 def _padding_warps(pairs: LikelyPairs) -> Iterator[Warp]:
-    for aspect in dict.fromkeys([1.0, *(width / height for width, height in pairs.input_sizes)]):
-        yield from _fixed_padding_warps(_Letterbox(aspect))
-        yield from _fitted_padding_warps(_Letterbox(aspect), pairs)
+    for letterbox in _letterboxes(pairs):
+        yield from _fixed_padding_warps(letterbox)
+        yield from _fitted_padding_warps(letterbox, pairs)
 
 
 def _fixed_padding_warps(letterbox: _Letterbox) -> Iterator[Warp]:
@@ -205,6 +206,63 @@ def _fitted_padding_warps(letterbox: _Letterbox, pairs: LikelyPairs) -> Iterator
     if unscaled_side:
         what = f"are shifted by the padding of a {unscaled_side:.0f} px letterbox"
         yield _affine(what, shift=lambda sizes: padding(sizes) * unscaled_side / height(sizes), side=unscaled_side)
+
+
+def _letterboxes(pairs: LikelyPairs) -> list[_Letterbox]:
+    aspects = dict.fromkeys([1.0, *(width / height for width, height in pairs.input_sizes)])
+    return list(map(_Letterbox, aspects))
+
+
+def swapped_padding(pairs: LikelyPairs) -> Iterator[Warp]:
+    def shift(letterbox: _Letterbox, sizes: Floats) -> Floats:
+        return letterbox.padding(sizes) - letterbox.padding(sizes)[:, ::-1]
+
+    for letterbox in _letterboxes(pairs):
+        yield _affine("had the other axis's padding subtracted", shift=partial(shift, letterbox))
+
+
+def padding_in_sizes(pairs: LikelyPairs) -> Iterator[Warp]:
+    def warp(what: str, letterbox: _Letterbox, start: float, end: float) -> Warp:
+        def shifts(sizes: Floats) -> Floats:
+            return np.hstack([start * letterbox.padding(sizes), end * letterbox.padding(sizes)])
+
+        return Warp(what, lambda boxes, sizes: boxes + shifts(sizes), lambda boxes, sizes: boxes - shifts(sizes))
+
+    for letterbox in _letterboxes(pairs):
+        yield warp("had the padding subtracted from their centre and from their size", letterbox, 0.5, -0.5)
+        yield warp("had the padding subtracted from their corner and from their size", letterbox, 0, -1)
+        yield warp("had the padding subtracted from their top left corner only", letterbox, 0, 1)
+
+
+def one_factor(_: LikelyPairs) -> Iterator[Warp]:
+    def stretched(side: Callable[[Floats], Floats], sizes: Floats) -> Floats:
+        return side(sizes)[:, None] / sizes
+
+    def letterboxed(side: Callable[[Floats], Floats], sizes: Floats) -> Floats:
+        factors: Floats = (side(sizes) / sizes.max(axis=1))[:, None]
+        return factors
+
+    sides: dict[str, Callable[[Floats], Floats]] = {
+        "longer side": lambda sizes: sizes.max(axis=1),
+        "shorter side": lambda sizes: sizes.min(axis=1),
+        "width": lambda sizes: sizes[:, 0],
+        "height": lambda sizes: sizes[:, 1],
+    }
+    for name, side in sides.items():
+        yield _affine(f"were stretched, but scaled back by the {name}'s factor in both axes", partial(stretched, side))
+        yield _affine(f"were letterboxed, but scaled back by the {name}'s factor", partial(letterboxed, side))
+
+
+def inverted_factor(pairs: LikelyPairs) -> Iterator[Warp]:
+    def stretched(input_wh: tuple[int, int], sizes: Floats) -> Floats:
+        return (input_wh / sizes) ** 2
+
+    def letterboxed(input_wh: tuple[int, int], sizes: Floats) -> Floats:
+        factors: Floats = stretched(input_wh, sizes).min(axis=1, keepdims=True)
+        return factors
+
+    for input_wh, factor in product(dict.fromkeys(pairs.input_sizes), (letterboxed, stretched)):
+        yield _affine("were multiplied by the resize's factor, and not divided by it", partial(factor, input_wh))
 
 
 def offsets(pairs: LikelyPairs) -> Iterator[Warp]:

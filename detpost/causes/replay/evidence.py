@@ -14,18 +14,20 @@ from detpost.causes.replay.hypothesis import Hypothesis
 from detpost.causes.replay.replayer import Replayer
 from detpost.core.joining import canonical_label
 from detpost.core.record import Record
-from detpost.data.agreement import same_class_pairs
+from detpost.data.agreement import exactness, score_exactness, score_gaps
 from detpost.data.align import Alignment
 from detpost.data.box_table import BoxTable
-from detpost.diff.classify import SERIOUS, Outcome, Rules
+from detpost.diff.classify import Outcome, Rules
 
-# Score gaps count on a logarithmic scale between these two. `agreement` is linear, and would barely move for a wrong
-# interpolation; this way a step towards the right hypothesis shows at any distance.
-_EXACT_GAP = 0.002
-_UNRELATED_GAP = 0.6
 _MOST_BOXES = 300
 _TOP_SCORES = 10
 _THINNEST = 8  # pixels
+# Another resampler or decoder leaves a median gap in the scores between these two.
+LEAST_NOISE = 0.001
+MOST_NOISE = 0.03
+_NOISE_PEAK = 5  # times the median
+_NOISY_SCORE_TOL = 0.15
+_NOISY_BOX_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +37,40 @@ class Evidence:
     table: BoxTable  # the side to reproduce
     rules: Rules  # with the replay as A
     names: Sequence[str]  # the model's classes
+    tolerated_noise: float = 0.0  # in scores
 
     def outcome(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault] = ()) -> Outcome:
         return self._scene(hypothesis, images, faults).outcome()
 
-    def misses(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> int:
-        """Count the changes, including those that NMS may have made."""
-        return self._scene(hypothesis, images, faults).without_swaps().outcome().count(*SERIOUS)
+    def misses(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> Ints:
+        """Count the changes in each image, including those that NMS may have made."""
+        scene = self._scene(hypothesis, images, faults).without_swaps()
+        outcome = scene.outcome()
+        is_miss = outcome.is_serious
+        if self.tolerated_noise:  # it carries boxes across the threshold
+            scores = outcome.column("scores", *scene.sides)
+            is_miss &= outcome.matched | (scores > (scene.rules.threshold or 0) + self.tolerated_noise)
+        return np.bincount(outcome.column("image", *scene.sides)[is_miss], minlength=len(scene.sizes))
+
+    def noise(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> float:
+        """Return the median gap between the scores of matched boxes, which is 0 if the input is the same."""
+        scene = self._scene(hypothesis, images, faults)
+        replayed, target = scene.outcome().matched_rows(*scene.sides)
+        gaps = score_gaps(replayed.scores, target.scores, self._score_step)
+        return float(np.median(gaps)) if len(gaps) else 0.0
+
+    def tolerating_noise(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> "Evidence":
+        """Return evidence whose misses leave out what a slightly different input does, so that NMS shows through."""
+        noise = self.noise(hypothesis, images, faults)
+        if not LEAST_NOISE < noise < MOST_NOISE:
+            return self
+        rules = replace(self.rules, score_tol=max(self.rules.score_tol, _NOISY_SCORE_TOL), box_share=_NOISY_BOX_SHARE)
+        return replace(self, rules=rules, tolerated_noise=_NOISE_PEAK * noise)
+
+    def found_classes(self) -> tuple[int, ...]:
+        """Return the model's ids of the classes that the side has."""
+        found = set(self.table.classes[self.table.above(None, 0)].tolist())
+        return tuple(sorted(class_id for class_id, index in self._class_indices.items() if index in found))
 
     def fit(self, hypothesis: Hypothesis, images: Sequence[int]) -> list[Fault]:
         """Return the faults that a script may have added after the model and NMS."""
@@ -53,20 +82,8 @@ class Evidence:
     def exactness(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault] = ()) -> float:
         """Return 1 for the same boxes with the same scores, and 0 where no box is shared."""
         scene = self._scene(hypothesis, images, faults).thinned(np.array(images), _MOST_BOXES)
-        replayed, target = scene.sides
-        rows, partners, _ = same_class_pairs(replayed, target, 0.5)
-        sides = np.tile(replayed.boxes[rows, 2:] - replayed.boxes[rows, :2], 2).clip(_THINNEST)
-        # Scripts cut boxes to whole pixels, a size as well as a corner.
-        shifts = (np.abs(replayed.boxes[rows] - target.boxes[partners]) - 2 - scene.rules.box_step).clip(0) / sides
-        score_gaps = self._score_gaps(replayed.scores[rows], target.scores[partners])
-        of_pairs = _exactness_of(score_gaps + shifts.max(axis=1, initial=0) / 2)
-
-        def of_boxes(table: BoxTable, paired_rows: Ints, side: int) -> Floats:
-            best = np.zeros(len(table))
-            np.maximum.at(best, paired_rows, of_pairs)
-            return best[table.above(scene.rules.threshold, scene.rules.score_steps[side])]
-
-        return _mean_or_one([of_boxes(replayed, rows, 0), of_boxes(target, partners, 1)])
+        counted = scene.rules.above(scene.reference, 0), scene.rules.above(scene.candidate, 1)
+        return exactness(scene.sides, counted, scene.rules.box_step, self._score_step)
 
     def score_exactness(self, hypothesis: Hypothesis, images: Sequence[int]) -> float:
         """Compare only the top scores, which no mistake in a box's place or class can change."""
@@ -76,18 +93,15 @@ class Evidence:
             scores = side.scores[(side.image == image) & side.above(self.rules.threshold, 0)]
             return np.sort(scores)[::-1][:_TOP_SCORES]
 
-        parts = []
-        for image in images:
-            gaps = self._score_gaps(top_scores(scene.reference, image)[:, None], top_scores(scene.candidate, image))
-            parts += [_exactness_of(gaps.min(axis=axis, initial=1)) for axis in (0, 1)]
-        return _mean_or_one(parts)
+        pairs = ((top_scores(scene.reference, image), top_scores(scene.candidate, image)) for image in images)
+        return score_exactness(pairs, self._score_step)
 
     def box_count(self, images: Sequence[int]) -> int:
         return int((np.isin(self.table.image, images) & self.table.above(self.rules.threshold, 0)).sum())
 
-    def _score_gaps(self, a: Floats, b: Floats) -> Floats:
-        gaps: Floats = (np.abs(a - b) - self.rules.score_steps[1] / 2).clip(0)
-        return gaps if self.rules.compares_scores else np.zeros_like(gaps)
+    @property
+    def _score_step(self) -> float:
+        return self.rules.score_steps[1] if self.rules.compares_scores else np.inf
 
     def _scene(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> Scene:
         """Set the replay against the side, with the faults undone."""
@@ -101,7 +115,7 @@ class Evidence:
         order = np.sort(images)
         records = [Record("", detections=self.replayer.detections(image, hypothesis)) for image in order.tolist()]
         sizes = self.aligned.sizes.copy()
-        sizes[order] = [self.replayer.runner.size_wh(image) for image in order.tolist()]
+        sizes[order] = [self.replayer.size_wh(image) for image in order.tolist()]
         table = BoxTable.of(records)
         listed = table.scores > hypothesis.selection.conf
         replayed = replace(table, image=order[table.image], classes=self._common_classes(table.file_ids), listed=listed)
@@ -132,16 +146,6 @@ def without_score_faults(faults: Sequence[Fault]) -> list[Fault]:
 
 def _is_rounding(fault: Fault) -> bool:
     return fault.kind == "offset" and max(map(abs, fault.fit.parameters.values())) <= 2
-
-
-def _exactness_of(gaps: Floats) -> Floats:
-    exactness: Floats = (1 - np.log1p(gaps / _EXACT_GAP) / np.log1p(_UNRELATED_GAP / _EXACT_GAP)).clip(0)
-    return exactness
-
-
-def _mean_or_one(parts: Sequence[Floats]) -> float:
-    values = np.concatenate(parts)
-    return float(values.mean()) if len(values) else 1.0
 
 
 def _comparable(table: BoxTable, sizes: Floats) -> BoxTable:

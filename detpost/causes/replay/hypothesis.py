@@ -1,14 +1,14 @@
 """A way in which a script may run a model, and a row of `CAUSES` that is replayed."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
 import msgspec
 
-from detpost.arrays import Floats
+from detpost.arrays import Floats, Ints
 from detpost.core.candidates import Selection
 from detpost.core.placement import Placement
 from detpost.core.signature import ImagePort
@@ -32,6 +32,11 @@ class Hypothesis:
         if key in SELECTION_KEYS:
             return getattr(self.selection, key)
         return self.script.get(key)
+
+    @property
+    def after_model(self) -> Hashable:
+        """A key that is equal for hypotheses that make the same boxes of one inference."""
+        return self.selection, frozenset(self.script.items())
 
     def changed(self, **settings: Any) -> "Hypothesis":
         spec, selection, script = self.input, self.selection, dict(self.script)
@@ -58,6 +63,7 @@ class RawRows:
     placement: Placement
     rotated: Floats | None  # centre, size and angle
     boxes_for_nms: Floats | None = None  # if NMS is handed other boxes than those that are reported
+    kept: Ints | None = None  # the rows that a hand-written NMS keeps, in place of detpost's
 
 
 class Stage(Enum):
@@ -92,6 +98,8 @@ class ReplayedCause:
     bug: Text = ""
     tried: str | None = None  # for the list of what was ruled out
     is_present: Callable[[Hypothesis, Hypothesis], bool] | None = None  # where not every difference counts
+    fewest_boxes: int = 2  # that a mistake after the model must explain, to be proven
+    is_slight: bool = False  # other settings come close to it, so that only exact scores prove it
 
     @property
     def has_flags(self) -> bool:

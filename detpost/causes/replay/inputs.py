@@ -120,5 +120,10 @@ def _resizing(spec: Input) -> str:
     return words[spec.resize]
 
 
+def describe_crop(b: Hypothesis, _: Hypothesis) -> str:
+    what = "feeds only the middle of the image"
+    return what if b.get("crop") == "undone" else f"{what}, and scales the boxes back as if it had fed all of it"
+
+
 def sizes(_: Hypothesis, port: ImagePort) -> list[dict[str, Any]]:
     return [{"size": f"{side}x{side}"} for side in _USUAL_SIDES] if _has_free_size(port) else []

@@ -6,6 +6,7 @@ import numpy as np
 
 from detpost.causes.replay.hypothesis import Hypothesis, RawRows
 from detpost.core.boxes import areas, xywh_to_xyxy
+from detpost.core.text import counted
 
 # Scripts that round boxes before NMS decide close calls either way, as a threshold this near would.
 _SAME_IOU = 0.025
@@ -44,7 +45,7 @@ def with_boxes_for_nms(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
     """Set the boxes that the script's NMS sees.
 
     `nms_boxes` says what it is handed in place of x, y, width and height. `truncated` says whether "corners" or
-    "sizes" are cut to whole pixels first, which is no mistake.
+    "sizes" are cut to whole pixels first, or the last pixel is "inclusive", which are no mistakes.
     """
     handed, truncated = hypothesis.get("nms_boxes"), hypothesis.get("truncated")
     if handed is None and (truncated is None or rows.rotated is not None):
@@ -56,6 +57,8 @@ def with_boxes_for_nms(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
         boxes = boxes.clip(0, np.tile(rows.placement.image_wh, 2))
     if truncated == "corners":
         boxes = np.trunc(boxes)
+    elif truncated == "inclusive":
+        boxes = boxes + np.array([0, 0, 1, 1])
     elif truncated == "sizes":
         boxes = xywh_to_xyxy(np.trunc(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])))
     if handed == "centres":
@@ -72,13 +75,35 @@ def describe_scoring(b: Hypothesis, _: Hypothesis) -> str:
 
 
 def with_one_score(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
-    """Score by "class" or by "objectness" alone, as `scoring` says. The objectness must pass `least_objectness`."""
+    """Score by "class" or by "objectness" alone, as `scoring` says. The other may have its own threshold."""
     scoring = hypothesis.get("scoring")
     if scoring is None or rows.objectness is None:
         return rows
     conf = hypothesis.selection.conf32
     class_scores = rows.scores / rows.objectness
     is_best = class_scores == class_scores.max(axis=1, keepdims=True)
-    passes = is_best & (class_scores > conf) & (rows.objectness > (hypothesis.get("least_objectness") or conf))
+    passes = is_best & (class_scores > (hypothesis.get("least_class_score") or conf))
+    passes &= rows.objectness > (hypothesis.get("least_objectness") or conf)
     scores = class_scores if scoring == "class" else rows.objectness
     return replace(rows, scores=np.where(passes, scores, np.float32(0)))
+
+
+def with_objectness_threshold(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
+    threshold = hypothesis.get("objectness_threshold")
+    if threshold is None or rows.objectness is None:
+        return rows
+    return replace(rows, scores=np.where(rows.objectness > threshold, rows.scores, np.float32(0)))
+
+
+def describe_classes(b: Hypothesis, _: Hypothesis) -> str:
+    return f"keeps only the class ids {', '.join(map(str, b.selection.classes or ()))}"
+
+
+def describe_cap(b: Hypothesis, a: Hypothesis) -> str:
+    return f"keeps up to {counted(b.selection.max_det, 'box', 'boxes')} an image, not {a.selection.max_det:,}"
+
+
+def cap_bug(b: Hypothesis, _: Hypothesis) -> str:
+    if b.selection.max_det == 1:
+        return "only the best box is taken, or the IoU is NaN, so that NMS drops every other box"
+    return "a slice such as keep[:100], or top_k="

@@ -1,11 +1,15 @@
 """Run a model on some images under any hypothesis. Hypotheses that differ only after the model share one inference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import lru_cache
+from typing import TypeAlias
 
+import msgspec
 import numpy as np
 
 from detpost.arrays import Pixels
+from detpost.causes.replay.canvases import Canvas, feeding_of
 from detpost.causes.replay.hypothesis import Hypothesis, RawRows
 from detpost.causes.table import replayed_causes
 from detpost.core.candidates import Candidates, Selection
@@ -18,9 +22,13 @@ from detpost.post.cpu.scores import score
 from detpost.post.cpu.select import select_on_cpu
 from detpost.post.finish import in_model_units, merge_repeats
 
+_Source: TypeAlias = tuple[int, Canvas | None]  # an image, and what a script makes of its pixels
+_IMAGES_KEPT = 4
+_MOST_RESULTS = 5000
+
 
 class Replayer:
-    """`read` gives an image by its number. All hypotheses must share the floor and the classes of `selection`."""
+    """`read` gives an image by its number. Every hypothesis stays within the floor and classes of `selection`."""
 
     def __init__(
         self,
@@ -31,19 +39,46 @@ class Replayer:
         budget: InferenceBudget,
     ) -> None:
         session = detector.deployment.engine.session
-        self.runner = Runner(session, read, self._raw_rows, selection, budget)
+        self.budget = budget
+        self._read = lru_cache(_IMAGES_KEPT)(read)
+        self._runner = Runner(session, self._pixels, self._raw_rows, selection, budget)
+        self._results: dict[Hashable, Detections] = {}
         self.port = session.signature.image
         self.has_objectness = "objectness" in card.output.roles
         self._card = card
         self._selection = selection
         self._names = detector.names
 
+    def size_wh(self, image: int) -> tuple[int, int]:
+        return self._runner.size_wh((image, None))
+
+    def input_key(self, image: int, hypothesis: Hypothesis) -> Hashable:
+        """Return a key that is equal for hypotheses that feed this image alike, and scale its boxes back alike."""
+        feeding = feeding_of(hypothesis, self.size_wh(image))
+        return self._runner.input_key((image, feeding.canvas), hypothesis.input, feeding.fed), feeding.undone
+
     def row_count(self, image: int, hypothesis: Hypothesis) -> int:
-        return len(self.runner.run(image, hypothesis.input).boxes)
+        return len(self._rows(image, hypothesis).boxes)
 
     def detections(self, image: int, hypothesis: Hypothesis) -> Detections:
         """Return the boxes down to the floor, in the image's pixels."""
-        rows = self.runner.run(image, hypothesis.input)
+        key = image, msgspec.json.encode(hypothesis.input), hypothesis.after_model
+        if key not in self._results:
+            if len(self._results) >= _MOST_RESULTS:
+                self._results.clear()
+            self._results[key] = self._detect(self._rows(image, hypothesis), hypothesis)
+        return self._results[key]
+
+    def _pixels(self, source: _Source) -> Pixels:
+        image, canvas = source
+        return self._read(image) if canvas is None else canvas(self._read(image))
+
+    def _rows(self, image: int, hypothesis: Hypothesis) -> RawRows:
+        feeding = feeding_of(hypothesis, self.size_wh(image))
+        rows = self._runner.run((image, feeding.canvas), hypothesis.input, feeding.fed)
+        return replace(rows, placement=feeding.undone)
+
+    def _detect(self, rows: RawRows, hypothesis: Hypothesis) -> Detections:
         if not len(rows.boxes):
             return Detections.empty()
         for cause in replayed_causes():
@@ -55,14 +90,19 @@ class Replayer:
 
     def _after_nms(self, rows: RawRows, hypothesis: Hypothesis) -> Detections:
         class_ids = None if rows.class_ids is None else rows.class_ids[None]
-        candidates = Candidates(rows.boxes[None], rows.scores[None], None, class_ids, coding="xyxy")
+        scores = rows.scores
+        if rows.kept is not None:
+            scores = np.zeros_like(scores)
+            scores[rows.kept] = rows.scores[rows.kept]
+        candidates = Candidates(rows.boxes[None], scores[None], None, class_ids, coding="xyxy")
         # With extras, the selection tells which rows it kept.
         if rows.boxes_for_nms is not None:
             candidates = replace(candidates, boxes=rows.boxes_for_nms[None], extras=rows.boxes[None])
         elif rows.rotated is not None:
             rotated = rows.rotated[None]
             candidates = replace(candidates, boxes=rotated[..., :4], extras=rotated[..., 4:], coding="rotated")
-        (kept,) = select_on_cpu(replace(candidates, nms=hypothesis.get("nms")), hypothesis.selection)
+        nms = hypothesis.get("nms") and rows.kept is None
+        (kept,) = select_on_cpu(replace(candidates, nms=nms), hypothesis.selection)
         if kept.rows is not None:
             kept = replace(kept, boxes=rows.boxes[kept.rows].astype(np.float32))
         if "class_ids" in self._card.output.roles:

@@ -7,6 +7,7 @@ from itertools import product
 from detpost.causes.fitted.fault import Fault
 from detpost.causes.replay.evidence import Evidence, without_score_faults
 from detpost.causes.replay.hypothesis import Hypothesis, ReplayedCause, Stage
+from detpost.causes.replay.inputs import resizings
 from detpost.causes.replay.options import feed_alike
 from detpost.causes.replay.tuning import Tuning
 from detpost.causes.table import causes_between, replayed_causes
@@ -15,7 +16,10 @@ from detpost.detector.runner import BudgetExhausted
 _ROUNDS = 3
 _RACE_IMAGES = 3
 _EXACT = 0.97
+_FAR = 0.5
 _CLEAR_GAIN = 0.02  # in exactness: more than chance
+_CLEAR_GAIN_IN_NOISE = 0.04
+NEARLY_EXACT = 0.85
 
 
 class Search:
@@ -26,6 +30,7 @@ class Search:
         self.faults: list[Fault] = []
         self.tried_everything = False
         self.ran_out = False  # of inferences
+        self.tuning: Tuning | None = None  # the latest
         self._evidence = evidence
         self._start = start
         self._port = evidence.replayer.port
@@ -51,9 +56,11 @@ class Search:
                 self.fit_post_processing(worst[:_RACE_IMAGES])
                 self._refine(replayed_causes(Stage.INPUT), worst)
             else:
+                if self.best.input == self._start.input:  # the worst images may have misled the first round
+                    worst = [*worst[_RACE_IMAGES:], *worst[:_RACE_IMAGES]]
                 self._refine(self._input_causes, worst)
             self.tried_everything = True
-            if self.best.input == input_before:
+            if self.best.input == input_before and (round_number or self._exactness(self.best, images) >= _FAR):
                 return
 
     def refine_on_worst(self, images: Sequence[int]) -> list[int]:
@@ -63,11 +70,12 @@ class Search:
             self._refine(replayed_causes(Stage.INPUT) + replayed_causes(Stage.MAIN_INPUT), worst)
         return worst
 
-    def fit_post_processing(self, images: Sequence[int]) -> None:
+    def fit_post_processing(self, images: Sequence[int], is_final: bool = False) -> None:
         """Choose what follows the model, for the best input: NMS, and the faults that can be fitted."""
         self._fit_faults(images)
         before = self.best
-        self.best = Tuning(self._evidence, self._start, self.best, self.faults, images).run()
+        self.tuning = Tuning(self._evidence, self._start, self.best, self.faults, images)
+        self.best = self.tuning.run(is_final)
         if self.best != before:
             self._fit_faults(images)
 
@@ -76,7 +84,11 @@ class Search:
         for cause in reversed(self._input_causes):
             plainer = self._without(cause)
             affected = self._most_affected([plainer], images)
-            if affected and self._exactness(self.best, affected) < self._exactness(plainer, affected) + _CLEAR_GAIN:
+            if not affected:
+                continue
+            exactness = self._exactness(self.best, affected)
+            least_gain = _CLEAR_GAIN if exactness >= NEARLY_EXACT else _CLEAR_GAIN_IN_NOISE
+            if exactness < self._exactness(plainer, affected) + least_gain:
                 self.best = plainer
 
     def drop_idle(self, images: Sequence[int]) -> None:
@@ -125,6 +137,9 @@ class Search:
                 option = base.changed(**settings)
                 if not any(feed_alike(option.input, other.input, self._port) for other in grid):
                     grid.append(option)
+        # Pillow antialiases, which changes a small input so much that it would hide the right resize.
+        ways = resizings(self._start, self._port)
+        grid += [self.best.changed(**way, interpolation="antialias") for way in ways]
         # A wrong score would hide the right input, and trying it costs no inference.
         scorings = [None, "class"] if self._evidence.replayer.has_objectness else [None]
         return [option.changed(scoring=scoring) for scoring in scorings for option in grid]
@@ -152,10 +167,10 @@ class Search:
 
     def _most_affected(self, options: Sequence[Hypothesis], images: Sequence[int]) -> list[int]:
         """Return the few images that the options feed in the most ways, if in any other than the best one does."""
-        runner = self._evidence.replayer.runner
+        replayer = self._evidence.replayer
 
         def distinct_inputs(image: int) -> int:
-            return len({runner.input_key(image, option.input) for option in (self.best, *options)})
+            return len({replayer.input_key(image, option) for option in (self.best, *options)})
 
         affected = [image for image in images if distinct_inputs(image) > 1]
         return sorted(affected, key=distinct_inputs, reverse=True)[:_RACE_IMAGES]
