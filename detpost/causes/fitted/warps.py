@@ -173,6 +173,7 @@ def _fixed_padding_warps(letterbox: _Letterbox) -> Iterator[Warp]:
     yield _affine(f"{what} (padding at the right and bottom)", lambda sizes: sizes / canvas(sizes), bug=bug)
     what = "were stretched, but scaled back as if letterboxed"
     yield _affine(what, lambda sizes: canvas(sizes) / sizes, lambda sizes: -padding(sizes), bug)
+    yield _affine(f"{what} (by one factor for both axes)", lambda sizes: canvas(sizes) / sizes, bug=bug)
 
 
 def _fitted_padding_warps(letterbox: _Letterbox, pairs: LikelyPairs) -> Iterator[Warp]:
@@ -243,7 +244,6 @@ def one_factor(_: LikelyPairs) -> Iterator[Warp]:
         return factors
 
     sides: dict[str, Callable[[Floats], Floats]] = {
-        "longer side": lambda sizes: sizes.max(axis=1),
         "shorter side": lambda sizes: sizes.min(axis=1),
         "width": lambda sizes: sizes[:, 0],
         "height": lambda sizes: sizes[:, 1],

@@ -13,6 +13,7 @@ from detpost.causes.quantisation.culprits import TRIALS_FOR_ACCOMPLICES, find_ac
 from detpost.causes.quantisation.effects import TensorStatistics
 from detpost.causes.quantisation.variants import VariantRunner
 from detpost.causes.replay.start import MAX_INFERENCES, start_of
+from detpost.causes.table import QUANTISER
 from detpost.core.text import counted
 from detpost.data.agreement import agreement
 from detpost.data.box_table import BoxTable
@@ -160,7 +161,7 @@ class _ModelPair:
         changes = self._comparison.outcome.count(*SERIOUS)
         parameters = {"tensors": [scale.name for scale in crushing], "quantisers": list(map(effects.to_json, crushing))}
         detail = f"read from the model, not tried: {effects.describe(crushing[0])}"
-        return _Finding(lines, [Cause("quantiser", detail, effects.SHARED_SCALE, None, changes, None, parameters)])
+        return _Finding(lines, [Cause(QUANTISER.kind, detail, effects.SHARED_SCALE, None, changes, None, parameters)])
 
     def search(self) -> _Finding:
         if self._agreement >= _HARMLESS:
@@ -232,7 +233,7 @@ class _ModelPair:
         harm = "the harm" if proven else "part of the harm"
         summary = f"{share} does {harm}" if len(chosen) == 1 else f"{share} do {harm}, above all"
         cause = Cause(
-            "quantiser",
+            QUANTISER.kind,
             detail=f"{summary}: {effects.describe(worst, suspects.tensors[worst])}",
             bug=effects.effect_of(worst, suspects.tensors[worst]).bug,
             explains=explained,
