@@ -38,6 +38,7 @@ _DETECTIONS, _GROUND_TRUTH, _INFO = "det/det.txt", "gt/gt.txt", "seqinfo.ini"
 _PEDESTRIAN = 1
 _DISTRACTORS = (2, 7, 8, 12)  # a person on a vehicle, a static person, a distractor and a reflection
 _LINES_AT_ONCE = 10_000
+_TRIED_LINES = 3
 _LONGEST_LINE = 4096
 _EXAMPLE = "1,-1,794.2,247.5,71.2,174.8,0.9,-1,-1,-1"
 
@@ -60,8 +61,11 @@ def sniff(request: ReadRequest) -> list[Path]:
 
 
 def _looks_like_results(head: str) -> bool:
-    """Tell the first line from those of other tables of numbers: rotated boxes, polygons and scripts' boxes."""
-    line = head.partition("\n")[0]
+    """Tell the first lines from those of other tables of numbers: rotated boxes, polygons and scripts' boxes."""
+    return any(map(_is_box_line, head.split("\n", _TRIED_LINES)[:_TRIED_LINES]))
+
+
+def _is_box_line(line: str) -> bool:
     cells = _cells(line).split()
     if not (_FEWEST_COLUMNS <= len(cells) <= 10 and all(map(NUMBER.fullmatch, cells))):
         return False
@@ -74,7 +78,10 @@ def _looks_like_results(head: str) -> bool:
 
 
 def _cells(line: str) -> str:
-    return line.replace(",", " ")
+    """Put spaces between a line's numbers. A spreadsheet may have quoted them, or written decimal commas."""
+    if ";" in line:
+        return line.replace(",", ".").replace(";", " ").replace('"', "")
+    return line.replace(",", " ").replace('"', "")
 
 
 def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:

@@ -23,6 +23,7 @@ from detpost.data.dataset import Dataset
 from detpost.drawing.style import Style, StyleOptions, style_of
 from detpost.errors import UsageError, log
 from detpost.formats import mot
+from detpost.formats import run as run_format
 from detpost.formats.load import LoadOptions, load_with
 from detpost.formats.reading import ReadRequest
 from detpost.jobs.progress import Progress, unwatched
@@ -35,7 +36,7 @@ from detpost.runs.journal import Journal
 from detpost.runs.layout import LEDGER
 from detpost.runs.ledger import Entry, digest_of, read_ledger
 from detpost.runs.records import RecordLine, parse_line, read_lines
-from detpost.runs.run import IMAGES, Run, path_of, read_run
+from detpost.runs.run import IMAGES, RECORDS, Run, path_of, read_run
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 from detpost.runs.write import seen_from_run, with_output
@@ -109,7 +110,8 @@ class _Source(NamedTuple):
 def _open(run: Run | PathLike, options: LoadOptions) -> _Source:
     """Load the source so that it is streamed, if it is a sorted run or MOTChallenge's."""
     request = ReadRequest(path_of(run))
-    files = [] if any(options.get(name) for name in LoadOptions.__annotations__) else mot.sniff(request)
+    needs_load = any(options.get(name) for name in LoadOptions.__annotations__) or run_format.sniff(request)
+    files = [] if needs_load else mot.sniff(request)
     if files:
         sequences = mot.MotFiles(request, files)
         total = sum(sequences.lengths.values())
@@ -149,7 +151,8 @@ def _check(source: _Source, out: Path | None, fps: float | None) -> None:
         log.warning("%s states no frame rate, so %g a second is assumed; see --fps", dataset.path, DEFAULT_FPS)
     elif fps is not None and source.has_all_times:
         warn_of_no_effect("fps", "the frames have their own times")
-    if out is not None and out.resolve() == _folder_or_file(dataset).resolve():
+    origin = _folder_or_file(dataset).resolve()
+    if out is not None and origin in (out.resolve(), out.resolve() / RECORDS):
         raise UsageError(f"{out} is what would be tracked, and is never changed; choose another --out")
 
 

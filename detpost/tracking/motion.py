@@ -17,6 +17,7 @@ FIRST_SPEED = np.array([3.0, 3.0, 0.6, 0.6])  # of an object that has been seen 
 ACCELERATION = np.array([0.25, 0.25, 0.2, 0.2])  # the change of speed in a second, of an object at rest
 
 _SPEED_OF_DOUBLING = 0.25  # fast objects change their speed more: at this speed, with twice the variance
+_REVERSAL_COST = 8.0  # from a speed of one box size a second on
 _DEGREES_OF_FREEDOM = 6  # of Student's t, since a box that is half hidden lies far off and is still the same object
 
 
@@ -94,7 +95,9 @@ def gap_costs(before: Motion, after: Motion, seconds: Floats) -> Floats:
     off_course = ((after.place - before.place - velocity * time) / units) ** 2 / variance
     turn = ((after.velocity - before.velocity) / units) ** 2
     turn /= before.velocity_variance + after.velocity_variance + noise
-    return _cost(off_course.sum(1) + turn[:, :2].sum(1), variance)
+    # What leaves the image one way and comes in the other way is mostly two objects, however well the places fit.
+    opposition = -(before.velocity * after.velocity / units**2)[:, :2].sum(1)
+    return _cost(off_course.sum(1) + turn[:, :2].sum(1), variance) + _REVERSAL_COST * opposition.clip(0, 1)
 
 
 def rest_costs(before: Floats, after: Floats) -> Floats:

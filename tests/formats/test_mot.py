@@ -45,6 +45,7 @@ def test_a_sequence_has_a_record_for_every_frame():
         DETECTIONS.replace(",-1,-1,-1", ""),
         "\ufeff" + DETECTIONS.replace(",", ", ").replace("\n", "\r\n\r\n"),
         DETECTIONS.replace(",", " ").rstrip(),
+        DETECTIONS.replace(",", ";").replace(".", ","),
     ],
 )
 def test_other_spellings_give_the_same_tracks(text):
