@@ -113,21 +113,10 @@ def drawn_dataset(
     ids, names = number_labels([*declared, *(drawn.label for drawn in objects)])
     skeleton = _skeleton(request, path, objects, point_names)
     has_rotated = any(drawn.geometry.rotated is not None for drawn in objects)
-    found = Detections.of(
-        [drawn.box for drawn in objects],
-        np.ones(len(objects)) if scores is None else scores,
-        [ids[drawn.label] for drawn in objects],
-        names,
-    )
-    found = annotated(
-        found,
-        [_geometry(drawn, skeleton, has_rotated and not request.is_ground_truth) for drawn in objects],
-        difficult=[drawn.difficult for drawn in objects],
-        crowd=[drawn.crowd for drawn in objects],
-        details=[Details(drawn.attributes) if drawn.attributes else None for drawn in objects],
-    )
-    if any(drawn.track != NO_TRACK for drawn in objects):
-        found = found.with_tracks([drawn.track for drawn in objects], [drawn.interpolated for drawn in objects])
+    geometry = [_geometry(drawn, skeleton, has_rotated and not request.is_ground_truth) for drawn in objects]
+    boxes, class_ids = [drawn.box for drawn in objects], [ids[drawn.label] for drawn in objects]
+    found = Detections.of(boxes, np.ones(len(objects)) if scores is None else scores, class_ids, names)
+    found = _with_columns(found, objects, geometry)
     sizes = np.array([(blank.width or np.inf, blank.height or np.inf) for blank in blanks.values()]).reshape(-1, 2)
     is_inside = (found.boxes >= -1).all() and (found.boxes[:, 2:] <= sizes[owners] + 1).all()
     dataset = Dataset(
@@ -145,6 +134,19 @@ def drawn_dataset(
     if skeleton is None:
         return dataset
     return replace(dataset, skeletons={unicodedata.normalize("NFC", label): skeleton for label in ids})
+
+
+def _with_columns(found: Detections, objects: list[DrawnObject], geometry: list[Geometry]) -> Detections:
+    found = annotated(
+        found,
+        geometry,
+        difficult=[drawn.difficult for drawn in objects],
+        crowd=[drawn.crowd for drawn in objects],
+        details=[Details(drawn.attributes) if drawn.attributes else None for drawn in objects],
+    )
+    if all(drawn.track == NO_TRACK for drawn in objects):
+        return found
+    return found.with_tracks([drawn.track for drawn in objects], [drawn.interpolated for drawn in objects])
 
 
 def _scores(request: ReadRequest, path: Path, objects: list[DrawnObject]) -> Floats | None:

@@ -171,8 +171,15 @@ def _objects(regions: list[_Region], size_wh: tuple[int, int], place: str, notes
             continue
         drawn = _with_properties(drawn, entries)._replace(named_points=points[region_id])
         objects[region_id] = [drawn._replace(label=label) for label in labels if label]
-    for region_id in list(objects):
-        parents, part = objects.get(by_id[region_id][0].parent_id), objects[region_id][0]
+    return _with_outlines_in_parents(objects, {region_id: by_id[region_id][0].parent_id for region_id in objects})
+
+
+def _with_outlines_in_parents(
+    objects: dict[object, list[DrawnObject]], parent_ids: dict[object, int | str | None]
+) -> list[DrawnObject]:
+    """Make a mask or polygon the shape of its parent, if that is a box with its label."""
+    for region_id, parent_id in parent_ids.items():
+        parents, part = objects.get(parent_id), objects[region_id][0]
         if parents and part.is_outline and not parents[0].is_outline and parents[0].label == part.label:
             outline = united([parents[0].geometry.outline, part.geometry.outline])
             parents[0] = parents[0]._replace(geometry=parents[0].geometry._replace(outline=outline))

@@ -34,7 +34,7 @@ def write(request: WriteRequest) -> Iterator[str]:
     videos = list(dict.fromkeys(image for image, frame in request.keys if frame is not None))
     if videos:
         raise UsageError(f"Label Studio's tasks are images, and this run has {first_few(videos)}; export it to cvat")
-    log.info("the Label Studio project needs this labelling set-up:\n%s", _set_up(request))
+    log.info("the Label Studio project needs this labelling set-up: %s", _set_up(request))
     yield "["
     for number, record in enumerate(request.records()):
         task = _task(record, request)

@@ -94,9 +94,7 @@ def export(
 
     image_files = files_to_copy(source, survey) if copy_images else {}
 
-    kinds = choose_shapes(source, survey, target, shapes or polygons)
-    if polygons and survey.box_counts and "masks" not in kinds:
-        raise UsageError(f"--polygons: {source.path} has no masks")
+    kinds = choose_shapes(source, survey, target, shapes, polygons)
     times = SourceTimes(source) if target.lists_times else None
     records = _RecordStream(source, survey, box_filter, kinds, target.lists_failed, times)
     gaps = survey.gaps_note(source.coverage, box_filter.classes, target.lists_failed)

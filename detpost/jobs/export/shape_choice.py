@@ -8,9 +8,12 @@ from detpost.shapes.keypoints import MAX_KEYPOINTS
 from detpost.shapes.table import SHAPES
 
 
-def choose_shapes(dataset: Dataset, survey: Survey, target: Format, asked: bool) -> list[str]:
-    """Return the kinds to write, and report the rest. `asked` is --shapes."""
+def choose_shapes(dataset: Dataset, survey: Survey, target: Format, asked: bool, polygons: bool) -> list[str]:
+    """Return the kinds to write, and report the rest. `asked` is --shapes, which --polygons implies."""
+    asked = asked or polygons
     present = [name for name in SHAPES if name in survey.shape_kinds | dataset.model_shapes]
+    if polygons and survey.box_counts and "masks" not in present:
+        raise UsageError(f"--polygons: {dataset.path} has no masks")
     if asked and survey.box_counts and not present:
         raise UsageError(f"--shapes: {dataset.path} has no {one_of([kind.plural for kind in SHAPES.values()])}")
     for name in target.needed_shapes:
