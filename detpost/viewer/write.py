@@ -22,6 +22,7 @@ from detpost.viewer.document import packed, page_text
 from detpost.viewer.folder import GalleryFolder, name_for, open_gallery
 from detpost.viewer.model import Entry, Mark, Page, Panel, Report, shorten
 from detpost.viewer.previews import EmbeddedStore, FolderStore, Preview, Previews
+from detpost.viewer.sources import Source
 
 MOST_EMBEDDED = 90  # images of a single file
 _EMBEDDED_BYTES = 2_600_000  # of all of them
@@ -30,6 +31,7 @@ _SHAPE_BYTES = 1_200_000  # of all their masks, keypoints and rotated boxes, bef
 _PER_CHUNK = 32  # images whose boxes load together
 _MOST_NAMED = 5  # of the sources that cannot be shown
 _LONGEST_SENTENCE = 600
+_LARGEST_PROBE = 200_000_000  # bytes; to learn that a file is there, the page has to read it
 _UNQUOTED = "/!*'()"  # as in the page's encodeURIComponent, so that a file has one spelling
 
 
@@ -113,6 +115,7 @@ class _Writer:
         self.panels: list[dict[str, Any]] = []
         self.problems: dict[str, str] = {}
         self._page = page
+        self._probes: dict[Path, str] = {}  # for each root, the key of a file by which the page can find it
         self._folder = folder
         self._is_shared = is_shared
         self._shape_bytes = shape_bytes  # of one image
@@ -133,6 +136,7 @@ class _Writer:
                 drawn, lacks_shapes = self._geometry(entry, preview)
                 geometry.append(drawn)
                 rows.append(self._row(panel, entry, preview, lacks_shapes))
+                self._consider_as_probe(preview.source)
                 sort_keys.append((_natural_key(entry.named.image), entry.named.key))
             chunks.append(self._chunk(geometry) if any(geometry) else None)
         self.panels.append(
@@ -185,6 +189,13 @@ class _Writer:
             row["doubt"] = source.gap.message
         return {key: value for key, value in row.items() if value is not None}
 
+    def _consider_as_probe(self, source: Source | None) -> None:
+        if source is None or source.folder in self._probes:
+            return
+        with suppress(OSError):
+            if source.path.stat().st_size <= _LARGEST_PROBE:
+                self._probes[source.folder] = _quoted(source.key)
+
     def _message(self, text: str | None) -> str | None:
         if text is None:
             return None
@@ -236,7 +247,14 @@ class _Writer:
             with suppress(ValueError):  # on another drive
                 relative = _as_folder(_quoted(Path(os.path.relpath(root.resolve(), page_folder)).as_posix()))
             url, path = root.resolve().as_uri(), _quoted(root.as_posix())
-            roots.append({"url": _as_folder(url), "relative": relative, "path": _as_folder(path)})
+            roots.append(
+                {
+                    "url": _as_folder(url),
+                    "relative": relative,
+                    "path": _as_folder(path),
+                    "probe": self._probes.get(root),
+                }
+            )
         return roots
 
 

@@ -112,6 +112,10 @@ def test_a_video_is_saved_once_and_as_empty_only_if_all_of_it_is(browser, tmp_pa
     assert saved_paths(browser, 'show("empty")') == [str(tmp_path / "photos/still.mp4")]
     browser.open(detpost.view(write_run(tmp_path / "some", records, every=2)).path, "show=empty")
     assert browser.do('return texts("#save")') == ["Save 0 paths"]
+    (tmp_path / "moved").mkdir()
+    for name in ("photos", "run"):
+        (tmp_path / name).rename(tmp_path / "moved" / name)
+    assert saved_paths(browser.open(tmp_path / "moved/run/index.html"))[0] == str(tmp_path / "moved/photos/busy.mp4")
 
 
 def test_the_list_is_right_after_a_move(browser, tmp_path):

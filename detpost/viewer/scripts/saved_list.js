@@ -21,8 +21,20 @@ export function holdsImage(url, size) {
 }
 
 /**
- * Find a folder of sources: moved together with the page, or else at its old place. A page on the disk can look for
- * nothing but an image, so null means that no source which a browser can open was found at either.
+ * Tell whether there is a file of any kind at an address. A page on the disk may not fetch, but it may load a file
+ * in advance as if for a script, which is never run.
+ * @param {string} url
+ * @returns {Promise<boolean>}
+ */
+function holdsFile(url) {
+  return new Promise((resolve) => {
+    const events = { onload: () => resolve(true), onerror: () => resolve(false) };
+    document.head.append(html("link", { rel: "preload", as: "script", href: url, ...events }));
+  });
+}
+
+/**
+ * Find a folder of sources: moved together with the page, or else at its old place. null means at neither.
  * @param {Panel} panel
  * @param {number} index
  * @returns {Promise<Root | null>}
@@ -32,12 +44,13 @@ async function findRoot(panel, index) {
   const near = new URL(old.relative ?? old.url, location.href);
   if (bytesOf(near.href).join() === bytesOf(old.url).join()) return old;
   const host = near.host && `//${near.host}`;
-  const moved = { url: near.href, relative: null, path: host + near.pathname.replace(/^\/(?=[A-Za-z]:)/, "") };
+  const moved = { ...old, url: near.href, path: host + near.pathname.replace(/^\/(?=[A-Za-z]:)/, "") };
   const probes = panel.images.filter((image) => image.hasSource && (image.root ?? 0) === index).slice(0, MOST_PROBES);
   for (const root of [near.protocol === "file:" ? moved : { ...moved, path: old.path }, old]) {
     for (const image of probes) {
       if (await holdsImage(root.url + keyOf(image), image.size)) return root;
     }
+    if (!probes.length && old.probe && (await holdsFile(root.url + old.probe))) return root;
   }
   return null;
 }

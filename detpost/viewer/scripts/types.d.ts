@@ -29,6 +29,8 @@ interface PageData {
 interface Root {
   url: string;
   relative: string | null;
+  /** The key of a file in it. */
+  probe: string | null;
   path: string;
 }
 
