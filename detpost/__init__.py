@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
     from detpost.jobs.optimize import optimize
+    from detpost.jobs.inspect.start import Inspection, inspect
+    from detpost.jobs.post.job import post
     from detpost.jobs.select import select
     from detpost.jobs.track import track
     from detpost.jobs.view import view
@@ -33,6 +35,7 @@ _MODULES = {
     "DetpostError": "detpost.errors",
     "Diff": "detpost.jobs.compare",
     "ImageError": "detpost.errors",
+    "Inspection": "detpost.jobs.inspect.start",
     "Record": "detpost.core.record",
     "Run": "detpost.runs.run",
     "RunHeader": "detpost.runs.header",
@@ -46,7 +49,9 @@ _MODULES = {
     "draw": "detpost.jobs.draw",
     "evaluate": "detpost.jobs.evaluate",
     "export": "detpost.jobs.export.job",
+    "inspect": "detpost.jobs.inspect.start",
     "optimize": "detpost.jobs.optimize",
+    "post": "detpost.jobs.post.job",
     "postprocess": "detpost.detector.postprocess",
     "read_run": "detpost.runs.run",
     "select": "detpost.jobs.select",
@@ -59,6 +64,9 @@ __all__ = [
     "DetpostError",
     "Diff",
     "ImageError",
+    "Inspection",
+    "inspect",
+    "post",
     "Record",
     "Run",
     "RunHeader",

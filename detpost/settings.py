@@ -119,11 +119,12 @@ class Settings:
 
     conf: Annotated[
         Conf,
-        Flag("Boxes", "[CLASS=]X", "Keep scores above this; repeat it for classes.  [default: the card's, else 0.25]"),
+        Flag("Boxes", "[CLASS=]X", "Keep scores above this; repeat it for classes.  [default: usually 0.25]"),
     ] = None
-    floor: Annotated[float | None, Flag("Boxes", "X", "Also record boxes down to this.  [default: half of --conf]")] = (
-        None
-    )
+    floor: Annotated[
+        float | None,
+        Flag("Boxes", "X", "Also store, but do not report, boxes down to this.  [default: half of --conf]"),
+    ] = None
     iou: Annotated[
         float | None, Flag("Boxes", "X", f"NMS suppresses overlaps above this.  [default: {DEFAULT_IOU}]")
     ] = None
@@ -131,16 +132,21 @@ class Settings:
         int | None,
         Flag("Boxes", "N", f"Boxes per image.  [default: {DEFAULT_MAX_DET}, or all above --conf if those are more]"),
     ] = None
-    top_k: Annotated[int, Flag("Boxes", "N", "Labels per box.")] = 5
+    top_k: Annotated[int, Flag("Boxes", "N", "Labels per box; --max-det limits the boxes.")] = 5
     classes: Annotated[Classes, Flag("Boxes", "A,B", "Keep only these names or ids.")] = None
     agnostic_nms: Annotated[bool, Flag("Boxes", None, "Suppress across classes.")] = False
     multi_label: Annotated[
         bool, Flag("Boxes", None, "NMS for every passing class of a box, as published mAP does.")
     ] = False
-    no_shapes: Annotated[bool, Flag("Boxes", None, "Leave out masks, keypoints and rotated boxes.")] = False
+    no_shapes: Annotated[bool, Flag("Boxes", None, "Do not compute masks, keypoints or rotated boxes.")] = False
 
     card: Annotated[
-        PathLike | None, Flag("Model", "FILE", "A card for the model.  [default: MODEL.toml, if there]")
+        PathLike | None,
+        Flag(
+            "Model",
+            "FILE",
+            "All facts about the model; --layout and --names each give one.  [default: MODEL.toml, if there]",
+        ),
     ] = None
     layout: Annotated[str | None, Flag("Model", "NAME", "How to read the outputs, if that cannot be worked out.")] = (
         None
@@ -152,7 +158,10 @@ class Settings:
         str | Sequence[Any] | None,
         Flag("Model", "W,H,...", "For undecoded heads: in pixels, three a stride, or with / between strides."),
     ] = None
-    imgsz: Annotated[Size | None, Flag("Model", "N|WxH", "Input size, for a model whose size is not fixed.")] = None
+    imgsz: Annotated[
+        Size | None,
+        Flag("Model", "N|WxH", "Input size, for a model whose size is not fixed; for small objects, try --tile."),
+    ] = None
 
     resize: Annotated[str | None, Flag("Preprocessing", "HOW", "letterbox, rectangular, stretch or shortest-edge.")] = (
         None
@@ -173,7 +182,8 @@ class Settings:
     std: Annotated[Sequence[float] | None, Flag("Preprocessing", "A,B,C", "Divided by after that.")] = None
 
     image_bands: Annotated[
-        Numbers | None, Flag("Instruments", "R,G,B", "The bands to look at, counted from 1; or one, as grey.")
+        Numbers | None,
+        Flag("Instruments", "R,G,B", "The channels of a multispectral image, counted from 1; or one, as grey."),
     ] = None
     value_range: Annotated[
         Numbers | None, Flag("Instruments", "LOW,HIGH", "The values that become black and white.")
@@ -189,20 +199,25 @@ class Settings:
 
     device: Annotated[str | int, Flag("Hardware", "DEVICE", "auto, cpu, cuda, cuda:N, N or 0,1,...")] = "auto"
     post_device: Annotated[
-        str | int | None, Flag("Hardware", "DEVICE", "Where thresholds and NMS run.  [default: as --device]")
+        str | int | None,
+        Flag("Hardware", "DEVICE", "Where thresholds and NMS run; seldom needed.  [default: as --device]"),
     ] = None
     provider: Annotated[
-        str | None, Flag("Hardware", "NAME", "The execution provider, such as openvino, tensorrt or coreml.")
+        str | None, Flag("Hardware", "NAME", "Another runtime, such as openvino or tensorrt; for CUDA, use --device.")
     ] = None
     provider_options: Annotated[
         Mapping[str, Any] | None, Flag("Hardware", "KEY=VALUE", "An option of that provider; repeat it for several.")
     ] = None
-    batch: Annotated[int | None, Flag("Hardware", "N", "Images per inference.")] = None
-    workers: Annotated[int | None, Flag("Hardware", "N", "Images in work at once.")] = None
+    batch: Annotated[int | None, Flag("Hardware", "N", "Images per inference; raise it on a GPU.")] = None
+    workers: Annotated[
+        int | None, Flag("Hardware", "N", "Threads that each work on an image; lower it to spare cores or memory.")
+    ] = None
     memory_limit: Annotated[int | str | None, Flag("Hardware", "SIZE", "Cap the runtime's memory, such as 512MiB.")] = (
         None
     )
-    half: Annotated[bool, Flag("Hardware", None, "Run a float32 model in float16.")] = False
+    half: Annotated[
+        bool, Flag("Hardware", None, "Run a float32 model in float16 on a GPU; `optimize` makes a checked file.")
+    ] = False
     tf32: Annotated[bool, Flag("Hardware", None, "Let a GPU round float32 products.  [default: on]")] = True
     cuda_graph: Annotated[
         bool, Flag("Hardware", None, "Replay recurring input shapes as CUDA graphs (experimental).")

@@ -29,7 +29,7 @@ import pytest
 from PIL import Image
 
 import detpost
-from detpost.cli.main import cli as command_line
+from detpost.cli.main import COMMANDS
 from detpost.runs.layout import LEDGER
 from tests import graphs
 
@@ -61,6 +61,7 @@ EXPECTED = {(line[0], column): cell for line in LINES for column, cell in zip(HE
 OTHER_COMMANDS = {"optimize", "bundle", "detect", "post", "doctor"}
 OTHER_FUNCTIONS = {"detect", "postprocess", "Detector", "DetpostError", "Detections", "Record", "RunHeader"}
 OTHER_FUNCTIONS |= {"optimize", "bundle", "Run", "Diff", "Scores", "ScoreTable"}
+OTHER_FUNCTIONS |= {"post", "Inspection", "ImageError", "UsageError"}
 
 DOG, FOX = (box for box, _, _ in graphs.PLANTED)
 
@@ -380,7 +381,7 @@ def test_a_tracked_copy_falls_short_as_its_run_does(cli, situations, column):
 def test_every_command_and_function_has_a_row():
     assert [line[0] for line in LINES] == list(READERS) and list(SITUATIONS) == HEADING
     commands = {reader.command for reader in READERS.values()} - {None}
-    assert set(command_line.commands) == commands | OTHER_COMMANDS
+    assert set(COMMANDS) == commands | OTHER_COMMANDS
     run_methods = {name for name, value in vars(detpost.Run).items() if callable(value) and not name.startswith("_")}
     functions = {reader.function for reader in READERS.values()} - {None}
     assert set(detpost.__all__) | run_methods == functions | OTHER_FUNCTIONS

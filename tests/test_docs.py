@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from detpost.cli.main import cli as commands
+from detpost.cli.main import COMMANDS, load_command
 from detpost.model.card import parse_card
 from tests import graphs
 from tests.optimizing import nets
@@ -102,7 +102,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_option_is_documented():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    parameters = [parameter for command in commands.commands.values() for parameter in command.params]
+    parameters = [parameter for command in map(load_command, COMMANDS) for parameter in command.params]
     options = [[*parameter.opts, *parameter.secondary_opts] for parameter in parameters]
     assert {names[-1] for names in options if names[0][0] == "-" and not any(name in manual for name in names)} == set()
 

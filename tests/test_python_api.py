@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import detpost
-from detpost.cli.main import cli as commands
+from detpost.cli.main import load_command
 from detpost.settings import Settings
 from tests import graphs
 
@@ -151,11 +151,12 @@ def test_a_mistake_raises_our_error_with_its_cause(runs, call, message):
         ("draw", "draw"),
         ("select", "select"),
         ("count", "count"),
+        ("post", "post"),
     ],
 )
 def test_each_option_is_a_typed_keyword(command, function):
     parameters = inspect.signature(getattr(detpost, function)).parameters
-    flags = (max(option.opts, key=len) for option in commands.commands[command].params)
+    flags = (max(option.opts, key=len) for option in load_command(command).params)
     flags = ("--provider-options" if flag == "--provider-option" else flag for flag in flags)
     keywords = {flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")} - {
         "json",

@@ -7,12 +7,15 @@ from typing import Any
 import click
 
 from detpost.cli import console, options, progress
+from detpost.cli.command import command
 from detpost.cli.options import option
 from detpost.errors import ModelError
 from detpost.settings import MAX_CONFIDENT
 
 
-@click.command(cls=options.GroupedCommand, short_help="Make one ONNX file from pixels to final boxes.")
+@command(
+    "Make one ONNX file from pixels to final boxes.", everyday="-o --images --conf --iou --max-det --no-shapes --json"
+)
 @click.argument("named", required=False, metavar="[MODEL]", type=click.Path(readable=False))
 @option("Output", "-o --out", "FILE", "The .onnx file to write.", type=options.PATH, required=True)
 @option("Output", "--images", "PATH...", "Check the bundle on these.  [default: built-in images]", multiple=True)

@@ -7,12 +7,16 @@ from typing import Any, cast
 import click
 
 from detpost.cli import options
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 from detpost.errors import UsageError
 from detpost.settings import EVENT_GAP, GROUPINGS
 
 
-@click.command(cls=options.GroupedCommand, short_help="Count boxes, individuals, line crossings or visits.")
+@command(
+    "Count boxes, individuals, line crossings or visits.",
+    everyday="--classes --conf --region --tracks --line --events --by --depth --csv --json",
+)
 @click.argument("run", type=PATH)
 @options.box_filter
 @option("Count", "--tracks", None, "Count the individuals of a tracked run.")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from detpost.cli import console, options
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 from detpost.cli.progress import with_bar
 from detpost.errors import UsageError
@@ -25,7 +26,10 @@ _GATED = {
 _COLOURS = {"bad": "red", "added": "green", "changed": "yellow", "cause": "magenta"}
 
 
-@click.command(cls=options.GroupedCommand, short_help="Say what changed between two runs, and why.")
+@command(
+    "Say what changed between two runs, and why.",
+    everyday="--max-lost --max-changed --truth --max-ap-drop --explain -m --images --html --gallery --json",
+)
 @click.argument("sides", nargs=-1, metavar="[A B]", type=PATH)
 @option("Tolerances", "--match-iou", "X", "The overlap that makes two boxes one.  [default: 0.5]", default=0.5)
 @option("Tolerances", "--box-tol", "PX|N%", "How far an edge may move.  [default: 2,2%: the larger]", default="2,2%")

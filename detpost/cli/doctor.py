@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from detpost.cli import console, options
+from detpost.cli.command import command
 
 if TYPE_CHECKING:
     from detpost.gpu.driver import Driver
     from detpost.jobs.doctor.facts import Facts
 
 
-@click.command(cls=options.GroupedCommand, short_help="Check the installation and the GPU.")
+@command("Check the installation and the GPU.", everyday="--json")
 @options.as_json
 @options.debug
 def doctor(as_json: bool) -> int:

@@ -6,10 +6,13 @@ from typing import Any
 import click
 
 from detpost.cli import options, progress
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 
 
-@click.command(cls=options.GroupedCommand, short_help="Draw a run again, without the model.")
+@command(
+    "Draw a run again, without the model.", everyday="--conf --classes --region --line --blur --crops -o --no-captions"
+)
 @click.argument("run_path", metavar="RUN", type=PATH)
 @options.box_filter
 @option("Boxes", "--no-shapes", None, "Leave out masks, keypoints and rotated boxes.")

@@ -7,10 +7,15 @@ from typing import Any
 import click
 
 from detpost.cli import console, options
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 
 
-@click.command("eval", cls=options.GroupedCommand, short_help="Score a run against ground truth.")
+@command(
+    "Score a run against ground truth.",
+    everyday="--truth --conf --min-ap --mistakes --html --gallery --images --json",
+    name="eval",
+)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=PATH)
 @option("Ground truth", "--truth", "PATH", "Ground truth, in any format that `diff` reads.", type=PATH, required=True)
 @option("Ground truth", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from detpost.cli import console, options
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 from detpost.formats.table import names_taking, one_of, writable
 
@@ -18,7 +19,10 @@ def _format_option(name: str, metavar: str | None, what: str, **more: Any) -> op
     return option("Formats", f"--{name}", metavar, f"{', '.join(names_taking(name))}: {what}", **more)
 
 
-@click.command(cls=options.GroupedCommand, short_help="Write a run in another tool's format.")
+@command(
+    "Write a run in another tool's format.",
+    everyday="--to -o --conf --classes --dataset --shapes --polygons --copy-images --overwrite",
+)
 @click.argument("run", type=PATH)
 @option("Output", "--to", "FORMAT", f"{one_of(_NAMES)}.", type=_FORMATS, required=True)
 @option("Output", "-o --out", "PATH", f"A folder for {_FOLDERS}, else a file.", type=PATH, required=True)

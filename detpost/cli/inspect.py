@@ -6,16 +6,31 @@ from typing import Any
 import click
 
 from detpost.cli import console, options, progress
+from detpost.cli.command import command
 from detpost.errors import ModelError, Notice, warn
 
 
-@click.command(cls=options.GroupedCommand, short_help="Show how a model is read, and why.")
+@command("Show how a model is read, and why.", everyday="--images --try --like --card --layout --json")
 @click.argument("named", required=False, metavar="[MODEL]", type=click.Path(readable=False))
 @options.option("Model", "-m --model", "MODEL", "Another way to give MODEL.")
 @options.card_facts
-@options.option("Trying", "--images examples", "IMAGE...", "Test and measure on these, as detect would.", multiple=True)
-@options.option("Trying", "--try images", "IMAGE...", "Rank ways of preprocessing on these.", multiple=True)
-@options.option("Trying", "--like", "RUN", "Rank by agreement with a run or a script's results.", type=options.PATH)
+@options.option(
+    "Trying",
+    "--images examples",
+    "IMAGE...",
+    "Show what detect would measure and choose on these images.",
+    multiple=True,
+)
+@options.option(
+    "Trying",
+    "--try images",
+    "IMAGE...",
+    "Rank every way of preprocessing on these; use it if boxes look wrong.",
+    multiple=True,
+)
+@options.option(
+    "Trying", "--like", "RUN", "With --try: rank by agreement with results that you trust.", type=options.PATH
+)
 @options.box_format
 @options.option("Trying", "--conf", "X", "Count boxes above this.  [default: the run's or the card's]", type=float)
 @options.option("Trying", "--device", "DEVICE", "auto, cpu, cuda, cuda:N or N.  [default: cpu]")
@@ -29,7 +44,6 @@ def inspect(
     examples: tuple[str, ...],
     images: tuple[str, ...],
     like: Path | None,
-    box_format: str | None,
     as_card: bool,
     as_json: bool,
     **settings: Any,
@@ -48,69 +62,44 @@ def inspect(
     """
     if named is not None and model is not None:
         raise click.UsageError("give the model once: as MODEL or with -m")
-    if like is not None and not images:
-        raise click.UsageError("--like needs the run's images: add --try IMAGE...")
     if as_card and (as_json or images):
         raise click.UsageError("--card prints only the card, so it goes with neither --json nor --try")
     if named is not None:
         model = named
-    if examples and (images or model is None):
-        raise click.UsageError("--images needs a model, given first, and does not go with --try")
-    if settings["device"] is None and settings["provider"] is None:
-        settings["device"] = "cpu"
-    if model is None:
-        if images:
-            raise click.UsageError("--try needs a model, given first: detpost inspect MODEL --try IMAGE...")
-        _without_model(as_card, as_json, settings)
-    elif images:
-        from detpost.jobs.inspect import job, trials
+    from detpost.jobs.inspect import start
 
-        data = trials.try_preprocessing(model, images, like, progress.with_bar, box_format, **settings)
-        console.result(_json(data) if as_json else job.ranking_text(data))
+    if as_card and model is None and not examples and like is None:
+        console.result(_family_card(settings))
+        return 0
+    try:
+        found = start.inspect(model, images=examples, try_images=images, like=like, progress=progress.with_bar, **settings)
+    except ModelError as error:
+        if model is not None and not (as_card or images):
+            _show_signature(model, error, as_json)
+        raise
+    if as_card:
+        console.result(found.to_card())
     else:
-        _describe(model, examples, as_card, as_json, settings)
+        console.result(_json(found.to_dict()) if as_json else str(found))
     return 0
 
 
-def _without_model(as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
-    from detpost.jobs.inspect import job
+def _family_card(settings: dict[str, Any]) -> str:
     from detpost.jobs.inspect.card_text import family_card
 
-    given = [key for key, value in settings.items() if value is not None and key != "device"]
-    if as_card and given == ["layout"]:
-        console.result(family_card(settings["layout"]))
-    elif as_card or given:
+    if [key for key, value in settings.items() if value is not None and key != "device"] != ["layout"]:
         raise click.UsageError("give a MODEL; without one there is only the list, or `--layout NAME --card`")
-    else:
-        data = job.catalogue()
-        console.result(_json(data) if as_json else job.catalogue_text(data))
+    return family_card(settings["layout"])
 
 
-def _describe(model: str, images: tuple[str, ...], as_card: bool, as_json: bool, settings: dict[str, Any]) -> None:
-    from detpost.detector.api import Detector
-    from detpost.jobs.detect.start import examples_of
+def _show_signature(model: str, refusal: ModelError, as_json: bool) -> None:
+    """Print what is known of a model that was refused."""
     from detpost.jobs.inspect import job
-    from detpost.jobs.inspect.card_text import model_card
     from detpost.model.sources import find_model
-    from detpost.runs.sources import collect
 
-    source = find_model(model)
-    examples = examples_of(collect(images, videos=True)) if images else []
-    try:
-        detector = Detector(model, examples=examples, post_device="cpu", **settings)
-    except ModelError as error:
-        data = None if as_card else job.describe_refused(source)
-        if data:
-            console.result(_json(data | {"error": str(error)}) if as_json else job.signature_text(data))
-        raise
-    with detector:
-        if examples and not detector.identity.comparisons:
-            warn(Notice("not-measured", job.NOT_MEASURED))
-        if as_card:
-            console.result(model_card(detector.source, detector.identity, settings["conf"]))
-        else:
-            data = job.describe(detector)
-            console.result(_json(data) if as_json else job.description_text(data))
+    data = job.describe_refused(find_model(model))
+    if data:
+        console.result(_json(data | {"error": str(refusal)}) if as_json else job.signature_text(data))
 
 
 def _json(data: dict[str, Any]) -> str:

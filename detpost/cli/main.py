@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,26 +15,21 @@ import click
 
 from detpost import __version__
 from detpost.cli import console, options
-from detpost.cli.bundle import bundle
-from detpost.cli.count import count
-from detpost.cli.detect import detect
-from detpost.cli.diff import diff
-from detpost.cli.doctor import doctor
-from detpost.cli.draw import draw
-from detpost.cli.eval import evaluate
-from detpost.cli.export import export
-from detpost.cli.inspect import inspect
-from detpost.cli.optimize import optimize
-from detpost.cli.post import post
-from detpost.cli.select import select
-from detpost.cli.track import track
-from detpost.cli.view import view
 from detpost.errors import DetpostError, describe_os_error
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 _HELP = ("-h", "--help")
+# Each has a module of its name, which is imported only when it is needed.
+_COMMANDS_BY_TASK = {
+    "Run a model": ("detect", "post", "track"),
+    "Use the results": ("view", "select", "count", "draw", "export"),
+    "Check the results": ("eval", "diff"),
+    "Understand and ship a model": ("inspect", "optimize", "bundle"),
+    "Check this machine": ("doctor",),
+}
+COMMANDS = [name for names in _COMMANDS_BY_TASK.values() for name in names]
 # What other programs call the same thing.
 _OTHER_NAMES = {
     "compare": "diff",
@@ -43,17 +39,25 @@ _OTHER_NAMES = {
     "infer": "detect",
     "info": "inspect",
     "predict": "detect",
+    "optimise": "optimize",
+    "quantise": "optimize",
+    "quantize": "optimize",
     "run": "detect",
     "val": "eval",
     "version": "--version",
 }
 
 
+def load_command(name: str) -> click.Command:
+    module = import_module(f"detpost.cli.{name}")
+    return next(value for value in vars(module).values() if isinstance(value, click.Command))
+
+
 class _DetectByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         leading = 1 if args[:1] == ["--debug"] else 0
         word = args[leading] if len(args) > leading else None
-        if word is None or word in self.commands or word in (*_HELP, "--version"):
+        if word is None or word in COMMANDS or word in (*_HELP, "--version"):
             return super().parse_args(ctx, args)
         meant = None if ctx.resilient_parsing else self._meant_by(word)
         if meant and not Path(word).exists():
@@ -69,16 +73,27 @@ class _DetectByDefault(click.Group):
             return _OTHER_NAMES[word]
         if not word.isalpha():
             return None
-        close = get_close_matches(word.lower(), self.commands, n=1, cutoff=0.7)
+        close = get_close_matches(word.lower(), COMMANDS, n=1, cutoff=0.7)
         return close[0] if close else None
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
         """Offer the commands and, as `detect` may be left out, its options and sources."""
+        detect = load_command("detect")
         items = super().shell_complete(ctx, incomplete) + detect.shell_complete(click.Context(detect), incomplete)
         return list({item.value: item for item in items}.values()) or options.complete_path(ctx, None, incomplete)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return load_command(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for task, names in _COMMANDS_BY_TASK.items():
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), load_command(name).short_help or "") for name in names])
+        formatter.write("\nEach command has --help and --help-all. --version shows detpost's version.\n")
 
 
 @click.group(cls=_DetectByDefault, context_settings={"help_option_names": _HELP, "max_content_width": 110})
@@ -87,33 +102,13 @@ class _DetectByDefault(click.Group):
 def cli() -> None:
     """Run any ONNX object detector, draw its boxes and write reports that can be diffed.
 
-    Without a command, `detect` is meant. Each command has its own --help.
+    Without a command, `detect` is meant.
 
     \b
     Examples:
-      detpost photo.jpg
       detpost photos/ -m model.onnx -o out
       detpost diff runs/1 runs/2
     """
-
-
-for command in (
-    detect,
-    post,
-    view,
-    select,
-    track,
-    count,
-    diff,
-    evaluate,
-    export,
-    draw,
-    inspect,
-    optimize,
-    bundle,
-    doctor,
-):
-    cli.add_command(command)
 
 
 def run(args: Sequence[str]) -> int:

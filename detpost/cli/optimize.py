@@ -7,11 +7,15 @@ from typing import Any
 import click
 
 from detpost.cli import console, options, progress
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 from detpost.settings import MIN_AGREEMENT
 
 
-@click.command(cls=options.GroupedCommand, short_help="Make a faster model that gives the same results.")
+@command(
+    "Make a faster model that gives the same results.",
+    everyday="--images -o --conf --truth --max-ap-drop --device --provider --json",
+)
 @click.argument("named", required=False, metavar="[MODEL]", type=click.Path(readable=False))
 @option("Output", "-o --out", "FILE", "The .onnx file to write.", type=PATH, required=True)
 @options.as_json

@@ -1,14 +1,13 @@
-"""Options that several commands share, and help that shows them in groups."""
+"""Options that several commands share."""
 
-import re
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args
 
 import click
 
-from detpost.errors import log, suggestion
+from detpost.cli.command import MANY_PATHS, GroupedOption
+from detpost.errors import log
 from detpost.settings import BOX_FORMATS, DEFAULT_MODEL, MAX_PIXELS, Conf, Settings, flag_name, parse_conf
 
 if TYPE_CHECKING:
@@ -18,88 +17,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Decorator: TypeAlias = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
-_MANY_PATHS = ("IMAGE...", "PATH...")
-
-BARE = "default"  # the value of an option that was given without one
-_OPTIONAL_VALUES = {"--tile": r"-?[0-9]+(\.[0-9]+)?([xX][0-9]+)?", "--ray": r"auto|ray://.+|[\w.\[\]:-]+:[0-9]+"}
-
-
-class _Option(click.Option):
-    def __init__(self, *names: Any, heading: str, **more: Any) -> None:
-        super().__init__(*names, **more)
-        self.heading = heading
-
-
-class GroupedCommand(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        words = _mark_bare_options(self._spread(args))
-        try:
-            self._warn_of_repeats(ctx, words)
-            return super().parse_args(ctx, words)
-        except click.NoSuchOption as error:  # click would list three, in the alphabet's order
-            names = [
-                name[2:]
-                for parameter in self.get_params(ctx)
-                for name in (*parameter.opts, *parameter.secondary_opts)
-                if name.startswith("--")
-            ]
-            hint = suggestion(error.option_name[2:], names).replace("'", "'--", 1)
-            raise click.UsageError(f"there is no option {error.option_name!r}{hint}", ctx) from error
-
-    def _warn_of_repeats(self, ctx: click.Context, words: list[str]) -> None:
-        """Report an option that takes one value and was given several. click keeps the last without a word."""
-        if ctx.resilient_parsing:
-            return
-        _, _, given = self.make_parser(ctx).parse_args(list(words))
-        for parameter, count in Counter(given).items():
-            if count > 1 and isinstance(parameter, click.Option) and not (parameter.multiple or parameter.is_flag):
-                log.warning("%s was given %d times; only the last counts", parameter.opts[-1], count)
-
-    def _spread(self, args: list[str]) -> list[str]:
-        """Repeat an option before each path that follows it, as click's options take a fixed number of values."""
-        many = {
-            name
-            for parameter in self.params
-            if getattr(parameter, "metavar", None) in _MANY_PATHS
-            for name in parameter.opts
-        }
-        words: list[str] = []
-        taking = None
-        for word in args:
-            if word.startswith("-") and word != "-":
-                name = word.partition("=")[0]
-                taking = name if name in many else None
-            elif word.lower().endswith((".onnx", ".toml", ".npy", ".npz")) or word.startswith("hf:"):
-                taking = None
-            elif taking and words[-1] != taking:
-                words.append(taking)
-            words.append(word)
-        return words
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            row = parameter.get_help_record(ctx)
-            if row and isinstance(parameter, click.Option):
-                names, text = row
-                heading = getattr(parameter, "heading", "Options")
-                groups.setdefault(heading, []).append((names, text.removesuffix("  [x>=1]")))
-        groups["Options"] = groups.pop("Options")  # the odds and ends come last
-        for heading, rows in groups.items():
-            with formatter.section(heading):
-                formatter.write_dl(rows)
-
-
-def _mark_bare_options(args: list[str]) -> list[str]:
-    """Keep an option whose value may be left out from taking the source that follows it."""
-    words = list(args)
-    for index, word in enumerate(args):
-        if word == "--":
-            break
-        following = args[index + 1] if index + 1 < len(args) else "-"
-        if word in _OPTIONAL_VALUES and not re.fullmatch(_OPTIONAL_VALUES[word], following):
-            words[index] = f"{word}={BARE}"
-    return words
 
 
 def complete_path(_context: click.Context, _parameter: object, incomplete: str) -> list["CompletionItem"]:
@@ -112,9 +29,9 @@ def complete_path(_context: click.Context, _parameter: object, incomplete: str) 
 def option(heading: str, names: str, metavar: str | None, help: str, **more: Any) -> Decorator:
     """Declare an option; without a metavar it is a flag."""
     more |= {"metavar": metavar} if metavar else {"is_flag": True}
-    if metavar in ("FILE", "MODEL", *_MANY_PATHS):
+    if metavar in ("FILE", "MODEL", *MANY_PATHS):
         more["shell_complete"] = complete_path
-    return click.option(*names.split(), cls=_Option, heading=heading, help=help, **more)
+    return click.option(*names.split(), cls=GroupedOption, heading=heading, help=help, **more)
 
 
 def together(*decorators: Decorator) -> Callable[[_Function], _Function]:
@@ -244,8 +161,10 @@ tiles = _settings_under("Large images")
 run_folder = together(
     option("Output", "-o --out", "FOLDER", "The run folder.  [default: runs/1, runs/2, ...]", type=PATH),
     option("Output", "--no-images", None, "Write no images."),
-    option("Output", "--shapes", None, "Also list masks and keypoints in the report."),
-    option("Output", "--overwrite", None, "Replace a run that was made with other settings."),
+    option(
+        "Output", "--shapes", None, "Also list masks and keypoints in the text report; the records hold them anyway."
+    ),
+    option("Output", "--overwrite", None, "Start afresh in a folder whose run had other settings; --add keeps a run."),
     option("Output", "--json as_json", None, "Print the records, one a line, instead of the report."),
 )
 
@@ -266,7 +185,7 @@ box_format = option(
     type=click.Choice(BOX_FORMATS, case_sensitive=False),
 )
 class_names = option(
-    "Other formats", "--names", "FILE", "Class names, for a side that has only ids; or coco80, coco91."
+    "Other formats", "--names", "FILE", "Class names, for results that have only ids; or coco80, coco91."
 )
 foreign_formats = together(
     option("Other formats", "--images", "PATH", "The images, where a format lacks their sizes or names.", type=PATH),

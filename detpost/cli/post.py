@@ -5,9 +5,12 @@ from typing import Any
 import click
 
 from detpost.cli import options, progress
+from detpost.cli.command import command
 
 
-@click.command(cls=options.GroupedCommand, short_help="Post-process outputs that another runtime saved.")
+@command(
+    "Post-process outputs that another runtime saved.", everyday="--images --size -m --layout --names --conf -o --json"
+)
 @click.argument("tensors", nargs=-1, required=True, metavar="TENSORS...", type=click.Path(readable=False))
 @options.option("Images", "--images", "PATH...", "The images, as files or folders.", multiple=True)
 @options.option("Images", "--size", "WxH", "Without the images: their size.")
@@ -19,7 +22,7 @@ from detpost.cli import options, progress
 @options.style
 @options.post_device
 @options.debug
-def post(tensors: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
+def post(tensors: tuple[str, ...], model: str | None, as_json: bool, **keywords: Any) -> int:
     """Turn raw outputs in .npy, .npz, .bin or .raw files into the report and run folder that `detect` gives.
 
     \b
@@ -30,5 +33,5 @@ def post(tensors: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     from detpost.jobs.post import job
 
     printer = progress.Printer(as_json)
-    unjoined = job.post(tensors, decoding=progress.with_bar, writing=printer, **keywords)
-    return int(bool(unjoined or printer.failed))
+    posted = job.write_posted(tensors, model, keywords, progress.with_bar, printer)
+    return int(bool(posted.unjoined or printer.failed))

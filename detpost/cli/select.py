@@ -8,11 +8,15 @@ from typing import Any, cast
 import click
 
 from detpost.cli import options
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 from detpost.errors import Notice
 
 
-@click.command(cls=options.GroupedCommand, short_help="List the images that have, or lack, certain boxes.")
+@command(
+    "List the images that have, or lack, certain boxes.",
+    everyday="--classes --conf --region --empty --min-count --copy-to -0",
+)
 @click.argument("run", type=PATH)
 @options.box_filter
 @option("Images", "--empty", None, "List the images without such a box instead.")

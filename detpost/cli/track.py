@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from detpost.cli import options, progress
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 
 
-@click.command(cls=options.GroupedCommand, short_help="Follow objects through the videos of a run.")
+@command("Follow objects through the videos of a run.", everyday="-o --no-images --fps --overwrite --json")
 @click.argument("run_path", metavar="RUN", type=PATH)
 @option("Output", "-o --out", "FOLDER", "The new run folder.  [default: runs/1, runs/2, ...]", type=PATH)
 @option("Output", "--no-images", None, "Write no annotated videos.")

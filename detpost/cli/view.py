@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from detpost.cli import options, progress
+from detpost.cli.command import command
 from detpost.cli.options import PATH, option
 
 
-@click.command(cls=options.GroupedCommand, short_help="Make a gallery of a run, to open in a browser.")
+@command("Make a gallery of a run, to open in a browser.", everyday="--conf --classes -o --portable --images")
 @click.argument("run_path", metavar="RUN", type=PATH)
 @options.box_filter
 @option("Output", "-o --out", "PAGE", "The page, or its folder.  [default: RUN/index.html]", type=PATH)

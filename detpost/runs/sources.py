@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import TypeVar
 
+from detpost.settings import PathLike
+from collections.abc import Iterable
 from detpost.core.keys import check_key
 from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, read_stream, read_text
@@ -55,6 +57,14 @@ def source_path(root: _Folder, key: str) -> _Folder:
     """Return a stored key's file. Raise ImageError if the key would lead out of the folder."""
     check_key(root, key)
     return root / key
+
+
+def given_paths(given: PathLike | Iterable[PathLike]) -> list[str]:
+    """Return the one path or the several that a Python function was given."""
+    items = [given] if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        raise UsageError("expected one path or several; for images in memory, use detpost.Detector")
+    return list(map(os.fspath, items))
 
 
 def collect(sources: Sequence[str | os.PathLike[str]], videos: bool = False) -> Sources:

@@ -64,13 +64,13 @@ def write_run(
     results: Iterable[tuple[Record, Photo | None]],
     style: Style | None,
     overwrite: bool,
+    tally: Tally,
     sources: Sources | None = None,
 ) -> Iterator[Record]:
     """Write records, which come in their keys' order with their images, and pass them on."""
     header = with_output(header, style, sources, out)
     if sources is not None and out is not None:
         refuse_sources_inside(out / IMAGES, sources)
-    tally = Tally()
     with Journal(out, header, overwrite, sources) as journal:
         journal.refuse_detected()
         journal.refuse_other_sources("--overwrite")

@@ -10,29 +10,31 @@ import pytest
 
 from detpost.cli import main
 
-PAGES = [(), *((name,) for name in main.cli.commands)]
-SCREEN = 24
+PAGES = [(), *((name,) for name in main.COMMANDS)]
+SCREEN = 32
+
+
+def examples_in(text):
+    return re.findall(r"^ +detpost (.+?)(?: > \S+)?$", text.partition("Examples:")[2], re.MULTILINE)
 
 
 @pytest.mark.parametrize("command", PAGES, ids=" ".join)
-def test_help_comes_in_parts_that_fit_a_screen_and_its_examples_parse(cli, monkeypatch, command):
+def test_help_fits_a_screen_and_has_two_examples(cli, monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "80")
     done = cli(*command, "--help")
-    assert done.status == 0 and max(part.count("\n") for part in done.out.split("\n\n")) < SCREEN
-    examples = re.findall(r"^    detpost (.+?)(?: > \S+)?$", done.out.partition("Examples:")[2], re.MULTILINE)
-    assert examples
-    for words in map(shlex.split, examples):
-        name = words.pop(0) if words[0] in main.cli.commands else "detect"
-        assert command in ((), (name,))
-        main.cli.commands[name].make_context(name, words)
+    assert done.status == 0 and len(examples_in(done.out)) == 2 and "--help-all" in done.out
+    assert done.out.count("\n") <= (SCREEN if command else SCREEN + 5)
 
 
-def test_every_option_is_explained_and_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    for command in main.cli.commands.values():
-        for option in (one for one in command.params if isinstance(one, click.Option)):
-            assert option.help[:1].isalnum(), option.opts
-            assert option.opts[-1] in manual
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_the_full_help_has_every_option_and_its_examples_parse(cli, name):
+    command, done = main.load_command(name), cli(name, "--help-all")
+    for option in (parameter for parameter in command.params if isinstance(parameter, click.Option)):
+        assert option.help[:1].isalnum() and re.search(rf"^  (-., )?{option.opts[-1]}\b", done.out, re.MULTILINE)
+        assert not option.required or set(option.opts) & set(command.everyday)
+    for words in map(shlex.split, examples_in(done.out)):
+        assert words[0] == name or name == "detect"
+        command.make_context(name, words[words[0] == name :])
 
 
 def test_help_loads_no_numerical_library():
@@ -85,7 +87,7 @@ def test_a_folder_may_be_named_like_a_slip(cli, write_image, model):
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
-        ("d", "plain,detect plain,diff plain,draw plain,doctor"),
+        ("d", "plain,detect plain,draw plain,diff plain,doctor"),
         ("pho", "file,pho"),
         ("--con", "plain,--conf"),
         ("--ver", "plain,--version"),

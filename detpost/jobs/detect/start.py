@@ -29,7 +29,7 @@ from detpost.model.sources import find_model
 from detpost.pipeline.concurrency import default_processes, inferences_at_once, stages_at_once, threads_for
 from detpost.runs.pending import checksum_of, read_pending
 from detpost.runs.run import HEADER, Run, numbered_runs, read_run
-from detpost.runs.sources import Sources, collect
+from detpost.runs.sources import Sources, collect, given_paths
 from detpost.runs.tally import Tally
 from detpost.settings import MAX_PIXELS, PathLike, Settings, check_count, optional_path
 
@@ -145,12 +145,9 @@ def _check_pool_options(processes: int | None, ray: str | bool | None, settings:
 
 
 def _paths(sources: PathLike | Iterable[PathLike]) -> list[str]:
-    if isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable):
-        sources = [sources]
-    given = list(sources)
-    if not given or not all(isinstance(source, str | os.PathLike) for source in given):
-        raise UsageError("expected one path or several; for images in memory, use detpost.Detector")
-    paths = [os.fspath(source) for source in given]
+    paths = given_paths(sources)
+    if not paths:
+        raise UsageError("expected one path or several, found none")
     for path in paths:
         if path.lower().endswith(".onnx") and not path.startswith("@") and not os.path.isdir(path):  # noqa: PTH112
             raise UsageError(f"{path} is a model, not an image; pass it with -m {path}")

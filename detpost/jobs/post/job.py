@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypedDict, get_args
+from collections.abc import Iterable
+from detpost.core.keywords import public
+from detpost.drawing.style import StyleOptions
+from detpost.runs.run import Run, read_run
+from detpost.runs.tally import Tally
+from detpost.runs.sources import given_paths
+from detpost.settings import PathLike, optional_path
 
 from msgspec import structs
 
@@ -52,21 +59,46 @@ class _Inputs:
             return error
 
 
+class PostOptions(TypedDict, total=False):
+    images: PathLike | Iterable[PathLike] | None
+    size: Size | None
+    out: PathLike | None
+    no_images: bool
+    shapes: bool
+    overwrite: bool
+
+
+class Posted(NamedTuple):
+    folder: Path
+    unjoined: list[str]  # the files that belong to no image
+
+
+@public
 def post(
-    tensors: Sequence[str],
-    model: str | None = None,
-    *,
-    images: Sequence[str] = (),
-    size: Size | None = None,
-    out: Path | None = None,
-    no_images: bool = False,
-    shapes: bool = False,
-    overwrite: bool = False,
+    tensors: PathLike | Iterable[PathLike],
+    model: PathLike | None = None,
+    **options: Annotated[Any, PostOptions, Settings, StyleOptions],
+) -> Run:
+    """Turn the outputs that another runtime saved into a run. For arrays in memory, use `postprocess`."""
+    for name, hint in Settings.__annotations__.items():
+        needs_model = get_args(hint)[1].heading in ("Hardware", "Large images", "Instruments")
+        if needs_model and name != "post_device" and options.get(name) is not None:
+            raise UsageError(f"post() runs no model, so it does not take {name}")
+    return read_run(write_posted(tensors, model, options).folder)
+
+
+def write_posted(
+    tensor_paths: PathLike | Iterable[PathLike],
+    model: PathLike | None,
+    options: Mapping[str, Any],
     decoding: Progress = unwatched,
     writing: Progress = unwatched,
-    **options: Any,
-) -> list[str]:
-    """Write a run from saved tensors, and return the files that belong to no image."""
+) -> Posted:
+    tensors, images = given_paths(tensor_paths), given_paths(options.get("images") or ())
+    size, out = options.get("size"), optional_path(options.get("out"))
+    no_images, shapes, overwrite = (bool(options.get(name)) for name in ("no_images", "shapes", "overwrite"))
+    if not tensors:
+        raise UsageError("expected one path or several, found none")
     if bool(images) == (size is not None):
         raise UsageError("pass either the images with --images PATH... or their size with --size WxH")
     style: Style | None = style_of(options)
@@ -81,7 +113,7 @@ def post(
         inputs = _Inputs(without_images(find_tensors(tensors)), {}, size_wh, [])
     settings = Settings.from_options(options)
     no_shapes = without_shapes(out, overwrite, shapes, settings.no_shapes)
-    decoder = TensorDecoder(model, replace(settings, no_shapes=no_shapes))
+    decoder = TensorDecoder(None if model is None else os.fspath(model), replace(settings, no_shapes=no_shapes))
     _settle(inputs.groups, decoder)
     if decoder.layout is not None:
         warn_of_shapes(decoder.layout.identity, shapes, settings.no_shapes)
@@ -93,8 +125,11 @@ def post(
     paths = {} if style is None else inputs.image_paths
     results = (_with_photo(record, paths.get(record.image)) for record in records)
     header = structs.replace(decoder.info(), report_shapes=shapes)
-    deque(writing(write_run(out, header, results, style, overwrite, inputs.sources), total=len(records)), maxlen=0)
-    return inputs.unjoined
+    tally = Tally()
+    written = write_run(out, header, results, style, overwrite, tally, inputs.sources)
+    deque(writing(written, total=len(records)), maxlen=0)
+    assert tally.folder is not None
+    return Posted(tally.folder, inputs.unjoined)
 
 
 def _join_images(files: Mapping[str, Path], images: Sequence[str]) -> _Inputs:

@@ -19,6 +19,10 @@ GRAPH_VERSION = 1
 GRAPH_SHA256 = "de0227a58c5073d5f1f3470ca6ace191ec40907a1d069c87866f63b403e58ef8"
 
 _OWN_MODEL = "pass a model of your own with -m MODEL.onnx"
+_SMALLER_MODEL = (
+    "the default model is ready. It is accurate but slow on a CPU; a small one such as YOLOv8n is over ten times as "
+    'fast. The guide "Get a model" (docs/guides/get-a-model.md) shows how to export one for -m'
+)
 _DISK_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS}
 
 
@@ -83,10 +87,12 @@ def _build(path: Path) -> None:
     try:
         with without_telemetry():
             weights = _weights_in_hub_cache() or _download_weights(workspace)
+        warn(Notice("building", "converting the weights to ONNX, which takes a few seconds"))
         built = workspace / path.name
         built.write_bytes(build_detr(load_file(weights)).SerializeToString(deterministic=True))
         built.replace(path)
         cache.record_checksum(path)
+        warn(Notice("default-model", _SMALLER_MODEL))
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
 
