@@ -25,8 +25,8 @@ from detpost.core.candidates import Candidates, Selection  # noqa: E402
 from detpost.detector.cuda.selftest import difference  # noqa: E402
 from detpost.errors import DetpostError  # noqa: E402
 from detpost.gpu import device, driver  # noqa: E402
-from detpost.post.cpu.select import select_on_cpu  # noqa: E402
-from detpost.post.cuda.select import CudaSelector  # noqa: E402
+from detpost.postprocessing.cpu.select import select_on_cpu  # noqa: E402
+from detpost.postprocessing.cuda.select import CudaSelector  # noqa: E402
 
 BATCHES, CONFS = (1, 8, 32), (0.25, 0.001)
 TARGET_RATIOS = {1: 3, 32: 10}  # times as fast as torchvision, on an H100

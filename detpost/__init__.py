@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from detpost.jobs.draw import draw
     from detpost.jobs.evaluate import Scores, ScoreTable, evaluate
     from detpost.jobs.export.job import export
-    from detpost.jobs.optimize import optimize
     from detpost.jobs.inspect.start import Inspection, inspect
+    from detpost.jobs.optimize import optimize
     from detpost.jobs.post.job import post
     from detpost.jobs.select import select
     from detpost.jobs.track import track
@@ -65,8 +65,6 @@ __all__ = [
     "Diff",
     "ImageError",
     "Inspection",
-    "inspect",
-    "post",
     "Record",
     "Run",
     "RunHeader",
@@ -80,7 +78,9 @@ __all__ = [
     "draw",
     "evaluate",
     "export",
+    "inspect",
     "optimize",
+    "post",
     "postprocess",
     "read_run",
     "select",

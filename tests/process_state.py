@@ -67,6 +67,11 @@ def use_ops():
 
 
 # The word before the colon is the public name. Later calls read what earlier ones wrote.
+def post_tensors():
+    np.save("a.npy", graphs.yolov8_output())
+    detpost.post("a.npy", "model.onnx", size=(128, 96), out="posted")
+
+
 CALLS = {
     "Detector": use_detector,
     "detect": lambda: detpost.detect("photos", "model.onnx", out="run", workers=2),
@@ -87,6 +92,9 @@ CALLS = {
     "view": lambda: detpost.view("run", out="gallery.html"),
     "postprocess": lambda: detpost.postprocess(graphs.yolov8_output(), layout="yolov8", imgsz=64),
     "optimize": optimize,
+    "post": post_tensors,
+    "inspect": lambda: detpost.inspect("model.onnx").to_dict(),
+    "track": lambda: detpost.track("video", "tracked"),
     "ops": use_ops,
 }
 

@@ -314,7 +314,7 @@ READERS = {
     "eval": Reader("eval", "evaluate", scored(), lambda scores: not scores.failed_images),
     "eval-gate": Reader("eval", "evaluate", scored(min_ap=0.3), has_passed),
     "eval-gate-as-truth": Reader("eval", "evaluate", as_ground_truth, has_passed),
-    "inspect-like": Reader("inspect", None, as_reference),
+    "inspect-like": Reader("inspect", "inspect", as_reference),
     "read-run": Reader(None, "read_run", lambda case: ([case.results], {}), lambda run: bool(list(run))),
     "to-table": Reader(None, "to_table", lambda case: ([case.results], {})),
 }
@@ -335,6 +335,8 @@ def run_command(cli, reader, case, is_in_doubt):
 def run_function(caplog, reader, case):
     """Return what stands for the exit status, and all that was logged, raised or returned as text."""
     arguments, options = reader.call(case)
+    if "try" in options:  # a keyword of Python
+        options["try_images"] = options.pop("try")
     try:
         if hasattr(detpost.Run, reader.function):
             result = getattr(detpost.read_run(*arguments), reader.function)(**options)

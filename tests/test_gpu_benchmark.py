@@ -10,7 +10,7 @@ import pytest
 
 from detpost.core.candidates import Selection
 from detpost.errors import DetpostError
-from detpost.post.cpu.select import select_on_cpu
+from detpost.postprocessing.cpu.select import select_on_cpu
 from tests import graphs
 
 

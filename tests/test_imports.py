@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "detpost"
 ORDER = (
-    "errors, arrays < settings < shapes < core < gpu < ops, graph < model, post, runtime, media < drawing "
+    "errors, arrays < settings < shapes < core < gpu < ops, graph < model, postprocessing, runtime, media < drawing "
     "< runs, tracking < data < formats, detector < evaluation < diff < bundling, causes, pipeline, viewer "
     "< optimizing < jobs < cli"
 )
@@ -67,10 +67,10 @@ def test_every_module_keeps_the_order():
     [
         ("detpost.core.boxes", "from detpost.ops.cpu_nms import suppress"),
         ("detpost.diff.align", "def late():\n    from detpost import jobs"),
-        ("detpost.post.cpu.select", "from ...model import card"),
+        ("detpost.postprocessing.cpu.select", "from ...model import card"),
         ("detpost.jobs.detect.job", "from detpost import Detector"),
         ("detpost.runtime.session", "import onnxruntime.capi"),
-        ("detpost.post.cuda.select", "importlib.import_module('cupy')"),
+        ("detpost.postprocessing.cuda.select", "importlib.import_module('cupy')"),
         ("detpost.jobs.detect.job", "from ray.util import ActorPool"),
         ("detpost.media.images", "import av"),
         ("detpost.extras.thing", ""),

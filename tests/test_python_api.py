@@ -181,3 +181,23 @@ def test_the_functions_print_nothing_and_leave_opencv_as_it_was(runs, model):
     )
     done = subprocess.run([sys.executable, "-c", code, model], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_post_gives_what_the_command_gives(cli, write_image, model):
+    np.save("a.npy", graphs.yolov8_output())
+    run = detpost.post("a.npy", model, images=write_image(), conf=0.7)
+    assert run.to_table()["label"] == ["dog"]
+    assert (
+        cli("post", "a.npy", "-m", model, "--images", "a.png", "--conf", 0.7).out
+        == Path("runs/1/report.txt").read_text()
+    )
+    with pytest.raises(detpost.UsageError, match="does not take tile"):
+        detpost.post("a.npy", model, size=64, tile=True)
+
+
+def test_inspect_gives_what_the_command_gives(cli, model):
+    found = detpost.inspect(model, color="bgr")
+    words = "inspect", model, "--color", "bgr"
+    assert str(found) == cli(*words).out and found.to_card() == cli(*words, "--card").out
+    assert found.to_dict() == json.loads(cli(*words, "--json").out)
+    assert str(detpost.inspect()) == cli("inspect").out

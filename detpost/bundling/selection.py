@@ -1,4 +1,4 @@
-"""From the table of candidates to the final boxes: the contract of `core.candidates`, and then `post.finish`.
+"""From the table of candidates to the final boxes: the contract of `core.candidates`, and then `postprocessing.finish`.
 
 There are two differences. A box has only its best label. And `max_det` is applied last, so a result is full exactly
 when boxes may have been cut off.

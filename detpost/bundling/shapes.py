@@ -1,4 +1,4 @@
-"""The masks and keypoints of the final boxes, as `post.shapes` and `post.finish` make them."""
+"""The masks and keypoints of the final boxes, as `post.shapes` and `postprocessing.finish` make them."""
 
 from collections.abc import Callable, Mapping
 

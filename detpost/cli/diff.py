@@ -15,13 +15,13 @@ from detpost.errors import UsageError
 
 _GATES = "Gates (LIMIT is N, N% of A's boxes, CLASS=..., or *=... for each class)"
 _GATED = {
-    "lost": "Boxes that only A has.",
-    "gained": "Boxes that only B has.",
+    "lost": "Allow N or N% of boxes that only A has.",
+    "gained": "The same for boxes that only B has.",
     "relabelled": "Boxes whose class changed.",
     "moved": "Boxes that moved by more than --box-tol.",
     "reshaped": "Shapes that changed by more than --shape-tol, in a box that held.",
     "rescored": "Scores that drifted by more than --score-tol.",
-    "changed": "All of these together.",
+    "changed": "Allow N or N% of changes of all kinds together.",
 }
 _COLOURS = {"bad": "red", "added": "green", "changed": "yellow", "cause": "magenta"}
 

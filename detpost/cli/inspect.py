@@ -7,7 +7,7 @@ import click
 
 from detpost.cli import console, options, progress
 from detpost.cli.command import command
-from detpost.errors import ModelError, Notice, warn
+from detpost.errors import ModelError
 
 
 @command("Show how a model is read, and why.", everyday="--images --try --like --card --layout --json")
@@ -72,7 +72,9 @@ def inspect(
         console.result(_family_card(settings))
         return 0
     try:
-        found = start.inspect(model, images=examples, try_images=images, like=like, progress=progress.with_bar, **settings)
+        found = start.inspect(
+            model, images=examples, try_images=images, like=like, progress=progress.with_bar, **settings
+        )
     except ModelError as error:
         if model is not None and not (as_card or images):
             _show_signature(model, error, as_json)

@@ -11,7 +11,7 @@ For each image, on either device and to the byte:
    part in the softmax sum and in nothing else. sqrt takes probabilities, not logits, and clips them to 0..1 first.
    So does geometric, which raises objectness to the power of 0.6 and class values to 0.4. For both, subnormals are 0.
    Classes that are `merged` then become the first of them, with the best of their scores. Where the model gives class
-   ids and there is no `nms`, they stay as they are, for `post.finish`.
+   ids and there is no `nms`, they stay as they are, for `postprocessing.finish`.
 5. An entry is a row with its best class (the lowest on a tie), or with `multi_label` a row with any class. It passes
    if its score is above the floor and its class is wanted. If its decoded box is not finite, the row is invalid and
    dropped. A row counts as invalid once at most.

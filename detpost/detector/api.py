@@ -32,7 +32,7 @@ from detpost.model.card import Card
 from detpost.model.identity import assumptions
 from detpost.model.preprocess import place
 from detpost.model.sources import find_model, flag_layer
-from detpost.post.finish import Finisher
+from detpost.postprocessing.finish import Finisher
 from detpost.runs.header import BakedInfo, DevicesInfo, ModelInfo, RunHeader
 from detpost.settings import MAX_PIXELS, Classes, Conf, PathLike, Settings, check_count, parse_size
 

@@ -7,8 +7,8 @@ from detpost.core.candidates import Kept, Selection
 from detpost.detector.engine import Engine, Prepared
 from detpost.model.bundled import CUT_OFF_PORT
 from detpost.model.card import Card
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.limits import select_within_limits
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.limits import select_within_limits
 from detpost.runtime.session import Session
 
 

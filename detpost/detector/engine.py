@@ -18,11 +18,11 @@ from detpost.errors import ModelError
 from detpost.model.card import Card, Input
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import extra_input, place, resize, write_input
-from detpost.post.cpu.masks import trace_on_cpu
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.limits import select_within_limits
-from detpost.post.shapes import with_shapes
-from detpost.post.windows import Tracer
+from detpost.postprocessing.cpu.masks import trace_on_cpu
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.limits import select_within_limits
+from detpost.postprocessing.shapes import with_shapes
+from detpost.postprocessing.windows import Tracer
 from detpost.runtime.session import Session
 
 # Copying grows with an image's area and resizing does not. At this many input areas, an image's bytes near those of

@@ -18,11 +18,11 @@ from detpost.errors import DeviceError, UsageError, log
 from detpost.model.card import Output
 from detpost.model.identify.readings import Reading
 from detpost.model.layouts import read_candidates
-from detpost.post.cpu.masks import trace_on_cpu
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.finish import HIGHEST_SCORE, in_model_units, merge_repeats, with_passing_labels
-from detpost.post.shapes import with_shapes
-from detpost.post.windows import Tracer
+from detpost.postprocessing.cpu.masks import trace_on_cpu
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.finish import HIGHEST_SCORE, in_model_units, merge_repeats, with_passing_labels
+from detpost.postprocessing.shapes import with_shapes
+from detpost.postprocessing.windows import Tracer
 from detpost.settings import DEFAULT_CONF, DEFAULT_IOU, Classes, Conf, Settings, Size, parse_conf, parse_size
 
 _PROTOTYPE_STRIDE = 4
@@ -205,8 +205,8 @@ def _batch(output: Output, arrays: Mapping[str, Array]) -> int | None:
 def _on_gpu(index: int) -> Callable[[Form, Mapping[str, Array], tuple[int, int] | None, Selection], list[Kept]]:
     from detpost.gpu.buffers import Buffers
     from detpost.gpu.device import open_gpu
-    from detpost.post.cuda.masks import CudaTracer
-    from detpost.post.cuda.select import CudaSelector
+    from detpost.postprocessing.cuda.masks import CudaTracer
+    from detpost.postprocessing.cuda.select import CudaSelector
 
     gpu = open_gpu(index)
     lock = Lock()

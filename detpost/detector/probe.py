@@ -34,7 +34,7 @@ from detpost.model.identify.views import ProbeImage, View
 from detpost.model.identity import Identity
 from detpost.model.preprocess import resize
 from detpost.model.sources import Layer, ModelSource
-from detpost.post.cpu.select import select_on_cpu
+from detpost.postprocessing.cpu.select import select_on_cpu
 from detpost.runtime.session import Session
 from detpost.settings import Levels
 

@@ -23,8 +23,8 @@ from detpost.detector.engine import Engine, Prepared, fill_batch, host_feeds
 from detpost.errors import ImageError
 from detpost.model.card import Card, Input
 from detpost.model.preprocess import place, value_tables
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.finish import Finisher
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.finish import Finisher
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
 

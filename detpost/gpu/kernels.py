@@ -14,7 +14,7 @@ _INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
 class Program:
     """One compiled variant of a .cu file."""
 
-    path: str  # inside the package, such as "post/cuda/select.cu"; includes are written the same way
+    path: str  # inside the package, such as "postprocessing/cuda/select.cu"; includes are written the same way
     defines: tuple[tuple[str, str], ...] = ()
 
     def source(self) -> str:

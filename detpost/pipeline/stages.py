@@ -15,7 +15,7 @@ from detpost.detector.engine import Prepared
 from detpost.drawing.style import Style
 from detpost.errors import ImageError
 from detpost.media.images import Photo, read_photo
-from detpost.post.finish import Finisher
+from detpost.postprocessing.finish import Finisher
 from detpost.runs.header import RunHeader
 from detpost.runs.ledger import Entry, digest_of, read_source, stamp_of
 from detpost.runs.write import record_of, render

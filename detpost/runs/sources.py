@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from detpost.settings import PathLike
-from collections.abc import Iterable
 from detpost.core.keys import check_key
 from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, read_stream, read_text
@@ -21,6 +19,7 @@ from detpost.errors import UsageError, log
 from detpost.media.video import INSTALL, has_pyav
 from detpost.runs.layout import CROPS, gallery_files, is_gallery_file, results_in
 from detpost.runs.run import IMAGES
+from detpost.settings import PathLike
 
 _Folder = TypeVar("_Folder", bound=PurePath)
 

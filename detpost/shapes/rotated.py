@@ -1,4 +1,4 @@
-"""Rotated boxes, each as (4, 2) corners in order around it. post/cuda/rotated.cuh is the twin of the arithmetic."""
+"""Rotated boxes, each as (4, 2) corners in order around it. The kernels' rotated.cuh has the same arithmetic."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -9,7 +9,7 @@ from detpost.bundling.assemble import Parts, assemble
 from detpost.bundling.check import PlainSession
 from detpost.bundling.network import load_network
 from detpost.detector.engine import Engine, all_outputs
-from detpost.post.finish import in_model_units, merge_repeats
+from detpost.postprocessing.finish import in_model_units, merge_repeats
 from detpost.runtime.plan import Plan
 from detpost.runtime.session import Session
 
@@ -33,7 +33,7 @@ def both_ways(path, card, selection, pixels=IMAGE):
 
 
 def in_image(found, placement, units, selection):
-    """As `post.finish.in_image`, which would refuse random boxes."""
+    """As `postprocessing.finish.in_image`, which would refuse random boxes."""
     if found.keypoints is not None:
         places = placement.points_to_image(found.keypoints[..., :2], units).clip(0, placement.image_wh)
         found = found.with_shapes(keypoints=np.dstack([places, found.keypoints[..., 2]]))

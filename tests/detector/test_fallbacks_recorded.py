@@ -6,7 +6,7 @@ import pytest
 import detpost
 from detpost.detector.cuda.engine import CudaEngine
 from detpost.detector.engine import Engine
-from detpost.post.cuda.select import CudaSelector
+from detpost.postprocessing.cuda.select import CudaSelector
 from tests import graphs
 
 IMAGE = np.full((64, 64, 3), 200, np.uint8)

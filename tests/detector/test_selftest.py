@@ -9,8 +9,8 @@ import detpost
 from detpost.detector.cuda import selftest
 from detpost.errors import DeviceError, KernelError
 from detpost.gpu.kernels import Program
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.cuda.select import CudaSelector
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.cuda.select import CudaSelector
 from tests.detector.test_shapes import shaped_model
 
 

@@ -12,9 +12,9 @@ import pytest
 from detpost.core.candidates import Selection
 from detpost.gpu.kernels import Program
 from detpost.ops import cuda
-from detpost.post.cuda.masks import CudaTracer
-from detpost.post.cuda.select import CudaSelector
-from detpost.post.shapes import with_shapes
+from detpost.postprocessing.cuda.masks import CudaTracer
+from detpost.postprocessing.cuda.select import CudaSelector
+from detpost.postprocessing.shapes import with_shapes
 from tests import reference
 from tests.cases import random_case
 from tests.emulator import build, inputs

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from detpost.post.cuda.structs import VIEWS
+from detpost.postprocessing.cuda.structs import VIEWS
 
 
 def to_device(gpu, array):

@@ -8,7 +8,7 @@ import pytest
 
 from detpost.errors import DeviceError
 from detpost.gpu import device, driver
-from detpost.post.cuda.structs import JOB, program_for
+from detpost.postprocessing.cuda.structs import JOB, program_for
 from tests.emulator.transfer import to_device, to_host
 
 PROGRAM = program_for(np.dtype(np.float32), 4, False)
@@ -63,7 +63,7 @@ def test_present_asks_the_driver(monkeypatch, status, expected):
 
 
 def test_probing_is_quiet_and_leaves_cupy_alone():
-    code = "import sys, detpost.post.cuda.select, detpost.gpu.driver as d; d.present(); print('cupy' in sys.modules)"
+    code = "import sys, detpost.postprocessing.cuda.select, detpost.gpu.driver as d; d.present(); print('cupy' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")
 

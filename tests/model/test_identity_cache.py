@@ -38,7 +38,7 @@ def test_every_module_and_data_file_that_identification_uses_is_in_the_key():
     while waiting:
         used.add(path := waiting.pop())
         waiting += set(imported_files(path)) - used
-    assert {PACKAGE / "model/identify/experiment.py", PACKAGE / "post/cpu/decode.py"} <= used
+    assert {PACKAGE / "model/identify/experiment.py", PACKAGE / "postprocessing/cpu/decode.py"} <= used
     used |= {file for module in used for file in module.parent.iterdir() if file.suffix in (".jpg", ".onnx")}
     used |= {Path(identities.__file__), probe.PROBE_IMAGE, *catalog.FOLDER.rglob("*.*")}
     assert used - set(map(Path, identities.implementation_files())) == set()

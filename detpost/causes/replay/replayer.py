@@ -17,10 +17,10 @@ from detpost.core.detections import Detections
 from detpost.detector.api import Detector
 from detpost.detector.runner import Inference, InferenceBudget, Runner
 from detpost.model.card import Card
-from detpost.post.cpu.decode import decode, extras_of, sigmoid
-from detpost.post.cpu.scores import score
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.finish import in_model_units, merge_repeats
+from detpost.postprocessing.cpu.decode import decode, extras_of, sigmoid
+from detpost.postprocessing.cpu.scores import score
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.finish import in_model_units, merge_repeats
 
 _Source: TypeAlias = tuple[int, Canvas | None]  # an image, and what a script makes of its pixels
 _IMAGES_KEPT = 4

@@ -21,10 +21,10 @@ from detpost.gpu.device import Gpu
 from detpost.gpu.threads import GpuResource, on_own_gpu
 from detpost.model.card import Card
 from detpost.model.layouts import read_candidates
-from detpost.post.cuda import structs
-from detpost.post.cuda.masks import CudaTracer
-from detpost.post.cuda.select import CudaSelector, DeviceResults
-from detpost.post.limits import with_model_limits
+from detpost.postprocessing.cuda import structs
+from detpost.postprocessing.cuda.masks import CudaTracer
+from detpost.postprocessing.cuda.select import CudaSelector, DeviceResults
+from detpost.postprocessing.limits import with_model_limits
 from detpost.runtime.batch_sizes import BatchSizes
 from detpost.runtime.binding import BoundRunner
 from detpost.runtime.session import Session

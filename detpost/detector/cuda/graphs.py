@@ -21,7 +21,7 @@ from detpost.gpu.threads import run_apart
 from detpost.graph.scan import RAGGED
 from detpost.model.card import Card
 from detpost.model.layouts import read_candidates
-from detpost.post.cuda.select import CudaSelector, DeviceResults
+from detpost.postprocessing.cuda.select import CudaSelector, DeviceResults
 from detpost.runtime.binding import BoundRunner
 from detpost.runtime.memory import Step, shortage_in
 from detpost.runtime.plan import Plan

@@ -20,11 +20,11 @@ from detpost.gpu.kernels import OPTIONS
 from detpost.model.card import Input
 from detpost.model.preprocess import place, write_input
 from detpost.ops import cpu, cuda
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.cuda import masks
-from detpost.post.cuda.select import CudaSelector
-from detpost.post.cuda.structs import SCORE_TYPES, VIEWS, program_for
-from detpost.post.shapes import with_shapes
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.cuda import masks
+from detpost.postprocessing.cuda.select import CudaSelector
+from detpost.postprocessing.cuda.structs import SCORE_TYPES, VIEWS, program_for
+from detpost.postprocessing.shapes import with_shapes
 
 _CACHE_KIND = "selftest"
 

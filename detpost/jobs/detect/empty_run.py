@@ -16,7 +16,7 @@ from detpost.model.card import Input
 from detpost.model.identify.inputs import VALUE_RANGES
 from detpost.model.identify.views import ProbeImage
 from detpost.model.preprocess import BYTE_TYPES
-from detpost.post.cpu.select import select_on_cpu
+from detpost.postprocessing.cpu.select import select_on_cpu
 
 _FAINT = 0.05  # a lower best score is noise, which a lower --conf would not turn into objects
 

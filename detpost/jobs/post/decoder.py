@@ -25,10 +25,10 @@ from detpost.model.card import Output
 from detpost.model.identity import assumptions
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import place
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.finish import finish_boxes
-from detpost.post.limits import select_within_limits
-from detpost.post.shapes import with_shapes
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.finish import finish_boxes
+from detpost.postprocessing.limits import select_within_limits
+from detpost.postprocessing.shapes import with_shapes
 from detpost.runs.header import BakedInfo, DevicesInfo, RunHeader
 from detpost.runtime.memory import Step, note_no_workspace
 from detpost.settings import AUTO, CPU, DEFAULT_CONF, Settings, device_of, parse_conf
@@ -51,8 +51,8 @@ class TensorDecoder:
         self._assumed_size = AssumedSize()
         if self._gpu is not None:
             from detpost.gpu.buffers import Buffers
-            from detpost.post.cuda.masks import CudaTracer
-            from detpost.post.cuda.select import CudaSelector
+            from detpost.postprocessing.cuda.masks import CudaTracer
+            from detpost.postprocessing.cuda.select import CudaSelector
 
             self._selector = CudaSelector(self._gpu, partial(note_no_workspace, self._steps))
             self._buffers = Buffers(self._gpu)

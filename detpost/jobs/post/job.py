@@ -2,25 +2,19 @@
 
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict, get_args
-from collections.abc import Iterable
-from detpost.core.keywords import public
-from detpost.drawing.style import StyleOptions
-from detpost.runs.run import Run, read_run
-from detpost.runs.tally import Tally
-from detpost.runs.sources import given_paths
-from detpost.settings import PathLike, optional_path
 
 from msgspec import structs
 
 from detpost.core.candidates import Kept
+from detpost.core.keywords import public
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
-from detpost.drawing.style import Style, style_of
+from detpost.drawing.style import Style, StyleOptions, style_of
 from detpost.errors import FormatError, ImageError, ModelError, UsageError, log
 from detpost.jobs.post.decoder import TensorDecoder
 from detpost.jobs.post.tensor_files import TensorGroup, find_tensors, join, without_images
@@ -34,9 +28,11 @@ from detpost.jobs.run_checks import (
 )
 from detpost.media.images import Photo, image_size, read_photo
 from detpost.media.pages import has_more_pages
-from detpost.runs.sources import Sources, collect
+from detpost.runs.run import Run, read_run
+from detpost.runs.sources import Sources, collect, given_paths
+from detpost.runs.tally import Tally
 from detpost.runs.write import record_of, write_run
-from detpost.settings import Settings, Size, parse_size
+from detpost.settings import PathLike, Settings, Size, optional_path, parse_size
 
 _TRIES = 8  # files to tell the layout from, so that one bad file does not stop the run
 _LARGEST_SIDE = 1_000_000

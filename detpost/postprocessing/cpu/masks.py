@@ -3,7 +3,7 @@
 import numpy as np
 
 from detpost.core.candidates import Candidates
-from detpost.post.windows import Windows
+from detpost.postprocessing.windows import Windows
 from detpost.shapes.masks import Edges
 
 

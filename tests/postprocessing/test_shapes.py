@@ -8,11 +8,11 @@ from detpost.core.candidates import Candidates, Selection
 from detpost.core.placement import Placement
 from detpost.detector.cuda import selftest
 from detpost.errors import KernelError
-from detpost.post.cpu.rotated import suppress_rotated
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.cuda import masks
-from detpost.post.cuda.select import CudaSelector
-from detpost.post.shapes import with_shapes
+from detpost.postprocessing.cpu.rotated import suppress_rotated
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.cuda import masks
+from detpost.postprocessing.cuda.select import CudaSelector
+from detpost.postprocessing.shapes import with_shapes
 from detpost.shapes.rotated import corners_of, rotated_iou
 from tests.emulator.transfer import on_device
 from tests.shaped import PLACEMENTS, shaped_case

@@ -14,9 +14,9 @@ from detpost.gpu.buffers import Buffers
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import view_of
-from detpost.post.cpu.select import select_on_cpu
-from detpost.post.cuda import structs
-from detpost.post.cuda.structs import GATE_THREADS, HEADER, JOB, SUPPRESS_THREADS, VIEWS
+from detpost.postprocessing.cpu.select import select_on_cpu
+from detpost.postprocessing.cuda import structs
+from detpost.postprocessing.cuda.structs import GATE_THREADS, HEADER, JOB, SUPPRESS_THREADS, VIEWS
 
 
 @dataclass(frozen=True)

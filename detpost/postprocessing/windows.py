@@ -21,7 +21,7 @@ from detpost.core.candidates import Candidates, Kept
 from detpost.core.placement import Placement, Units
 from detpost.shapes.masks import Edges
 
-# Mirrors `Window` in post/cuda/masks.cu. Starts count from the window's first cell; right and bottom are excluded.
+# Mirrors `Window` in cuda/masks.cu. Starts count from the window's first cell; right and bottom are excluded.
 WINDOW = np.dtype(
     [
         *((name, "f8") for name in ("step_x", "step_y", "start_x", "start_y")),

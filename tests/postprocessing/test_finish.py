@@ -4,7 +4,7 @@ import pytest
 from detpost.core.candidates import Kept, Selection
 from detpost.core.placement import Placement
 from detpost.errors import ImageError
-from detpost.post.finish import finish_boxes
+from detpost.postprocessing.finish import finish_boxes
 
 # A 128x64 image in a 64x64 input: rows 16 to 48 hold it.
 LETTERBOX = Placement((128, 64), (64, 64), (64, 32), (0, 16))

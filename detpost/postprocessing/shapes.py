@@ -9,8 +9,8 @@ import numpy as np
 
 from detpost.core.candidates import Candidates, Kept, points_of
 from detpost.core.placement import Placement, Units
-from detpost.post.cpu.masks import trace_on_cpu
-from detpost.post.windows import Tracer, windows_of
+from detpost.postprocessing.cpu.masks import trace_on_cpu
+from detpost.postprocessing.windows import Tracer, windows_of
 from detpost.shapes.masks import Masks, counts_from_edges, without_pairs
 
 

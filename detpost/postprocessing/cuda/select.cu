@@ -1,4 +1,4 @@
 // The CUDA post-processor: `gate` over all rows, then `suppress` with one block an image.
 // The contract is in core/candidates.py.
-#include "post/cuda/gate.cuh"
-#include "post/cuda/suppress.cuh"
+#include "postprocessing/cuda/gate.cuh"
+#include "postprocessing/cuda/suppress.cuh"

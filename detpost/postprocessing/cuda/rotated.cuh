@@ -1,5 +1,5 @@
 // The twin of shapes/rotated.py, operation for operation.
-#include "post/cuda/job.cuh"
+#include "postprocessing/cuda/job.cuh"
 
 struct Corners { float x[4], y[4]; };
 

@@ -1,5 +1,5 @@
 // Steps 1 to 5 of the contract: from rows to an unordered list of keys. `job.lanes` threads share a row.
-#include "post/cuda/decode.cuh"
+#include "postprocessing/cuda/decode.cuh"
 
 constexpr int GATE_THREADS = 128;
 constexpr int GATE_BLOCKS = 8;  // at once on a multiprocessor; aiming at more, the compiler spills registers

@@ -1,5 +1,5 @@
 // The box codings of core/candidates.py.
-#include "post/cuda/rotated.cuh"
+#include "postprocessing/cuda/rotated.cuh"
 
 __device__ inline float expected_distance(const Job& job, int image, int row, int side) {
     int first = side * job.bins;

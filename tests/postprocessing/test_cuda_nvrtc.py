@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from detpost.detector.cuda import staging
-from detpost.post.cuda import masks
-from detpost.post.cuda.structs import JOB, SCORE_TYPES, program_for
-from detpost.post.windows import WINDOW
+from detpost.postprocessing.cuda import masks
+from detpost.postprocessing.cuda.structs import JOB, SCORE_TYPES, program_for
+from detpost.postprocessing.windows import WINDOW
 from tests.emulator.nvrtc import compile_for
 
 
@@ -45,4 +45,4 @@ def test_an_error_names_the_shipped_file_and_line():
     )
     compiled, log = compile_for(source, "sm_90")
     assert not compiled
-    assert "post/cuda/gate.cuh(4): error" in log
+    assert "postprocessing/cuda/gate.cuh(4): error" in log

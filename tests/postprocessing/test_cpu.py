@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from detpost.core.candidates import Candidates, Selection
 from detpost.ops import cpu_nms
-from detpost.post.cpu import few, thinning
-from detpost.post.cpu.select import select_on_cpu
+from detpost.postprocessing.cpu import few, thinning
+from detpost.postprocessing.cpu.select import select_on_cpu
 from tests import reference
 from tests.cases import random_case
 
@@ -36,7 +36,7 @@ def test_a_call_per_class_gives_the_same_answer(seed, monkeypatch):
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_a_thinned_table_gives_the_same_answer(first, monkeypatch):
     monkeypatch.setattr(thinning, "MOST_LABELS", 0)
-    monkeypatch.setattr("detpost.post.cpu.scores._BLOCK_CELLS", 500)
+    monkeypatch.setattr("detpost.postprocessing.cpu.scores._BLOCK_CELLS", 500)
     for seed in range(first, first + 100):
         candidates, selection = random_case(seed)
         selection = replace(selection, multi_label=seed % 3 > 0 and candidates.scores.size < 2500)

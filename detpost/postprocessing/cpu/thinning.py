@@ -8,8 +8,8 @@ import numpy as np
 from detpost.arrays import Floats, Ints
 from detpost.core.candidates import Candidates, Selection
 from detpost.ops.cpu_nms import suppress
-from detpost.post.cpu.decode import decode
-from detpost.post.cpu.scores import Scored, row_blocks
+from detpost.postprocessing.cpu.decode import decode
+from detpost.postprocessing.cpu.scores import Scored, row_blocks
 
 MOST_LABELS = 100_000
 

@@ -6,8 +6,8 @@ import pytest
 from detpost.core.candidates import Candidates, Selection
 from detpost.errors import ModelError
 from detpost.gpu.views import ELEMENT_TYPES
-from detpost.post.cuda.select import CudaSelector
-from detpost.post.cuda.structs import lanes_per_row
+from detpost.postprocessing.cuda.select import CudaSelector
+from detpost.postprocessing.cuda.structs import lanes_per_row
 from tests import reference
 from tests.cases import random_case
 from tests.emulator.crowds import crowd

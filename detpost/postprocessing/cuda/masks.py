@@ -6,10 +6,10 @@ from detpost.core.candidates import Array, Candidates
 from detpost.gpu.device import Gpu
 from detpost.gpu.kernels import Program
 from detpost.gpu.views import VIEW, view_of
-from detpost.post.windows import Windows
+from detpost.postprocessing.windows import Windows
 from detpost.shapes.masks import Edges
 
-PROGRAM = Program("post/cuda/masks.cu")
+PROGRAM = Program("postprocessing/cuda/masks.cu")
 TRACING = np.dtype(
     [
         *((name, VIEW) for name in ("extras", "prototypes")),

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.candidates import ON_LOGITS, Array, Candidates, Selection
-from detpost.post.cpu.decode import sigmoid, take_rows
+from detpost.postprocessing.cpu.decode import sigmoid, take_rows
 
 _BLOCK_CELLS = 2**18
 

@@ -1,7 +1,7 @@
 // Steps 6 to 8 of the contract. One block visits an image's entries best first, a tile of 64 at a time:
 // all threads compare the tile with itself and with what is kept, then one warp settles it from the bit masks.
 #include "ops/sort.cuh"
-#include "post/cuda/rotated.cuh"
+#include "postprocessing/cuda/rotated.cuh"
 
 constexpr int SUPPRESS_THREADS = 512;
 constexpr int TILE = 64;

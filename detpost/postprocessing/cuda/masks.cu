@@ -1,4 +1,4 @@
-// Tracing masks, a block for each. The contract is in post/windows.py.
+// Tracing masks, a block for each. The contract is in postprocessing/windows.py.
 #include "ops/view.cuh"
 
 constexpr int TRACE_THREADS = 256;

@@ -50,7 +50,7 @@ _CLASSES_PER_LANE = 16
 def program_for(scores: np.dtype[Any], index_size: int, extras: bool) -> Program:
     index = "unsigned short" if index_size == 2 else "int"
     defines = ("SCORE_TYPE", SCORE_TYPES[scores]), ("INDEX_TYPE", index), ("EXTRAS", str(int(extras)))
-    return Program("post/cuda/select.cu", defines)
+    return Program("postprocessing/cuda/select.cu", defines)
 
 
 def extra_count(candidates: Candidates) -> int:

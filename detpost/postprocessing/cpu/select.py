@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.candidates import Candidates, Kept, Selection
 from detpost.ops.cpu_nms import suppress
-from detpost.post.cpu import few, thinning
-from detpost.post.cpu.decode import decode, extras_of, rotated_corners
-from detpost.post.cpu.rotated import suppress_rotated
-from detpost.post.cpu.scores import Scored, score
+from detpost.postprocessing.cpu import few, thinning
+from detpost.postprocessing.cpu.decode import decode, extras_of, rotated_corners
+from detpost.postprocessing.cpu.rotated import suppress_rotated
+from detpost.postprocessing.cpu.scores import Scored, score
 
 
 def select_on_cpu(candidates: Candidates, selection: Selection) -> list[Kept]:
