@@ -66,12 +66,12 @@ def use_ops():
     detpost.ops.top_k(SCORES, 1)
 
 
-# The word before the colon is the public name. Later calls read what earlier ones wrote.
 def post_tensors():
     np.save("a.npy", graphs.yolov8_output())
     detpost.post("a.npy", "model.onnx", size=(128, 96), out="posted")
 
 
+# The word before the colon is the public name. Later calls read what earlier ones wrote.
 CALLS = {
     "Detector": use_detector,
     "detect": lambda: detpost.detect("photos", "model.onnx", out="run", workers=2),
@@ -94,7 +94,6 @@ CALLS = {
     "optimize": optimize,
     "post": post_tensors,
     "inspect": lambda: detpost.inspect("model.onnx").to_dict(),
-    "track": lambda: detpost.track("video", "tracked"),
     "ops": use_ops,
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import detpost
-from detpost.cli.main import cli as commands
+from detpost.cli.main import COMMANDS
 from detpost.core.files import PARTIAL_SUFFIX
 from detpost.runs.report import report_block
 from tests import graphs
@@ -64,7 +64,7 @@ WRITE_NOTHING = {"count", "doctor", "inspect"}
 
 
 def test_every_command_has_a_scene_or_writes_nothing():
-    assert {scene.command.split()[0] for scene in SCENES.values()} == commands.commands.keys() - WRITE_NOTHING
+    assert {scene.command.split()[0] for scene in SCENES.values()} == set(COMMANDS) - WRITE_NOTHING
 
 
 def write_evaluation():

@@ -91,4 +91,4 @@ def test_a_flood_of_boxes_does_not_win(cli, corpus):
 @pytest.mark.parametrize("args", ["--card", "--try a.png", "m.onnx --like r", "m.onnx --card --json", "--imgsz 32"])
 def test_usage(cli, args):
     done = cli("inspect", *args.split())
-    assert (done.status, done.out) == (2, "") and "detpost inspect --help" in done.err
+    assert (done.status, done.out) == (2, "") and done.err.startswith("error: ")

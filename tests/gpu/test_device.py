@@ -63,7 +63,8 @@ def test_present_asks_the_driver(monkeypatch, status, expected):
 
 
 def test_probing_is_quiet_and_leaves_cupy_alone():
-    code = "import sys, detpost.postprocessing.cuda.select, detpost.gpu.driver as d; d.present(); print('cupy' in sys.modules)"
+    code = "import sys, detpost.postprocessing.cuda.select, detpost.gpu.driver as d; d.present()"
+    code += "; print('cupy' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")
 
