@@ -94,6 +94,8 @@ CALLS = {
     "optimize": optimize,
     "post": post_tensors,
     "inspect": lambda: detpost.inspect("model.onnx").to_dict(),
+    "track": lambda: detpost.track("video", "tracked"),
+    "bundle": lambda: detpost.bundle("model.onnx", "app.onnx"),
     "ops": use_ops,
 }
 

@@ -58,7 +58,9 @@ SCENES = {
     "optimize": Scene("optimize squares.onnx --images squares -o out/fast.onnx"),
     "bundle": Scene("bundle model.onnx -o out/app.onnx --images photos/a.png"),
     "diff": Scene("diff run run --html out/diff.html --markdown out/diff.md"),
-    "eval": Scene("eval found.jsonl --truth truth.json --html out/eval.html --gallery out/all --save-bands out/bands.json"),
+    "eval": Scene(
+        "eval found.jsonl --truth truth.json --html out/eval.html --gallery out/all --save-bands out/bands.json"
+    ),
 }
 WRITE_NOTHING = {"count", "doctor", "inspect"}
 
