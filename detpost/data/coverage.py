@@ -7,16 +7,14 @@ dogs, down to that score, with no cap cutting boxes off. Commands ask `Coverage`
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TypeAlias
+from typing import Protocol
 
-from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import first_few
 from detpost.data.source_check import Fingerprint, SourceCheck, SourceState
 from detpost.errors import Notice, UsageError, warn
 from detpost.media.pages import has_more_pages, has_more_tracks
 from detpost.runs.layout import LEDGER
-from detpost.runs.records import RecordLine
 from detpost.runs.run import Run
 from detpost.settings import PathLike
 
@@ -55,7 +53,16 @@ class Guess(StrEnum):
     POSE_LAYOUT = "pose-layout"
 
 
-OutputFlags: TypeAlias = Detections | RecordLine  # both have `capped`, `cut_off_at` and `invalid`
+class OutputFlags(Protocol):
+    """What `Detections` and a parsed line tell of boxes that may be missing."""
+
+    @property
+    def capped(self) -> bool: ...
+    @property
+    def cut_off_at(self) -> float: ...
+    @property
+    def invalid(self) -> int: ...
+
 
 _SOURCE_GAPS = {
     SourceState.MISSING: Notice(Gap.SOURCE_MISSING, "the file is not there; --images names the images' folder"),

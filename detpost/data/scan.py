@@ -3,13 +3,15 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, compress, pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
 from detpost.arrays import Floats
 from detpost.core.detections import Detections
+from detpost.core.documents import Count, Finite
 from detpost.core.iterators import in_batches
 from detpost.core.record import Record
 from detpost.core.suffixes import is_video
@@ -19,7 +21,7 @@ from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, centres_of
 from detpost.errors import FormatError, Notice, log, warn
-from detpost.runs.records import RecordLine, parse_line, read_lines
+from detpost.runs.records import parse_line, read_lines
 
 _BATCH = 128
 _MOST_NAMED = 20  # images with one kind of gap
@@ -52,6 +54,33 @@ class ScannedRecord(Struct, gc=False):
         return self.gap is not None and self.gap.code == Gap.FAILED
 
 
+class _StoredBox(Struct, gc=False):
+    box: tuple[Finite, Finite, Finite, Finite]
+    class_id: Count
+    score: Finite
+    label: str | None = None
+    track: Count | None = None
+    interpolated: bool = False
+
+
+class _ListedLine(Struct, gc=False):
+    """What a scan needs of a run's line. Skipping further labels, shapes and `below` halves the time to parse it."""
+
+    image: str
+    detections: list[_StoredBox] | None = None
+    error: str | None = None
+    frame: Count | None = None
+    time: float | None = None
+    taken: str | None = None
+    capped: bool = False
+    invalid: Count = 0
+    cut_off_at: Finite = 0.0
+
+
+class _WholeLine(_ListedLine, gc=False):
+    below: list[_StoredBox] | None = None
+
+
 class Scan:
     """Iterate once. A video's frames come together. It also keeps count of the images that have no sure answer."""
 
@@ -61,6 +90,7 @@ class Scan:
         self._conf = box_filter.lowest_applied
         self._with_boxes = with_boxes or by_region
         self._regions = box_filter.region.by_name() if by_region and box_filter.region else {}
+        self._decoder = msgspec.json.Decoder(_WholeLine if box_filter.reaches_below else _ListedLine, strict=False)
         self._gap_counts: dict[str, int] = {}
         self._repeated_hashes: set[int] = set()
 
@@ -112,11 +142,21 @@ class Scan:
 
     def _with_frames_together(self) -> Iterator[ScannedRecord]:
         run = self.dataset.run
-        lines = map(_as_line, self.dataset) if run is None else read_lines(run.path, parse_line, not run.finished)
+        lines = map(_as_line, self.dataset) if run is None else read_lines(run.path, self._parse, not run.finished)
         records = chain.from_iterable(map(self._scanned, in_batches(lines, _BATCH)))
         return records if self.is_in_order else _videos_last(records)
 
-    def _scanned(self, lines: list[RecordLine]) -> list[ScannedRecord]:
+    def _parse(self, text: bytes) -> _ListedLine:
+        try:
+            line: _ListedLine = self._decoder.decode(text)
+            if line.detections is not None or line.error is not None:
+                return line
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            pass
+        # The full parser reads names that are not UTF-8, and says what is wrong with any other line.
+        return msgspec.convert(parse_line(text), _WholeLine, from_attributes=True)
+
+    def _scanned(self, lines: list[Any]) -> list[ScannedRecord]:
         """Filter many lines at once: arrays for each record would take most of the time."""
         box_filter, names, coverage = self._filter, self.dataset.names, self.dataset.coverage
         with_below = box_filter.reaches_below
@@ -147,7 +187,7 @@ class Scan:
             records.append(record)
         return records
 
-    def _passes(self, boxes: list[Any], sizes: list[int]) -> list[bool]:
+    def _passes(self, boxes: list[_StoredBox], sizes: list[int]) -> list[bool]:
         """Apply the classes and thresholds. `sizes` alternates between a record's listed boxes and those below."""
         if self._filter.classes is None and not self._filter.reaches_below:
             return [True] * len(boxes)
@@ -158,7 +198,7 @@ class Scan:
         ).tolist()
         return passes
 
-    def _regions_of(self, boxes: list[Any]) -> list[tuple[str, ...]]:
+    def _regions_of(self, boxes: list[_StoredBox]) -> list[tuple[str, ...]]:
         if self._filter.region is None:
             return [_UNNAMED_REGION] * len(boxes)
         corners: Floats = np.fromiter(chain.from_iterable([box.box for box in boxes]), float).reshape(-1, 4)
@@ -180,29 +220,16 @@ def _videos_last(records: Iterator[ScannedRecord]) -> Iterator[ScannedRecord]:
     yield from sorted(of_videos, key=lambda record: (record.image, record.frame is None, record.frame))
 
 
-class _LineBox(NamedTuple):
-    """What a scan reads of a box in a run's line."""
-
-    box: list[float]
-    class_id: int
-    label: str
-    score: float
-    track: int | None
-    interpolated: bool
-
-
-def _as_line(record: Record) -> RecordLine:
+def _as_line(record: Record) -> _WholeLine:
     """Put another format's record in the form that a run's lines are parsed to."""
     found = record.detections
-    line = RecordLine(record.image, error=record.error, frame=record.frame, time=record.time, taken=record.taken)
-    line.detections, line.below = cast(Any, _line_boxes(found)), cast(Any, _line_boxes(record.below))
-    line.capped, line.invalid, line.cut_off_at = found.capped, found.invalid, found.cut_off_at
-    return line
+    about = record.error, record.frame, record.time, record.taken, found.capped, found.invalid, found.cut_off_at
+    return _WholeLine(record.image, _stored_boxes(found), *about, _stored_boxes(record.below))
 
 
-def _line_boxes(found: Detections) -> list[_LineBox]:
+def _stored_boxes(found: Detections) -> list[_StoredBox]:
     if not len(found):
         return []
     tracks = [None if track == NO_TRACK else track for track in found.track_ids.tolist()]
-    columns = found.boxes.tolist(), found.class_ids.tolist(), found.labels, found.scores.tolist()
-    return list(map(_LineBox, *columns, tracks, found.interpolated.tolist()))
+    columns = found.boxes.tolist(), found.class_ids.tolist(), found.scores.tolist(), found.labels
+    return list(map(_StoredBox, *columns, tracks, found.interpolated.tolist()))

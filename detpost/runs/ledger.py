@@ -12,7 +12,6 @@ from typing import NamedTuple
 import msgspec
 
 from detpost.core.files import sha256_of
-from detpost.runs.image_names import annotated_name
 from detpost.runs.records import parse_record
 from detpost.runs.sources import Sources
 from detpost.settings import PathLike
@@ -105,13 +104,17 @@ def read_ledger_part(path: Path, offset: int) -> tuple[list[Entry], int | None]:
 def _parse_line(line: bytes) -> Entry | None:
     """Return None for a torn line. msgspec is faster, but refuses the surrogates of a name that is not UTF-8."""
     try:
-        return parse_entry(json.loads(line)) if b"\\ud" in line else _DECODER.decode(line)
+        return _DECODER.decode(line)
     except (ValueError, msgspec.DecodeError):
-        return None
+        with suppress(ValueError):
+            return parse_entry(json.loads(line))
+    return None
 
 
 def lost_entries(records: Path, known: Container[str], with_images: bool) -> dict[str, Entry]:
     """Return entries for the records that the ledger lacks, as after a copy that left hidden files out."""
+    from detpost.runs.image_names import annotated_name  # loads the image libraries, which reading a run does not need
+
     keys, drawn = set(), set()
     with suppress(FileNotFoundError), records.open("rb") as file:
         for line in file:

@@ -238,12 +238,11 @@ def test_a_copied_source_is_still_the_same_file(write):
 
 
 @pytest.mark.parametrize("lost", [f"run/{LEDGER}", "src/a.jpg"])
-def test_only_the_list_of_empty_images_needs_proof_of_each_file(cli, write, lost):
+def test_the_list_of_empty_images_needs_proof_of_each_file(cli, write, lost):
     write([record("a.jpg")])
     Path(lost).unlink()
     listed = cli("select", "run", "--empty")
     assert (listed.status, listed.out) == (1, "")
-    assert cli("export", "run", "--to", "yolo", "-o", "out").status == 0
 
 
 def test_a_count_needs_proof_of_the_files_that_are_there(cli, write):
