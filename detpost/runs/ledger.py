@@ -13,7 +13,6 @@ import msgspec
 
 from detpost.core.files import sha256_of
 from detpost.runs.records import parse_record
-from detpost.runs.sources import Sources
 from detpost.settings import PathLike
 
 _MAX_HELD_BYTES = 32 * 2**20
@@ -113,7 +112,9 @@ def _parse_line(line: bytes) -> Entry | None:
 
 def lost_entries(records: Path, known: Container[str], with_images: bool) -> dict[str, Entry]:
     """Return entries for the records that the ledger lacks, as after a copy that left hidden files out."""
-    from detpost.runs.image_names import annotated_name  # loads the image libraries, which reading a run does not need
+    # These load the image libraries, which reading a run does not need.
+    from detpost.runs.image_names import annotated_name
+    from detpost.runs.sources import Sources
 
     keys, drawn = set(), set()
     with suppress(FileNotFoundError), records.open("rb") as file:
