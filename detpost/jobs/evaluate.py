@@ -139,14 +139,14 @@ class Scores:
 
     def _for_page(self) -> "ScoredRun":
         from detpost.viewer.eval_view import ScoredRun
-        from detpost.viewer.model import Line, Tone
+        from detpost.viewer.model import Statement, Tone
 
         gate = []
         if self._min_ap is not None:
             ap = self.coco["AP"]
             tone = Tone.BAD if ap is not None and ap < self._min_ap else Tone.UNSURE
-            gate = [Line(failure, tone) for failure in self.gate_failures]
-            gate = gate or [Line(f"PASS: --min-ap {self._min_ap:g}", Tone.GOOD)]
+            gate = [Statement(failure, tone) for failure in self.gate_failures]
+            gate = gate or [Statement(f"PASS: --min-ap {self._min_ap:g}", Tone.GOOD)]
         return ScoredRun(self._evaluation, gate, self._band_lines())
 
     def _band_lines(self) -> list[str]:

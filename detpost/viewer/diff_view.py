@@ -23,7 +23,7 @@ from detpost.diff.gates import GateResult, headline, passes
 from detpost.diff.reshaped import with_reshaped
 from detpost.diff.thresholds import choose_thresholds
 from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, named_record, priorities, size_fields
-from detpost.viewer.model import Entry, Item, Line, Mark, Page, Panel, Report, Section, Tone, shorten
+from detpost.viewer.model import ImageResults, Item, Page, Panel, Report, Section, Statement, Tone, shorten
 from detpost.viewer.sources import SourceFinder
 
 _STOPS = [step / 20 for step in range(1, 20)]
@@ -82,14 +82,16 @@ def _report(
     def hidden(lines: Sequence[str]) -> list[str]:
         return [hide_local_paths(line, paths) for line in lines]
 
-    lines = [Line(summary.verdict(comparison), _tone(comparison.same, comparison.differs))]
+    lines = [Statement(summary.verdict(comparison), _tone(comparison.same, comparison.differs))]
     if gates:
         has_failed = any(gate.missed for gate in gates) or comparison.unequal_images > 0
-        gate_lines = [Line(str(gate), _tone(gate.passed, bool(gate.missed))) for gate in summary.worst_first(gates)]
-        verdict = Line(headline(comparison, gates), _tone(passes(comparison, gates), has_failed))
-        lines = [verdict, *gate_lines, Line(summary.verdict(comparison))]
-    lines += map(Line, truth_lines)
-    lines = [Line(hide_local_paths(text, paths), tone) for text, tone in lines]
+        gate_lines = [
+            Statement(str(gate), _tone(gate.passed, bool(gate.missed))) for gate in summary.worst_first(gates)
+        ]
+        verdict = Statement(headline(comparison, gates), _tone(passes(comparison, gates), has_failed))
+        lines = [verdict, *gate_lines, Statement(summary.verdict(comparison))]
+    lines += map(Statement, truth_lines)
+    lines = [Statement(hide_local_paths(text, paths), tone) for text, tone in lines]
     a, b = comparison.aligned.sides
     facts = [f"A: {a.path} ({a.format})", f"B: {b.path} ({b.format})", summary.scope(comparison)]
     sections = [
@@ -142,7 +144,7 @@ def _changes_at(comparison: Comparison, stops: Sequence[float | None]) -> _Chang
     return _Changes(joined, above[firsts], np.bincount(places, stop).astype(int))
 
 
-def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) -> Iterator[Entry]:
+def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) -> Iterator[ImageResults]:
     aligned = comparison.aligned
     by_image = group_by_image(found.outcome.column("image", *aligned.tables), len(aligned.pairs))
     ranks = _priorities(comparison)
@@ -152,16 +154,15 @@ def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) 
     other_sizes = {problem.title: problem.what for problem in aligned.problems if problem.code is Mismatch.OTHER_SIZE}
     for image in images_in_order(aligned):
         records = aligned.pairs[image]
-        marks = ImageMarks(aligned, image)
-        items = [_item(comparison, found, entry, marks) for entry in by_image[image].tolist()]
+        items = list(_items(comparison, found, by_image[image], ImageMarks(aligned, image)))
         items.sort(key=lambda item: (item.kind == Kind.UNCHANGED, -item.score))
         fields = size_fields(aligned, image)
         fields |= {"judged": verdicts.get(records[0].title), "mismatch": other_sizes.get(records[0].title)}
-        yield Entry(named_record(aligned, image), records, items, priority=ranks[image], fields=fields)
+        yield ImageResults(named_record(aligned, image), records, items, priority=ranks[image], fields=fields)
     for problem in aligned.problems:
         if problem.code is not Mismatch.OTHER_SIZE:
             record = Record(problem.title)
-            yield Entry(record, [record, record], [], error=problem.what)
+            yield ImageResults(record, [record, record], [], error=problem.what)
 
 
 def _priorities(comparison: Comparison) -> list[int]:
@@ -173,25 +174,30 @@ def _priorities(comparison: Comparison) -> list[int]:
     return priorities(images[counts], classes[counts], scores[counts], len(comparison.aligned.pairs))
 
 
-def _item(comparison: Comparison, found: _Changes, entry: int, image_marks: ImageMarks) -> Item:
-    outcome, above = found.outcome, int(found.above[entry])
-    kind = int(outcome.kinds[entry])
-    marks: dict[int, Mark] = {}
-    scores = [0.0, 0.0]
-    for side, row in enumerate((int(outcome.a[entry]), int(outcome.b[entry]))):
-        if row < 0:
-            continue
-        table = comparison.aligned.tables[side]
-        details: dict[str, Any] = {}
-        if not above & (1 << side):
-            details["below"] = True
-        if side and kind in (Kind.MOVED, Kind.SWAPPED) and outcome.iou[entry]:
-            details["iou"] = round(float(outcome.iou[entry]), 2)
-        if side and kind == Kind.RESHAPED and outcome.similarity is not None:
-            details["similarity"] = round(float(outcome.similarity[entry]), 2)
-        shapes = {name: stack[row] for name, stack in table.shapes.items()}
-        marks[side] = image_marks.of(side, row, details, shapes)
-        scores[side] = round(float(table.scores[row]), 3)
-    class_ids = [mark.class_id for mark in marks.values()]
-    values = [int(found.stops[entry]), above, class_ids[-1] if 1 in marks else _NO_BOX, *scores]
-    return Item(kind, class_ids[0], max(scores), list(marks.values()), values)
+def _items(comparison: Comparison, found: _Changes, entries: Ints, image_marks: ImageMarks) -> Iterator[Item]:
+    outcome, tables = found.outcome, comparison.aligned.tables
+    similarities = outcome.iou if outcome.similarity is None else outcome.similarity
+    columns = outcome.kinds, outcome.a, outcome.b, outcome.iou, similarities, found.above, found.stops
+    for kind, a_row, b_row, iou, similarity, above, stops in zip(
+        *(column[entries].tolist() for column in columns), strict=True
+    ):
+        marks, scores = [], [0.0, 0.0]
+        for side, row in enumerate((a_row, b_row)):
+            if row < 0:
+                continue
+            details = _overlap_details(kind, iou, similarity) if side else {}
+            if not above & (1 << side):
+                details["below"] = True
+            shapes = {name: stack[row] for name, stack in tables[side].shapes.items()}
+            marks.append(image_marks.of(side, row, details, shapes))
+            scores[side] = round(marks[-1].score or 0, 3)
+        class_in_b = _NO_BOX if b_row < 0 else marks[-1].class_id
+        yield Item(kind, marks[0].class_id, max(scores), marks, [stops, above, class_in_b, *scores])
+
+
+def _overlap_details(kind: int, iou: float, similarity: float) -> dict[str, Any]:
+    if kind == Kind.RESHAPED:
+        return {"similarity": round(similarity, 2)}
+    if iou and kind in (Kind.MOVED, Kind.SWAPPED):
+        return {"iou": round(iou, 2)}
+    return {}

@@ -25,7 +25,7 @@ from detpost.evaluation.suspects import Suspect
 from detpost.evaluation.text import format_figure
 from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, named_record, priorities, size_fields
 from detpost.viewer.document import packed
-from detpost.viewer.model import Entry, Item, Line, Page, Panel, Report, Section, Tone, shorten
+from detpost.viewer.model import ImageResults, Item, Page, Panel, Report, Section, Statement, Tone, shorten
 from detpost.viewer.run_view import slider_settings
 from detpost.viewer.sources import SourceFinder
 
@@ -39,7 +39,7 @@ _FEWEST_FOR_INTERVAL = 20  # images; with fewer, a bootstrap's interval is too n
 
 class ScoredRun(NamedTuple):
     evaluation: Evaluation
-    gate: Sequence[Line] = ()  # the verdict of --min-ap, a line for each reason
+    gate: Sequence[Statement] = ()  # the verdict of --min-ap, a line for each reason
     band_lines: Sequence[str] = ()
 
 
@@ -59,8 +59,8 @@ def _without_paths(report: Report, paths: Sequence[Path]) -> Report:
     def hidden(text: str) -> str:
         return hide_local_paths(text, paths)
 
-    def hidden_lines(lines: Sequence[Line]) -> list[Line]:
-        return [Line(hidden(text), tone) for text, tone in lines]
+    def hidden_lines(lines: Sequence[Statement]) -> list[Statement]:
+        return [Statement(hidden(text), tone) for text, tone in lines]
 
     return Report(
         report.command,
@@ -78,7 +78,7 @@ def _report(run: ScoredRun) -> Report:
     aps = [f"{SHAPE_TITLES[name]} AP {format_figure(scores.figures['AP'])}" for name, scores in shapes.items()]
     aps.append(f"{'box ' if shapes else ''}AP {format_figure(evaluation.coco.figures['AP'])}")
     aps.append(f"AP50 {format_figure(evaluation.coco.figures['AP50'])}")
-    headline, *lines = [*run.gate, Line(" · ".join(aps))]
+    headline, *lines = [*run.gate, Statement(" · ".join(aps))]
     facts = [
         f"run: {results.path} ({results.format})",
         f"ground truth: {truth.path} ({truth.format})",
@@ -106,7 +106,7 @@ def _table_report(runs: Sequence[ScoredRun]) -> Report:
     reasons, warnings, band_lines = [], [], []
     for evaluation, gate, bands in runs:
         path = evaluation.results.path
-        reasons += [Line(f"{text} (in {path})", tone) for text, tone in gate if tone is not Tone.GOOD]
+        reasons += [Statement(f"{text} (in {path})", tone) for text, tone in gate if tone is not Tone.GOOD]
         warnings += [f"in {path}, {warning}" for warning in evaluation.warnings]
         if bands:
             band_lines += [f"{path}:", *bands]
@@ -114,32 +114,32 @@ def _table_report(runs: Sequence[ScoredRun]) -> Report:
     return Report("eval", _table_headline(runs), [table.heading(evaluations)], reasons, sections, _table_rows(runs))
 
 
-def _table_headline(runs: Sequence[ScoredRun]) -> Line:
+def _table_headline(runs: Sequence[ScoredRun]) -> Statement:
     tones = [run.gate[0].tone for run in runs if run.gate]
     scope = counted(len(runs), "run")
     if not tones:
-        return Line(f"{scope} against the same ground truth")
+        return Statement(f"{scope} against the same ground truth")
     if Tone.BAD in tones:
-        return Line(f"MISSED: --min-ap, by {tones.count(Tone.BAD)} of {scope}", Tone.BAD)
+        return Statement(f"MISSED: --min-ap, by {tones.count(Tone.BAD)} of {scope}", Tone.BAD)
     if Tone.UNSURE in tones:
-        return Line(f"INCONCLUSIVE: --min-ap, for {tones.count(Tone.UNSURE)} of {scope}", Tone.UNSURE)
-    return Line(f"PASS: --min-ap holds for {scope}", Tone.GOOD)
+        return Statement(f"INCONCLUSIVE: --min-ap, for {tones.count(Tone.UNSURE)} of {scope}", Tone.UNSURE)
+    return Statement(f"PASS: --min-ap holds for {scope}", Tone.GOOD)
 
 
-def _table_rows(runs: Sequence[ScoredRun]) -> list[list[Line]]:
+def _table_rows(runs: Sequence[ScoredRun]) -> list[list[Statement]]:
     """Return the printed table, with each run's verdict and the interval of its AP."""
     words = {Tone.GOOD: "PASS", Tone.UNSURE: "INCONCLUSIVE", Tone.BAD: "MISSED"}
     titles, *printed = table.rows([run.evaluation for run in runs])
     after_ap = titles.index("AP50")
-    rows = [list(map(Line, cells)) for cells in (titles, *printed)]
-    rows[0].insert(after_ap, Line("95% interval"))
+    rows = [list(map(Statement, cells)) for cells in (titles, *printed)]
+    rows[0].insert(after_ap, Statement("95% interval"))
     for row, run in zip(rows[1:], runs, strict=True):
-        row[0] = Line(str(run.evaluation.results.path))
-        row.insert(after_ap, Line(_ap_interval(run.evaluation.alignment)))
+        row[0] = Statement(str(run.evaluation.results.path))
+        row.insert(after_ap, Statement(_ap_interval(run.evaluation.alignment)))
         if run.gate:
-            row.insert(1, Line(words[run.gate[0].tone], run.gate[0].tone))
+            row.insert(1, Statement(words[run.gate[0].tone], run.gate[0].tone))
     if runs[0].gate:
-        rows[0].insert(1, Line("verdict"))
+        rows[0].insert(1, Statement("verdict"))
     return rows
 
 
@@ -195,7 +195,7 @@ def _mistakes_panel(evaluation: Evaluation, finder: SourceFinder) -> Panel:
     )
 
 
-def _mistake_entries(evaluation: Evaluation) -> Iterator[Entry]:
+def _mistake_entries(evaluation: Evaluation) -> Iterator[ImageResults]:
     alignment = evaluation.alignment
     labels, objects, count = alignment.labels, alignment.objects, len(alignment.pairs)
     outcomes = _outcomes(evaluation)
@@ -225,9 +225,9 @@ def _mistake_entries(evaluation: Evaluation) -> Iterator[Entry]:
         yield _entry(alignment, image, items, ranks[image])
 
 
-def _entry(alignment: Alignment, image: int, items: Sequence[Item], priority: int) -> Entry:
+def _entry(alignment: Alignment, image: int, items: Sequence[Item], priority: int) -> ImageResults:
     records = alignment.pairs[image]
-    return Entry(
+    return ImageResults(
         named_record(alignment, image), records, items, records[0].error, priority, size_fields(alignment, image)
     )
 
@@ -288,7 +288,7 @@ def _suspects_panel(evaluation: Evaluation, finder: SourceFinder) -> Panel:
     )
 
 
-def _suspect_entries(alignment: Alignment, by_image: dict[int, list[Suspect]]) -> Iterator[Entry]:
+def _suspect_entries(alignment: Alignment, by_image: dict[int, list[Suspect]]) -> Iterator[ImageResults]:
     """Yield each image that has a suspect, with its other labels beside them."""
     ranks = {image: rank for rank, image in enumerate(by_image)}
     object_rows = group_by_image(alignment.objects.image, len(alignment.pairs))

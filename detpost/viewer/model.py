@@ -43,7 +43,7 @@ class Item(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ImageResults:
     """One image or frame."""
 
     named: Record  # gives the title
@@ -60,7 +60,7 @@ class Panel:
 
     view: str  # "run", "diff", "eval" or "suspects"
     title: str
-    entries: Iterable[Entry]  # the frames of a video in their order
+    entries: Iterable[ImageResults]  # the frames of a video in their order
     count: int
     finder: SourceFinder
     kinds: Sequence[str]
@@ -71,7 +71,9 @@ class Panel:
     share: int = 5  # of the images that a single file embeds
 
 
-class Line(NamedTuple):
+class Statement(NamedTuple):
+    """A line of the report, or a cell of its table."""
+
     text: str
     tone: Tone = Tone.PLAIN
 
@@ -88,11 +90,11 @@ class Report:
     """The top of a page. Its texts must already be free of local paths."""
 
     command: str
-    headline: Line
+    headline: Statement
     facts: Sequence[str]
-    lines: Sequence[Line] = ()
+    lines: Sequence[Statement] = ()
     sections: Sequence[Section] = ()
-    table: Sequence[Sequence[Line]] = ()  # of several runs, after a row of headings
+    table: Sequence[Sequence[Statement]] = ()  # of several runs, after a row of headings
 
 
 @dataclass(frozen=True)

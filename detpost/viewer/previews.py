@@ -30,7 +30,7 @@ from detpost.media.video import Frame, Video
 from detpost.runs.ledger import stamp_of
 from detpost.settings import Levels, usable_cores
 from detpost.viewer.folder import GalleryFolder, name_for
-from detpost.viewer.model import Entry
+from detpost.viewer.model import ImageResults
 from detpost.viewer.sources import Source, SourceFinder
 
 Read: TypeAlias = Callable[[int], Pixels]  # given the longer side that is needed
@@ -143,15 +143,15 @@ class Previews:
     finder: SourceFinder
     max_pixels: int
     is_shared: bool  # the page is meant to be passed on
-    is_wanted: Callable[[Entry], bool] = lambda _: True
+    is_wanted: Callable[[ImageResults], bool] = lambda _: True
 
-    def of(self, entries: Iterable[Entry]) -> Generator[tuple[Entry, Preview], None, None]:
+    def of(self, entries: Iterable[ImageResults]) -> Generator[tuple[ImageResults, Preview], None, None]:
         with closing(_FrameReader(self.max_pixels)) as frames:
             work = partial(self._with_preview, frames)
             for is_frame, group in groupby(entries, _is_frame):
                 yield from in_order(work, group, 1 if is_frame else usable_cores())
 
-    def _with_preview(self, frames: _FrameReader, entry: Entry) -> tuple[Entry, Preview]:
+    def _with_preview(self, frames: _FrameReader, entry: ImageResults) -> tuple[ImageResults, Preview]:
         stated_size = next(((record.width, record.height) for record in entry.records if record.width), None)
         if entry.error is not None or not self.is_wanted(entry):
             return entry, Preview(stated_size)
@@ -175,17 +175,19 @@ class Previews:
         if not Path(os.path.realpath(source.path)).is_relative_to(os.path.realpath(source.folder)):
             raise ImageError("the file lies outside the images' folder")
 
-    def _name(self, entry: Entry, content_id: str | None) -> str:
+    def _name(self, entry: ImageResults, content_id: str | None) -> str:
         sizes = [(record.width, record.height) for record in entry.records]
         encodings = _THUMBNAIL, _COPY, _FINE_COPY
         return name_for(content_id, entry.named.key, sizes, self.finder.levels, encodings, self.is_shared)
 
-    def _saved(self, entry: Entry, source: Source, size_wh: tuple[int, int], copy: _Encoding, read: Read) -> Preview:
+    def _saved(
+        self, entry: ImageResults, source: Source, size_wh: tuple[int, int], copy: _Encoding, read: Read
+    ) -> Preview:
         content_id = self.finder.checksum(entry.records) or stamp_of(source.path)
         name, has_copy = self.store.save(self._name(entry, content_id), size_wh, copy, read)
         return Preview(size_wh, name, has_copy, source)
 
-    def _of_image(self, entry: Entry, source: Source) -> Preview:
+    def _of_image(self, entry: ImageResults, source: Source) -> Preview:
         levels = self.finder.levels
         with file_errors(source.path), source.path.open("rb") as file:
             header = read_header(file, levels)
@@ -200,7 +202,7 @@ class Previews:
         return preview._replace(browser_shows_source=browser_shows)
 
     def _of_frame(
-        self, entry: Entry, source: Source, frames: _FrameReader, stated_size: tuple[int, int] | None
+        self, entry: ImageResults, source: Source, frames: _FrameReader, stated_size: tuple[int, int] | None
     ) -> Preview:
         def read(longer_side: int) -> Pixels:
             frame = frames.frame(source.path, source.record)
@@ -213,7 +215,7 @@ class Previews:
         pixels = read(_COPY.longer_side)
         return self._saved(entry, source, (pixels.shape[1], pixels.shape[0]), _COPY, lambda _: pixels)
 
-    def _from_earlier_build(self, entry: Entry, size_wh: tuple[int, int] | None) -> Preview:
+    def _from_earlier_build(self, entry: ImageResults, size_wh: tuple[int, int] | None) -> Preview:
         """Show what was made of the image that was run. Not in a page for sharing: the user may have withdrawn it."""
         checksum = self.finder.checksum(entry.records)
         if self.is_shared or checksum is None or not isinstance(self.store, FolderStore):
@@ -221,7 +223,7 @@ class Previews:
         return Preview(size_wh, *self.store.earlier(self._name(entry, checksum)))
 
 
-def _is_frame(entry: Entry) -> bool:
+def _is_frame(entry: ImageResults) -> bool:
     return any(record.frame is not None for record in entry.records)
 
 

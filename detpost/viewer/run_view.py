@@ -16,7 +16,7 @@ from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
 from detpost.drawing.colors import class_color
 from detpost.runs.records import count_records
-from detpost.viewer.model import Entry, Item, Line, Mark, Page, Panel, Report, Section, Tone
+from detpost.viewer.model import ImageResults, Item, Mark, Page, Panel, Report, Section, Statement, Tone
 from detpost.viewer.sources import SourceFinder
 
 
@@ -46,7 +46,7 @@ def _record_count(dataset: Dataset) -> int:
     return dataset.info.records or count_records(dataset.run.path)
 
 
-def _entries(dataset: Dataset, box_filter: Filter, names: dict[int, str], portable: bool) -> Iterator[Entry]:
+def _entries(dataset: Dataset, box_filter: Filter, names: dict[int, str], portable: bool) -> Iterator[ImageResults]:
     """Yield each record with all the boxes that the slider can reach, and add the names that it states."""
     any_score = Filter(Thresholds(), classes=box_filter.classes, region=box_filter.region)
     is_filtered = box_filter.classes is not None or box_filter.region is not None
@@ -62,7 +62,7 @@ def _entries(dataset: Dataset, box_filter: Filter, names: dict[int, str], portab
         error = record.error
         if error is not None and portable and not dataset.header:  # another tool's message may hold any path
             error = "it failed in the run"
-        yield Entry(record, [record], items, error, fields=_gap_fields(dataset.coverage, record))
+        yield ImageResults(record, [record], items, error, fields=_gap_fields(dataset.coverage, record))
 
 
 def _items(found: Detections, is_listed: bool, has_scores: bool) -> Iterator[Item]:
@@ -121,7 +121,7 @@ def _report(dataset: Dataset, box_filter: Filter, title: str) -> Report:
     if not coverage.lists_empty:
         warnings.append("These results leave out the images without a box, so those are not here.")
     sections = [Section("Warnings", warnings, Tone.UNSURE)]
-    return Report("view", Line(title), [fact for fact in facts if fact], sections=sections)
+    return Report("view", Statement(title), [fact for fact in facts if fact], sections=sections)
 
 
 def slider_settings(dataset: Dataset) -> dict[str, Any]:

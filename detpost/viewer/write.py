@@ -20,7 +20,7 @@ from detpost.settings import MAX_PIXELS
 from detpost.shapes.table import svg_paths
 from detpost.viewer.document import packed, page_text
 from detpost.viewer.folder import GalleryFolder, name_for, open_gallery
-from detpost.viewer.model import Entry, Mark, Page, Panel, Report, shorten
+from detpost.viewer.model import ImageResults, Mark, Page, Panel, Report, shorten
 from detpost.viewer.previews import EmbeddedStore, FolderStore, Preview, Previews
 from detpost.viewer.sources import Source
 
@@ -50,7 +50,7 @@ def single_file(page: Page) -> str:
     writer = _Writer(page, None, is_shared=True, shape_bytes=_SHAPE_BYTES / count)
     embedded_keys = set()
 
-    def is_wanted(quota: int, entry: Entry) -> bool:
+    def is_wanted(quota: int, entry: ImageResults) -> bool:
         """An image that an earlier panel has embedded costs nothing more."""
         if entry.priority is not None and entry.priority < quota:
             embedded_keys.add(entry.named.key)
@@ -121,7 +121,7 @@ class _Writer:
         self._shape_bytes = shape_bytes  # of one image
         self._roots = list(dict.fromkeys(root for panel in page.panels for root in panel.finder.folders))
 
-    def add_panel(self, panel: Panel, results: Iterable[tuple[Entry, Preview]]) -> None:
+    def add_panel(self, panel: Panel, results: Iterable[tuple[ImageResults, Preview]]) -> None:
         columns: dict[str, list[float]] = {name: [] for name in ("kinds", "classes", "scores", *panel.columns)}
         rows, sort_keys, chunks = [], [], []
         drawn_classes: set[int] = set()
@@ -160,7 +160,7 @@ class _Writer:
         title = shorten(f"{report.headline.text} · detpost {report.command}")
         return page_text(title, data, loads_files=self._folder is not None)
 
-    def _row(self, panel: Panel, entry: Entry, preview: Preview, lacks_shapes: bool) -> dict[str, Any]:
+    def _row(self, panel: Panel, entry: ImageResults, preview: Preview, lacks_shapes: bool) -> dict[str, Any]:
         record, source = entry.named, preview.source
         name, key = record.image, record.image if source is None else source.key
         if self._is_shared:
@@ -203,7 +203,7 @@ class _Writer:
             text = hide_local_paths(text, [*self._page.local_paths, *self._roots])
         return shorten(text, 400)
 
-    def _geometry(self, entry: Entry, preview: Preview) -> tuple[list[Any], bool]:
+    def _geometry(self, entry: ImageResults, preview: Preview) -> tuple[list[Any], bool]:
         """Return each item's marks, and whether shapes were left out, as they are of an image that is not embedded."""
         room = self._shape_bytes
         digits: int | None = 1

@@ -12,6 +12,8 @@ export function diffView(panel) {
   const words = Object.keys(CHANGE_KINDS).filter((word) => word !== "reshaped" || measure);
   const changed = words.filter((word) => word !== "unchanged");
   const harmless = changed.filter((word) => !countedKinds.includes(word));
+  const isUnequal = (/** @type {PageImage} */ image) => image.error !== undefined || image.mismatch !== undefined;
+  const otherFirst = panel.images.some(isUnequal) ? "uncompared" : "all";
   const hasDiffered = panel.columns.kinds.some(
     (kind, item) => countedKinds.includes(panel.kinds[kind]) && isAtStop(item, panel.settings.start),
   );
@@ -53,7 +55,7 @@ export function diffView(panel) {
       help: "Missing, failed or of another size on a side.",
       kinds: changed,
       isRare: true,
-      holds: (image) => image.error !== undefined || image.mismatch !== undefined,
+      holds: isUnequal,
     },
     { id: "all", label: "All images", kinds: changed, holds: () => true },
   ];
@@ -61,7 +63,7 @@ export function diffView(panel) {
   return {
     kinds: CHANGE_KINDS,
     groups: () => groups,
-    firstGroup: () => (hasDiffered ? "changed" : "all"),
+    firstGroup: () => (hasDiffered ? "changed" : otherFirst),
     orders: { most: "Most changes first", surest: "Highest score first", name: "Name", reverse: "Name, reversed" },
     noun: ["change", "changes"],
     sliderLabel: "Score above",

@@ -159,7 +159,12 @@ function showSummary({ shown, panel, view, state, group }) {
       removable(labelOf(panel, id), { classes: state.classes.filter((other) => other !== id) }),
     ),
   ]);
+  const isFiltered = Boolean(
+    state.search || state.show || state.classes.length || state.cell.length || !Number.isNaN(state.conf),
+  );
   byId("nothing").hidden = shown.length > 0;
+  byId("nothing-text").textContent = isFiltered ? "No image matches these filters." : `There are no ${view.noun[1]}.`;
+  byId("reset").hidden = !isFiltered;
 }
 
 /** @param {Scene} scene */

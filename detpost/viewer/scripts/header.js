@@ -45,7 +45,7 @@ function reportSection({ title, lines, tone, isPreformatted }) {
   return html("details", { class: tone, open: tone === "plain" ? null : "" }, html("summary", {}, title, count), body);
 }
 
-/** @param {Line[][]} rows */
+/** @param {Statement[][]} rows */
 function runsTable([headings, ...rows]) {
   const firstPanels = DATA.panels.flatMap((panel, index) => (panel.view === "eval" ? [index] : []));
   const body = rows.map(([name, ...cells], run) =>

@@ -32,22 +32,15 @@ let panes = [];
  * @param {number | null} side
  * @returns {Pane}
  */
-function newPane({ image, original, scene }, side) {
+function newPane({ image, original }, side) {
   // The thumbnail is in the cache, and shows until the larger images have come.
   const urls = new Set([previewUrl(image, false), previewUrl(image, true), original].filter(Boolean));
   const photos = [...urls].map((src) => html("img", { src, alt: "", draggable: false, onerror: reportLostFiles }));
   const picture = html("div", { class: "picture" }, photos);
   const [marks, words] = [svg("g", { class: "overlay" }), svg("g")];
-  const names = scene.view.sides?.names;
-  const name = names && side !== null && html("figcaption", {}, names[side]);
   const reason = !image.preview && html("span", { class: "reason" }, whyBlank(image));
-  return {
-    side,
-    picture,
-    marks,
-    words,
-    element: html("figure", { class: "pane" }, picture, svg("svg", {}, marks, words), name, reason),
-  };
+  const element = html("div", { class: "pane" }, picture, svg("svg", {}, marks, words), reason);
+  return { side, picture, marks, words, element };
 }
 
 /** @param {Shot} next */
@@ -57,10 +50,11 @@ export function showStage(next) {
   shot = next;
   if (!isSame) {
     panes = next.sides.map((side) => newPane(next, side));
-    fill(
-      byId("stage"),
-      panes.map((pane) => pane.element),
+    const names = next.scene.view.sides?.names;
+    const figures = panes.map(({ side, element }) =>
+      html("figure", {}, names && side !== null && html("figcaption", {}, names[side]), element),
     );
+    fill(byId("stage"), figures);
   }
   for (const { marks, side } of panes) {
     fill(marks, [...regionOutlines(next.scene.panel.settings), ...largeMarks(next.scene.view, next.items, side)]);

@@ -4,7 +4,7 @@ type Tone = "plain" | "good" | "unsure" | "bad";
 type Point = [number, number];
 type Child = Node | string | false | null | undefined;
 
-interface Line {
+interface Statement {
   text: string;
   tone: Tone;
 }
@@ -13,10 +13,10 @@ interface PageData {
   report: {
     command: string;
     /** The first is the headline. */
-    lines: Line[];
+    lines: Statement[];
     facts: string[];
     sections: { title: string; lines: string[]; tone: Tone; isPreformatted: boolean }[];
-    table: Line[][];
+    table: Statement[][];
   };
   panels: PanelData[];
   /** The sources' folders, percent-encoded. A page for sharing has none. */
