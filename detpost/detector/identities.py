@@ -29,7 +29,7 @@ _PACKAGE = Path(__file__).parents[1]
 # is covered by default. "cards" is the catalogue inside a wheel, which is hashed separately.
 _UNUSED_FOLDERS = frozenset(
     {"__pycache__", "bundling", "cards", "causes", "cli", "data", "diff", "drawing", "evaluation", "explain", "formats"}
-    | {"jobs", "pipeline", "runs", "viewer"}
+    | {"jobs", "optimizing", "pipeline", "runs", "viewer"}
 )
 
 
