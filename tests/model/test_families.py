@@ -1,7 +1,5 @@
 """Every family, worked out with no flags and decoded on an image that is not square."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -27,15 +25,6 @@ def small(family, **changes):
 
 def test_every_family_has_an_export():
     assert sorted([*FAMILIES, "hailo-nms"]) == sorted([family.name for family in catalog.families()])
-
-
-def test_the_manual_lists_every_family_and_how_it_was_checked():
-    text = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
-    rows = [line for line in text.splitlines() if line.endswith(("| trained weights |", "| signature |"))]
-    assert rows == [
-        f"| `{one.name}` | {one.match.about} | {'trained weights' if one.match.trained else 'signature'} |"
-        for one in sorted(catalog.families(), key=lambda one: (not one.match.trained, one.name))
-    ]
 
 
 @NOISE

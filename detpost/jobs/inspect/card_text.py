@@ -17,7 +17,7 @@ _MEANINGS = {
     "conf": "the default of --conf",
     "names": "by class id; or the name of a file",
     "input.size": 'N or "WxH"',
-    "input.resize": "letterbox, rectangular, stretch or shortest-edge",
+    "input.resize": "letterbox, rectangular, stretch, shortest-edge or none",
     "input.longest": "a limit on the longer side",
     "input.multiple": "shortest-edge pads each side to a multiple of this",
     "input.interpolation": "linear, antialias, antialias-cubic, area, cubic or nearest",
