@@ -32,7 +32,7 @@ EXPRESSED: dict[str, Collection[object] | None] = {
     "input.extra": _FILLS.split(),
     "output.tensors": _ROLES.split(),
     "output.coding": _CODINGS.split(),
-    "output.units": ("input", "fraction", "image"),
+    "output.units": ("input", "fraction", "image", "centred"),
     "output.activation": ACTIVATIONS,
     "output.background": ("none", "first", "last"),
     "output.cell_rounding": ("ceil", "floor"),

@@ -36,6 +36,8 @@ class GraphPlacement:
         points = points.astype("float64")
         if units == "fraction":
             points = points * self.input_wh.astype("float64")
+        elif units == "centred":
+            points = (points + 1) * (self.input_wh.astype("float64") / 2)
         elif units == "image":
             points = points * (self.input_wh.astype("float64") / self.canvas_wh())
         return ((points - self.offset_xy.astype("float64")) / self.scale_xy()).astype("float32")

@@ -8,7 +8,8 @@ import numpy as np
 from detpost.arrays import Floats
 
 # What a model's box values count: pixels of its input, fractions of its input, or pixels of the original image.
-Units: TypeAlias = Literal["input", "fraction", "image"]
+# Centred values run from -1 to 1 across the input.
+Units: TypeAlias = Literal["input", "fraction", "image", "centred"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Placement:
         """Return the input's size in these units."""
         if units == "input":
             return self.input_wh
+        if units == "centred":
+            return 2, 2
         return (1, 1) if units == "fraction" else self.canvas_wh
 
     def input_scale(self, units: Units) -> Floats:
@@ -40,9 +43,16 @@ class Placement:
         scale: Floats = np.divide(self.input_wh, extent)
         return scale
 
+    def to_input(self, points: Floats, units: Units) -> Floats:
+        """Return (..., 2) points in pixels of the input."""
+        if units == "centred":
+            points = points + 1
+        in_pixels: Floats = points * self.input_scale(units)
+        return in_pixels
+
     def points_to_image(self, points: Floats, units: Units) -> Floats:
         """Undo scale and padding for (..., 2) points."""
-        in_image: Floats = (points * self.input_scale(units) - self.offset_xy) / self.scale_xy
+        in_image: Floats = (self.to_input(points, units) - self.offset_xy) / self.scale_xy
         return in_image
 
     def to_image(self, boxes: Floats, units: Units) -> Floats:

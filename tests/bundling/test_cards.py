@@ -116,6 +116,14 @@ def test_every_coding_and_activation(tmp_path, seed):
     assert_same(expected, ports)
 
 
+def test_centred_units(tmp_path):
+    arrays = {"boxes": np.float32([[[-0.5, -0.25, 0.5, 0]]]), "scores": np.float32([[[0.9]]])}
+    output = Output(tuple(Tensor("BNC", (name,), name) for name in arrays), coding="xyxy", units="centred")
+    expected, ports = both_ways(saved(tmp_path, arrays), Card(input=Input(64), output=output), Selection())
+    assert len(ports["boxes"]) == 1
+    assert_same(expected, ports)
+
+
 @pytest.mark.parametrize("rows", [0, 70])
 @pytest.mark.parametrize(("seed", "coding"), [(0, "cxcywh"), (1, "xyxy"), (5, "xyxy"), (2, "rotated")])
 def test_no_detections_give_empty_outputs(tmp_path, seed, coding, rows):

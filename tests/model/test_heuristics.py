@@ -106,7 +106,7 @@ def test_each_check_refuses_the_fault_that_it_is_for(change, reason):
 @pytest.mark.parametrize(
     ("head", "status", "evidence"),
     [
-        (yolov8(moved_right(7)), "passed", "3 of 3 boxes moved with rectangles"),
+        (yolov8(moved_right(7)), "passed", "3 of 3 boxes moved with rectangles, and fit 3 of its known objects"),
         (yolov8(moved_right(25), score=0.45), "assumed", "but other views agree only by"),
         (yolov8(score=0.05), "passed", "3 of 3 weak boxes moved with rectangles"),
     ],
@@ -116,6 +116,13 @@ def test_little_evidence_neither_confirms_nor_refuses(head, status, evidence):
     identity = identified(head)
     assert (identity.status, identity.doubtful) == (status, status == "assumed")
     assert evidence in identity.facts["test"].evidence
+
+
+def test_a_model_that_is_unsteady_on_some_objects_is_not_refused():
+    identity = identified(
+        yolov8(lambda box, repeat: box + np.array([30 * (box[3] < 100), 0, 0, 0])), known_objects=False
+    )
+    assert (identity.card.layout, identity.status) == ("yolov8", "assumed")
 
 
 @pytest.mark.parametrize(("class_ids", "named"), [((0, 15, 7), True), ((0, 6, 7), False)])
@@ -136,7 +143,7 @@ def test_a_confirmation_in_another_range_keeps_the_usual_one_that_finds_as_much(
         (output,) = heads[spec.divide == 127.5](find_rectangles(view.render()))
         return Sample({"out": output.astype("float32")}, view.size_wh, 1)
 
-    image = probe_image(known_objects=True)
+    image = probe_image(known_objects=False)
     layers = [Layer({"input": {"size": 320}}, "the card")]
     identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image]))
     assert identity.card.input.divide == 255 and "other views agree" in identity.facts["test"].evidence
@@ -192,6 +199,24 @@ def test_the_anchors_that_fit_are_chosen(anchors):
     identity = identified(raw_yolov5(anchors))
     assert (identity.card.layout, identity.status, identity.card.output.anchors) == ("yolov5-raw", "passed", anchors)
     assert not identity.facts["output.anchors"].known
+
+
+def test_decoded_boxes_are_preferred_to_the_raw_maps_beside_them():
+    def decoded(boxes):
+        rows = np.zeros((6300, 85))
+        rows[:3] = np.c_[boxes, np.full(3, 0.9), np.eye(80)[list(COCO_IDS)]]
+        return [np.nan_to_num(rows)[None]]
+
+    assert identified(lambda boxes: decoded(boxes) + raw_yolov5(YOLOV5_ANCHORS)(boxes)).card.layout == "yolov5"
+
+
+def test_a_single_box_from_minus_one_to_one():
+    def head(boxes):
+        x, y, width, height = boxes[0] / 160
+        return [np.array([[3, x - width / 2 - 1, y - height / 2 - 1, x + width / 2 - 1, y + height / 2 - 1]])]
+
+    output = identified(head).card.output
+    assert (output.coding, output.units, output.activation) == ("xyxy", "centred", "sigmoid")
 
 
 def test_unusual_anchors_are_fitted_unless_they_are_given():

@@ -111,10 +111,10 @@ class Replayer:
 
     def _raw_rows(self, inference: Inference) -> RawRows:
         candidates = inference.candidates(self._card)
-        scale = np.tile(inference.placement.input_scale(self._card.output.units), 2)
         with np.errstate(all="ignore"):
             scored = score(candidates, 0, replace(self._selection, merged=()))
-            boxes = decode(candidates, 0, scored.rows) * scale
+            corners = decode(candidates, 0, scored.rows).reshape(-1, 2, 2)
+            boxes = inference.placement.to_input(corners, self._card.output.units).reshape(-1, 4)
         keep = np.isfinite(boxes).all(axis=1)
 
         objectness = None
@@ -126,6 +126,7 @@ class Replayer:
             keep &= (scored.table > self._selection.floor32).any(axis=1)
         rotated = None
         if candidates.coding == "rotated":
+            scale = np.tile(inference.placement.input_scale(self._card.output.units), 2)
             cxcywh = candidates.boxes[0][scored.rows] * scale
             rotated = np.hstack([cxcywh, extras_of(candidates, 0, scored.rows)])[keep]
         class_ids = None if scored.class_ids is None else scored.class_ids[keep].astype(np.float32)

@@ -56,6 +56,7 @@ class Standing(NamedTuple):
     """The rule that orders readings which the experiment cannot tell apart. Larger is better."""
 
     from_metadata: bool
+    needs_no_anchors: bool  # that are not in the file; some exports give a head both with and without its decoding
     outputs_read: int
     traits: int
     conventions: int  # minus the number of ways in which it departs from its family's usual form
@@ -92,7 +93,9 @@ class Verdict:
         traits = len(self.reasons.keys() - {"spelling"})
         if "outputs" in self.reasons:  # each name is a trait
             traits += len(self.reading.output.tensors) - 1
-        return Standing(self.from_metadata, len(self.reading.claimed), traits, -self.departures)
+        return Standing(
+            self.from_metadata, not self.reading.assumes_anchors, len(self.reading.claimed), traits, -self.departures
+        )
 
 
 def verdicts_on(families: Sequence[Family], given: Table, sample: Sample, clues: Clues) -> Iterator[Verdict]:
@@ -121,7 +124,7 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
 
     order = [list(sample.arrays).index(tensor.names[0]) for tensor in reading.output.tensors]
     misfits_names = clues.given_classes not in (None, reading.classes, reading.object_classes)
-    departures = reading.detours + reading.assumes_anchors + (order != sorted(order)) + (not reading.has_usual_axes)
+    departures = reading.detours + (order != sorted(order)) + (not reading.has_usual_axes)
     if reading.classes is not None:
         departures += misfits_names
     elif "small_ids" not in findings.marks:  # a column of whole pixels could pass for class ids in any order of columns

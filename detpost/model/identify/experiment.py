@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.boxes import box_iou
 from detpost.core.candidates import Candidates, Kept
-from detpost.core.placement import Units
+from detpost.core.placement import Placement, Units
 from detpost.graph.origins import Origins
 from detpost.model.card import Input, Output
 from detpost.model.identify.views import SQUEEZE_XY, ProbeImage, View, ViewKind, shift_for
@@ -30,10 +30,11 @@ _ENOUGH_BOXES = 3  # to fail a reading although their scores are not high
 _FOLLOWING = 0.55
 _NOT_FOLLOWING = 0.35
 # Limits on mean IoU. They lie between what 24 real detectors gave, and what they gave with swapped columns.
-GOOD_IOU = 0.78
+_GOOD_IOU = 0.78
 FAIR_IOU = 0.68
 _BAD_IOU = 0.59
 _BAD_IOU_IF_SMALL = 0.45  # small boxes overlap less even when they are right
+_LOOSELY_BOXED = ("face", "dining table")  # detectors differ on where these end
 _SMALL_SIDE = 32  # pixels of the input
 # Limits on the result of `_widening`.
 _SWAPPED = 1.15
@@ -53,10 +54,10 @@ class Sample:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.arrays.items()}
 
-    def extent(self, units: Units) -> tuple[int, int]:
-        """Return the input's size in these units."""
+    def in_pixels(self, points: Floats, units: Units) -> Floats:
+        """Convert (..., 2) points to pixels of the input."""
         assert self.size_wh is not None
-        return {"input": self.size_wh, "fraction": (1, 1), "image": self.image_wh or self.size_wh}[units]
+        return Placement(self.image_wh or self.size_wh, self.size_wh, self.size_wh).to_input(points, units)
 
     def describe(self) -> str:
         return "; ".join(f"{name} {array.dtype} {array.shape}" for name, array in self.arrays.items())
@@ -126,21 +127,6 @@ class _Consensus(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Measurements:
-    """How well the views agree on the objects that the model found."""
-
-    base_score: float  # the best in that view
-    mirror_score: float
-    high_scores: bool
-    small: bool  # the objects are too small to overlap well
-    mirror_iou: float
-    consensus_iou: float | None
-    known_ious: dict[str, float]  # of the best box on each known object
-    widening: float
-    fit: float
-
-
-@dataclass(frozen=True)
 class Experiment:
     """Tests readings of one model."""
 
@@ -191,11 +177,9 @@ class Experiment:
 
         mirrored = self.boxes(image, output, spec, "mirrored")
         squeezed = self.boxes(image, output, spec, "squeezed")
-        known_ious, labels = _match_known_objects(objects, View(image, "base", spec.size_wh))
-        measured = _measure(objects, base.best_score, mirrored, squeezed, consensus_iou, known_ious)
-        strength = float(np.sort(objects.scores * (_best_ious(objects, mirrored) > 0.5))[-3:].sum())
-        trial = replace(trial, fit=measured.fit, strength=strength, labels=labels, high_scores=measured.high_scores)
-        return _conclude(trial, measured, image.name)
+        return _judged(
+            trial, mirrored, squeezed, consensus_iou, View(image, "base", spec.size_wh), bool(output.strides)
+        )
 
     def _responds(self, image: ProbeImage, output: Output, spec: Input) -> bool:
         before = _candidates(output, self.sample(image, spec)).boxes
@@ -207,7 +191,7 @@ class Experiment:
         view = View(image, kind, spec.size_wh)
         sample = self.run(view, spec)
         kept = self.strongest(_candidates(output, sample))
-        in_pixels = kept.boxes * np.tile(np.divide(spec.size_wh, sample.extent(output.units)), 2)
+        in_pixels = sample.in_pixels(kept.boxes.reshape(-1, 2, 2), output.units).reshape(-1, 4)
         return ScoredBoxes(view.to_base(in_pixels), kept.scores[:, 0].astype(float), kept.class_ids[:, 0])
 
 
@@ -246,70 +230,50 @@ def _test_move(objects: ScoredBoxes, base_score: float, moved: ScoredBoxes, shif
     return Trial("failed" if failed else "open", reason, high_scores=lower_score >= _HIGH_SCORE)
 
 
-def _measure(
-    objects: ScoredBoxes,
-    base_score: float,
-    mirrored: ScoredBoxes,
-    squeezed: ScoredBoxes,
-    consensus_iou: float | None,
-    known_ious: dict[str, float],
-) -> _Measurements:
-    weights = objects.scores**4  # boxes with low scores come and go between views
-    mirror_iou = float(np.average(_best_ious(objects, mirrored), weights=weights))
-    squeeze_iou = float(np.average(_best_ious(objects, squeezed), weights=weights))
-    known_iou = float(np.mean(list(known_ious.values()))) if known_ious else None
-    ious = [iou for iou in (consensus_iou, mirror_iou, squeeze_iou, known_iou) if iou is not None]
-    return _Measurements(
-        base_score=base_score,
-        mirror_score=mirrored.best_score,
-        high_scores=min(base_score, mirrored.best_score, squeezed.best_score) >= _HIGH_SCORE,
-        small=bool(np.average(objects.sides.min(axis=1), weights=weights) < _SMALL_SIDE),
-        mirror_iou=mirror_iou,
-        consensus_iou=consensus_iou,
-        known_ious=known_ious,
-        widening=_widening(objects, _one_per_object(squeezed, 0.1)),
-        fit=float(np.mean(ious)),
-    )
-
-
-def _conclude(trial: Trial, measured: _Measurements, name: str) -> Trial:
+def _judged(
+    trial: Trial, mirrored: ScoredBoxes, squeezed: ScoredBoxes, consensus: float | None, base: View, on_grid: bool
+) -> Trial:
     """Fail, confirm or reopen a trial whose boxes moved with the image. If the views say little, it stays passed."""
-    failure = _failure(measured, name)
+    objects = trial.objects
+    assert objects is not None
+    name = base.image.name
+    weights = objects.scores**4  # boxes with low scores come and go between views
+    in_mirror = _best_ious(objects, mirrored)
+    mirror_iou = float(np.average(in_mirror, weights=weights))
+    known_ious, labels = _match_known_objects(objects, base)
+    ious = [mirror_iou, float(np.average(_best_ious(objects, squeezed), weights=weights)), consensus]
+    if known_ious:
+        ious.append(float(np.mean(list(known_ious.values()))))
+    fit = float(np.mean([iou for iou in ious if iou is not None]))
+    high_scores = min(objects.best_score, mirrored.best_score, squeezed.best_score) >= _HIGH_SCORE
+    strength = float(np.sort(objects.scores * (in_mirror > 0.5))[-3:].sum())
+    trial = replace(trial, fit=fit, strength=strength, labels=labels, high_scores=high_scores)
+
+    is_small = np.average(objects.sides.min(axis=1), weights=weights) < _SMALL_SIDE
+    widening = _widening(objects, _one_per_object(squeezed, 0.1))
+    sized = [iou for label, iou in known_ious.items() if label not in _LOOSELY_BOXED]
+    # Decoded boxes that are misread are all wrong. If only some are, the model is unsteady, as DETR is at a small size.
+    mirror_evidence = mirror_iou if on_grid else in_mirror.max()
+    failure = None
+    if widening > (_SWAPPED if high_scores and not is_small else _SURELY_SWAPPED):
+        failure = f"widths and heights are swapped when {name} is squeezed"
+    elif objects.best_score >= _HIGH_SCORE and (consensus or 1) < (_BAD_IOU_IF_SMALL if is_small else _BAD_IOU):
+        failure = f"neighbouring candidates disagree on their box (overlap {consensus:.2f})"
+    elif high_scores and mirror_evidence < (_BAD_IOU_IF_SMALL if is_small else FAIR_IOU):
+        failure = f"the boxes are elsewhere once {name} is mirrored (overlap {mirror_iou:.2f})"
+    elif objects.best_score >= 0.5 and len(sized) > 1 and np.median(sized) < _BAD_IOU:
+        failure = f"the boxes have the wrong size for the objects in {name} (overlap {np.median(sized):.2f})"
     if failure is not None:
         return replace(trial, status="failed", reason=failure)
 
-    views_agree = measured.fit >= FAIR_IOU and measured.mirror_iou >= GOOD_IOU
-    if views_agree and measured.widening <= _SWAPPED and measured.mirror_score >= 0.2:
-        reason = f"{trial.reason}; other views agree by an overlap of {measured.fit:.2f}"
-        return replace(trial, reason=reason, confirmed=True)
-
-    views_disagree = min(measured.fit, measured.mirror_iou) < FAIR_IOU or measured.widening > _SWAPPED
-    if views_disagree and measured.mirror_score >= CONFIDENT:
-        reason = f"{trial.reason}, but other views agree only by an overlap of {measured.fit:.2f}"
-        return replace(trial, status="open", reason=reason)
+    views_agree = min(fit, mirror_iou) >= FAIR_IOU and widening <= _SWAPPED
+    if views_agree and mirror_iou >= _GOOD_IOU and mirrored.best_score >= 0.2:
+        return replace(trial, reason=f"{trial.reason}; other views agree by an overlap of {fit:.2f}", confirmed=True)
+    if not on_grid and len(sized) > 1 and np.mean(sized) >= FAIR_IOU and widening <= _SWAPPED:
+        return replace(trial, reason=f"{trial.reason}, and fit {len(sized)} of its known objects", confirmed=True)
+    if not views_agree and mirrored.best_score >= CONFIDENT:
+        return replace(trial, status="open", reason=f"{trial.reason}, but other views agree only by {fit:.2f}")
     return trial
-
-
-def _failure(measured: _Measurements, name: str) -> str | None:
-    """Return why the measurements rule the reading out, if they do."""
-    widening_limit = _SWAPPED if measured.high_scores and not measured.small else _SURELY_SWAPPED
-    if measured.widening > widening_limit:
-        return f"widths and heights are swapped when {name} is squeezed"
-
-    consensus_iou = measured.consensus_iou
-    consensus_limit = _BAD_IOU_IF_SMALL if measured.small else _BAD_IOU
-    if consensus_iou is not None and consensus_iou < consensus_limit and measured.base_score >= _HIGH_SCORE:
-        return f"neighbouring candidates disagree on their box (overlap {consensus_iou:.2f})"
-
-    mirror_limit = _BAD_IOU_IF_SMALL if measured.small else FAIR_IOU
-    if measured.high_scores and measured.mirror_iou < mirror_limit:
-        return f"the boxes are elsewhere once {name} is mirrored (overlap {measured.mirror_iou:.2f})"
-
-    # Face detectors differ in how much of the head they include.
-    ious = [iou for label, iou in measured.known_ious.items() if label != "face"]
-    if measured.base_score >= _HIGH_SCORE - 0.1 and len(ious) > 1 and np.median(ious) < _BAD_IOU:
-        return f"the boxes have the wrong size for the objects in {name} (overlap {np.median(ious):.2f})"
-    return None
 
 
 def _match_known_objects(objects: ScoredBoxes, view: View) -> tuple[dict[str, float], tuple[tuple[str, int], ...]]:

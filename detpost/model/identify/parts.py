@@ -50,7 +50,7 @@ _MOST_IN_A_MAP = 9  # priors in a cell
 _BINS = (1, 8, 11, 16, 17)
 _KEYPOINT_COLUMNS = (8, 10, 12, 14)
 _MOST_LAYOUTS = 24
-_MOST_SCENES = 40  # a layout on an image in a value range
+_MOST_SCENES = 20  # a layout on an image in a value range
 _FAMILY = structs.replace(
     catalog.CUSTOM,
     table={"shapes": {"kind": "keypoints", "values": 2}},
@@ -100,7 +100,7 @@ def try_codings(subject: Subject, layout: Reading, table: Table, image: ProbeIma
 
 def _usual_resizing(output: Output) -> Table:
     """Models that give fractions, or use SSD's or darknet's priors, are mostly trained on stretched images."""
-    if output.units == "fraction" or (output.anchors and output.coding != "anchor"):
+    if output.units in ("fraction", "centred") or (output.anchors and output.coding != "anchor"):
         return {"resize": "stretch"}
     return {"resize": "letterbox", "pad": 0}
 
@@ -183,7 +183,7 @@ def _ranges_with_objects(subject: Subject, layout: Reading, image: ProbeImage) -
         except ModelError:
             continue
         confident = (scores >= CONFIDENT).sum()
-        is_flood = layout.output.nms and confident > min(layout.rows / 2, 299)
+        is_flood = layout.output.nms and confident > np.clip(layout.rows / 2, 1, 299)
         if confident and not is_flood and _cells_follow(subject, layout.output, image, spec):
             yield table
 
@@ -211,6 +211,7 @@ def _box_parts(output: Output) -> Iterator[Table]:
     if not output.strides:
         for coding, units in product(("xyxy", "yxyx", "cxcywh", "xywh"), ("input", "fraction")):
             yield {"coding": coding, "units": units}
+        yield {"coding": "xyxy", "units": "centred"}
         return
 
     counts = priors_per_cell(output, len(output.strides))

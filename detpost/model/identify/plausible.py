@@ -106,7 +106,7 @@ def _examine_integer_columns(candidates: Candidates, found: Findings) -> None:
 def _examine_score_range(scores: Floats, objectness: Floats | None, output: Output, found: Findings) -> None:
     activation = output.activation
     if activation in ON_LOGITS:
-        if within_one(scores):
+        if scores.size > 1 and within_one(scores):
             found.objections.append(f"the logits lie within 0..1, as if {activation} had been applied already")
     elif not within_one(scores):
         found.rule_out("score-range", f"the scores run from {_span(scores)}, outside 0..1")
@@ -201,7 +201,7 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
         _examine_grid_offsets(boxes, magnitude, subject, output, size_wh, found)
         return
 
-    if ((boxes < 0).sum(axis=1) >= 3).mean() > 0.5:
+    if output.units != "centred" and ((boxes < 0).sum(axis=1) >= 3).mean() > 0.5:
         found.rule_out("box-range", f"{subject} are mostly negative")
     if output.coding in ("xyxy", "yxyx"):
         if ordered < 0.8:
@@ -229,7 +229,7 @@ def _examine_grid_offsets(
 def _examine_units(
     boxes: Floats, magnitude: float, subject: str, output: Output, size_wh: tuple[int, int] | None, found: Findings
 ) -> None:
-    if output.units == "fraction":
+    if output.units in ("fraction", "centred"):
         if magnitude > 2.5:
             found.rule_out("box-range", f"{subject} are too large for fractions of the input")
     elif magnitude <= 2.5:

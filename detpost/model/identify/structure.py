@@ -129,7 +129,7 @@ def lies_on_grid(output: Output, origins: Origins, sample: Sample) -> bool | Non
     centres = {"cxcywh": first, "rotated": first, "xywh": first + second / 2}.get(output.coding, (first + second) / 2)
     if (output.coding == "yxyx") != output.y_first:
         centres = centres[:, ::-1]
-    distances = np.abs(centres / sample.extent(output.units) - origins.places_of(numbers))
+    distances = np.abs(sample.in_pixels(centres, output.units) / sample.size_wh - origins.places_of(numbers))
     is_real = boxes.any(axis=1) & np.isfinite(boxes).all(axis=1)
     return bool(np.median(distances[is_real], axis=0).max() < _NEAR_CELL) if is_real.any() else None
 
