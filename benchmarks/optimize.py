@@ -4,8 +4,8 @@
     python benchmarks/optimize.py time CORPUS FOLDER [--images N] [--repeats N]
 
 `build` runs `detpost optimize` with its defaults on every other photo of CORPUS/coco-val, and scores both models on
-the remaining ones. It keeps the files and its figures in FOLDER. With --cpu-time the variants are compared by the CPU
-time of one core, so that the machine need not be idle. `time` needs an idle machine: it runs the folder job with both
+the remaining ones. It keeps the files and its figures in FOLDER. With --cpu-time the variants are compared by their
+CPU time, so that the machine need not be idle. `time` needs an idle machine: it runs the folder job with both
 models in turn, as whole processes, and prints the table of docs/optimize.md.
 """
 
@@ -107,7 +107,6 @@ def main() -> None:
         time_all(args.corpus, args.folder, args.images, args.repeats)
         return
     if args.cpu_time:
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         vars(bench)["perf_counter"] = time.process_time
     logging.basicConfig(level="INFO", format="%(message)s")
     args.folder.mkdir(parents=True, exist_ok=True)

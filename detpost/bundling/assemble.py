@@ -12,11 +12,12 @@ from detpost.bundling.builder import NodeBuilder, Symbol
 from detpost.bundling.columns import ColumnBlock, RawOutput, prior_rows, read_columns
 from detpost.bundling.expressed import ensure_expressible
 from detpost.bundling.inputs import GraphPlacement, model_inputs, place_image
-from detpost.bundling.network import free_names, opset_of, unused_prefix
+from detpost.bundling.network import free_names, unused_prefix
 from detpost.bundling.selection import corners_of_rows, cut_off_score, final_boxes, select_boxes
 from detpost.bundling.shapes import keypoints_of, masks_of
 from detpost.core.candidates import GRID_CODINGS, Selection
 from detpost.core.signature import Signature
+from detpost.graph.opset import opset_of
 from detpost.graph.shapes import needed_for
 from detpost.model.bundled import CUT_OFF_PORT
 from detpost.model.card import Card

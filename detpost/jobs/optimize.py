@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+from google.protobuf.message import DecodeError
+
 from detpost.core.keywords import public
 from detpost.core.text import aligned_table, counted, escape
 from detpost.detector.api import Detector
@@ -160,7 +162,7 @@ def optimize(
         bench = Bench(detector, lambda paths: progress(paths, total=len(paths)))
     split = split_images(sources, levels, check_all=truth is not None)
     log.info("running the original on %s", counted(len(split.held_out), "held-out image"))
-    checker = Checker(bench, original, split.held_out, sources.root, ground_truth, limits)
+    checker = Checker(bench, original, split.held_out, ground_truth, limits)
     try:
         checked = checked_variants(bench, checker, signature, split)
     except ModelError as error:
@@ -204,7 +206,10 @@ def _original(detector: Detector) -> Variant:
     files = [deployment.path, *(deployment.path.parent / weights for weights in deployment.file.external)]
     if sum(file.stat().st_size for file in files) > _LARGEST_FILE:
         raise ModelError(f"{name} is too large: optimize writes one file, and takes models of up to 1 GiB")
-    model = load_whole(deployment.path)
+    try:
+        model = load_whole(deployment.path)
+    except DecodeError as error:
+        raise ModelError(f"{name} is in ONNX Runtime's own format; optimise the .onnx file instead") from error
     if not form_of(model).startswith("float"):
         raise ModelError(
             f"{name} is quantised already; optimise the float model that it was made from, "

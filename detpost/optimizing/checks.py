@@ -5,19 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from detpost.core.detections import Detections
-from detpost.core.record import Record
 from detpost.core.text import counted
-from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
 from detpost.diff.ap_change import ApChange, ApOutcome, ap_change
 from detpost.diff.compare import compare
 from detpost.errors import DetpostError, UsageError, log
+from detpost.formats import memory
 from detpost.optimizing.bench import Bench, Variant
 from detpost.optimizing.images import TOO_FEW
 from detpost.settings import MIN_AGREEMENT
 
-# Another padding moves boxes as much as rounding does, but at no cost in AP. So rounding has a stricter limit.
-_ROUNDING_AGREEMENT = 0.89
+# Another padding moves boxes as much as rounding does, but at little cost in AP. So rounding has a stricter limit.
+_ROUNDING_AGREEMENT = 0.91
 _CLEAR_AP_DROP = 0.01  # without --max-ap-drop, a variant fails only if its whole interval lies beyond this
 _AP_FLOOR = 0.01
 _FEWEST_BOXES = 20
@@ -44,15 +43,13 @@ class Checked:
 
 class Checker:
     def __init__(
-        self, bench: Bench, original: Variant, images: Sequence[Path], root: Path, truth: Dataset | None, limits: Limits
+        self, bench: Bench, original: Variant, images: Sequence[Path], truth: Dataset | None, limits: Limits
     ) -> None:
         """Run the original. Raises UsageError if the images or the ground truth could decide nothing."""
         self._bench = bench
         self._images = images
-        self._root = root
         self._truth = truth
         self._limits = limits
-        self._names = original.identity.names
         self._floor = bench.floor if truth is None else min(bench.floor, _AP_FLOOR)
         found = bench.detect(original, images, self._floor)
         self.original = Checked(original, agreement=1.0, found=found)
@@ -120,10 +117,4 @@ class Checker:
         return ap_change(compare(self._dataset(self.original.found), self._dataset(found)), self._truth, subset=True)
 
     def _dataset(self, results: list[Detections]) -> Dataset:
-        records = [
-            Record(path.relative_to(self._root).as_posix(), *(found.image_wh or (0, 0)), detections=found)
-            for path, found in zip(self._images, results, strict=True)
-        ]
-        records.sort(key=lambda record: record.key)
-        coverage = Coverage(conf=self._floor, floor=self._floor)
-        return Dataset(self._root, "results", records, self._names, coverage, source_root=self._root, bare_ids=True)
+        return memory.read(dict(zip(self._images, results, strict=True)))

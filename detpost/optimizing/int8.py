@@ -17,7 +17,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from detpost.core.ort import quantization
 from detpost.detector.runner import open_edited_model
 from detpost.errors import ModelError, muted
-from detpost.graph.shapes import FLOAT_PRODUCTS, in_order, needed_for, reads
+from detpost.graph.opset import sort_nodes
+from detpost.graph.shapes import FLOAT_PRODUCTS, needed_for, reads
 from detpost.optimizing.simplify import copy_of, prune
 from detpost.runtime.plan import Plan
 from detpost.settings import usable_cores
@@ -170,9 +171,7 @@ def quantised(network: Network, calibration: Calibration, layers: Collection[str
             model.graph.initializer.append(numpy_helper.from_array(bias, node.input[2]))
     result = _run_quantiser(model, [node.name for node in nodes], ranges)
     _shield_float_layers(result.graph)
-    ordered = in_order(result.graph)
-    result.graph.ClearField("node")
-    result.graph.node.extend(ordered)
+    sort_nodes(result.graph)
     result.graph.ClearField("value_info")
     prune(result.graph)
     result.ClearField("metadata_props")

@@ -7,15 +7,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper, version_converter
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from detpost.core.ort import onnxruntime
 from detpost.errors import ModelError
+from detpost.graph.opset import modernised, opset_of
 from detpost.graph.shapes import needed_for, nested, stored_tensors, subgraphs
 from detpost.runtime.session import brief
 
 _OPSET = 13  # the first with a scale for each channel
-_IR_VERSION = 7  # that goes with it
 
 
 def simplified(original: ModelProto) -> ModelProto:
@@ -24,17 +24,15 @@ def simplified(original: ModelProto) -> ModelProto:
     Constants and batch normalisations are folded, and each node has a name of its own.
     """
     model = copy_of(original)
-    stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = [port for port in original.graph.input if port.name not in stored]
-    model.graph.ClearField("input")
-    model.graph.input.extend(inputs)
-    model.graph.ClearField("value_info")
-    model.ir_version = max(model.ir_version, _IR_VERSION)
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
+        model = modernised(model, _OPSET)
+        inputs = list(model.graph.input)
         _widen(model.graph)
-        model = _folded(_with_recent_opset(model))
+        model = _folded(model)
+    except ModelError:
+        raise
     except Exception as error:  # Neither `onnx` nor ONNX Runtime has a base class for its errors.
         raise ModelError(f"its graph cannot be rewritten ({brief(str(error))}); export it again") from error
 
@@ -72,7 +70,7 @@ def expand_slow_softmax(model: ModelProto) -> bool:
             continue
         axes, peak, shifted, powers, total = (f"{node.name}/{part}" for part in ("axes", "max", "sub", "exp", "sum"))
         graph.initializer.append(numpy_helper.from_array(np.array([axis], np.int64), axes))
-        if _opset_of(model) < 18:
+        if opset_of(model) < 18:
             nodes.append(helper.make_node("ReduceMax", node.input, [peak], peak, axes=[axis]))
         else:
             nodes.append(helper.make_node("ReduceMax", [*node.input, axes], [peak], peak))
@@ -135,28 +133,6 @@ def _rename(graph: GraphProto, name: str) -> str:
         for names in (node.input, node.output):
             names[:] = [wide if other == name else other for other in names]
     return wide
-
-
-def _opset_of(model: ModelProto) -> int:
-    return int(next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")))
-
-
-def _with_recent_opset(model: ModelProto) -> ModelProto:
-    opset = _opset_of(model)
-    if opset >= _OPSET:
-        return model
-    # The converter stops at a declared shape that it finds wrong, which ONNX Runtime only warns of.
-    for port in model.graph.output:
-        port.type.tensor_type.ClearField("shape")
-    model = version_converter.convert_version(model, _OPSET)
-    if opset < 11:
-        # Resize got other defaults in opset 11, and not every version of the converter states the earlier ones.
-        earlier = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        for node in nested(model.graph.node):
-            if node.op_type == "Resize":
-                stated = {attribute.name for attribute in node.attribute}
-                node.attribute.extend(helper.make_attribute(key, earlier[key]) for key in earlier if key not in stated)
-    return model
 
 
 def _folded(model: ModelProto) -> ModelProto:
