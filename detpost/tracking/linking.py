@@ -11,7 +11,7 @@ from detpost.arrays import Floats, Ints
 from detpost.tracking.motion import Motion, best_pairs, match_costs, units_of
 
 NO_FRAGMENT = -1
-MATCH_GATE = 14.0  # the highest cost of a match
+MATCH_GATE = 13.0  # the highest cost of a match
 PATIENCE = 0.3  # seconds without a match, after which only hindsight can continue a track
 SETTLING = 1.0  # seconds that it takes to learn a fragment's velocity
 WEAKNESS_COST = 1.5  # for each factor of e by which a box or a fragment is weaker than the strongest

@@ -16,7 +16,9 @@ JITTER = np.array([0.06, 0.06, 0.15, 0.08])  # of a detector's box
 FIRST_SPEED = np.array([3.0, 3.0, 0.6, 0.6])  # of an object that has been seen once
 ACCELERATION = np.array([0.25, 0.25, 0.2, 0.2])  # the change of speed in a second, of an object at rest
 
-_SPEED_OF_DOUBLING = 0.25  # fast objects change their speed more: at this speed, with twice the variance
+# Fast objects change their speed more. A row holds the shares of one coordinate's squared velocity
+# that add to the variance of each.
+_SWERVE = np.array([[0.3, 0.03, 0.02, 0.02], [0.03, 0.3, 0.02, 0.02], [0, 0, 0.3, 0], [0, 0, 0, 0.3]])
 _REVERSAL_COST = 8.0  # from a speed of one box size a second on
 _DEGREES_OF_FREEDOM = 6  # of Student's t, since a box that is half hidden lies far off and is still the same object
 
@@ -96,8 +98,10 @@ def gap_costs(before: Motion, after: Motion, seconds: Floats) -> Floats:
     turn = ((after.velocity - before.velocity) / units) ** 2
     turn /= before.velocity_variance + after.velocity_variance + noise
     # What leaves the image one way and comes in the other way is mostly two objects, however well the places fit.
-    opposition = -(before.velocity * after.velocity / units**2)[:, :2].sum(1)
-    return _cost(off_course.sum(1) + turn[:, :2].sum(1), variance) + _REVERSAL_COST * opposition.clip(0, 1)
+    opposition: Floats = -(before.velocity * after.velocity / units**2)[:, :2].sum(1)
+    costs = _cost(off_course.sum(1) + turn[:, :2].sum(1), variance)
+    costs += _REVERSAL_COST * opposition.clip(0, 1)
+    return costs
 
 
 def rest_costs(before: Floats, after: Floats) -> Floats:
@@ -115,8 +119,7 @@ def _mean_velocity(before: Motion, after: Motion, noise: Floats | float) -> tupl
 
 def _noise(velocity: Floats) -> Floats:
     """Return the variance that a second adds to a velocity, which is in box sizes."""
-    squared_speed = velocity[:, :1] ** 2 + velocity[:, 1:2] ** 2
-    noise: Floats = ACCELERATION**2 * (1 + squared_speed / _SPEED_OF_DOUBLING**2)
+    noise: Floats = ACCELERATION**2 + velocity**2 @ _SWERVE
     return noise
 
 

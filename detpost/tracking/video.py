@@ -153,11 +153,13 @@ def _associate(batches: Iterable[_Boxes], survey: _Survey, trusted: float, fragm
         evidence = np.maximum(strengths**_EVIDENCE_POWER, np.where(strengths >= trusted, _TRUSTED_EVIDENCE, 0))
         evidence[~batch.is_listed] = 0
         used = np.flatnonzero((strengths > _WEAKEST) & ~_is_duplicate(batch))
-        columns = places_of(batch.boxes[used]), batch.class_ids[used], strengths[used], evidence[used]
-        numbers = np.full(len(strengths), NO_FRAGMENT)
+        places, class_ids = places_of(batch.boxes[used]), batch.class_ids[used]
+        strengths, evidence = strengths[used], evidence[used]
+        numbers = np.full(len(batch.boxes), NO_FRAGMENT)
         for time, (start, end) in zip(batch.times, pairwise(used.searchsorted(batch.edges).tolist()), strict=True):
-            frame = Sightings(time * pace, *(column[start:end] for column in columns))
-            numbers[used[start:end]], ended = linker.link(frame)
+            rows = slice(start, end)
+            frame = Sightings(time * pace, places[rows], class_ids[rows], strengths[rows], evidence[rows])
+            numbers[used[rows]], ended = linker.link(frame)
             joiner.add(ended, frame.time)
         _dump((numbers, batch.edges), fragments)
     return joiner.finish()
