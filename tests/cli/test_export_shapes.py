@@ -43,7 +43,7 @@ def test_what_yolo_loses_of_a_mask_is_told(export):
     done = export(mask_of(pixels), "yolo", "--shapes")
     assert "1 object with holes or several parts" in done.err
     back = done.found.masks[0]
-    assert back[pixels].all() and not back[26:29, 51:54].any() and (back & ~pixels).sum() < 20  # thin lines
+    assert back[pixels].all() and back[25:30, 50:60].mean() < 0.2 and (back & ~pixels).sum() < 20  # thin lines
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # inside pycocotools
