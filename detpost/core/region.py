@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
 from detpost.arrays import Bools, Floats
 from detpost.core.boxes import box_corners
@@ -16,8 +16,7 @@ RegionLike: TypeAlias = PolygonLike | Sequence[PolygonLike] | Mapping[str, Polyg
 LineLike: TypeAlias = RegionLike  # each with two corners
 
 
-@dataclass(frozen=True, eq=False)
-class Region:
+class Region(Struct, frozen=True, eq=False):
     """The union of one or more polygons."""
 
     polygons: tuple[Floats, ...]  # each (corners, 2), in pixels
@@ -42,8 +41,7 @@ class Region:
         )
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(Struct, frozen=True):
     """A line segment that objects cross. Forward is left to right across one that is drawn from top to bottom."""
 
     start: tuple[float, float]  # in pixels

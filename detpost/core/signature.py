@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from msgspec import Struct
+
 from detpost.errors import ModelError
 
 
@@ -17,8 +19,7 @@ class Port:
         return f"{self.name} {self.dtype} ({', '.join('?' if size is None else str(size) for size in self.shape)})"
 
 
-@dataclass(frozen=True)
-class ImagePort:
+class ImagePort(Struct, frozen=True):
     """The input that takes the pixels."""
 
     name: str

@@ -4,12 +4,12 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
+
+from msgspec import Struct
 
 # The wheels of one family overwrite each other's files, and removing one takes the shared files along.
 ONNX_RUNTIME = re.compile(r"onnxruntime(-(gpu|openvino|directml|qnn|rocm|migraphx|silicon|training))?")
@@ -33,8 +33,7 @@ def package_versions(*families: re.Pattern[str]) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-@dataclass(frozen=True)
-class Installer:
+class Installer(Struct, frozen=True):
     """How to install into one interpreter. A bare `pip` may belong to another, or be missing."""
 
     python: str
@@ -45,6 +44,8 @@ class Installer:
 
     def replace(self, wheels: list[str], *requirements: str) -> tuple[str, ...]:
         """Return the commands that remove these wheels and then install the requirements."""
+        import subprocess  # slow to import, and only an error needs it
+
         python = subprocess.list2cmdline([self.python]) if os.name == "nt" else shlex.quote(self.python)
         commands = [f"{python} -m ensurepip"] if self.tool == "ensurepip" else []
         if self.tool == "uv":

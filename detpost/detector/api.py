@@ -23,10 +23,8 @@ from detpost.detector.engine import Prepared
 from detpost.detector.fleet import Fleet
 from detpost.detector.header import header_for, reading_info
 from detpost.detector.selection import selection_for, selection_notices, thresholds_in, warn_of_losses
-from detpost.detector.stream import Taken, take_frames, take_images, with_detections
 from detpost.errors import ImageError, UsageError, log, warn
 from detpost.graph.baked import idle_options
-from detpost.media.given import HeldImage, ImageLike, is_one_image, to_pixels
 from detpost.model import bundled
 from detpost.model.card import Card
 from detpost.model.identity import assumptions
@@ -37,6 +35,9 @@ from detpost.runs.header import BakedInfo, DevicesInfo, ModelInfo, RunHeader
 from detpost.settings import MAX_PIXELS, Classes, Conf, PathLike, Settings, check_count, parse_size
 
 if TYPE_CHECKING:
+    # These load the image decoders, which a job imports while its model loads.
+    from detpost.detector.stream import Taken
+    from detpost.media.given import HeldImage, ImageLike
 
     @dataclass(frozen=True)
     class _Arguments(Settings):
@@ -124,7 +125,7 @@ class Detector:
     def card(self) -> Card:
         return self.identity.card
 
-    def __call__(self, image: ImageLike, *, conf: Conf = None, classes: Classes = None) -> Detections:
+    def __call__(self, image: "ImageLike", *, conf: Conf = None, classes: Classes = None) -> Detections:
         """Return the boxes above `conf`, in the report's order.
 
         `image` is a path, an image file's bytes, a binary file, a PIL image, or a uint8 array in BGR or grey.
@@ -132,14 +133,17 @@ class Detector:
         """
         return self.detect([image], conf=conf, classes=classes)[0]
 
-    def detect(self, images: Iterable[ImageLike], *, conf: Conf = None, classes: Classes = None) -> list[Detections]:
+    def detect(self, images: Iterable["ImageLike"], *, conf: Conf = None, classes: Classes = None) -> list[Detections]:
         """Return the detections of many images, which are run in batches."""
+        from detpost.detector.stream import take_images
+        from detpost.media.given import is_one_image
+
         if is_one_image(images):
             raise UsageError("detect() takes a list of images; for one image, call the detector itself")
         return [found for _, found in self._stream(take_images(images, self._pixels), conf, classes)]
 
     def stream(
-        self, source: PathLike | Iterable[ImageLike], *, conf: Conf = None, classes: Classes = None
+        self, source: PathLike | Iterable["ImageLike"], *, conf: Conf = None, classes: Classes = None
     ) -> Generator[tuple[Any, Detections], None, None]:
         """Yield each frame of a video, or each image of a folder or an iterable, with its detections.
 
@@ -147,11 +151,15 @@ class Detector:
         arrays as copies. The source is read a few images ahead, in the caller's thread. Leaving the loop, or closing
         the generator, ends the threads and closes the video.
         """
+        from detpost.detector.stream import take_frames
+
         return self._stream(take_frames(source, self._pixels, self.settings.levels, self._max_pixels), conf, classes)
 
     def _stream(
-        self, images: Generator[Taken, None, None], conf: Conf, classes: Classes
-    ) -> Generator[tuple[HeldImage, Detections], None, None]:
+        self, images: Generator["Taken", None, None], conf: Conf, classes: Classes
+    ) -> Generator[tuple["HeldImage", Detections], None, None]:
+        from detpost.detector.stream import with_detections
+
         find = partial(self._confident, finisher=self._finisher_for(conf, classes))
         # One more thread than inferences, which decodes meanwhile. A tiled image is large, and is held alone.
         threads = 1 if self.tile_wh else self.lanes + 1
@@ -184,7 +192,9 @@ class Detector:
                 results[index] = dataclasses.replace(confident, image_wh=pixels.shape[1::-1], search=search)
         return results
 
-    def _pixels(self, image: HeldImage) -> Pixels:
+    def _pixels(self, image: "HeldImage") -> Pixels:
+        from detpost.media.given import to_pixels
+
         with self._fleet.in_use():
             return to_pixels(image, self.settings.levels, self._max_pixels)
 

@@ -1,15 +1,14 @@
 """The memory that a plan needs, and what is available."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from detpost.core.candidates import Selection
 from detpost.core.signature import Signature
 from detpost.errors import DeviceError
-from detpost.gpu.device import open_gpu
 from detpost.graph.footprint import footprint
 from detpost.model.card import Input
 from detpost.model.identity import Identity
@@ -17,8 +16,7 @@ from detpost.runtime.plan import Plan
 from detpost.settings import CPU
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(Struct, frozen=True):
     weights: int
     activations: int
     own: int  # detpost's inputs, outputs and kernel workspace
@@ -66,6 +64,8 @@ def estimate(
 def gpu_memory(index: int | None) -> tuple[int, int] | None:
     """Return a GPU's free and total bytes, or None where CuPy cannot tell."""
     if index is not None:
+        from detpost.gpu.device import open_gpu
+
         with suppress(DeviceError, RuntimeError):
             return open_gpu(index).memory()
     return None

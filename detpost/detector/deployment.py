@@ -24,7 +24,6 @@ from detpost.detector.input_sizes import sizes_vary, with_input_shapes
 from detpost.detector.nan_check import NanCheck, hides_nan
 from detpost.detector.selection import box_limits, selection_for
 from detpost.errors import DeviceError, KernelError, ModelError, Notice, UsageError, log, warn
-from detpost.gpu.device import Gpu
 from detpost.graph.adapt import adapt, cached_copy
 from detpost.graph.half import half_path
 from detpost.graph.scan import RAGGED, GraphFile, describe_file, ensure_unchanged
@@ -39,6 +38,7 @@ from detpost.settings import AUTO, CPU, Device, Settings, usable_cores
 
 if TYPE_CHECKING:
     from detpost.detector.cuda.graphs import Graphs
+    from detpost.gpu.device import Gpu
 
 CLOSED = "this detector is closed"
 
@@ -368,7 +368,7 @@ class Deployment:
             self._report(WITHOUT, str(reason))
         return None
 
-    def _checked_gpu(self) -> Gpu | None:
+    def _checked_gpu(self) -> "Gpu | None":
         index = self.plan.post_device.gpu
         if index is None:
             return None

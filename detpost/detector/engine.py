@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from detpost.arrays import Pixels
@@ -30,8 +30,7 @@ from detpost.runtime.session import Session
 LARGEST_UPLOAD = 3
 
 
-@dataclass(frozen=True, eq=False)
-class Prepared:
+class Prepared(Struct, frozen=True, eq=False):
     """An image and its place in the model's input. The pixels may have their final size already."""
 
     pixels: Pixels

@@ -4,8 +4,9 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePath
+
+from msgspec import Struct
 
 from detpost.core import cache
 from detpost.core.files import cache_folder
@@ -25,8 +26,7 @@ _BLOCK_BYTES = 16 * 2**20
 _LONGEST_MATCH = 2048
 
 
-@dataclass(frozen=True)
-class GraphFile:
+class GraphFile(Struct, frozen=True):
     sha256: str  # of the file itself
     operators: frozenset[str]  # those of `_SCANNED` that it holds, subgraphs included
     external: Mapping[str, str]  # the SHA-256 of each file of weights that it refers to

@@ -20,7 +20,7 @@ from detpost.core.iterators import in_order
 from detpost.core.keywords import public
 from detpost.core.record import Record
 from detpost.core.region import Line, LineLike, parse_lines
-from detpost.core.suffixes import is_image
+from detpost.core.suffixes import image_name, is_image
 from detpost.core.text import counted
 from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
@@ -37,10 +37,11 @@ from detpost.jobs import blur as blurring
 from detpost.jobs.blur_gaps import gap_boxes, with_gap_boxes
 from detpost.jobs.progress import Progress, unwatched
 from detpost.media.given import HeldImage, ImageLike, held, to_pixels
-from detpost.media.images import encode_image, image_name, read_photo
+from detpost.media.images import encode_image, read_photo
 from detpost.media.mp4 import Mp4
+from detpost.media.pyav import INSTALL, has_pyav
 from detpost.media.transparency import visible_frame, visible_pixels
-from detpost.media.video import INSTALL, Video, has_pyav
+from detpost.media.video import Video
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.image_names import annotated_name, free_name
 from detpost.runs.layout import BLURRED, CROPS, DRAWN

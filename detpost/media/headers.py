@@ -7,11 +7,11 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from importlib import import_module
 from itertools import takewhile
 from typing import TYPE_CHECKING, BinaryIO
 
+from msgspec import Struct
 from PIL import Image
 
 from detpost.errors import ImageError
@@ -41,8 +41,7 @@ _PNG_ORIENTATION_TEXTS = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe
 _PILLOW_LIMIT_LOCK = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(Struct, frozen=True):
     format: str
     image: "Image.Image | Raster"  # opened, not yet decoded
     size_wh: tuple[int, int]

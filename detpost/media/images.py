@@ -5,12 +5,12 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import cv2
+from msgspec import Struct
 from PIL.Image import Image, fromarray
 
 from detpost.arrays import Pixels
@@ -23,8 +23,7 @@ from detpost.media.levels import with_levels
 from detpost.settings import MAX_PIXELS, Levels, PathLike
 
 
-@dataclass(frozen=True)
-class _Encoding:
+class _Encoding(Struct, frozen=True):
     format: str
     suffix: str
     max_side: int
@@ -123,11 +122,6 @@ def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
     """Return the upright (width, height), without decoding."""
     with file_errors(Path(path)), Path(path).open("rb") as file:
         return read_header(file).upright_size
-
-
-def image_name(key: str) -> str:
-    """Return the name for the annotated image: the key, with ".jpg" added if its format is not written."""
-    return key if _suffix(key) in _ENCODINGS else key + ".jpg"
 
 
 def encode_image(pixels: Pixels, name: PathLike, exif: bytes | None = None) -> bytes:

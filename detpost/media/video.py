@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from fractions import Fraction
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,9 +17,8 @@ from detpost.media.capture_time import video_start
 from detpost.media.containers import is_cut_short
 from detpost.media.images import file_errors
 from detpost.media.levels import with_levels
+from detpost.media.pyav import INSTALL, has_pyav
 from detpost.settings import MAX_PIXELS, Levels
-
-INSTALL = "videos need PyAV: run `pip install av`, or install detpost with its `video` extra"
 
 # The content picks the demuxer, so playlists and the like, which open other files, must not be among them.
 _LOCAL_ONLY = {
@@ -32,10 +30,6 @@ _UNSPECIFIED = 2  # FFmpeg's colour space
 _HD_ROWS = 720
 _DEFAULT_RATE = 25
 _SLACK_SECONDS = 0.5  # stated durations are rough
-
-
-def has_pyav() -> bool:
-    return find_spec("av") is not None
 
 
 def open_container(path: Path) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from detpost.core.labels import names_from_value
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
@@ -30,8 +31,7 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(Struct, frozen=True):
     """Part of a card, and where it comes from."""
 
     table: Table

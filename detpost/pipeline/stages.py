@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
+from msgspec import Struct
+
 from detpost.arrays import Pixels
 from detpost.core.bands import Bands
 from detpost.core.candidates import Kept
@@ -44,8 +46,7 @@ class Task:
     input_wh: tuple[int, int] | None = None  # where tasks are grouped by it
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(Struct, frozen=True):
     """A task's result, ready to be stored."""
 
     record: Written
@@ -67,8 +68,7 @@ class Pool(Protocol):
         """Return what a run's header says of the model, and of the devices that have run it so far."""
 
 
-@dataclass
-class Read:
+class Read(Struct):
     """An image on its way from the file to its record."""
 
     task: Task
@@ -79,8 +79,7 @@ class Read:
     taken: str | None = None
 
 
-@dataclass(frozen=True)
-class Stages:
+class Stages(Struct, frozen=True):
     """All that comes before and after the model. It holds no model, so it can be sent to another process."""
 
     recipe: Recipe

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import attrgetter
+
+from msgspec import Struct
 
 from detpost.core.iterators import in_batches, in_order
 from detpost.core.stopwatch import Stopwatch
@@ -16,8 +17,7 @@ _CHUNK_SECONDS = 0.05
 _LARGEST_CHUNK = 8
 
 
-@dataclass(frozen=True)
-class ThreadPool:
+class ThreadPool(Struct, frozen=True):
     """Each thread takes a batch through all stages."""
 
     detector: Detector

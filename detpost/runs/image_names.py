@@ -4,8 +4,7 @@ import hashlib
 import os
 from itertools import count
 
-from detpost.core.suffixes import is_video
-from detpost.media.images import image_name
+from detpost.core.suffixes import image_name, is_video
 from detpost.runs.sources import Sources
 
 _LONGEST_NAME = 255

@@ -16,7 +16,7 @@ from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, read_stream, read_text
 from detpost.core.walk import walk
 from detpost.errors import UsageError, log
-from detpost.media.video import INSTALL, has_pyav
+from detpost.media.pyav import INSTALL, has_pyav
 from detpost.runs.layout import CROPS, gallery_files, is_gallery_file, results_in
 from detpost.runs.run import IMAGES
 from detpost.settings import PathLike

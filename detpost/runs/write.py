@@ -14,11 +14,12 @@ from detpost.core.box_json import as_stored
 from detpost.core.candidates import Selection
 from detpost.core.detections import Detections
 from detpost.core.record import Record
+from detpost.core.suffixes import image_name
 from detpost.core.text import counted
 from detpost.drawing.draw import draw
 from detpost.drawing.style import Style
 from detpost.errors import ImageError
-from detpost.media.images import Photo, encode_image, image_name
+from detpost.media.images import Photo, encode_image
 from detpost.runs.claim import refuse_sources_inside
 from detpost.runs.header import DrawingInfo, RunHeader, SourcesInfo
 from detpost.runs.image_names import free_name

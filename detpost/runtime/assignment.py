@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 _HEAVY = re.compile("Conv|MatMul|Gemm|Einsum|Attention")
 _QUANTISED = re.compile("Integer|uantize|QLinear|QGemm")
@@ -13,8 +14,7 @@ _SHAPE_ARITHMETIC = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(Struct, frozen=True):
     """The number of nodes of each operator that a provider took, and that were left to ONNX Runtime's CPU provider."""
 
     provider: str  # its title

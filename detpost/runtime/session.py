@@ -10,7 +10,7 @@ from functools import cache, partial
 from importlib import import_module
 from operator import call
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,7 +20,6 @@ from detpost.core.candidates import Array
 from detpost.core.ort import onnxruntime
 from detpost.core.signature import Port, Signature
 from detpost.errors import DeviceError, ModelError, OutOfMemory, PluginError
-from detpost.gpu.device import Gpu
 from detpost.gpu.install import SetupError, install_advice
 from detpost.gpu.threads import GpuResource, OneThread, on_own_gpu
 from detpost.graph.scan import GraphFile, describe_file, unchanged
@@ -30,6 +29,9 @@ from detpost.runtime.assignment import Assignment
 from detpost.runtime.memory import shortage_in
 from detpost.runtime.plan import Plan
 from detpost.runtime.providers import CPU_PROVIDER, CUDA_PROVIDER, Provider
+
+if TYPE_CHECKING:
+    from detpost.gpu.device import Gpu
 
 _Result = TypeVar("_Result")
 _Providers = list[tuple[Provider, Mapping[str, Any]]]
@@ -132,7 +134,7 @@ class Session(GpuResource):
 
         (self._thread or call)(run)
 
-    def keep_alive(self, gpu: Gpu, bound: list[Array]) -> None:
+    def keep_alive(self, gpu: "Gpu", bound: list[Array]) -> None:
         """Have the owner of the stream, and whatever is in the list of bound arrays, outlive the session."""
         self._kept = _KEPT[self] = gpu, bound
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 
 from detpost.arrays import BOX_DECIMALS, Bools, Floats
 from detpost.shapes import points as point_arrays
@@ -74,8 +74,7 @@ PERSON = Skeleton(  # COCO's
 )
 
 
-@dataclass(frozen=True)
-class PointCoding:
+class PointCoding(Struct, frozen=True):
     origin: PointOrigin = "plain"
     values: int = 3  # of a point: x, y and perhaps a score
     logits: bool = False

@@ -1,10 +1,10 @@
 """What every kind of shape offers, so that other code need not name the kinds."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from detpost.arrays import Floats, Pixels
@@ -34,8 +34,7 @@ class MatchedBoxes(NamedTuple):
     image_sizes: Floats  # (n, 2)
 
 
-@dataclass(frozen=True)
-class ShapeKind:
+class ShapeKind(Struct, frozen=True):
     """One kind of shape.
 
     A *column* holds the shapes of one image's boxes, as `Detections.shapes[name]` does. A *stack* is an array

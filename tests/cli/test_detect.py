@@ -85,7 +85,7 @@ def test_a_label_cannot_forge_a_line_or_run_code(cli, write_image, tmp_path):
         ("a.png -m tiny.onnx --classes dgo", "did you mean 'dog'"),
         ("a.png -m tiny.onnx --classes 3", "ids go from 0 to 2"),
         ("a.png -m tiny.onnx --imgsz 320", "fixed at 64x64"),
-        ("a.png -m tiny.onnx --resize crop", "letterbox, rectangular, shortest-edge, stretch"),
+        ("a.png -m tiny.onnx --resize crop", "letterbox, none, rectangular, shortest-edge, stretch"),
         ("a.png -m tiny.onnx --device gpu", "--device must be"),
         ("a.png -m tiny.onnx --cnof 0.5", "--conf"),
         ("a.png -m tiny.onnx -o a.png/run", "cannot write to"),
@@ -120,7 +120,9 @@ def test_help_loads_no_numerical_library():
 @without_a_card
 def test_a_cpu_run_loads_nothing_slow(write_image, model, tmp_path):
     loaded = modules_after(write_image(), "-m", model, "-o", tmp_path / "out")
-    assert "onnxruntime" in loaded and not loaded & {"cupy", "onnx", "scipy", "huggingface_hub"}
+    assert "onnxruntime" in loaded and not loaded & {"cupy", "onnx", "scipy", "huggingface_hub", "av", "tifffile"}
+    identified = modules_after(write_image(), "-m", model, "-o", tmp_path / "again")
+    assert not identified & {"detpost.gpu.device", "detpost.media.video", "detpost.data", "detpost.model.identify"}
 
 
 def test_what_draws_and_locks_is_left_to_import_while_the_model_loads():

@@ -11,9 +11,9 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from detpost.core.suffixes import IMAGE_SUFFIXES
+from detpost.core.suffixes import IMAGE_SUFFIXES, WRITTEN_SUFFIXES, image_name
 from detpost.errors import ImageError
-from detpost.media.images import encode_image, image_name, image_size, read_image
+from detpost.media.images import _ENCODINGS, encode_image, image_size, read_image
 
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 
@@ -249,3 +249,7 @@ def test_real_awkward_images(corpus, capfd):
         with pytest.raises(ImageError, match="the JPEG data ends early"):
             read_image(path)
     assert capfd.readouterr().err == ""
+
+
+def test_the_suffixes_that_keep_their_name_are_those_that_can_be_written():
+    assert set(WRITTEN_SUFFIXES) == set(_ENCODINGS)

@@ -77,7 +77,7 @@ class CudaEngine(Engine, GpuResource):
             return super().prepare(pixels)
         ready = prepare_for_upload(pixels, self.card.input)
         # The caller may read its next frame into the same array before the batch is full.
-        return replace(ready, pixels=pixels.copy()) if ready.pixels is pixels else ready
+        return Prepared(pixels.copy(), ready.placement) if ready.pixels is pixels else ready
 
     def run(self, batch: Sequence[Prepared], selection: Selection) -> list[Kept]:
         filled = fill_batch(batch, self.session.signature.image.batch)

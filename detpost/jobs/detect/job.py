@@ -19,12 +19,10 @@ from detpost.core.suffixes import is_video
 from detpost.core.text import counted
 from detpost.detector.api import Detector
 from detpost.errors import ImageError, OutOfMemory, log, warn
-from detpost.jobs.detect.video import VideoWork, expected_records, with_tracks
 from detpost.jobs.detect.watch import InputWatch
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.run_checks import warn_of_more_pages
 from detpost.media.images import read_image
-from detpost.media.video import read_frame
 from detpost.pipeline.grouping import by_input_size, gains_by_grouping
 from detpost.pipeline.stages import Done, Pool, Recipe, Task
 from detpost.runs.claim import refuse_sources_inside
@@ -72,7 +70,7 @@ def run_job(job: Job, detector: Detector, tally: Tally, progress: Progress) -> P
         tally.folder = journal.folder
         total = None
         if progress is not unwatched and not job.add:
-            total = expected_records(job.sources, job.recipe.every)
+            total = _expected_records(job)
         with closing(_reported(job, detector, journal, tally, earlier)) as records:
             deque(progress(records, total=total), maxlen=0)
     tally.seconds.update(detector.seconds())
@@ -83,6 +81,14 @@ def run_job(job: Job, detector: Detector, tally: Tally, progress: Progress) -> P
         _explain_empty_run(job, detector, tally)
     # The path as it was given names the run in reports, but the working directory may have changed since.
     return journal.folder if journal.folder.resolve() == journal.path.resolve() else journal.path
+
+
+def _expected_records(job: Job) -> int | None:
+    if not any(map(is_video, job.sources.keys)):
+        return len(job.sources)
+    from detpost.jobs.detect.video import expected_records  # a job without videos is spared their modules
+
+    return expected_records(job.sources, job.recipe.every)
 
 
 def _reported(
@@ -125,8 +131,7 @@ def _records(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Ge
     with closing(_image_results(job, detector, journal, tally)) as results:
         for key in job.sources.keys:
             if journal.is_done(key):
-                earlier = journal.earlier_records(key)
-                for record in with_tracks(earlier, journal) if job.track and is_video(key) else earlier:
+                for record in _earlier_records(job, key, journal):
                     tally.reused += 1
                     yield record
             elif is_video(key):
@@ -153,9 +158,19 @@ def _records(job: Job, detector: Detector, journal: Journal, tally: Tally) -> Ge
     warn_of_more_pages(sorted(with_more_pages))
 
 
+def _earlier_records(job: Job, key: str, journal: Journal) -> Iterator[Record]:
+    if not (job.track and is_video(key)):
+        return journal.earlier_records(key)
+    from detpost.jobs.detect.video import with_tracks
+
+    return with_tracks(journal.earlier_records(key), journal)
+
+
 def _frames(
     job: Job, key: str, detector: Detector, journal: Journal, tally: Tally, watch: InputWatch
 ) -> Generator[Record, None, None]:
+    from detpost.jobs.detect.video import VideoWork, expected_records
+
     work = VideoWork(job.task(key), detector, job.recipe, job.threads, journal, tally)
     if not job.track:
         return work.annotated()
@@ -237,5 +252,7 @@ def _explain_empty_run(job: Job, detector: Detector, tally: Tally) -> None:
 def _first_image(job: Job, key: str, detector: Detector) -> Pixels:
     path = job.sources.root / key
     if is_video(key):
+        from detpost.media.video import read_frame
+
         return read_frame(path, 0, job.recipe.max_pixels, detector.settings.levels)
     return read_image(path, job.recipe.max_pixels, detector.settings.levels)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from detpost.arrays import Bools, Floats, Ints
@@ -16,8 +16,7 @@ from detpost.postprocessing.cpu.decode import sigmoid, take_rows
 _BLOCK_CELLS = 2**18
 
 
-@dataclass(frozen=True, eq=False)
-class Scored:
+class Scored(Struct, frozen=True, eq=False):
     rows: Ints  # ascending; every row that may hold a score above the floor
     table: Floats  # (rows, C) float32; skipped classes and the background score 0 or less
     class_ids: Ints | None  # of each row, where the model gives them
