@@ -15,6 +15,7 @@ from detpost.cli.main import COMMANDS
 from detpost.core.files import PARTIAL_SUFFIX
 from detpost.runs.report import report_block
 from tests import graphs
+from tests.causes.test_quantised import quantise, write_photos_and_model
 from tests.clips import make_clip
 from tests.optimizing import nets
 from tests.runs.folders import Fault, Killed, contents
@@ -58,6 +59,12 @@ SCENES = {
     "optimize": Scene("optimize squares.onnx --images squares -o out/fast.onnx"),
     "bundle": Scene("bundle model.onnx -o out/app.onnx --images photos/a.png"),
     "diff": Scene("diff run run --html out/diff.html --markdown out/diff.md"),
+    "diff --save-model": Scene(
+        "diff float int8 --explain -m float.onnx -m int8.onnx --save-model out/fixed.onnx",
+        ("noise -m float.onnx --no-images -o float", "noise -m int8.onnx --no-images -o int8"),
+        status=1,
+    ),
+    "eval --mistakes": Scene("eval found.jsonl --truth truth.json --mistakes out/mistakes.csv"),
     "eval": Scene(
         "eval found.jsonl --truth truth.json --html out/eval.html --gallery out/all --save-bands out/bands.json"
     ),
@@ -97,7 +104,9 @@ def test_a_repeated_command_ends_as_an_unbroken_one(cli, write_image, monkeypatc
     Path("photos/bad.png").touch()
     make_clip("clip.mp4", 2)
     np.save("a.npy", graphs.yolov8_output())
-    if name == "eval":
+    if name == "diff --save-model":
+        quantise("float.onnx", "int8.onnx", write_photos_and_model("noise"))
+    if name.startswith("eval"):
         write_evaluation()
     if name == "optimize":
         nets.squares_model("squares.onnx", layers=False), nets.write_photos("squares"), nets.fix_times(monkeypatch)

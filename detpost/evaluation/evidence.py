@@ -21,7 +21,7 @@ from detpost.data.image_pairs import Mismatch
 from detpost.errors import Notice, UsageError
 from detpost.evaluation.coco import IOU_THRESHOLDS, RECALLS, within_cap
 from detpost.evaluation.match import detection_rows, matches_at
-from detpost.runs.layout import results_in
+from detpost.runs.layout import DRAWN, run_files
 
 # A table of boxes cannot list a background image, and does not lose a few rows by accident.
 _MOST_UNLISTED = 0.2
@@ -172,7 +172,8 @@ def _other_files(alignment: Alignment) -> list[Notice]:
     root, true_root = results.source_root, truth.stated_root or truth.source_root
     if root is None or true_root is None or root.resolve() == true_root.resolve():
         return []
-    if true_root.name in results_in(str(true_root.absolute().parent)):  # these have boxes drawn on them
+    parent = true_root.absolute().parent
+    if true_root.name in run_files(str(parent)) or (parent / DRAWN).is_file():  # these have boxes drawn on them
         return []
     for record, labelled in alignment.pairs[:: len(alignment.pairs) // _MOST_COMPARED + 1]:
         if record.frame == labelled.frame and _has_file(root, record.image) and _has_file(true_root, labelled.image):

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from detpost.runs.manifest import read_manifest
 from detpost.runs.run import HEADER, IMAGES, RECORDS, REPORT
 
 SCRATCH = ".detpost"  # in any output folder; only a run keeps it
@@ -17,14 +18,17 @@ GALLERY = "detpost-gallery.txt"  # marks the folder beside a page that `view` wr
 _GALLERY_FILE = re.compile(r"[0-9a-f]{24}(\.js|\.jpg|-large\.jpg)|\.lock")  # earlier releases left the lock
 
 
-def results_in(folder: str) -> tuple[str, ...]:
-    """Return the names in a folder that belong to a run or a drawing. A run may have lost one of its three files."""
-    names: tuple[str, ...] = ()
-    if sum(os.path.isfile(os.path.join(folder, name)) for name in (HEADER, RECORDS, LEDGER)) > 1:  # noqa: PTH113, PTH118
-        names += HEADER, RECORDS, REPORT, IMAGES
-    if os.path.isfile(os.path.join(folder, DRAWN)):  # noqa: PTH113, PTH118
-        names += IMAGES, CROPS
-    return names
+def run_files(folder: str) -> tuple[str, ...]:
+    """Return the names in a folder that belong to a run. It may have lost one of its three files."""
+    present = sum(os.path.isfile(os.path.join(folder, name)) for name in (HEADER, RECORDS, LEDGER))  # noqa: PTH113, PTH118
+    return (HEADER, RECORDS, REPORT, IMAGES) if present > 1 else ()
+
+
+def drawn_files(folder: str) -> set[Path]:
+    """Return the images that `draw` wrote below a folder. The user's own may lie among them."""
+    if not os.path.isfile(os.path.join(folder, DRAWN)):  # noqa: PTH113, PTH118
+        return set()
+    return {Path(folder, listed.name) for listed in read_manifest(Path(folder, DRAWN))}
 
 
 def gallery_files(folder: str) -> set[str]:

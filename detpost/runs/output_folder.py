@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, Self
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +22,7 @@ from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, sha256_of, write_a
 from detpost.core.keys import key_problem
 from detpost.errors import UsageError, log
 from detpost.runs.layout import BLURRED, SCRATCH
+from detpost.runs.manifest import Listed, read_manifest
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -175,14 +176,6 @@ class OutputFolder:
                     raise
 
 
-class _Listed(NamedTuple):
-    """A line of a manifest."""
-
-    name: str
-    sha256: str | None = None  # the first release listed names alone
-    key: str | None = None  # of the source that the file was made from
-
-
 class FileSet:
     """Replaces the files that a manifest lists by a new set. Nothing changes until `commit`.
 
@@ -193,10 +186,10 @@ class FileSet:
         self._folder = folder
         self._manifest = manifest
         self._overwrite = overwrite
-        self._staged: dict[str, tuple[_Listed, Path]] = {}
-        self._earlier: dict[str, list[_Listed]] = {}  # after an interruption, either of two versions may be there
+        self._staged: dict[str, tuple[Listed, Path]] = {}
+        self._earlier: dict[str, list[Listed]] = {}  # after an interruption, either of two versions may be there
         with folder.writing():
-            for listed in _read_manifest(folder.root / manifest):
+            for listed in read_manifest(folder.root / manifest):
                 if folder.holds(listed.name):
                     self._earlier.setdefault(listed.name, []).append(listed)
 
@@ -232,13 +225,13 @@ class FileSet:
             self.check_free(name)
             partial = self._folder.new_partial()
             partial.write_bytes(content)
-        self._staged[name] = _Listed(name, hashlib.sha256(content).hexdigest(), key), partial
+        self._staged[name] = Listed(name, hashlib.sha256(content).hexdigest(), key), partial
 
     def add_partial(self, name: str, partial: Path, key: str | None = None) -> None:
         """Add a file that the caller has written to the folder's `new_partial()`, and closed."""
         with self._folder.writing():
             self.check_free(name)
-            self._staged[name] = _Listed(name, sha256_of(partial), key), partial
+            self._staged[name] = Listed(name, sha256_of(partial), key), partial
 
     def remove_earlier(self) -> None:
         """Remove the earlier set now. Edited files go only with `overwrite`."""
@@ -273,26 +266,17 @@ class FileSet:
             if not is_new and name not in self._staged:
                 yield name
 
-    def _stays(self, listed: _Listed, failed_keys: Collection[str]) -> bool:
+    def _stays(self, listed: Listed, failed_keys: Collection[str]) -> bool:
         if not os.path.lexists(self._folder.root / listed.name):
             return False
         has_failed = bool(failed_keys) if listed.key is None else listed.key in failed_keys
         return has_failed or self.is_edited(listed.name)
 
-    def _write_manifest(self, files: Iterable[_Listed]) -> None:
+    def _write_manifest(self, files: Iterable[Listed]) -> None:
         with atomic_writer(self._folder.root / self._manifest, self._folder.scratch) as manifest:
             for listed in dict.fromkeys(files):
                 fields = [field for field in listed if field is not None]
                 manifest.write(json.dumps(fields).encode() + b"\n")
-
-
-def _read_manifest(path: Path) -> Iterator[_Listed]:
-    """Skip damaged lines: their files then count as the user's."""
-    with suppress(FileNotFoundError), path.open("rb") as manifest:
-        for line in manifest:
-            with suppress(ValueError, TypeError):
-                fields = json.loads(line)
-                yield _Listed(fields) if isinstance(fields, str) else _Listed(*map(str, fields))
 
 
 def save_folder(path: Path, files: Iterable[tuple[str, str]], manifest: str, overwrite: bool) -> None:

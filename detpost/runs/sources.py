@@ -6,8 +6,9 @@ import re
 import sys
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path, PurePath
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from detpost.core.text import counted, read_stream, read_text
 from detpost.core.walk import walk
 from detpost.errors import UsageError, log
 from detpost.media.pyav import INSTALL, has_pyav
-from detpost.runs.layout import CROPS, gallery_files, is_gallery_file, results_in
+from detpost.runs.layout import CROPS, drawn_files, gallery_files, is_gallery_file, run_files
 from detpost.runs.run import IMAGES
 from detpost.settings import PathLike
 
@@ -25,6 +26,7 @@ _Folder = TypeVar("_Folder", bound=PurePath)
 
 _MAX_LIST_BYTES = 2**30
 _LIST_ERRORS = "surrogateescape"  # a path need not be UTF-8
+_DRAWN = "image that `draw` wrote", "images that `draw` wrote"
 _UNREAD_VIDEO = f"video; {INSTALL}", f"videos; {INSTALL}"
 
 
@@ -132,8 +134,9 @@ class _Finder:
         if not matches:
             raise UsageError(f"there is no file or folder {pattern}")
         matches_every_level = "**" in pattern and Path(pattern).name in ("*", "**")
+        drawn_below = cache(drawn_files)
         for match in matches:
-            if _inside_a_run(match, pattern):
+            if _is_our_output(match, pattern, drawn_below):
                 self.skipped["file of an earlier run", "files of earlier runs"] += 1
             elif os.path.isdir(match):
                 if not matches_every_level:  # or the folder's files are among the matches already
@@ -181,6 +184,8 @@ class _Finder:
             self.files.append(path)
 
     def _descend(self, top: str) -> None:
+        drawn: set[Path] = set()
+
         def on_error(folder: str, error: OSError) -> None:
             problem = f"cannot list the folder {folder}: {error.strerror}"
             if folder == top:
@@ -190,7 +195,8 @@ class _Finder:
 
         def earlier_results(folder: str) -> set[str]:
             # Only what a run wrote is left out: --out may name a folder that also holds sources.
-            names = results_in(folder)
+            names = run_files(folder)
+            drawn.update(drawn_files(folder))
             if names:
                 self.skipped["run folder", "run folders"] += 1
             return {*names, *gallery_files(folder)}
@@ -198,6 +204,8 @@ class _Finder:
         for path, kind, target in walk(top, on_error, earlier_results):
             if kind == "loop":
                 self.skipped["link that loops", "links that loop"] += 1
+            elif drawn and Path(path) in drawn:
+                self.skipped[_DRAWN] += 1
             elif kind == "folder" or self._is_wanted(path):
                 if target is not None:
                     self._link_targets.append(Path(target))
@@ -237,10 +245,13 @@ def _matches(path: str, parts: tuple[str, ...]) -> Iterator[str]:
             yield from _matches(match, parts[1:])
 
 
-def _inside_a_run(match: str, pattern: str) -> bool:
-    """Tell whether a wildcard, and not a name that the user typed, led into a run's images, or among a gallery's."""
+def _is_our_output(match: str, pattern: str, drawn_below: Callable[[str], set[Path]]) -> bool:
+    """Tell whether a wildcard, and not a name that the user typed, led to a run's, a drawing's or a gallery's files."""
     path = Path(match)
     if is_gallery_file(path):
         return True
     names = {IMAGES, CROPS}.difference(Path(pattern).parts)
-    return any(part.name in names and part.name in results_in(str(part.parent)) for part in (path, *path.parents))
+    for part in (path, *path.parents):
+        if part.name in names and (part.name in run_files(str(part.parent)) or path in drawn_below(str(part.parent))):
+            return True
+    return False

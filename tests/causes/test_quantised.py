@@ -61,15 +61,19 @@ def quantise(source, target, images, **how):
 CONVOLUTIONS = {"op_types_to_quantize": ["Conv", "Relu"], "per_channel": True}
 
 
-@pytest.fixture
-def photos(cli):
+def write_photos_and_model(folder):
     rng = np.random.default_rng(1)
     images = [rng.integers(0, 256, (10, 10, 3), np.uint8).repeat(32, 0).repeat(32, 1) for _ in range(7)]
-    Path("photos").mkdir()
+    Path(folder).mkdir()
     for number, image in enumerate(images):
-        cv2.imwrite(f"photos/{number}.png", image)
+        cv2.imwrite(f"{folder}/{number}.png", image)
     float_model("float.onnx")
     return images
+
+
+@pytest.fixture
+def photos(cli):
+    return write_photos_and_model("photos")
 
 
 @pytest.fixture

@@ -235,7 +235,7 @@ def test_erased_pixels_stay_erased(blur, name):
     assert read_image(written)[116:].min() > 245 and read_image(written)[:90, 100:].std() > 30
     found = detpost.Detections.of([CAT["box"]], [0.9], [0])
     with Image.open(path) as image:
-        assert detpost.draw(image if name == "c.png" else path, found, blur=True)[100:].min() == 255
+        assert np.asarray(detpost.draw(image if name == "c.png" else path, found, blur=True))[100:].min() == 255
 
 
 def test_erased_pixels_of_a_video_stay_erased(blur):

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 import detpost
-from detpost.runs.layout import DRAWN
 from tests import graphs
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs links, pipes or free file names")
@@ -231,9 +230,11 @@ def test_a_list_is_read_in_an_ascii_locale(write_image, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["photos", "photos/**/*.png"])
-def test_crops_are_skipped_only_where_draw_wrote_them(detect, write_image, source):
-    for name in ("a.png", "crops/mine.png", "drawn/crops/dog/a.png-1.png", "drawn/images/a.png"):
+def test_only_the_images_that_draw_wrote_are_skipped(cli, detect, write_image, model, source):
+    own = ["a.png", "crops/mine.png", "set/images/mine.png"]
+    for name in own:
         write_image(f"photos/{name}")
-    Path("photos/drawn", DRAWN).touch()
+    cli("photos/a.png", "-m", model, "-o", "run")
+    assert cli("draw", "run", "--crops", "-o", "photos/set").status == 0 and Path("photos/set/images/a.png").exists()
     for _ in range(2):
-        assert detect(source, out="photos").keys == ["a.png", "crops/mine.png"]
+        assert detect(source, out="photos").keys == own
