@@ -199,11 +199,14 @@ class Coverage:
 
         Another tool's results record nothing of their files, so the user's pairing of the two is trusted.
         """
-        if self.sources is not None:
-            state = self.sources.state_of(key, path)
-            if state is not SourceState.SAME:
-                return _SOURCE_GAPS[state]
-        return self.pages_gap(key, path)
+        return self.identity_gap(key, path) or self.pages_gap(key, path)
+
+    def identity_gap(self, key: str, path: PathLike) -> Notice | None:
+        """Return why the file at `path` may not be the one that was run, or None if it is."""
+        if self.sources is None:
+            return None
+        state = self.sources.state_of(key, path)
+        return None if state is SourceState.SAME else _SOURCE_GAPS[state]
 
     def pages_gap(self, key: str, path: PathLike | None) -> Notice | None:
         """Return what a file holds beyond the part that was run. It is opened only if the ledger does not say."""

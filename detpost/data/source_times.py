@@ -6,7 +6,6 @@ from pathlib import Path
 
 from detpost.core.suffixes import is_video
 from detpost.data.dataset import Dataset
-from detpost.data.source_check import SourceState
 from detpost.errors import ImageError
 
 
@@ -46,7 +45,7 @@ class SourceTimes:
 
     def _unchanged_path(self, key: str) -> str | None:
         """Another tool's results record nothing of their files, so the user's pairing of the two is trusted."""
-        path, sources = self._dataset.source_path(key), self._dataset.coverage.sources
-        if path is None or (sources is not None and sources.state_of(key, path) is not SourceState.SAME):
+        path = self._dataset.source_path(key)
+        if path is None or self._dataset.coverage.identity_gap(key, path) is not None:
             return None
         return path

@@ -53,6 +53,7 @@ class Selector:
         if self._empty and min_count is not None:
             raise UsageError("--empty asks for images without boxes, and --min-count for some with; choose one")
         self._min_count = min_count or 1
+        self._missing = 0
 
         self._dataset = load_with(run, options, needs_pixels=options.get("region") is not None)
         box_filter = filter_for(self._dataset, options, strict=self._empty, needs_classes=True)
@@ -68,18 +69,18 @@ class Selector:
             refuse_blurred_folder(self._copy_to)
 
     def __iter__(self) -> Iterator[str]:
-        selected = missing = copied = 0
-        is_verified = self._empty and self._dataset.coverage.sources is not None
+        selected = copied = 0
         with nullcontext() if self._copy_to is None else OutputFolder(self._copy_to) as folder:
             for key, path in self._selected():
                 selected += 1
                 if folder is not None:
                     copied += self._copy(path, key, folder)
-                elif not is_verified and not os.path.exists(path):  # noqa: PTH110
-                    missing += 1
+                elif self._dataset.coverage.sources is None and not os.path.exists(path):  # noqa: PTH110
+                    self._missing += 1
                 yield path
-        if missing:
-            log.warning("%s not there; --images names the images' folder", counted(missing, "path is", "paths are"))
+        if self._missing and self._copy_to is None:
+            paths = counted(self._missing, "path is", "paths are")
+            log.warning("%s not there; --images names the images' folder", paths)
         if self._copy_to is not None:
             log.info("copied %s of %s to %s", f"{copied:,}", counted(selected, "selected file"), self._copy_to)
 
@@ -111,7 +112,9 @@ class Selector:
             if gap is not None:
                 self.scan.report(gap, f"{key} is not listed, but may have such boxes")
             return False
-        gap = self._dataset.coverage.known_source_gap(key, path)
+        gap = self._dataset.coverage.identity_gap(key, path)
+        if gap is not None and gap.code == Gap.SOURCE_MISSING:
+            self._missing += 1
         if gap is not None and gap.code == Gap.SOURCE_CHANGED:
             self.scan.report(gap, f"{key} is not listed")
             return False
