@@ -184,5 +184,5 @@ def test_memory_does_not_follow_the_length():
 
 
 def test_a_car_that_leaves_is_not_one_that_comes_the_other_way():
-    leaving, coming = mover(speed=150, seen=(0, 2)), mover(x=720, y=110, speed=-150, seen=(2.8, 5))
-    assert len(tracks(frames([leaving, coming], seconds=5))) == 2
+    leaving, coming = mover(speed=60, seen=(0, 2)), mover(x=300, y=110, speed=-60, seen=(3, 6))
+    assert len(tracks(frames([leaving, coming], seconds=6))) == 2
