@@ -97,6 +97,7 @@ def main():
     parser.add_argument("--images", type=int, default=30, help="photos a trial")
     parser.add_argument("--pairs", type=int, default=12, help="ports with two mistakes, a family")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every", type=int, default=1, help="run only every Nth of the same ports")
     args = parser.parse_args()
     onnxruntime.set_default_logger_severity(3)
     logging.getLogger("detpost").setLevel(logging.ERROR)
@@ -106,12 +107,10 @@ def main():
         possible = [name for name in KINDS if name not in IMPOSSIBLE.get(family, ())]
         pairs = list(combinations(possible, 2))
         ports = [(), (), (), *((name,) for name in possible), *rng.sample(pairs, min(args.pairs, len(pairs)))]
-        for mistakes in ports:
+        draws = [(mistakes, rng.sample(photos, args.images), rng.random() < 0.5) for mistakes in ports]
+        for mistakes, chosen, whole_pixels in draws[:: args.every]:
             with tempfile.TemporaryDirectory() as folder:
-                chosen = rng.sample(photos, args.images)
-                outcome, result = Trial(Path(folder), family, model, session, chosen, rng.random() < 0.5).judge(
-                    mistakes
-                )
+                outcome, result = Trial(Path(folder), family, model, session, chosen, whole_pixels).judge(mistakes)
             tally[len(mistakes), outcome] += 1
             most = max(most, result["explain"]["inferences"])
             if outcome != "right":

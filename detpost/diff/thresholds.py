@@ -21,7 +21,7 @@ ClassConfs: TypeAlias = Sequence[tuple[str | int, float]]  # --conf CLASS=X, as 
 
 _FEWEST_WEAK_BOXES = 5
 _CHANCE = 0.002  # that a side without a higher threshold has no weak box
-_TOP_SCORE_DRIFT = 0.06  # another resize moves an image's best score by less; a fault in the scores moves it by more
+_TOP_SCORE_DRIFT = 0.06  # a fault in the scores moves the images' best ones further than this, in the median
 _FLOAT32_ERROR = 1e-6
 
 
@@ -131,7 +131,16 @@ def _common_threshold(aligned: Alignment, asked: Rules, notes: list[str]) -> flo
         if end is not None:
             threshold = _just_under(end, asked)
             notes.append(f"{name} states no threshold, but its scores end at {end:.3g}; compared from there")
+        elif threshold is not None and asked.threshold is None:
+            notes += _notes_on_weaker_boxes(name, aligned.tables[side_index], threshold - asked.score_tol)
     return threshold
+
+
+def _notes_on_weaker_boxes(name: str, table: BoxTable, limit: float) -> list[str]:
+    scores = table.scores[table.above(None, 0)]
+    if (scores < limit).sum() < _FEWEST_WEAK_BOXES:
+        return []
+    return [f"{name} has a lower threshold, with scores down to {scores.min():.3g}; its weaker boxes are not compared"]
 
 
 def _just_under(score: float, rules: Rules) -> float:
@@ -158,8 +167,8 @@ def _abrupt_end(aligned: Alignment, side_index: int, rules: Rules) -> float | No
     tops = np.zeros((2, len(aligned.pairs)))
     for top, side in zip(tops, (table, other), strict=True):
         np.maximum.at(top, side.image, side.scores)
-    drifts = np.abs(tops[0] - tops[1])[tops.min(axis=0) > 0]
-    if not len(drifts) or np.median(drifts) > _TOP_SCORE_DRIFT:
+    drifts = (tops[0] - tops[1])[tops.min(axis=0) > 0]
+    if not len(drifts) or abs(np.median(drifts)) > _TOP_SCORE_DRIFT:
         return None
     outcome = classify(*aligned.tables, rules)
     matched_rows = (outcome.b, outcome.a)[side_index][outcome.matched]

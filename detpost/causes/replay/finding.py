@@ -9,7 +9,7 @@ from detpost.arrays import Ints
 from detpost.causes.replay.evidence import LEAST_NOISE, Evidence
 from detpost.causes.replay.hypothesis import Hypothesis, ReplayedCause
 from detpost.causes.replay.options import flags_of
-from detpost.causes.replay.search import NEARLY_EXACT, Search
+from detpost.causes.replay.search import NEARLY_EXACT, ReplaySearch
 from detpost.causes.replay.threshold import DroppedBoxes
 from detpost.causes.table import THRESHOLD, causes_between, replayed_causes
 from detpost.core.text import counted
@@ -45,7 +45,7 @@ class _Tally:
 @dataclass(frozen=True, eq=False)
 class Finding:
     evidence: Evidence
-    search: Search
+    search: ReplaySearch
     reference: Hypothesis  # reproduces A
     default: Hypothesis  # detpost's own way
     changes: Ints  # from A to B, for each image
@@ -192,7 +192,7 @@ class Finding:
         return [replace(cause, proven=is_proven, likely=not is_proven)]
 
 
-def describe_way(search: Search, reference: Hypothesis, flags: list[str]) -> str:
+def describe_way(search: ReplaySearch, reference: Hypothesis, flags: list[str]) -> str:
     parts = [f"`{' '.join(flags)}`"] if flags else []
     for cause in causes_between(search.best, reference):
         if not cause.has_flags and cause.what is not None:

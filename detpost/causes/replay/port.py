@@ -13,7 +13,7 @@ from detpost.causes.replay.finding import CLOSE, Finding, describe_way
 from detpost.causes.replay.hypothesis import Hypothesis
 from detpost.causes.replay.options import flags_of
 from detpost.causes.replay.replayer import Replayer
-from detpost.causes.replay.search import Search
+from detpost.causes.replay.search import ReplaySearch
 from detpost.causes.replay.start import MAX_INFERENCES, Start, start_of
 from detpost.causes.replay.threshold import dropped_boxes, replay_thresholds
 from detpost.core.text import counted
@@ -61,7 +61,7 @@ def explain_port(
     searched, held_out = _split_images(changes, for_b)
     reference = _reproduce_a(for_a, start, searched[:_IMAGES_FOR_A], notes)
 
-    search = Search(for_b, reference)
+    search = ReplaySearch(for_b, reference)
     images = [*searched, *held_out]
     held_out = _search_and_confirm(search, for_b, searched, held_out)
     dropped = dropped_boxes(for_b, search, images, thresholds, comparison.b.conf)
@@ -70,7 +70,9 @@ def explain_port(
     return causes, replace(replay, inferences=budget.spent)
 
 
-def _search_and_confirm(search: Search, evidence: Evidence, searched: list[int], held_out: list[int]) -> list[int]:
+def _search_and_confirm(
+    search: ReplaySearch, evidence: Evidence, searched: list[int], held_out: list[int]
+) -> list[int]:
     """Run the search, and return the images that it has still not used to choose the input."""
     images = [*searched, *held_out]
     budget = evidence.replayer.budget
@@ -130,7 +132,7 @@ def _reproduce_a(evidence: Evidence, start: Start, images: list[int], notes: lis
         return start.stated
     log.info("finding out how A was made")
     evidence.replayer.budget.limit = _INFERENCES_FOR_A
-    search = Search(evidence, start.stated)
+    search = ReplaySearch(evidence, start.stated)
     search.run(images)
     search.drop_idle(images)
     with suppress(BudgetExhausted):

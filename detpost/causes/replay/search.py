@@ -22,7 +22,7 @@ _CLEAR_GAIN_IN_NOISE = 0.04
 NEARLY_EXACT = 0.85
 
 
-class Search:
+class ReplaySearch:
     """`best` and `faults` hold the best explanation so far."""
 
     def __init__(self, evidence: Evidence, start: Hypothesis) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detpost.causes.replay.evidence import Evidence
-from detpost.causes.replay.search import Search
+from detpost.causes.replay.search import ReplaySearch
 from detpost.causes.replay.start import LOWEST_THRESHOLD
 from detpost.data.box_table import BoxTable
 from detpost.data.dataset import Dataset
@@ -84,7 +84,7 @@ def _complete_above(side: Dataset, table: BoxTable, rules: Rules) -> float:
 
 
 def dropped_boxes(
-    evidence: Evidence, search: Search, images: Sequence[int], thresholds: ReplayThresholds, stated: float | None
+    evidence: Evidence, search: ReplaySearch, images: Sequence[int], thresholds: ReplayThresholds, stated: float | None
 ) -> DroppedBoxes | None:
     """Return the boxes that the replay has under B's lowest score, if any. `stated` is B's threshold, if known."""
     if thresholds.searched <= thresholds.lowest:

@@ -46,13 +46,12 @@ def readings_of(rows: Sequence[Sequence[Any]], box_at: int | None = None) -> lis
     if len(texts) > 1:
         return []
     name = texts[0] if texts else None
-    starts = [start for start in numbers if box_at in (None, start) and all(start + n in numbers for n in range(4))]
-    readings = [Columns(start, *rest, name) for start in starts for rest in _score_and_class(numbers, start, 1.01)]
-    if any(reading.score is not None and (numbers[reading.score] % 1).any() for reading in readings):
-        readings = [reading for reading in readings if reading.score is not None and (numbers[reading.score] % 1).any()]
-    elif not readings:
-        percents = [Columns(start, *rest, name) for start in starts for rest in _score_and_class(numbers, start, 100)]
-        readings = percents if len(percents) == 1 else []
+    readings = _placings(numbers, box_at, name, highest_score=1.01)
+    # Whole numbers that are all 0 or 1 are more likely class ids than scores.
+    scored = [reading for reading in readings if reading.score is not None and (numbers[reading.score] % 1).any()]
+    if not readings:
+        percentages = _placings(numbers, box_at, name, highest_score=100)
+        return percentages if len(percentages) == 1 else []
 
     def oddness(reading: Columns) -> tuple[float, int, int]:
         """Class ids are smaller than coordinates, boxes end after they start, and the box usually comes first."""
@@ -60,7 +59,12 @@ def readings_of(rows: Sequence[Sequence[Any]], box_at: int | None = None) -> lis
         highest_id = 0 if reading.class_id is None else numbers[reading.class_id].max()
         return float(highest_id), int(((right < left) | (bottom < top)).sum()), reading.box
 
-    return sorted(readings, key=oddness)
+    return sorted(scored or readings, key=oddness)
+
+
+def _placings(numbers: dict[int, Floats], box_at: int | None, name: int | None, highest_score: float) -> list[Columns]:
+    starts = [start for start in numbers if box_at in (None, start) and all(start + n in numbers for n in range(4))]
+    return [Columns(start, *rest, name) for start in starts for rest in _score_and_class(numbers, start, highest_score)]
 
 
 def _values(cells: Sequence[Any]) -> Floats:
