@@ -43,6 +43,8 @@ def _steps_across(scene: Scene, spans: Floats) -> float | None:
     if len(sizes) < _FEWEST_SIZES:
         return None
     fits = _grid_fits(sizes)
+    if fits.max() < 0.9:
+        return None
     fits[_grid_fits(_relative_sizes(scene.reference, scene.sizes, spans)) > 0.6] = 0
     if fits.max() < 0.9:
         return None
@@ -61,7 +63,8 @@ def _relative_sizes(side: BoxTable, image_sizes: Floats, spans: Floats) -> Float
 
 def _grid_fits(sizes: Floats) -> Floats:
     """Return for each grid 1 if all sizes lie on it, and about 0 if they have nothing to do with it."""
-    fits: Floats = np.cos(2 * np.pi * np.outer(_STEPS_ACROSS, sizes)).sum(axis=1) / max(len(sizes), 1)
+    phases = np.outer((2 * np.pi * _STEPS_ACROSS).astype(np.float32), sizes.astype(np.float32))  # far faster in float32
+    fits: Floats = np.cos(phases).sum(axis=1) / max(len(sizes), 1)
     return fits
 
 

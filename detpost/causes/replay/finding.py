@@ -9,7 +9,7 @@ from detpost.arrays import Ints
 from detpost.causes.replay.evidence import LEAST_NOISE, Evidence
 from detpost.causes.replay.hypothesis import Hypothesis, ReplayedCause
 from detpost.causes.replay.options import flags_of
-from detpost.causes.replay.search import NEARLY_EXACT, ReplaySearch
+from detpost.causes.replay.search import ReplaySearch
 from detpost.causes.replay.threshold import DroppedBoxes
 from detpost.causes.table import THRESHOLD, causes_between, replayed_causes
 from detpost.core.text import counted
@@ -20,6 +20,7 @@ _FEWEST_BOXES = 3
 CLOSE = 0.6  # in exactness; quantising a model leaves it lower
 _VERY_CLOSE = 0.8
 _NEAR = 0.45
+_EXACT = 0.94
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,13 @@ class Finding:
     def _is_doubtful(self, mistake: ReplayedCause) -> bool:
         return self.search.tuning is not None and self.search.tuning.is_doubtful(self.search.best, mistake)
 
+    def _exactness_where_it_acts(self, mistake: ReplayedCause) -> float:
+        """An image that needs no resizing is exact under any interpolation, and so proves none."""
+        best, input_key = self.search.best, self.evidence.replayer.input_key
+        plainer = best.changed(**mistake.settings_of(self.reference))
+        images = [image for image in self.images if input_key(image, best) != input_key(image, plainer)]
+        return self.evidence.exactness(best, images or self.images, self.search.faults)
+
     def _causes(self, proven: bool) -> list[Cause]:
         """Return a cause for each kind of replayed mistake, and one for each fitted fault."""
         best, tally = self.search.best, self._total
@@ -165,7 +173,7 @@ class Finding:
         texts = defaultdict(list)
         for mistake in mistakes:
             what, bug = mistake.describe(best, self.reference)
-            is_rough = mistake.is_slight and tally.exactness < NEARLY_EXACT
+            is_rough = mistake.is_slight and self._exactness_where_it_acts(mistake) < _EXACT
             if is_rough:
                 what += ", or does something close to that"
             texts[mistake.kind, proven and not is_rough and not self._is_doubtful(mistake)].append((what, bug))
@@ -188,8 +196,7 @@ class Finding:
         detail = f"B keeps only scores above {threshold:g}, which leaves out {counted(count, 'box', 'boxes')}"
         parameters = {"threshold": threshold, "boxes": count}
         cause = Cause(THRESHOLD.kind, detail, THRESHOLD.bug, None, self._total.changes, "B", parameters)
-        is_proven = proven and count >= _FEWEST_BOXES
-        return [replace(cause, proven=is_proven, likely=not is_proven)]
+        return [replace(cause, proven=proven, likely=not proven)]
 
 
 def describe_way(search: ReplaySearch, reference: Hypothesis, flags: list[str]) -> str:

@@ -19,7 +19,7 @@ _EXACT = 0.97
 _FAR = 0.5
 _CLEAR_GAIN = 0.02  # in exactness: more than chance
 _CLEAR_GAIN_IN_NOISE = 0.04
-NEARLY_EXACT = 0.85
+_NEARLY_EXACT = 0.85
 
 
 class ReplaySearch:
@@ -87,7 +87,7 @@ class ReplaySearch:
             if not affected:
                 continue
             exactness = self._exactness(self.best, affected)
-            least_gain = _CLEAR_GAIN if exactness >= NEARLY_EXACT else _CLEAR_GAIN_IN_NOISE
+            least_gain = _CLEAR_GAIN if exactness >= _NEARLY_EXACT else _CLEAR_GAIN_IN_NOISE
             if exactness < self._exactness(plainer, affected) + least_gain:
                 self.best = plainer
 

@@ -18,7 +18,8 @@ from detpost.settings import DEFAULT_CONF
 
 _FEWEST_SCORES = 5  # for their end to mean something
 _FEWEST_WEAK_BOXES = 4
-_FEWEST_DROPPED = 2
+_FEWEST_DROPPED = 3
+_LEAST_RISE = 0.03  # of a threshold that only a few boxes show
 _NOISE_MARGIN = 3  # times the median gap between matched scores
 
 
@@ -102,4 +103,7 @@ def dropped_boxes(
             weak += scores[scores < limit].tolist()
     if len(weak) < (1 if stated else _FEWEST_DROPPED):
         return None
-    return DroppedBoxes(stated or roundest(max(weak), b_end + half_step), len(weak))
+    threshold = stated or roundest(max(weak), b_end + half_step)
+    if stated is None and threshold < thresholds.lowest + _LEAST_RISE and len(weak) < _FEWEST_SCORES:
+        return None
+    return DroppedBoxes(threshold, len(weak))
