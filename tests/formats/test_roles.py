@@ -192,7 +192,7 @@ def test_a_run_as_ground_truth_means_its_listed_boxes(scene):
         ({"file": "image,x,y,w,h,score,class\na.jpg,2,50,20,20,0.9,cat"}, []),
         ({"file": "image,x1,y1,x2,y2,score,class\na.jpg,50,50,70,70,90,cat"}, ["percentages"]),
         ({"file": "image,x1,y1,x2,y2\na.jpg,50,50,70,70"}, ["no-score-column", "no-class-column"]),
-        ({"file/a.txt": "cat 50 50 70 70 0.9"}, ["column-order"]),
+        ({"file/a.txt": "3 50 50 70 70 0.9"}, ["column-order"]),
         ({"file/a.txt": "1 .95 .2 .3 .2 .2\n" * 3}, ["column-order"]),
         ({"file/a.txt": "0 .5 .5 .2 .4" + " .45 .4 .98 .55 .6 .9" * 8}, ["pose-layout"]),
     ],

@@ -42,7 +42,8 @@ def always(kept: Floats, others: Floats) -> Floats:
 
 
 def as_fractions_plus_one(rows: RawRows) -> Floats:
-    return rows.boxes / np.tile(rows.placement.input_wh, 2) + (0, 0, 1, 1)
+    boxes: Floats = rows.boxes / np.tile(rows.placement.input_wh, 2) + (0, 0, 1, 1)
+    return boxes
 
 
 def as_corner_and_size(rows: RawRows) -> Floats:

@@ -32,7 +32,7 @@ class DroppedBoxes(NamedTuple):
     """What B's higher threshold takes from a replay."""
 
     threshold: float
-    count: int
+    boxes: int
 
 
 def replay_thresholds(comparison: Comparison) -> ReplayThresholds:
