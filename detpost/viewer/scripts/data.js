@@ -146,7 +146,8 @@ export function whyBlank(image) {
  * @param {PageImage} image
  */
 export function keyOf(image) {
-  return image.path ?? image.title.split("/").map(encodeURIComponent).join("/");
+  image.path ??= image.title.split("/").map(encodeURIComponent).join("/");
+  return image.path;
 }
 
 /**

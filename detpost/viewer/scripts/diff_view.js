@@ -14,16 +14,16 @@ export function diffView(panel) {
   const harmless = changed.filter((word) => !countedKinds.includes(word));
   const isUnequal = (/** @type {PageImage} */ image) => image.error !== undefined || image.mismatch !== undefined;
   const otherFirst = panel.images.some(isUnequal) ? "uncompared" : "all";
-  const hasDiffered = panel.columns.kinds.some(
-    (kind, item) => countedKinds.includes(panel.kinds[kind]) && isAtStop(item, panel.settings.start),
-  );
+  const hasDiffered = kindsAt({ conf: panel.settings.start }).some((kind) => countedKinds.includes(panel.kinds[kind]));
 
-  /**
-   * @param {number} item
-   * @param {number | null} conf
-   */
-  function isAtStop(item, conf) {
-    return (panel.columns.stops[item] & (1 << stops.indexOf(conf))) !== 0;
+  /** @param {{ conf: number | null }} thresholds */
+  function kindsAt({ conf }) {
+    const stop = 1 << stops.indexOf(conf);
+    const kinds = new Int8Array(panel.columns.kinds);
+    for (let item = 0; item < kinds.length; item++) {
+      if (!(panel.columns.stops[item] & stop)) kinds[item] = -1;
+    }
+    return kinds;
   }
 
   /**
@@ -69,6 +69,6 @@ export function diffView(panel) {
     sliderLabel: "Score above",
     sides: { names: [`A · ${sides[0]}`, `B · ${sides[1]}`], dashed: 0, first: "both" },
     figures: (scene) => diffFigures(scene, words),
-    kindsAt: ({ conf }) => new Int8Array(panel.columns.kinds).map((kind, item) => (isAtStop(item, conf) ? kind : -1)),
+    kindsAt,
   };
 }

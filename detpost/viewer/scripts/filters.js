@@ -75,7 +75,7 @@ function orderedClasses({ panel, classCounts }) {
   const known = classOrders.get(panel);
   if (known) return known;
   const byLabel = new Intl.Collator("en", { numeric: true });
-  const ids = [...new Set([...panel.columns.classes, ...(panel.columns.classesB ?? [])])].filter((id) =>
+  const ids = [...new Set(panel.columns.classes.concat(panel.columns.classesB ?? []))].filter((id) =>
     panel.classes.has(id),
   );
   ids.sort(

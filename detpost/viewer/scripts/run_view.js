@@ -63,7 +63,9 @@ export function runView(panel) {
     doubtOf,
     kindsAt(thresholds) {
       const passes = scoreTest(panel, thresholds);
-      return new Int8Array(panel.columns.kinds.length).map((_, item) => (passes(item) ? 0 : -1));
+      const kinds = new Int8Array(panel.columns.kinds.length);
+      for (let item = 0; item < kinds.length; item++) kinds[item] = passes(item) ? 0 : -1;
+      return kinds;
     },
   };
 }

@@ -106,26 +106,43 @@ function namedImages(panel, search) {
   });
 }
 
+/** Counts the images of each class, given their items image by image. Arrays are several times quicker than maps. */
+class ClassTally {
+  /** @type {number[]} By class id. */
+  images = [];
+  /** @type {PageImage[]} */
+  #lastImages = [];
+
+  /**
+   * @param {number} id
+   * @param {PageImage} image
+   */
+  add(id, image) {
+    if (this.#lastImages[id] === image) return;
+    this.#lastImages[id] = image;
+    this.images[id] = (this.images[id] ?? 0) + 1;
+  }
+}
+
 /** @param {Scene} scene */
 function countScene(scene) {
   const { panel, groups, state } = scene;
   const groupKinds = groups.map((group) => group.kinds.map((word) => panel.kinds.indexOf(word)));
   const totals = panel.kinds.map(() => 0);
   const byKind = new Int32Array(totals.length);
-  /** @type {Set<number>} */
-  const classes = new Set();
+  const classes = new ClassTally();
   for (const image of scene.named) {
     countImage(scene, image, byKind.fill(0), classes);
     for (let kind = 0; kind < totals.length; kind++) totals[kind] += byKind[kind];
-    for (const id of classes) scene.classCounts.set(id, (scene.classCounts.get(id) ?? 0) + 1);
-    classes.clear();
-    groups.forEach((group, at) => {
+    for (let at = 0; at < groups.length; at++) {
+      const { holds } = groups[at];
       let count = 0;
       for (const kind of groupKinds[at]) count += byKind[kind];
-      scene.groupCounts[at] += group.holds ? Number(group.holds(image, count, state)) : count;
-    });
+      scene.groupCounts[at] += holds ? Number(holds(image, count, state)) : count;
+    }
     if (scene.group.holds?.(image, image.count, state) ?? image.count > 0) scene.shown.push(image);
   }
+  scene.classCounts = new Map(Object.entries(classes.images).map(([id, count]) => [Number(id), count]));
   scene.totals = Object.fromEntries(panel.kinds.map((word, kind) => [word, totals[kind]]));
 }
 
@@ -134,15 +151,15 @@ function countScene(scene) {
  * @param {Scene} scene
  * @param {PageImage} image
  * @param {Int32Array} byKind
- * @param {Set<number>} seenClasses
+ * @param {ClassTally} seenClasses
  */
 function countImage({ panel, kinds, isChosen, isInFocus }, image, byKind, seenClasses) {
   const { classes, classesB, scores } = panel.columns;
   image.count = image.best = image.countBelow = image.bestBelow = 0;
   for (let item = image.first; item < image.first + image.items; item++) {
-    const inFocus = isInFocus(item);
-    if (inFocus) seenClasses.add(classes[item]);
-    if (inFocus && classesB?.[item] >= 0) seenClasses.add(classesB[item]);
+    const inFocus = kinds[item] >= 0 && isInFocus(item);
+    if (inFocus) seenClasses.add(classes[item], image);
+    if (inFocus && classesB && classesB[item] >= 0) seenClasses.add(classesB[item], image);
     if (!isChosen(item)) continue;
     if (kinds[item] < 0) {
       image.countBelow++;
