@@ -32,16 +32,24 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Parallel arrays, one row a box. Index with a slice, a mask or indices to get a subset.
+    """What was found in one image, as parallel arrays with a row for each box.
 
-    A detector gives float32; what is read from a file is float64, so that no digit is lost.
+    Index it with a slice, a mask or indices to get a subset. A detector gives float32. What is read from a file is
+    float64, so that no digit is lost.
+
+    Attributes:
+        boxes: (n, 4) left, top, right and bottom, in pixels of the upright image.
+        top_classes: (n, k) each box's class ids, the best first, padded with -1.
+        top_scores: (n, k) their scores, padded with 0.
+        names: The class names by id.
+        capped: Whether a limit on the number of boxes cut off some above the threshold.
     """
 
-    boxes: Floats  # (n, 4) left, top, right, bottom
-    top_classes: Ints  # (n, k) best first, padded with -1
-    top_scores: Floats  # (n, k) padded with 0
+    boxes: Floats
+    top_classes: Ints
+    top_scores: Floats
     names: Mapping[int, str] = field(default_factory=dict, repr=False)
-    capped: bool = False  # max_det cut boxes off
+    capped: bool = False
     invalid: int = 0  # rows of the model's output that held NaN or infinity
     bands: Floats | None = None  # (n, 4, 3) each edge's 10th, 50th and 90th percentile; NaN for a box without
     # A column for each kind in `SHAPES` that is there, by its name. `with_shapes` changes them.
@@ -121,6 +129,7 @@ class Detections:
 
     @property
     def masks(self) -> Masks | None:
+        """A mask for each box, or None if the model gives none."""
         return self.shapes.get("masks")
 
     @property
@@ -158,14 +167,17 @@ class Detections:
 
     @property
     def scores(self) -> Floats:
+        """(n,) the score of each box's best label."""
         return self.top_scores[:, 0]
 
     @property
     def class_ids(self) -> Ints:
+        """(n,) the class id of each box's best label."""
         return self.top_classes[:, 0]
 
     @property
     def labels(self) -> list[str]:
+        """The name of each box's best label."""
         return [self.label(class_id) for class_id in self.class_ids.tolist()]
 
     def label(self, class_id: int) -> str:

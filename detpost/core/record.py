@@ -59,18 +59,30 @@ def per_label(class_ids: Ints, usual: SupportsFloat, by_class: Mapping[int, Supp
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """Either a size with detections, or an error. "Nothing found" is an empty `detections` without an error."""
+    """The result for one image or frame: either a size with detections, or an error.
 
-    image: str  # the key: a relative path with forward slashes
-    width: int = 0  # of the upright image; 0 where a format does not tell
+    Attributes:
+        image: The key, which is a relative path with forward slashes.
+        width: Of the upright image; 0 where a format does not tell.
+        height: Likewise.
+        detections: The boxes above the threshold. If nothing was found, it is empty and there is no error.
+        below: The boxes between the floor and the threshold.
+        error: Why the image failed, or None.
+        frame: The frame's number in its video, from 0.
+        time: The frame's time, in seconds.
+        taken: When the photo or frame was taken, in ISO 8601, where its file states that.
+    """
+
+    image: str
+    width: int = 0
     height: int = 0
     detections: Detections = NO_DETECTIONS
-    below: Detections = NO_DETECTIONS  # between the floor and conf
+    below: Detections = NO_DETECTIONS
     error: str | None = None
-    frame: int | None = None  # of a video, from 0
-    time: float | None = None  # of that frame, in seconds
+    frame: int | None = None
+    time: float | None = None
     image_id: str | None = field(default=None, repr=False)  # as text, where a COCO data set gives one
-    taken: str | None = None  # when the photo or frame was taken, in ISO 8601, where its file states that
+    taken: str | None = None
 
     @property
     def key(self) -> tuple[str, float]:

@@ -56,21 +56,29 @@ class BundleOptions(CardOptions, total=False):
 
 @dataclass(frozen=True)
 class Bundled:
-    """A bundle that was written, and the evidence for it."""
+    """A bundle that was written, and the evidence for it.
+
+    Attributes:
+        out: The file.
+        outputs: The shape of each output.
+        names: The class names by id.
+        agreement: The share of the checked boxes that both the bundle and the original gave.
+    """
 
     out: Path
     bytes: int
-    outputs: dict[str, list[int | str]]  # each port's shape
-    names: list[str]  # by class id
+    outputs: dict[str, list[int | str]]
+    names: list[str]
     conf: float
     iou: float | None
     max_det: int
     images: int  # that were checked
     boxes: int  # that the bundle or the original gave for them
-    agreement: float  # the share of those boxes that both gave
+    agreement: float
     checked_conf: float  # lower than `conf` if the images held no box above that
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
         return vars(self) | {"out": str(self.out)}
 
     def __str__(self) -> str:

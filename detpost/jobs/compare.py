@@ -87,6 +87,7 @@ class Diff:
         return single_file(self._page())
 
     def to_markdown(self) -> str:
+        """Return the summary for a pull request."""
         return text.markdown(self._comparison, self._gates, self._most_images, self._truth_lines(), self._local_paths)
 
     def to_lines(self) -> list[text.DiffLine]:

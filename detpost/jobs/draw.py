@@ -57,7 +57,15 @@ _UNSAFE_IN_NAME = re.compile(r'[\x00-\x1f\ud800-\udfff/\\:*?"<>|]|^[. ]|[. ]$')
 
 @dataclass(frozen=True)
 class Drawn:
-    path: Path  # holds images/ and crops/
+    """What `draw` wrote for a run.
+
+    Attributes:
+        path: The folder that holds images/ and crops/.
+        images: The number of images that were drawn.
+        failed: The number that could not be drawn.
+    """
+
+    path: Path
     images: int
     failed: int
 

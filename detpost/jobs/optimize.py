@@ -63,18 +63,25 @@ class VariantResult:
 
 @dataclass(frozen=True)
 class Optimized:
-    """What was tried and chosen. `str()` gives what `detpost optimize` prints."""
+    """What was tried and chosen. `str()` gives what `detpost optimize` prints.
 
-    out: Path | None  # None if nothing was written
+    Attributes:
+        out: The file, or None if nothing was written.
+        chosen: The name of the variant in it.
+        undecided: Whether nothing was written, but a faster variant might pass with more images.
+    """
+
+    out: Path | None
     chosen: str | None
     variants: list[VariantResult]
     device: str
     calibration_images: int
     held_out_images: int
-    undecided: bool  # nothing was written, but with more images a faster variant might pass
+    undecided: bool
 
     @property
     def passed(self) -> bool:
+        """Whether a faster model was written."""
         return self.out is not None
 
     def to_dict(self) -> dict[str, Any]:

@@ -28,10 +28,15 @@ class SelectOptions(FilterOptions, LoadOptions, total=False):
 
 
 class Selected(list[Path]):
-    """The paths, as a list."""
+    """The paths that `select` found, as a list.
 
-    failed: int = 0  # images that failed in the run, have no sure answer, or could not be copied
-    complete: bool = True  # there are none such, and the run is finished
+    Attributes:
+        failed: The number of images that failed in the run, have no sure answer, or could not be copied.
+        complete: Whether there are none such, and the run is finished.
+    """
+
+    failed: int = 0
+    complete: bool = True
 
 
 @public

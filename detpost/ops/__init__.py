@@ -1,4 +1,14 @@
-"""Array operations. NumPy in, NumPy out; CuPy in, CuPy out, on the caller's GPU and current stream."""
+"""Array operations on NumPy or CuPy arrays.
+
+NumPy arrays and lists give NumPy arrays. CuPy arrays give CuPy arrays, computed on their GPU and on your current
+stream; only `nms` and `PrecisionRecall.result` wait for it.
+
+Arrays may have any strides, and hold booleans, integers or floats of up to 64 bits. They are never modified, and those
+of one call must be on one device. A wrong argument raises `UsageError`, which is a `ValueError`.
+
+In every ranking, NaN is below all numbers, a tie goes to the lower index, and indices are int64. If a GPU has no memory
+for their workspace, `argmax` and `top_k` warn once and give the same result more slowly.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -13,9 +13,9 @@ from detpost.ops.arguments import as_arrays, check_integer, expect_shape
 
 
 def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
-    """Return the float32 share of labels (...) that `top_k` of their scores (..., classes) holds; 0 for no samples.
+    """Return the float32 share of labels (...) that are among the top `k` of their scores (..., classes).
 
-    A label that is no class is a miss.
+    It is 0 for no samples. A label that is not a class is a miss, and `k` may exceed the number of classes.
     """
     index, (scores, labels) = as_arrays(scores=scores, labels=labels)
     k = check_integer("k", k, 1)
@@ -32,7 +32,10 @@ def accuracy(scores: Any, labels: Any, k: int = 1) -> Array:
 
 @dataclass(frozen=True)
 class Counts:
-    """Precision is 0 when nothing was predicted positive, and recall when nothing is positive."""
+    """What `PrecisionRecall` has counted.
+
+    Precision is 0 when nothing was predicted positive, and recall is 0 when nothing is positive.
+    """
 
     positives_correct: int
     positives_total: int
@@ -49,7 +52,7 @@ class Counts:
 
 
 class PrecisionRecall:
-    """Counts over any number of batches, each where it lives. One thread at a time may use it."""
+    """Keeps 64-bit counts over any number of batches, on their devices. One thread at a time may use it."""
 
     def __init__(self) -> None:
         self._on_host = np.zeros(4, np.uint64)
@@ -57,7 +60,11 @@ class PrecisionRecall:
         self._on_gpus: dict[tuple[int, int], tuple[Gpu, Array]] = {}
 
     def update(self, logits: Any, labels: Any, ignore: Any = None) -> None:
-        """Count a batch. A label above 0 is positive, a logit from 0 predicts positive, and `ignore` masks."""
+        """Count a batch, whose arrays have one shape.
+
+        A label above 0 is positive, and a logit of 0 or more predicts positive; NaN is negative in both. Elements
+        where `ignore` is not 0 are left out.
+        """
         index, (logits, labels, ignore) = as_arrays(logits=logits, labels=labels, ignore=ignore)
         expect_shape("labels", labels, logits.shape, f"logits of shape {logits.shape}")
         expect_shape("ignore", ignore, logits.shape, f"logits of shape {logits.shape}")
@@ -78,16 +85,27 @@ class PrecisionRecall:
 
 @dataclass(frozen=True)
 class QuantileLoss:
-    loss: Array  # a scalar
-    q_risk: Array  # (Q,)
-    gradient: Array  # of `loss` with respect to the prediction, in its shape
+    """The result of `quantile_loss`.
+
+    Attributes:
+        loss: A scalar, summed over the quantiles and averaged over the rest; 0 for no samples.
+        q_risk: For each quantile, twice its summed loss over the sum of |target|. If all targets are 0, it is
+            infinite, or 0 where the loss is 0 too.
+        gradient: Of `loss` with respect to the prediction, in its shape. It is 0 where that equals its target.
+    """
+
+    loss: Array
+    q_risk: Array
+    gradient: Array
 
 
 def quantile_loss(predicted: Any, target: Any, quantiles: Any) -> QuantileLoss:
-    """Return the pinball loss of predictions (..., Q) for targets (...), summed over Q and averaged over the rest.
+    """Return the pinball loss of predictions (..., Q) for targets (...), at quantiles (Q,).
 
-    The gradient is 0 where a prediction equals its target. If all targets are 0, a q-risk is infinite, or 0 where its
-    loss is 0 too. Sums are taken in float64; results are float32 unless an input's type needs float64.
+    With e = target - predicted, one element's loss is max(q e, (q - 1) e). Sums are taken in float64. The results are
+    float32, or float64 if an input is float64 or an integer of 32 bits or more. NaN in an input gives NaN.
+
+    `quantiles` may stay a list. As a CuPy array it is not read back, so a value outside 0 to 1 then gives NaN.
     """
     index, (predicted, target) = as_arrays(predicted=predicted, target=target)
     levels_index, (levels,) = as_arrays(quantiles=quantiles)

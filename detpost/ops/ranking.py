@@ -10,7 +10,7 @@ from detpost.ops.arguments import as_arrays, check_integer, expect_shape
 
 
 def argmax(x: Any, axis: int = -1) -> Array:
-    """Return the index of the largest value along an axis, skipping NaN; 0 where all are NaN."""
+    """Return the index of the largest value along an axis, or 0 where all are NaN. An empty axis is an error."""
     index, (x,) = as_arrays(x=x)
     axis = check_integer("axis", axis)
     if not -x.ndim <= axis < x.ndim:
@@ -24,7 +24,11 @@ def argmax(x: Any, axis: int = -1) -> Array:
 
 
 def top_k(x: Any, k: int) -> tuple[Array, Array]:
-    """Return the k largest values along the last axis, largest first and in x's type, and their indices."""
+    """Return the k largest values along the last axis, largest first and in x's type, and their indices.
+
+    A `k` that is longer than the axis is an error. On a GPU, each row of a 64-bit type is read `k` times, so cast to
+    float32 for a large `k`.
+    """
     index, (x,) = as_arrays(x=x)
     k = check_integer("k", k, 0)
     if not x.ndim or x.shape[-1] < k:
@@ -35,10 +39,11 @@ def top_k(x: Any, k: int) -> tuple[Array, Array]:
 
 
 def nms(boxes: Any, scores: Any, iou: float, class_ids: Any = None) -> Array:
-    """Return the indices that greedy NMS keeps, by falling score. Boxes are (N, 4) corners; all is done in float32.
+    """Return the indices that greedy NMS keeps, by falling score.
 
-    A kept box suppresses those of its class that overlap it by more than `iou`. NaN scores and boxes that are not
-    finite are dropped. On a GPU this waits for the number kept, which is the result's length.
+    Boxes are (N, 4), as left, top, right and bottom, and are compared in float32. A kept box suppresses those of its
+    class that overlap it by more than `iou`. NaN scores and boxes that are not finite are dropped. On a GPU this runs
+    in one block, and waits for the number kept, which is the result's length.
     """
     index, (boxes, scores, class_ids) = as_arrays(boxes=boxes, scores=scores, class_ids=class_ids)
     if boxes.shape == (0,):  # an empty list

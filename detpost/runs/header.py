@@ -143,6 +143,8 @@ class SourcesInfo(_Section, frozen=True):
 
 
 class RunHeader(_Section, frozen=True):
+    """run.json, with an attribute for each of its keys. Any key may be missing, and unknown ones are ignored."""
+
     format: int | None = None
     finished: bool = True
     model: ModelInfo = ModelInfo()

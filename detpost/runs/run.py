@@ -22,10 +22,15 @@ DEFAULT_PARENT = Path("runs")
 
 @dataclass(frozen=True)
 class Run:
-    """Iterate over it to stream the records in the file's order, or take `records` for all of them, sorted."""
+    """A run folder. Iterate over it to stream its records in the file's order.
 
-    path: Path  # of the records; absolute, so that a change of directory does no harm
-    header: dict[str, Any] = field(repr=False)  # run.json; empty for records on their own
+    Attributes:
+        path: The file of the records. It is absolute, so that a change of directory does no harm.
+        header: run.json as a dict; empty for records on their own.
+    """
+
+    path: Path
+    header: dict[str, Any] = field(repr=False)
     _given_path: Path = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -40,16 +45,17 @@ class Run:
 
     @cached_property
     def records(self) -> list[Record]:
+        """All records, sorted."""
         return sorted(iter(self), key=lambda record: record.key)
 
     @cached_property
     def info(self) -> RunHeader:
-        """`header`, typed."""
+        """run.json as a typed object, as in `run.info.settings.conf`."""
         return parse_header(self.header)
 
     @property
     def finished(self) -> bool:
-        """If not, the images without a record were not run."""
+        """Whether every source was run. If not, the images without a record were not run."""
         return self.info.finished and not self.lacking
 
     @cached_property
@@ -72,7 +78,11 @@ class Run:
         return not self.info.needs_nms or bool(self.info.settings.multi_label)
 
     def to_table(self) -> dict[str, list[Any]]:
-        """Return {column: values} with a row a box, for pandas.DataFrame or polars.DataFrame."""
+        """Return {column: values} with a row for each box above the threshold, for pandas or polars.
+
+        The columns include `image`, `label`, `class_id`, `score`, `left`, `top`, `right`, `bottom`, the image's `width`
+        and `height`, a video's `frame` and `time`, the time of capture `taken`, and `track` and `interpolated`.
+        """
         return box_columns(self)
 
     def _repr_html_(self) -> str:

@@ -82,9 +82,11 @@ class Masks:
         return edges_of(self.counts[index], self.size_wh)
 
     def area(self, index: int) -> int:
+        """Return the mask's number of pixels."""
         return area_of(self.edges(index))
 
     def patch(self, index: int) -> Patch:
+        """Return the smallest array that holds the mask, with its place in the image."""
         edges, height = self.edges(index), self.size_wh[1]
         if not len(edges):
             return _EMPTY_PATCH

@@ -37,9 +37,17 @@ _UNQUOTED = "/!*'()"  # as in the page's encodeURIComponent, so that a file has 
 
 @dataclass(frozen=True)
 class Gallery:
-    path: Path  # of the page
-    images: int  # and frames
-    missing: int  # those whose source has changed or could not be read; the run's own failures are not among them
+    """A gallery that was written.
+
+    Attributes:
+        path: The page.
+        images: The number of images and frames on it.
+        missing: How many have a source that has changed or could not be read, not counting the run's own failures.
+    """
+
+    path: Path
+    images: int
+    missing: int
 
 
 def single_file(page: Page) -> str:

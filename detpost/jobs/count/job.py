@@ -27,13 +27,18 @@ from detpost.settings import PathLike
 
 
 class BoxCounts(dict[str, Any]):
-    """What `--json` prints, as a dict. `str()` gives the table."""
+    """What `detpost count --json` prints, as a dict. `str()` gives the table.
+
+    Attributes:
+        failed: The number of images that failed in the run, or whose count may be wrong.
+        complete: Whether there are none such, and the run is finished.
+    """
 
     def __init__(self, layout: Layout, groups: Iterable[Group]) -> None:
         self._layout = layout
         self._groups = list(groups)
-        self.failed = 0  # images that failed in the run, or whose count may be wrong
-        self.complete = True  # there are none such, and the run is finished
+        self.failed = 0
+        self.complete = True
         super().__init__(layout.items(self._groups))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,6 +48,7 @@ class BoxCounts(dict[str, Any]):
         return dict(self)
 
     def to_csv(self) -> str:
+        """Return what `--csv` prints."""
         return "".join(self._layout.csv_text(self._groups))
 
     def __str__(self) -> str:

@@ -65,9 +65,11 @@ def detect(
 
     The same call continues an interrupted run. An image that fails gets a record with `error`, and raises nothing.
     Finished images that are no longer among the sources are set aside; `add` keeps them, and `prune` deletes them.
-    `ray` is a cluster's address, or True for a local one. `progress` is handed the records; try `progress=tqdm`.
-    Where images are run by input size, their records come late, and `grouped` is handed the images as they start.
-    With `track`, the records of a video come once it is detected to its end, and `grouped` is handed its frames.
+
+    `tile` is a tile's size, or True for the model's input size. `ray` is a cluster's address, or True for a local one.
+
+    `progress` is handed the records; try `progress=tqdm`. Records come late where images are run by input size, and
+    for a video with `track`. `grouped` is handed those images or frames as they start.
     """
     folder = optional_path(out)
     _check_folder_options(folder, add, prune, overwrite)

@@ -34,11 +34,21 @@ from detpost.settings import Classes, Conf, PathLike, optional_path
 
 @dataclass(frozen=True)
 class Exported:
+    """What `export` wrote.
+
+    Attributes:
+        path: The file or folder.
+        images: The number of images in it.
+        boxes: The number of boxes in it.
+        failed: The number of images that failed in the run, or whose labels were left out or may lack boxes.
+        complete: Whether there are none such, and the run is finished.
+    """
+
     path: Path
     images: int
     boxes: int
-    failed: int  # images that failed in the run, or whose labels were left out or may lack boxes
-    complete: bool = True  # there are none such, and the run is finished
+    failed: int
+    complete: bool = True
     _given_path: Path | None = field(default=None, repr=False, compare=False)  # for messages
 
     def __str__(self) -> str:
