@@ -84,7 +84,6 @@ class Coverage:
     floor: float | None = None  # no box with a lower score was recorded
     model_floor: float | None = None  # a threshold inside the model, which may lie above the floor
     searched: frozenset[int] | None = None  # the class ids that were looked for; None for all
-    lacks_classes: bool = False  # others were not looked for, though the file may not name them
     max_boxes: int | None = None  # an image with this many recorded boxes may have had more
     every: int = 1  # only one in so many of a video's frames was run
     unlabelled: int = 0  # images of ground truth that have no label file, and are taken to hold no objects
@@ -115,7 +114,7 @@ class Coverage:
 
     def is_limited_to_some(self, names: Mapping[int, str]) -> bool:
         """Tell whether the run left out some of the model's classes, which are these if they have names."""
-        return self.searched is not None and (self.lacks_classes or not names or bool(self.unsearched(names)))
+        return self.searched is not None and (not names or bool(self.unsearched(names)))
 
     def class_gap(self, class_ids: Collection[int], names: Mapping[int, str]) -> Notice | None:
         """Return which of the classes were not looked for, or None if all were."""

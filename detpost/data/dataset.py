@@ -36,7 +36,7 @@ class Dataset:
     header: Mapping[str, Any] = field(default_factory=dict)  # run.json
     source_root: Path | None = None  # the folder that the keys are relative to
     stated_root: Path | None = None  # where the file itself puts its images, whatever --images says
-    gaps_file: Path | None = None  # where an export or a report may say what its run lacked
+    gaps_file: Path | None = None  # where an export may say what its run lacked
     is_ground_truth: bool = False
     notes: tuple[str, ...] = ()  # what was fixed or left out while reading
     used_options: frozenset[str] = frozenset()  # those of --names and --box-format that were given and applied

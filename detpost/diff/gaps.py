@@ -19,6 +19,7 @@ from detpost.runs.ledger import stamp_of
 _EXAMPLES = 3
 # A few images lose all their boxes by chance.
 _MOST_OMITTED = 0.2
+_ROUND_CAP = 10  # caps are multiples of this
 
 
 def find_gaps(aligned: Alignment, rules: Rules, outcome: Outcome) -> Iterator[Notice]:
@@ -28,6 +29,7 @@ def find_gaps(aligned: Alignment, rules: Rules, outcome: Outcome) -> Iterator[No
         yield from _incomplete_records(aligned, side_index, rules)
         yield from _unsearched_classes(aligned, side_index, rules)
         yield from _omitted_images(aligned, side_index, outcome)
+    yield from _unstated_cap(aligned, outcome)
     yield from _failed_on_both_sides(aligned)
     yield from _other_sources(aligned)
     yield from _other_class_names(aligned, outcome)
@@ -63,6 +65,28 @@ def _omitted_images(aligned: Alignment, side_index: int, outcome: Outcome) -> It
         titles = [aligned.pairs[index][side_index].title for index in omitted.tolist()]
         message = f"{name} does not mention {_images(titles)} in which {other} has boxes, and may not have run them"
         yield Notice(Gap.OMITS_EMPTY, message)
+
+
+def _unstated_cap(aligned: Alignment, outcome: Outcome) -> Iterator[Notice]:
+    """A copied report or another tool's file has no flag for a cap, which hides what B has lost beyond it.
+
+    The cap shows where A stops at a round number of boxes, in images of which B gained only weaker ones.
+    """
+    reference, candidate = aligned.tables
+    counts = np.bincount(reference.image[~reference.further], minlength=len(aligned.pairs))
+    most = int(counts.max(initial=0))
+    if aligned.sides[0].header or not most or most % _ROUND_CAP:
+        return
+    weakest = np.full(len(counts), np.inf)
+    np.minimum.at(weakest, reference.image[~reference.further], reference.scores[~reference.further])
+    gained = candidate[outcome.b[outcome.kinds == Kind.GAINED]]
+    is_beyond_cap = (counts[gained.image] == most) & (gained.scores <= weakest[gained.image] + Rules.score_tol)
+    if is_beyond_cap.sum() > max(2, len(gained) / 2):
+        titles = [aligned.pairs[index][0].title for index in np.unique(gained.image[is_beyond_cap]).tolist()]
+        message = (
+            f"A stops at {most:,} boxes in {_images(titles)} where B has more, so a limit seems to have cut it off"
+        )
+        yield Notice(Gap.CUT_OFF, f"{message}; compare at a higher --conf")
 
 
 def _failed_on_both_sides(aligned: Alignment) -> Iterator[Notice]:

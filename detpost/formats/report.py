@@ -17,7 +17,6 @@ from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
 from detpost.formats.building import blank_record, number_labels
 from detpost.formats.reading import MAX_TEXT_BYTES, ReadRequest
-from detpost.runs.gaps_note import NOTE
 from detpost.settings import MAX_TOP_K
 from detpost.shapes.table import SHAPES
 
@@ -58,7 +57,7 @@ def _blocks(path: Path) -> list[tuple[Record, list[_Row]]]:
         if line.startswith("== "):
             groups.append([])
         line = line.rstrip()
-        if line and not NOTE.fullmatch(line):
+        if line:
             if not groups:
                 raise FormatError(f'{path}, line {number}: expected a heading such as "== dog.jpg 640x480"')
             groups[-1].append((number, line))

@@ -11,7 +11,6 @@ from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
 from detpost.formats.reading import HEAD_BYTES, ReadRequest, has_keys, has_list, looks_like_coco
-from detpost.runs.gaps_note import NOTE
 from detpost.runs.records import parse_record
 from detpost.runs.report import report_block
 from detpost.runs.run import HEADER, RECORDS, REPORT, read_run
@@ -71,9 +70,7 @@ def is_report_of_run(path: Path) -> bool:
     with suppress(OSError, UnicodeError, FormatError), path.open(encoding="utf-8") as report:
         run = read_run(path.parent)
         blocks = (report_block(record, run.info.report_shapes) for record in run)
-        if all(report.read(len(block)) == block for block in blocks):
-            last_line = report.readline()
-            return not last_line or (NOTE.fullmatch(last_line.strip()) is not None and not report.read(1))
+        return all(report.read(len(block)) == block for block in blocks) and not report.read(1)
     return False
 
 

@@ -1,10 +1,10 @@
-"""Give an export or a copied report the gaps of the run that it was made from."""
+"""Give an export the gaps of the run that it was made from."""
 
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from detpost.core.joining import join_frames, join_images, join_labels
+from detpost.core.joining import join_frames, join_images
 from detpost.core.record import Record
 from detpost.data.dataset import Dataset
 from detpost.errors import log
@@ -24,7 +24,7 @@ def note_place(path: Path) -> Path:
 
 
 def with_stated_gaps(dataset: Dataset) -> Dataset:
-    """Apply the note in `dataset.gaps_file`, if there is one. The classes must have their final ids."""
+    """Apply the note in `dataset.gaps_file`, if there is one."""
     note = None if dataset.gaps_file is None else read_note(dataset.gaps_file)
     if note is None:
         return dataset
@@ -32,10 +32,6 @@ def with_stated_gaps(dataset: Dataset) -> Dataset:
         "%s says what its run lacked (%s...); remove that once the labels have been completed", dataset.gaps_file, MARK
     )
     coverage = replace(dataset.coverage, finished=dataset.coverage.finished and not note.unfinished)
-    if note.searched:
-        labels = {class_id: str(class_id) for class_id in dataset.used_ids} | dict(dataset.names)
-        searched = join_labels(labels, dict(enumerate(note.searched))).keys() | dataset.used_ids
-        coverage = replace(coverage, searched=frozenset(searched), lacks_classes=True)
     titles = [record.title for record in dataset]
     cut_off, invalid = (_affected(stated, titles) for stated in (note.cut_off, note.invalid))
     left_out = _joined(note.left_out, titles)

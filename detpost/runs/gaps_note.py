@@ -1,6 +1,6 @@
-"""One line that says what a run lacks. It travels in the run's report and exports, which have no other place for that.
+"""One line that says what a run lacks. It travels in the run's exports, which have no other place for that.
 
-It is a URL's query, such as `detpost-gaps:cut-off=a.jpg;searched=dog`, so no format needs to escape it.
+It is a URL's query, such as `detpost-gaps:cut-off=a.jpg;left-out=b.jpg`, so no format needs to escape it.
 """
 
 import mmap
@@ -13,7 +13,7 @@ from urllib.parse import parse_qs, quote
 from detpost.core.text import opened
 
 MARK = "detpost-gaps:"
-NOTE = re.compile(rf"{MARK}([\w.~%=;-]*)", re.ASCII)
+_NOTE = re.compile(rf"{MARK}([\w.~%=;-]*)", re.ASCII)
 NOTE_FILE = "DETPOST-GAPS"  # holds the note of an export with a file for each image
 _LONGEST_LIST = 8000  # letters; a spreadsheet's cell holds 32,767
 _LONGEST_NOTE = 2**20
@@ -27,7 +27,6 @@ class GapsNote:
     cut_off: Collection[str] = ()
     invalid: Collection[str] = ()  # the model's output held NaN or infinity
     left_out: Collection[str] = ()
-    searched: Collection[str] = ()  # the labels that were looked for, if there are others
 
     def to_text(self) -> str:
         """Return the note, or "" if nothing is lacking."""
@@ -38,7 +37,6 @@ class GapsNote:
             fields.append(listed if len(listed) <= _LONGEST_LIST else f"{name}=all")
         if len(left_out) <= _LONGEST_LIST:
             fields.append(left_out)
-        fields.append(_fields("searched", self.searched))
         return MARK + ";".join(filter(None, fields)) if any(fields) else ""
 
 
@@ -52,9 +50,9 @@ def read_note(path: Path) -> GapsNote | None:
         return None
     with opened(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         start = content.find(MARK.encode())
-        found = NOTE.match(content[start : start + _LONGEST_NOTE].decode("latin-1")) if start >= 0 else None
+        found = _NOTE.match(content[start : start + _LONGEST_NOTE].decode("latin-1")) if start >= 0 else None
     if found is None:
         return None
     fields = parse_qs(found[1], separator=";")
-    lists = (fields.get(name, ()) for name in ("cut-off", "invalid", "left-out", "searched"))
+    lists = (fields.get(name, ()) for name in ("cut-off", "invalid", "left-out"))
     return GapsNote("unfinished" in fields, *lists)

@@ -24,7 +24,6 @@ from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.errors import UsageError, log
 from detpost.runs import claim
-from detpost.runs.gaps_note import GapsNote
 from detpost.runs.header import FORMAT, RunHeader, parse_header
 from detpost.runs.layout import LEDGER
 from detpost.runs.ledger import Entry, ledger_lines, lost_entries, read_ledger
@@ -55,8 +54,6 @@ class Journal:
         self._record_count = 0
         self._reported: BinaryIO | None = None  # see `keep_reported`
         self._failed_keys: set[str] = set()
-        self._cut_off: list[str] = []  # titles
-        self._invalid: list[str] = []
         with ExitStack() as held:
             self._output = self._claim(out, held)
             self.folder = self._output.path  # as the user gave it
@@ -312,26 +309,10 @@ class Journal:
         self._record_count += 1
         if record.error is not None:
             self._failed_keys.add(record.image)
-        elif record.detections.capped:
-            self._cut_off.append(record.title)
-        elif record.detections.invalid:
-            self._invalid.append(record.title)
-
-    def _gaps_note(self, header: RunHeader) -> str:
-        """Return what a copy of the report could not show by its boxes."""
-        names, class_ids = header.card.names or (), header.settings.classes or ()
-        labels = {class_id: name for class_id, name in enumerate(names) if name}
-        searched = [labels.get(class_id, str(class_id)) for class_id in class_ids]
-        if labels and labels.keys() <= set(class_ids):
-            searched = []
-        return GapsNote(cut_off=self._cut_off, invalid=self._invalid, searched=searched).to_text()
 
     def finish(self, header: RunHeader, prune: bool = False) -> None:
         """Put the records in order, and write the report. `prune` deletes the work that is set aside."""
         with self.writing():
-            note = self._gaps_note(header)
-            if note:
-                _append(self._report, f"{note}\n".encode())
             for file in (self._records, self._ledger, self._report):
                 file.close()
             self._sort_files()

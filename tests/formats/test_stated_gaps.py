@@ -1,4 +1,4 @@
-"""What a run lacks stays known in its exports and in copies of its report."""
+"""What a run lacks stays known in its exports."""
 
 import shutil
 from dataclasses import replace
@@ -9,6 +9,7 @@ import pytest
 import detpost
 from detpost.formats import table
 from detpost.runs.gaps_note import GapsNote, read_note
+from detpost.runs.report import report_block
 from tests.cli.test_export import CAT, FAILED, SOFA, make, record
 from tests.formats.loading import load_results
 from tests.formats.test_truth import made
@@ -43,7 +44,7 @@ def codes_of(to, options, **chosen):
 def test_an_export_has_the_gaps_of_its_run(to, options):
     make(*WHOLE)
     shutil.copy("run/detections.jsonl", "whole.jsonl")
-    assert codes_of(to, options, classes="sofa") == ["not-searched"]
+    assert codes_of(to, options, classes="sofa") == []
     make(WHOLE[0], record("b.jpg", SOFA, capped=True))
     assert codes_of(to, options) == ["cut-off"]
     assert [image.detections.capped for image in load_results("out")] == [False, True]
@@ -79,15 +80,15 @@ def test_a_format_without_a_place_for_them_is_refused(monkeypatch):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize(
-    ("options", "codes"), [({}, []), ({"max_det": 1}, ["cut-off"]), ({"classes": "dog"}, ["not-searched"])]
-)
-def test_a_copied_report_has_them_too(model, options, codes):
-    for out, given in {"whole": {}, "run": options}.items():
-        detpost.detect("photos", model=model, out=out, no_images=True, device="cpu", **given)
-    shutil.copy("run/report.txt", "copy.txt")
-    assert [gap["code"] for gap in detpost.compare("copy.txt", "whole").to_dict().get("gaps", [])] == codes
-    assert ("detpost-gaps" in Path("copy.txt").read_text()) == bool(codes)
+@pytest.mark.parametrize(("most", "codes"), [(20, ["cut-off"]), (21, []), (30, [])])
+def test_a_copied_report_shows_its_cap_by_where_it_stops(most, codes):
+    crowd = [CAT | {"box": [6 * place, 20, 6 * place + 5, 40], "score": 0.9 - place / 100} for place in range(30)]
+    sparse = record("b.jpg", KITTEN | {"score": 0.26})
+    make(record("a.jpg", *crowd[:most]), sparse)
+    Path("copy.txt").write_text("".join(map(report_block, detpost.read_run("run"))))
+    make(record("a.jpg", *crowd), sparse)
+    changes = detpost.compare("copy.txt", "run", max_lost=0)
+    assert [gap["code"] for gap in changes.to_dict().get("gaps", [])] == codes and changes.passed == (not codes)
 
 
 def test_any_title_comes_back_and_a_long_list_stands_for_all():

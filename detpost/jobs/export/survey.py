@@ -1,7 +1,6 @@
 """The first pass of an export: which images, classes and shapes there are, and which images must be left out."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -56,17 +55,13 @@ class Survey:
         for class_id in passing.class_ids.tolist():
             self.names.setdefault(class_id, str(class_id))
 
-    def gaps_note(self, coverage: Coverage, chosen: Collection[int] | None, lists_failed: bool) -> GapsNote:
-        """Return what the export lacks. `chosen` are the classes of --classes."""
-        if chosen is not None:
-            coverage = replace(coverage, searched=frozenset(chosen))
-        searched = coverage.searched if coverage.is_limited_to_some(self.names) else None
+    def gaps_note(self, coverage: Coverage, lists_failed: bool) -> GapsNote:
+        """Return what the export lacks."""
         return GapsNote(
             unfinished=not coverage.finished,
             cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
             invalid=[title for title, gap in self.partial.items() if gap.code != Gap.CUT_OFF],
             left_out=() if lists_failed else self.left_out.keys(),
-            searched=[self.names.get(class_id, str(class_id)) for class_id in searched or ()],
         )
 
     def report(self, lists_failed: bool) -> None:
@@ -84,9 +79,13 @@ class Survey:
 
 
 def _warn_of(gaps: dict[str, Notice], what: str) -> None:
-    if gaps:
-        examples = first_few([f"{title} ({gap})" for title, gap in gaps.items()], _MOST_NAMED)
-        warn(Notice(next(iter(gaps.values())).code, f"{counted(len(gaps), 'image')} {what}: {examples}"))
+    titles_by_gap: dict[Notice, list[str]] = {}
+    for title, gap in gaps.items():
+        titles_by_gap.setdefault(gap, []).append(title)
+    reasons = [f"{first_few(titles, _MOST_NAMED)} ({gap})" for gap, titles in titles_by_gap.items()]
+    if reasons:
+        message = f"{counted(len(gaps), 'image')} {what}: {first_few(reasons, _MOST_NAMED)}"
+        warn(Notice(next(iter(titles_by_gap)).code, message))
 
 
 def passing_boxes(dataset: Dataset, record: Record, box_filter: Filter, undoes_tracking: bool) -> Detections:
