@@ -55,7 +55,7 @@ _LOW_THRESHOLD = Selection(floor=0.05)  # for a graph that takes its threshold a
 _MEASURED = Selection(0.1, 0.1, max_det=100, top_k=1)
 _MOST_TESTED = 8  # of the examples, to test a reading on
 _MOST_MEASURED = 32
-_QUIET_SECONDS = 5
+_QUIET_SECONDS = 3
 _MOST_TRACED_BYTES = 512 * 2**20  # tracing holds several copies of the weights
 _MOST_HELD_BYTES = 256 * 2**20  # of raw outputs, which several readings ask for
 _INFERENCE_FAILED = "inference-failed"

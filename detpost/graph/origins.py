@@ -65,7 +65,7 @@ class Origins:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Origins":
-        fields = stored | {key: tuple(stored[key]) for key in ("filters", "input_steps")}
+        fields: dict[str, Any] = stored | {key: tuple(stored[key]) for key in ("filters", "input_steps")}
         for key in ("forms", "cells"):
             fields[key] = {name: _unpacked(*packed) for name, packed in stored[key].items()}
         fields["grids"] = {tuple(grid): first for grid, first in stored["grids"]}

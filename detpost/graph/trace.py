@@ -45,16 +45,16 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
     outputs = [port.name for port in model.graph.output]
     from_pixels = _dependents(nodes, image_input, through_shapes=False)
     tail = _tail(nodes, outputs, from_pixels)
-    wanted = {name for node in tail for name in node.output}
-    wanted |= {name for node in tail if node.op_type not in _CONVOLUTIONS for name in node.input if name}
     stem = _stem(nodes, from_pixels)
     steps = [node for node in stem[:-1] if _constants_of(node, from_pixels)]
-    wanted |= {name for node in steps for name in _constants_of(node, from_pixels)}
     response = _response_of(stem[-1], nodes)
-    wanted.add(response)
-    layers = [node.output[0] for node in nodes if node.op_type in _CONVOLUTIONS]
-    model.graph.node.extend(helper.make_node("Shape", [name], [name + _SHAPE]) for name in layers)
-    values = _evaluate(model, feeds, wanted | {name + _SHAPE for name in layers})
+    wanted = {
+        response,
+        *_replayed_tensors(tail),
+        *(name for node in steps for name in _constants_of(node, from_pixels)),
+    }
+    layer_shapes = _expose_layer_shapes(model, nodes)
+    values = _evaluate(model, feeds, wanted.union(layer_shapes))
     replay = _Replay(values, from_pixels, size_wh)
     for node in tail:
         replay.apply(node)
@@ -66,13 +66,25 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
         forms={name: (array % _FORMS).astype(np.float32) for name, array in labels.items()},
         cells={name: (array // _FORMS).astype(np.float32) for name, array in labels.items()},
         grids=replay.grids,
-        deepest_stride=_deepest_stride([values[name + _SHAPE].tolist() for name in layers], size_wh),
+        deepest_stride=_deepest_stride([values[name].tolist() for name in layer_shapes], size_wh),
         constant=frozenset(outputs) - _dependents(nodes, image_input, through_shapes=True),
         filters=tuple(sorted(path & {"NonMaxSuppression", "TopK"})),
         input_steps=tuple(_step_text(node, values, from_pixels) for node in steps),
         input_divide=_input_divide(steps, values, from_pixels) if takes_floats else None,
         spread=_spread(values[response]) if takes_floats and stem[-1].op_type == "Conv" else None,
     )
+
+
+def _replayed_tensors(tail: Sequence[NodeProto]) -> set[str]:
+    names = {name for node in tail for name in node.output}
+    return names | {name for node in tail if node.op_type not in _CONVOLUTIONS for name in node.input if name}
+
+
+def _expose_layer_shapes(model: ModelProto, nodes: Sequence[NodeProto]) -> list[str]:
+    """Add a node for the shape of each convolution's output, and return their names."""
+    layers = [node.output[0] for node in nodes if node.op_type in _CONVOLUTIONS]
+    model.graph.node.extend(helper.make_node("Shape", [name], [name + _SHAPE]) for name in layers)
+    return [name + _SHAPE for name in layers]
 
 
 def _is_grid(shape: Sequence[int], size_wh: tuple[int, int]) -> bool:

@@ -47,7 +47,7 @@ def _precedence(proposal: Proposal) -> tuple[object, ...]:
 def _confirmed(proposals: list[Proposal], forced: bool) -> list[Proposal]:
     """Return each confirmed reading with the first preprocessing under which it finds about as much as any."""
     confirmed = [proposal for proposal in proposals if proposal.is_confirmed or (forced and proposal.trial.confirmed)]
-    finalists = {}
+    finalists: dict[object, Proposal] = {}
     for witness in confirmed:
         image = witness.image
         assert image is not None

@@ -236,7 +236,6 @@ def _judged(
     """Fail, confirm or reopen a trial whose boxes moved with the image. If the views say little, it stays passed."""
     objects = trial.objects
     assert objects is not None
-    name = base.image.name
     weights = objects.scores**4  # boxes with low scores come and go between views
     in_mirror = _best_ious(objects, mirrored)
     mirror_iou = float(np.average(in_mirror, weights=weights))
@@ -249,31 +248,43 @@ def _judged(
     strength = float(np.sort(objects.scores * (in_mirror > 0.5))[-3:].sum())
     trial = replace(trial, fit=fit, strength=strength, labels=labels, high_scores=high_scores)
 
-    is_small = np.average(objects.sides.min(axis=1), weights=weights) < _SMALL_SIDE
     widening = _widening(objects, _one_per_object(squeezed, 0.1))
     sized = [iou for label, iou in known_ious.items() if label not in _LOOSELY_BOXED]
     # Decoded boxes that are misread are all wrong. If only some are, the model is unsteady, as DETR is at a small size.
-    mirror_evidence = mirror_iou if on_grid else in_mirror.max()
-    failure = None
-    if widening > (_SWAPPED if high_scores and not is_small else _SURELY_SWAPPED):
-        failure = f"widths and heights are swapped when {name} is squeezed"
-    elif objects.best_score >= _HIGH_SCORE and (consensus or 1) < (_BAD_IOU_IF_SMALL if is_small else _BAD_IOU):
-        failure = f"neighbouring candidates disagree on their box (overlap {consensus:.2f})"
-    elif high_scores and mirror_evidence < (_BAD_IOU_IF_SMALL if is_small else FAIR_IOU):
-        failure = f"the boxes are elsewhere once {name} is mirrored (overlap {mirror_iou:.2f})"
-    elif objects.best_score >= 0.5 and len(sized) > 1 and np.median(sized) < _BAD_IOU:
-        failure = f"the boxes have the wrong size for the objects in {name} (overlap {np.median(sized):.2f})"
+    telling_iou = mirror_iou if on_grid else float(in_mirror.max())
+    failure = _failure(trial, widening, consensus, telling_iou, sized, base.image.name)
     if failure is not None:
         return replace(trial, status="failed", reason=failure)
 
-    views_agree = min(fit, mirror_iou) >= FAIR_IOU and widening <= _SWAPPED
+    keeps_shape = widening <= _SWAPPED
+    views_agree = keeps_shape and min(fit, mirror_iou) >= FAIR_IOU
     if views_agree and mirror_iou >= _GOOD_IOU and mirrored.best_score >= 0.2:
         return replace(trial, reason=f"{trial.reason}; other views agree by an overlap of {fit:.2f}", confirmed=True)
-    if not on_grid and len(sized) > 1 and np.mean(sized) >= FAIR_IOU and widening <= _SWAPPED:
+    if keeps_shape and not on_grid and len(sized) > 1 and np.mean(sized) >= FAIR_IOU:
         return replace(trial, reason=f"{trial.reason}, and fit {len(sized)} of its known objects", confirmed=True)
     if not views_agree and mirrored.best_score >= CONFIDENT:
-        return replace(trial, status="open", reason=f"{trial.reason}, but other views agree only by {fit:.2f}")
+        reason = f"{trial.reason}, but other views agree only by an overlap of {fit:.2f}"
+        return replace(trial, status="open", reason=reason)
     return trial
+
+
+def _failure(
+    trial: Trial, widening: float, consensus: float | None, mirror_iou: float, known_ious: list[float], name: str
+) -> str | None:
+    """Return why the views rule the reading out, if they do."""
+    objects = trial.objects
+    assert objects is not None
+    is_small = np.average(objects.sides.min(axis=1), weights=objects.scores**4) < _SMALL_SIDE
+    if widening > (_SWAPPED if trial.high_scores and not is_small else _SURELY_SWAPPED):
+        return f"widths and heights are swapped when {name} is squeezed"
+    least_consensus = _BAD_IOU_IF_SMALL if is_small else _BAD_IOU
+    if consensus is not None and consensus < least_consensus and objects.best_score >= _HIGH_SCORE:
+        return f"neighbouring candidates disagree on their box (overlap {consensus:.2f})"
+    if trial.high_scores and mirror_iou < (_BAD_IOU_IF_SMALL if is_small else FAIR_IOU):
+        return f"the boxes are elsewhere once {name} is mirrored (overlap {mirror_iou:.2f})"
+    if objects.best_score >= 0.5 and len(known_ious) > 1 and np.median(known_ious) < _BAD_IOU:
+        return f"the boxes have the wrong size for the objects in {name} (overlap {np.median(known_ious):.2f})"
+    return None
 
 
 def _match_known_objects(objects: ScoredBoxes, view: View) -> tuple[dict[str, float], tuple[tuple[str, int], ...]]:

@@ -124,7 +124,9 @@ class Measurement(Generic[_Image]):
     ) -> InputComparison:
         question = other.question
         specs = current, _changed(current, other.keys)
-        result = InputComparison(question, *(describe_input(spec, question) for spec in specs), on_probe)
+        result = InputComparison(
+            question, describe_input(current, question), describe_input(specs[1], question), on_probe
+        )
         pairs = []
         for count, image in enumerate(self._images, 1):
             try:

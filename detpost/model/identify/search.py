@@ -33,16 +33,9 @@ def find_reading(subject: Subject, layout: str | None, given: Table) -> Proposal
     """Return the reading to use, or raise ModelError. `given` holds the keys of [output] that a card or flag states."""
     forced = layout is not None or "tensors" in given
     refusals.check_outputs(subject.sample, given, forced, subject.clues.origins)
-    families = [catalog.family(layout or catalog.CUSTOM.name)] if forced else catalog.families()
-    verdicts = list(verdicts_on(families, given, subject.sample, subject.clues))
-    if not forced:
-        verdicts = list(filter(has_required_evidence, verdicts))
-    verdicts.sort(key=lambda verdict: (verdict.standing, -verdict.reading.family.match.rank), reverse=True)
-    allowed = [verdict for verdict in verdicts if verdict.is_allowed]
-    if forced and not allowed:
-        allowed = [verdict for verdict in verdicts if not verdict.findings.impossible]
-
-    proposals = [proposal for verdict in allowed for proposal in _ways_to_feed(verdict, subject)]
+    family = catalog.family(layout or catalog.CUSTOM.name) if forced else None
+    verdicts = _ranked_verdicts(family, given, subject)
+    proposals = [proposal for verdict in _allowed(verdicts, forced) for proposal in _ways_to_feed(verdict, subject)]
     named = [proposal for proposal in proposals if proposal.verdict.from_metadata]
     _test_on_images(named, subject, weak_too=True)
     chosen = choose(named, subject.sample, forced)
@@ -56,12 +49,28 @@ def find_reading(subject: Subject, layout: str | None, given: Table) -> Proposal
     if forced and chosen is None and proposals:  # a given layout is used even though it failed
         chosen = proposals[0]
     if chosen is None:
-        raise refusals.no_reading(subject, verdicts, proposals, families[0].name if forced else None)
+        raise refusals.no_reading(subject, verdicts, proposals, family.name if family else None)
 
     if "nms" not in given and _is_unsuppressed_list(chosen, subject):
         reading = replace(chosen.reading, output=structs.replace(chosen.reading.output, nms=True))
         chosen.verdict = replace(chosen.verdict, reading=reading)
     return chosen
+
+
+def _ranked_verdicts(family: catalog.Family | None, given: Table, subject: Subject) -> list[Verdict]:
+    """Judge the readings of the given family, or else of all that have the evidence they need. The likeliest lead."""
+    verdicts = verdicts_on([family] if family else catalog.families(), given, subject.sample, subject.clues)
+    if family is None:
+        verdicts = filter(has_required_evidence, verdicts)
+    return sorted(verdicts, key=lambda verdict: (verdict.standing, -verdict.reading.family.match.rank), reverse=True)
+
+
+def _allowed(verdicts: list[Verdict], forced: bool) -> list[Verdict]:
+    """Drop the readings that the graph or the values rule out. A given layout keeps those that are possible at all."""
+    allowed = [verdict for verdict in verdicts if verdict.is_allowed]
+    if forced and not allowed:
+        return [verdict for verdict in verdicts if not verdict.findings.impossible]
+    return allowed
 
 
 def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
