@@ -52,6 +52,7 @@ def options_page():
         with redirect_stdout(StringIO()) as output:
             cli.main([name, "--help-all"], "detpost", standalone_mode=False, terminal_width=96)
         parts.append(f"## detpost {name}\n\n```text\n{output.getvalue()}```")
+    parts.append(f"## Layouts\n\n```text\n{detpost.inspect()}\n```")
     return "\n\n".join(parts)
 
 

@@ -127,7 +127,7 @@ def test_every_option_has_help_and_the_manual_names_no_other():
     manual = "".join(text_of(page) for page in PAGES if page.name != "speed.md")  # that has the benchmarks' options
     named = set(re.findall(r"(?:`|^detpost |`detpost )[^`\n]*", manual, re.M))
     in_code = {name for code in named if re.match("`?detpost|`--", code) for name in re.findall(r"--[\w-]+", code)}
-    assert len(in_code) > 50 and in_code - known == {"--no-deps"}  # pip's
+    assert len(in_code) > 50 and in_code - known == {"--no-deps", "--only"}  # of pip and a benchmark
 
 
 def test_the_manual_stays_short():
