@@ -38,8 +38,10 @@ def checked_variants(bench: Bench, checker: Checker, signature: Signature, image
     plain = Variant(_PLAIN, simplified(original.model), original.identity)
     was_float16 = form_of(original.model) == "float16" or signature.image.dtype == "float16"
     had_slow_softmax = bench.on_cpu and expand_slow_softmax(plain.model)
+    # ONNX Runtime makes the other simplifications itself, unless the weights are listed as inputs, which may change.
+    had_loose_weights = len(original.model.graph.input) > len(plain.model.graph.input)
     results = [checker.original]
-    if was_float16 or had_slow_softmax:  # ONNX Runtime makes the other simplifications itself
+    if was_float16 or had_slow_softmax or had_loose_weights:
         results.append(checker.check(plain))
     bases = [(plain, results[-1])]
     rectangular = _rectangular(bench, plain, signature)

@@ -72,6 +72,14 @@ def test_a_float16_model_keeps_its_ports(optimize):
     assert (fast.graph.input, fast.graph.output) == (original.graph.input, original.graph.output)
 
 
+def test_weights_that_are_listed_as_inputs_are_frozen(optimize):
+    model = onnx.load(squares_model("model.onnx", layers=False))
+    weights = model.graph.initializer[0]
+    model.graph.input.append(onnx.helper.make_tensor_value_info(weights.name, weights.data_type, weights.dims))
+    onnx.save(model, "model.onnx")
+    assert optimize(simplified=5).json["chosen"] == "simplified"
+
+
 def test_harmful_layers_stay_in_float(optimize):
     squares_model("model.onnx", outlier=400.0)
     unsearched = optimize("--resize", "stretch", int8=10)  # where int8 gains no time, all layers are quantised
