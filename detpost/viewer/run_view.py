@@ -51,7 +51,7 @@ def _entries(dataset: Dataset, box_filter: Filter, names: dict[int, str], portab
     any_score = Filter(Thresholds(), classes=box_filter.classes, region=box_filter.region)
     is_filtered = box_filter.classes is not None or box_filter.region is not None
     for record in dataset:
-        items = []
+        items: list[Item] = []
         for found, is_listed in (record.detections, True), (record.below, False):
             if is_filtered:
                 found = found[any_score.passes(found.boxes, found.scores, found.class_ids, np.ones(len(found), bool))]

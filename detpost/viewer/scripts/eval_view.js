@@ -114,7 +114,7 @@ function ratesReadout({ totals, panel, thresholds }) {
   const counts = `${number(rates.right)} right, ${number(rates.wrong)} false, ${number(rates.missed)} missed`;
   return [
     html("dl", { class: "tiles" }, tiles),
-    html("small", { id: "counts", title: "A box is right if it overlaps its object by an IoU of 0.5" }, counts),
+    html("small", { id: "counts", title: "A box is right if it overlaps its object by an IoU of 0.5 or more" }, counts),
     best === thresholds.conf && best !== null && html("small", {}, "This threshold has the best F1."),
     best !== null &&
       best !== thresholds.conf &&

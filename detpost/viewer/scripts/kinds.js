@@ -30,7 +30,7 @@ export const MISTAKE_KINDS = {
   "wrong-class": { label: "Wrong class", colour: VIOLET, help: "A false box on an object of another class." },
   "poor-location": { label: "Poor location", colour: BLUE, help: "The right class, but an overlap (IoU) under 0.5." },
   duplicate: { label: "Duplicate", colour: ORANGE, help: "A second box on an object that was found." },
-  right: { label: "Right", colour: GREEN, help: "It overlaps its object by an IoU of 0.5.", isQuiet: true },
+  right: { label: "Right", colour: GREEN, help: "Its overlap (IoU) is 0.5 or more.", isQuiet: true },
   found: { label: "Found", colour: GREEN, help: "An object that a box found.", isQuiet: true },
   ignored: { label: "Ignored", colour: GREY, help: "A box on a crowd or an ignored object.", isQuiet: true },
   crowd: { label: "Not scored", colour: GREY, help: "A crowd, or an object that was left out.", isQuiet: true },
