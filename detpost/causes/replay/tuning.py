@@ -21,6 +21,7 @@ _NO_CAP = 100_000  # scripts seldom have one
 _FEWEST_AT_A_LOW_CAP = 3  # images that have just that many boxes
 _LOW_CAP = 5
 _MOST_KEPT_CLASSES = 6
+_BOXES_A_KEPT_CLASS = 5
 _SEPARATE_THRESHOLDS = (0.25, 0.4, 0.45, 0.5)
 
 
@@ -136,7 +137,9 @@ class Tuning:
     def _class_lists(self) -> list[tuple[int, ...]]:
         """Return the side's classes, if they are so few that a script may have chosen them."""
         found = self._evidence.found_classes()
-        return [found] if 0 < len(found) <= min(_MOST_KEPT_CLASSES, len(self._evidence.names) // 2) else []
+        # Among a few boxes, most classes are absent by chance, and a list would excuse any missing box.
+        most = min(_MOST_KEPT_CLASSES, len(self._evidence.names) // 2, self._boxes // _BOXES_A_KEPT_CLASS)
+        return [found] if 0 < len(found) <= most else []
 
     def _best_scoring(self, plain: Hypothesis) -> Hypothesis:
         thresholds = plain.get("least_objectness"), self._start.get("least_objectness"), None
