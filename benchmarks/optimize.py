@@ -39,8 +39,10 @@ def ap_change(corpus: Path, original: Path, fast: Path, folder: Path) -> dict[st
         detpost.detect(photos, model, out=folder / original.stem / side, conf=0.001, no_images=True, overwrite=is_new)
         for side, model, is_new in (("original", original, False), ("optimised", fast, True))
     ]
-    change = detpost.compare(*runs, truth=corpus / "coco-val/instances.json", subset=True, conf=0.25).to_dict()
-    if change["ap_change"] is None or not change["ap_change"]["a"]:
+    try:
+        change = detpost.compare(*runs, truth=corpus / "coco-val/instances.json", subset=True, conf=0.25).to_dict()
+    except detpost.DetpostError as error:
+        print(f"no AP: {error}")
         return None
     return {key: change["ap_change"][key] for key in ("a", "change", "low", "high")}
 
