@@ -24,6 +24,9 @@ def onnxruntime() -> Any:
 def quantization() -> Any:
     """Import ONNX Runtime's quantiser, which is slow to load."""
     onnxruntime()
+    before = list(sys.path)
     from onnxruntime import quantization
 
+    # Its tools add their own folders, in which names such as `optimizer` could hide the caller's modules.
+    sys.path[:] = before
     return quantization
