@@ -39,7 +39,6 @@ plugins:
             heading_level: 3
             line_length: 88
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_labels: false
