@@ -206,6 +206,7 @@ def test_x_and_y_may_be_centres(tmp_path, caplog):
         (USUAL + 'c.jpg,1,2,"1,234",4,.5,cat\n', "line 5: x2"),
         (FORMS["Excel"].replace("180", "1.180"), "line 3: Right is 1.180"),
         ("10,20,30,40,0.5,cat\n", "no header"),
+        ("a.jpg,10,20,30,40,0.5,1\na.jpg,11,20,30,40,0.6,1\nb.jpg,10,20,30,40,N/A,1\n", "line 3: the score"),
         ("a.jpg,10,20,30,40,0.5,cat\nb.jpg,10,20,30,0.5,cat\n", "line 2: expected 6 values"),
         ("a.jpg,10,20,30,40,0.5,cat\nTotal,10,20,30,40,0.5,1\n", "line 2: this row names no image"),
         ({"a.jpg": [[10.5, 20.5, 30.5, 40.5, 50.5, 60.5]]}, "cannot tell the box"),

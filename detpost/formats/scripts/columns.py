@@ -33,13 +33,18 @@ class Columns(NamedTuple):
 
 
 def is_number(cell: Any) -> bool:
-    return isinstance(cell, int | float) or (isinstance(cell, str) and bool(_NUMBER.fullmatch(cell.strip())))
+    return isinstance(cell, int | float) or (
+        isinstance(cell, str) and bool(_NUMBER.fullmatch(cell.strip().replace(",", ".", 1)))
+    )
 
 
 def readings_of(rows: Sequence[Sequence[Any]], box_at: int | None = None) -> list[Columns]:
     """Return the ways to read rows of one length, the likeliest first. `box_at` is where brackets mark a box."""
     columns = list(zip(*rows, strict=True))
-    numbers = {place: _values(cells) for place, cells in enumerate(columns) if all(map(is_number, cells))}
+    # One faulty cell does not make a column one of names; it is refused when its row is read.
+    numbers = {
+        place: _values(cells) for place, cells in enumerate(columns) if 2 * sum(map(is_number, cells)) > len(cells)
+    }
     texts = [place for place in range(len(columns)) if place not in numbers]
     if len(numbers) == 7 and 0 in numbers and not numbers[0].any():  # the index in a batch of one
         del numbers[0]
@@ -64,11 +69,19 @@ def readings_of(rows: Sequence[Sequence[Any]], box_at: int | None = None) -> lis
 
 def _placings(numbers: dict[int, Floats], box_at: int | None, name: int | None, highest_score: float) -> list[Columns]:
     starts = [start for start in numbers if box_at in (None, start) and all(start + n in numbers for n in range(4))]
+    starts = [start for start in starts if not _mixes_in_a_score([numbers[start + edge] for edge in range(4)])]
     return [Columns(start, *rest, name) for start in starts for rest in _score_and_class(numbers, start, highest_score)]
 
 
+def _mixes_in_a_score(edges: list[Floats]) -> bool:
+    """Tell whether one of these columns holds only fractions, over several rows, while another holds pixels."""
+    has_fractions = any(len(edge) > 2 and ((edge > 0) & (edge < 1)).all() for edge in edges)
+    return has_fractions and any(edge.max() > 2 for edge in edges)
+
+
 def _values(cells: Sequence[Any]) -> Floats:
-    texts = (str(cell).strip() if isinstance(cell, str) else str(+cell) for cell in cells)
+    texts = (str(cell if isinstance(cell, str) else +cell) if is_number(cell) else "0" for cell in cells)
+    texts = (text.strip().replace(",", ".") for text in texts)
     return np.nan_to_num([float(text[:-1]) / 100 if text.endswith("%") else float(text) for text in texts])
 
 

@@ -27,7 +27,7 @@ def sniff(request: ReadRequest) -> list[Path]:
     # YOLO's files hold fractions, and at most one larger number, a track id.
     votes = []
     for _, _, words in islice(_lines(request.text_files), _MOST_TO_JUDGE):
-        numbers = [float(word.rstrip("%")) for word in words[1:] if is_number(word)]
+        numbers = [float(word.rstrip("%").replace(",", ".")) for word in words[1:] if is_number(word)]
         votes.append(len(words) >= 6 and len(numbers) <= 6 and sum(number >= 2 for number in numbers) >= 2)
     return request.text_files if 2 * sum(votes) > len(votes) else []
 
@@ -100,7 +100,9 @@ def _image_and_cells(line: str) -> tuple[str | None, list[str]]:
             continue
         image = next(filter(is_image, cells), None)
         if image is not None and sum(map(is_number, cells)) >= 4:
-            return image, [cell for cell in cells if cell and cell != image]
+            while not cells[-1]:
+                cells.pop()
+            return image, [cell for cell in cells if cell != image]
     words = [word.strip("\"':") for word in _WORD.findall(line)]
     image = next(filter(is_image, words), None)
     return image, _with_names_joined([word for word in words if word and word != image])
