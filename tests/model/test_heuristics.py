@@ -149,6 +149,17 @@ def test_a_confirmation_in_another_range_keeps_the_usual_one_that_finds_as_much(
     assert identity.card.input.divide == 255 and "other views agree" in identity.facts["test"].evidence
 
 
+def test_more_boxes_in_another_listed_range_do_not_displace_the_usual_one():
+    def run(view, spec):
+        boxes = find_rectangles(view.render())[: 3 if spec.divide == 1 else 1]
+        corners = np.c_[boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2]
+        return Sample({"out": np.float32([[[*box, 0.9, 0] for box in corners]])}, view.size_wh, 1)
+
+    image = probe_image(known_objects=True)
+    layers = [Layer({"layout": "end2end", "input": {"size": 320}}, "the card")]
+    assert identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image])).card.input.divide == 255
+
+
 @pytest.mark.parametrize(("spread", "divide"), [(1.0, 255), (0.004, 1)])
 def test_without_confident_boxes_the_first_layer_decides_the_value_range(spread, divide):
     assert identified(yolov8(score=0.05), spread=spread).card.input.divide == divide

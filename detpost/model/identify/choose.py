@@ -55,7 +55,9 @@ def _confirmed(proposals: list[Proposal], forced: bool) -> list[Proposal]:
         needed = max(other.trial.strength for other in rivals) / _CLEARLY_STRONGER
         for proposal in proposals:
             trial = proposal.trials.get(image, Trial())
-            if proposal.reading.output == witness.reading.output and trial.strength >= needed:
+            # A wrong range may add false objects, so one image cannot displace a first choice that works well.
+            works_well = proposal.is_first_choice and trial.confirmed and trial.high_scores
+            if proposal.reading.output == witness.reading.output and (works_well or trial.strength >= needed):
                 lent = proposal if proposal in confirmed else replace(proposal, trials=witness.trials)
                 finalists.setdefault((proposal.reading.family.name, proposal.reading.output), lent)
     return list(finalists.values())

@@ -79,7 +79,8 @@ def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
     usual = family.table.get("input", {})
     if verdict.from_metadata:
         return [Proposal(verdict, usual)]
-    listed = [usual, *(usual | alternative for alternative in family.alternatives.get("input", ()))]
+    alternatives = (usual | alternative for alternative in family.alternatives.get("input", ()))
+    listed = [usual, *filter(subject.suits, alternatives)]
     first_choice = next(filter(subject.suits, listed), None)
     proposals = [Proposal(verdict, table, is_first_choice=table is first_choice) for table in listed]
     if first_choice is None:
@@ -112,7 +113,9 @@ def _any_confirmed(proposals: list[Proposal]) -> bool:
 def _in_other_ranges(tested: list[Proposal], subject: Subject) -> Iterator[Proposal]:
     likeliest = [proposal for proposal in _undecided(tested) if proposal.is_first_choice]
     for proposal in likeliest[:_MOST_IN_OTHER_RANGES]:
-        tables = [proposal.input, *(proposal.input | values for values in subject.suitable_ranges())]
+        # A first layer without a batch norm may seem saturated in the right range, so the family's own are tried too.
+        ranges = [*subject.suitable_ranges(), *proposal.reading.family.alternatives.get("input", ())]
+        tables = [proposal.input, *(proposal.input | values for values in ranges)]
         for table in subject.distinct(tables)[1:]:
             yield Proposal(proposal.verdict, table, is_listed=False, is_first_choice=False)
 
