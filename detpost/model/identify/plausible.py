@@ -63,7 +63,7 @@ def _thinned(candidates: Candidates) -> Candidates:
     rows = candidates.scores.shape[1]
     if rows <= 2 * _MOST_ROWS or candidates.class_ids is not None or candidates.counts is not None:
         return candidates
-    if candidates.objectness is not None:
+    if candidates.objectness is not None and np.ptp(candidates.objectness[0]):  # some heads keep it at 1
         strengths = candidates.objectness[0]
     elif candidates.background is not None:
         strengths = -candidates.scores[0, :, candidates.background]
