@@ -65,7 +65,7 @@ def given_paths(given: PathLike | Iterable[PathLike]) -> list[str]:
     items = [given] if isinstance(given, str | os.PathLike) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(item, str | os.PathLike) for item in items):
         raise UsageError("expected one path or several; for images in memory, use detpost.Detector")
-    return list(map(os.fspath, items))
+    return [os.fspath(item) for item in items]
 
 
 def collect(sources: Sequence[str | os.PathLike[str]], videos: bool = False) -> Sources:

@@ -78,7 +78,8 @@ def inspect(
 
 def _describe(model: PathLike, images: list[str], options: dict[str, Any]) -> Inspection:
     examples = examples_of(collect(images, videos=True)) if images else []
-    with Detector(model, examples=examples, **options | {"post_device": "cpu"}) as detector:
+    options = options | {"post_device": "cpu"}
+    with Detector(model, examples=examples, **options) as detector:
         if examples and not detector.identity.comparisons:
             warn(Notice("not-measured", job.NOT_MEASURED))
         data = job.describe(detector)
