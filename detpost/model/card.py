@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.inspect import DictType, LiteralType, StructType, VarTupleType, type_info
 
 from detpost.core.candidates import Activation, Coding, ShapeKind
 from detpost.core.placement import Units
@@ -186,7 +187,8 @@ def parse_card(table: Table, source: str) -> Card:
         card = msgspec.convert(table, Card)
         _ = card.input.size_wh
     except msgspec.ValidationError as error:
-        raise ModelError(f"{source}: {_explained(str(error))}") from error
+        _check_words(table, type_info(Card), source)
+        raise ModelError(f"{source}: {error}") from error
     except UsageError as error:
         raise ModelError(f"{source}: {error}") from error
     _check_output(card.output, source)
@@ -233,29 +235,22 @@ def _without_none(value: Any) -> Any:
     return value
 
 
-def _explained(message: str) -> str:
-    """Add the valid keys or values to msgspec's message, since people write cards by hand."""
-    problem, _, place = message.partition(" - at `$")
-    path = place.strip(".`")
-    choices = _choices(re.findall(r"[a-z_]+", path))
-    unknown = re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL)
-    if unknown:
-        key = f"{path}.{unknown[1]}".lstrip(".")
-        return f"unknown key {key!r}{suggestion(unknown[1], choices) or '; the keys are ' + ', '.join(choices)}"
-    if problem.startswith("Invalid enum value"):
-        return f"{path} is {problem.removeprefix('Invalid enum value ')}, and must be one of {', '.join(choices)}"
-    return f"{path or 'the card'}: {problem[0].lower()}{problem[1:].replace('`', '')}"
-
-
-def _choices(keys: list[str]) -> list[str]:
-    """Return the keys or the values that a card allows at this path."""
-    kind: Any = msgspec.inspect.type_info(Card)
-    for key in keys:
-        kind = next((field.type for field in getattr(kind, "fields", ()) if field.name == key), None)
-        kind = getattr(kind, "item_type", getattr(kind, "value_type", kind))
-        kind = next((member for member in getattr(kind, "types", ()) if _has_choices(member)), kind)
-    return [field.name for field in getattr(kind, "fields", ())] or list(getattr(kind, "values", ()))
-
-
-def _has_choices(kind: Any) -> bool:
-    return hasattr(kind, "values") or hasattr(kind, "fields")
+def _check_words(value: object, kind: Any, source: str, path: str = "") -> None:
+    """Refuse an unknown key or choice, and list the valid ones: people write cards by hand."""
+    for member in getattr(kind, "types", (kind,)):
+        if isinstance(value, dict) and isinstance(member, StructType):
+            fields = {field.name: field.type for field in member.fields}
+            for key, item in value.items():
+                place = f"{path}.{key}".lstrip(".")
+                if key not in fields:
+                    hint = suggestion(key, list(fields)) or f"; the keys are {', '.join(fields)}"
+                    raise ModelError(f"{source}: unknown key {place!r}{hint}")
+                _check_words(item, fields[key], source, place)
+        elif isinstance(value, dict) and isinstance(member, DictType):
+            for key, item in value.items():
+                _check_words(item, member.value_type, source, f"{path}.{key}")
+        elif isinstance(value, list) and isinstance(member, VarTupleType):
+            for index, item in enumerate(value):
+                _check_words(item, member.item_type, source, f"{path}[{index}]")
+        elif isinstance(value, str) and isinstance(member, LiteralType) and value not in member.values:
+            raise ModelError(f"{source}: {path} is {value!r}, and must be one of {', '.join(map(str, member.values))}")
