@@ -69,7 +69,7 @@ def muted(logger: logging.Logger) -> Iterator[None]:
 class DetpostError(Exception):
     """The job cannot be done. The command line prints the message and exits with 2.
 
-    `code` identifies a refusal that other code tells apart from the rest of its class.
+    `code` is a fixed name for some causes, and otherwise None. Branch on it, and not on the message.
     """
 
     def __init__(self, *args: object, code: str | None = None) -> None:
@@ -90,7 +90,7 @@ class PluginError(ModelError):
 
 
 class ImageError(DetpostError):
-    """One image cannot be used. The message holds no path, since it goes into reports."""
+    """One image cannot be used. A job records this as the image's error, without a path, and goes on."""
 
 
 class FormatError(DetpostError):

@@ -13,6 +13,7 @@ from typing import Any
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import FastAPI, HTTPException, Request
+from starlette.requests import ClientDisconnect
 
 import detpost
 
@@ -30,14 +31,24 @@ async def lifespan(_app: FastAPI) -> AsyncIterator[dict[str, Any]]:
 app = FastAPI(lifespan=lifespan)
 
 
+async def read_upload(request: Request) -> bytearray:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise HTTPException(415, "send the image file as the request's body, not in a form")
+    content = bytearray()
+    try:
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > MAX_BYTES:
+                raise HTTPException(413, f"the file is larger than {MAX_BYTES // 2**20} MiB")
+    except ClientDisconnect as error:
+        raise HTTPException(400, "the upload was cut off") from error
+    return content
+
+
 @app.post("/detect")
 async def detect(request: Request, conf: float | None = None, classes: str | None = None) -> dict[str, Any]:
     """Take an image file as the request's body, and return its size and boxes."""
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BYTES:
-            raise HTTPException(413, f"the file is larger than {MAX_BYTES // 2**20} MiB")
+    content = await read_upload(request)
     find = partial(request.state.detector, content, conf=conf, classes=classes)
     try:
         found: detpost.Detections = await to_thread.run_sync(find, limiter=request.state.limiter)

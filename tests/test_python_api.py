@@ -1,3 +1,4 @@
+import base64
 import dataclasses
 import html
 import inspect
@@ -11,6 +12,7 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from starlette.datastructures import UploadFile
 
 import detpost
 from detpost.cli.main import load_command
@@ -108,6 +110,29 @@ def test_the_detector_takes_pil_images(model):
             detector(Image.open(io.BytesIO(truncated.getvalue()[:2000])))
 
 
+def test_uploads_that_are_not_yet_bytes_are_refused_with_the_next_step(model):
+    with detpost.Detector(model) as detector:
+        with pytest.raises(detpost.UsageError, match="UploadFile is asynchronous; pass its bytes"):
+            detector(UploadFile(io.BytesIO()))
+        with pytest.raises(detpost.ImageError, match=r"^A{40}\.\.\. is too long for a path; decode base64"):
+            detector(base64.b64encode(bytes(9000)).decode())
+
+
+def test_drawing_on_an_image_of_another_size_is_reported(model, caplog):
+    image = np.zeros((96, 128, 3), np.uint8)
+    found = detpost.Detector(model)(image)
+    detpost.draw(image, found), detpost.draw(image[::2, ::2], found.with_boxes(found.boxes / 2))
+    assert "were found in" not in caplog.text
+    detpost.draw(image[::2, ::2], found)
+    assert "the image is 64x48, but the boxes were found in one of 128x96" in caplog.text
+
+
+def test_results_in_memory_can_be_viewed(model, write_image, tmp_path):
+    results = dict(detpost.Detector(model).stream([write_image()]))
+    gallery = detpost.view(results, out=tmp_path / "page.html")
+    assert (gallery.images, gallery.missing) == (1, 0)
+
+
 def test_results_show_themselves_with_names_as_text(cli, write_image, tmp_path):
     name = "<script>dog"
     model = graphs.yolov8_model(tmp_path / "m.onnx", names=["cat", name, "fox"])
@@ -128,6 +153,7 @@ def test_results_show_themselves_with_names_as_text(cli, write_image, tmp_path):
         (lambda: detpost.compare("a", "b", max_lots=0), "did you mean 'max_lost'"),
         (lambda: detpost.compare("a", "b", max_lost=0.02), "a count or a percentage"),
         (lambda: detpost.compare("a", []), "expected a Run or a path, found list"),
+        (lambda: detpost.compare("a", detpost.Detections.empty()), "as {image name: Detections}"),
         (lambda: detpost.evaluate("a", "truth.json", minap=0.1), "did you mean 'min_ap'"),
         (lambda: detpost.export("a", to="yolov", out="x"), "did you mean 'yolo'"),
         (lambda: detpost.export("a", to="csv", out="truth.json/x.csv"), "truth.json: File exists"),

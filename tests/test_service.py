@@ -25,17 +25,17 @@ def serve(model, monkeypatch):
     async def main(client):
         async with service.lifespan(service.app) as state:
 
-            async def post(body, query=""):
+            async def post(body, query="", headers=()):
                 sent = []
 
                 async def receive():
-                    return {"type": "http.request", "body": body}
+                    return {"type": "http.disconnect"} if body is None else {"type": "http.request", "body": body}
 
                 async def send(message):
                     sent.append(message)
 
-                scope = {"type": "http", "method": "POST", "path": "/detect", "headers": [], "state": dict(state)}
-                await service.app(scope | {"query_string": query.encode()}, receive, send)
+                scope = {"type": "http", "method": "POST", "path": "/detect", "headers": headers}
+                await service.app(scope | {"query_string": query.encode(), "state": dict(state)}, receive, send)
                 return sent[0]["status"], json.loads(sent[1]["body"])
 
             await client(post)
@@ -57,6 +57,7 @@ def test_concurrent_requests_keep_their_own_options_and_errors(serve):
         (JPEG, "classes=wolf", 400, "there is no class 'wolf'"),
         (JPEG, "conf=nan", 400, "from 0 to 1"),
         (b"", "", 400, "empty"),
+        (None, "", 400, "cut off"),
         (b"samples/coffee.jpg", "", 400, "not"),
         (JPEG[:-200], "", 400, "JPEG"),
         (huge_png(), "", 400, "the limit is 50,000,000"),
@@ -71,6 +72,8 @@ def test_concurrent_requests_keep_their_own_options_and_errors(serve):
                 assert [box["label"] for box in answer["detections"]] == expected and answer["width"] == 128
             else:
                 assert expected in answer["detail"]
+        status, answer = await post(JPEG, headers=[(b"content-type", b"multipart/form-data; boundary=x")])
+        assert status == 415 and "not in a form" in answer["detail"]
 
     serve(client)
 

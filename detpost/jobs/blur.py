@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from detpost.arrays import Pixels
 from detpost.core.detections import Detections
 from detpost.core.record import Record, concatenate
 from detpost.core.suffixes import is_image, is_video
@@ -121,17 +120,6 @@ def check_source(key: str, gap: Notice | None) -> None:
     if gap.code != Gap.MORE_PAGES:
         raise ImageError(f"{gap}, so the blur might miss; detect again")
     log.warning("%s: %s, and only that one is written", key, gap)
-
-
-def check_same_image(pixels: Pixels, found: Detections) -> None:
-    """Raise ImageError if the image was resized, cropped or turned since the boxes were found in it."""
-    height, width = pixels.shape[:2]
-    if found.image_wh is not None and found.image_wh != (width, height):
-        found_in = "{}x{}".format(*found.image_wh)
-        raise ImageError(
-            f"the image is {width}x{height}, but the boxes were found in one of {found_in}, so the blur would miss; "
-            "pass the image that the detector got, or move the boxes with Detections.with_boxes()"
-        )
 
 
 def check_orientation(path: Path) -> None:

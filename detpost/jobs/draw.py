@@ -111,7 +111,7 @@ def draw(
         raise UsageError("draw() takes an image and its Detections, or a run alone")
     run_options = sorted(options.keys() - ImageOptions.__annotations__.keys())
     if run_options:
-        raise UsageError(f"{run_options[0]} is an option for runs; to draw fewer boxes, index the Detections")
+        raise UsageError(f"{run_options[0]} is an option for runs; call found.filter() first, or save the result")
     image = held(source)
     pixels = _draw_image(image, found, style, options)
     return Image.fromarray(pixels[..., ::-1]) if isinstance(image, Image.Image) else pixels
@@ -121,13 +121,29 @@ def _draw_image(image: HeldImage, found: Detections, style: Style, options: Imag
     pixels = to_pixels(image)
     if options.get("no_shapes"):
         found = found.without_shapes()
+    mismatch = _size_mismatch(pixels, found)
     if not options.get("blur"):
+        if mismatch:  # not refused, since the boxes still fit an image that got a margin below or to the right
+            log.warning("%s", mismatch)
         return draw_boxes(pixels, found, style)
+    if mismatch:
+        raise ImageError(f"the blur would miss: {mismatch}")
     gap = Coverage().record_gap(Record("", detections=found))
     if gap is not None:
         raise ImageError(f"{gap}; the blur might miss some", code=gap.code)
-    blurring.check_same_image(pixels, found)
     return blur(visible_pixels(pixels, image), found)
+
+
+def _size_mismatch(pixels: Pixels, found: Detections) -> str | None:
+    """Return a message if the image was resized, cropped or turned since the boxes were found in it."""
+    height, width = pixels.shape[:2]
+    if found.image_wh is None or found.image_wh == (width, height):
+        return None
+    found_in = "{}x{}".format(*found.image_wh)
+    return (
+        f"the image is {width}x{height}, but the boxes were found in one of {found_in}; "
+        "pass the image that the detector got, or move the boxes with Detections.with_boxes()"
+    )
 
 
 def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> Drawn:

@@ -1,6 +1,7 @@
 """Images as a caller of the Python functions gives them."""
 
 import os
+from inspect import iscoroutinefunction
 from typing import IO, Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ ImageLike: TypeAlias = PathLike | bytes | bytearray | memoryview | IO[bytes] | I
 HeldImage: TypeAlias = PathLike | bytes | Image | NDArray[Any]
 
 _EXPECTED = "expected a path, an image file's bytes, a binary file, a PIL image, or a uint8 array in BGR or grey"
+_LONGEST_PATH = 4096
 
 
 def is_one_image(value: object) -> bool:
@@ -40,6 +42,8 @@ def held(image: ImageLike) -> HeldImage:
         return image
     if not hasattr(image, "seek"):
         raise UsageError(f"{_EXPECTED}; found {type(image).__name__}")
+    if iscoroutinefunction(image.read):
+        raise UsageError(f"this {type(image).__name__} is asynchronous; pass its bytes, from `await file.read()`")
     if getattr(image, "closed", False) or hasattr(image, "encoding"):
         raise UsageError('the file is closed, or open for text; open it with mode "rb"')
     if image.seekable():  # as Pillow does, so that a file that was just written can be read
@@ -53,7 +57,10 @@ def to_pixels(image: HeldImage, levels: Levels = Levels(), max_pixels: int = MAX
         try:
             return read_image(image, max_pixels, levels)
         except ImageError as error:
-            raise ImageError(f"{os.fspath(image)}: {error}") from error
+            name = os.fspath(image)
+            if len(name) > _LONGEST_PATH:
+                raise ImageError(f"{name[:40]}... is too long for a path; decode base64 to bytes first") from None
+            raise ImageError(f"{name}: {error}") from error
     if isinstance(image, bytes):
         return read_photo("", max_pixels, levels, with_exif=False, content=image).pixels
     if isinstance(image, Image):

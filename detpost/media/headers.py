@@ -69,7 +69,7 @@ def read_header(file: BinaryIO, levels: Levels = Levels()) -> Header:
             with decoding(name):
                 image = _open(opener, io.BytesIO(_png_metadata(file)) if name == "PNG" else file)
             return Header(name, image, image.size, orientation_of(name, image))
-    raise ImageError(f"not a picture in a known format ({', '.join(row[0] for row in _FORMATS)})")
+    raise ImageError(f"not an image in a known format ({', '.join(row[0] for row in _FORMATS)})")
 
 
 def holds_several_images(file: BinaryIO, header: Header) -> bool:
@@ -118,7 +118,7 @@ def decoding(format_name: str) -> Iterator[None]:
     except ImageError:
         raise
     except MemoryError as error:
-        raise ImageError("there is not enough memory to decode the picture") from error
+        raise ImageError("there is not enough memory to decode the image") from error
     except Exception as error:
         if re.search("truncated|premature end|end of file|not enough", str(error), re.IGNORECASE):
             raise ends_early(format_name) from error

@@ -90,7 +90,7 @@ def _read(file: BinaryIO, max_pixels: int, levels: Levels, with_exif: bool) -> P
     width, height = header.upright_size
     if width * height > max_pixels:
         raise ImageError(
-            f"the picture has {width * height:,} pixels ({width} x {height}) and the limit is {max_pixels:,}; "
+            f"the image has {width * height:,} pixels ({width} x {height}) and the limit is {max_pixels:,}; "
             "raise it with --max-pixels"
         )
     if not isinstance(header.image, Image):
@@ -130,7 +130,7 @@ def encode_image(pixels: Pixels, name: PathLike, exif: bytes | None = None) -> b
     if encoding is None:
         raise ImageError(f"pictures cannot be written as {_suffix(name)!r}; use one of {', '.join(_ENCODINGS)}")
     height, width = pixels.shape[:2]
-    refusal = f"{encoding.format} cannot hold a picture of {width} x {height} pixels"
+    refusal = f"{encoding.format} cannot hold an image of {width} x {height} pixels"
     if max(width, height) > encoding.max_side:
         raise ImageError(f"{refusal}; its longest side is {encoding.max_side}")
     if exif and encoding.with_exif is not None:

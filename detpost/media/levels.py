@@ -21,7 +21,7 @@ def chosen_bands(samples: NDArray[Any], levels: Levels, is_colour: bool) -> NDAr
     count = samples.shape[2]
     numbers = levels.bands or ((1, 2, 3) if count >= 3 else (1,))
     if max(numbers) > count:
-        raise ImageError(f"--image-bands asks for band {max(numbers)}, and the picture has {count}")
+        raise ImageError(f"--image-bands asks for band {max(numbers)}, and the image has {count}")
     if not (levels.bands or is_colour or count == 1):
         taken = "the first three were taken for red, green and blue" if count >= 3 else "the first was taken"
         log.warning("of images with %d bands, %s; --image-bands R,G,B chooses others", count, taken)

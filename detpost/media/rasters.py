@@ -57,7 +57,7 @@ class Raster:
 
     def check_size(self, max_pixels: int) -> None:
         if self._page.nbytes > max_pixels * _MAX_BYTES_PER_PIXEL:
-            size = f"the picture's {self._page.samplesperpixel:,} bands take {self._page.nbytes:,} bytes"
+            size = f"the image's {self._page.samplesperpixel:,} bands take {self._page.nbytes:,} bytes"
             raise ImageError(
                 f"{size} and the limit is {max_pixels * _MAX_BYTES_PER_PIXEL:,}; raise it with --max-pixels"
             )

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.errors import FormatError, UsageError, log
@@ -60,10 +61,10 @@ class Run:
 
     @cached_property
     def lacking(self) -> int:
-        """How many records a finished run has lost since. Without their number, each source had one at least."""
+        """How many records are missing from a finished run, for example because its file was cut short."""
         info = self.info
         stated = info.records
-        if stated is None and info.devices.device:
+        if stated is None and info.devices.device:  # older runs state no number, but each source has a record
             stated = info.sources.count
         return max(0, stated - count_records(self.path)) if stated and info.finished else 0
 
@@ -107,7 +108,8 @@ def path_of(run: Run | PathLike) -> Path:
         records = run._given_path if run._given_path.absolute() == run.path else run.path
         return records.parent if run.header else records
     if not isinstance(run, str | os.PathLike):
-        raise UsageError(f"expected a Run or a path, found {type(run).__name__}")
+        advice = "; pass results in memory as {image name: Detections}" if isinstance(run, Detections | list) else ""
+        raise UsageError(f"expected a Run or a path, found {type(run).__name__}{advice}")
     return Path(run)
 
 

@@ -108,8 +108,10 @@ def _chosen_classes(dataset: Dataset, box_filter: Filter) -> list[int]:
 
 def _report(dataset: Dataset, box_filter: Filter, title: str) -> Report:
     coverage = dataset.coverage
-    written = datetime.fromtimestamp(results_file(dataset).stat().st_mtime).astimezone()
-    facts = [dataset.info.model.name, f"results of {written:%Y-%m-%d %H:%M}"]
+    facts = [dataset.info.model.name]
+    if results_file(dataset).exists():  # results in memory have no file
+        written = datetime.fromtimestamp(results_file(dataset).stat().st_mtime).astimezone()
+        facts.append(f"results of {written:%Y-%m-%d %H:%M}")
     labels = [dataset.names.get(class_id, str(class_id)) for class_id in _chosen_classes(dataset, box_filter)]
     if labels:
         facts.append(f"only {', '.join(labels)}")

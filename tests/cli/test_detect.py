@@ -104,7 +104,7 @@ def test_bad_input_names_its_cause(cli, write_image, model, args, words):
 def test_a_file_that_is_no_image_fails_alone(cli, write_image, model, tmp_path):
     (tmp_path / "b.jpg").write_text("hello")
     done = cli(write_image(), "b.jpg", "-m", model)
-    assert done.status == 1 and done.out.startswith(REPORT + "== b.jpg\n(failed: not a picture")
+    assert done.status == 1 and done.out.startswith(REPORT + "== b.jpg\n(failed: not an image")
 
 
 def modules_after(*args):

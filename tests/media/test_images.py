@@ -163,7 +163,7 @@ def test_a_changed_byte_in_a_png_is_refused(stored):
 def test_reasons_hold_no_path(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "text").write_text("BMW owners' club, minutes")
-    reasons = {"empty": "is empty", "text": "not a picture", "gone": "does not exist", "": "not a regular file"}
+    reasons = {"empty": "is empty", "text": "not an image", "gone": "does not exist", "": "not a regular file"}
     for name, reason in reasons.items():
         for read in read_image, image_size:
             with pytest.raises(ImageError, match=reason) as caught:
@@ -223,7 +223,7 @@ def test_every_source_has_an_image_that_matches_its_name(stored, suffix):
 @pytest.mark.parametrize(("name", "width"), [("a.jpg", 65_501), ("a.webp", 16_384)])
 def test_a_format_that_cannot_hold_the_image(name, width):
     assert encode_image(np.zeros((1, width - 1, 3), np.uint8), name)
-    with pytest.raises(ImageError, match=f"cannot hold a picture of {width} x 1"):
+    with pytest.raises(ImageError, match=f"cannot hold an image of {width} x 1"):
         encode_image(np.zeros((1, width, 3), np.uint8), name)
 
 

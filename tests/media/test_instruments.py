@@ -43,7 +43,7 @@ def test_the_user_chooses_bands_and_range(satellite, caplog):
     assert np.array_equal(read_image(satellite, levels=Levels((4, 3, 2), (0, 4080))), BGR)
     assert np.unique(read_image(satellite, levels=Levels((5,), (0, 288)))).tolist() == [128]
     assert not caplog.messages
-    with pytest.raises(detpost.DetpostError, match="band 6, and the picture has 5"):
+    with pytest.raises(detpost.DetpostError, match="band 6, and the image has 5"):
         read_image(satellite, levels=Levels((6,)))
 
 

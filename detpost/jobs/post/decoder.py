@@ -164,7 +164,7 @@ def _image_count(candidates: Candidates, batch: int | None) -> int:
         last_image = np.nan_to_num(candidates.owners).max(initial=0).clip(0, _LARGEST_BATCH - 1)
         count = max(batch or 1, int(last_image) + 1)
     if batch not in (None, count) or not count:
-        raise FormatError(f"it holds a batch of {count}, but is joined to {batch or 1} of the pictures")
+        raise FormatError(f"it holds a batch of {count}, but is joined to {batch or 1} of the images")
     return count
 
 
