@@ -89,6 +89,15 @@ def test_filter(detector, caplog):
     assert "did not look for" in caplog.text and "no box under 0.25" in caplog.text
 
 
+@pytest.mark.parametrize(("chosen", "code"), [({"classes": "dog"}, "not-searched"), ({"conf": 0.6}, "under-floor")])
+def test_a_filter_does_not_make_a_gate_easier(detector, chosen, code):
+    whole = {"a.png": detector(GREY)}
+    filtered = {"a.png": whole["a.png"].filter(**chosen)}
+    changes = detpost.compare(filtered, whole, max_lost=0, conf=0.25)
+    assert not changes.passed and [gap["code"] for gap in changes.to_dict()["gaps"]] == [code]
+    assert detpost.compare(filtered, filtered, max_lost=0).passed
+
+
 def test_a_stored_record_is_filtered_by_a_class_that_it_lacks(detector, model, write_image):
     record = detpost.detect(write_image(), model).records[0]
     assert len(record.detections.filter(classes="cat")) == 0

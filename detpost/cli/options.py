@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args
@@ -59,6 +60,9 @@ def _thresholds(_context: click.Context, _parameter: click.Parameter, words: tup
     plain, named = parse_conf(words)
     if len(words) - len(named) > 1:
         log.warning("--conf was given several times without a class; only the last counts")
+    for name, count in Counter(str(name).casefold() for name, _ in named).items():
+        if count > 1:
+            log.warning("--conf was given several times for %s; only the last counts", name)
     return list(words) if named else plain
 
 

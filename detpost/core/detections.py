@@ -29,6 +29,16 @@ class Search(NamedTuple):
     floor: float  # the lowest threshold of any class
     classes: tuple[int, ...] | None  # None for all
 
+    def narrowed(self, classes: tuple[int, ...] | None, conf: float | None, class_confs: Sequence[float]) -> "Search":
+        """Return what is left after a filter, so that the boxes that it dropped are not taken to be absent."""
+        if classes is None:
+            classes = self.classes
+        elif self.classes is not None:
+            classes = tuple(class_id for class_id in classes if class_id in self.classes)
+        if conf is None:
+            return Search(self.conf, self.floor, classes)
+        return Search(max(self.conf, conf), max(self.floor, min([conf, *class_confs])), classes)
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -197,21 +207,22 @@ class Detections:
     def filter(self, *, classes: Classes = None, conf: Conf = None, region: RegionLike | None = None) -> "Detections":
         """Return the boxes whose best label is of these classes and above `conf`, and whose centre is in `region`."""
         keep = np.ones(len(self), bool)
-        if classes is not None:
-            class_ids = self._class_ids_for(classes)
+        class_ids = None if classes is None else self._class_ids_for(classes)
+        if class_ids is not None:
             keep &= np.isin(self.class_ids, class_ids)
             if self.search and self.search.classes is not None and not set(class_ids) <= set(self.search.classes):
-                log.warning("the detector was given other classes, and did not look for all of %s", classes)
+                log.warning("the detector or a filter was given other classes, and did not look for all of %s", classes)
         plain_conf, class_confs = parse_conf(conf)
         thresholds = np.full(len(self), -np.inf if plain_conf is None else plain_conf, self.scores.dtype)
         for name, threshold in class_confs:
             thresholds[np.isin(self.class_ids, self._class_ids_for([name]))] = threshold
         keep &= self.scores > thresholds
         if self.search and plain_conf is not None and plain_conf < self.search.floor:
-            log.warning("the detector kept no box under %g; pass conf=%g to it", self.search.floor, plain_conf)
+            log.warning("the detector or a filter kept no box under %g; pass conf=%g to it", self.search.floor, plain_conf)
         if region is not None:
             keep &= parse_region(region).holds((self.boxes[:, :2] + self.boxes[:, 2:]) / 2)
-        return self[keep]
+        search = self.search and self.search.narrowed(class_ids, plain_conf, [conf for _, conf in class_confs])
+        return replace(self[keep], search=search)
 
     def _class_ids_for(self, classes: str | int | Sequence[str | int]) -> tuple[int, ...]:
         # A stored record knows only the names of its own boxes, so another name is no mistake there.

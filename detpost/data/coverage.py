@@ -84,6 +84,7 @@ class Coverage:
     floor: float | None = None  # no box with a lower score was recorded
     model_floor: float | None = None  # a threshold inside the model, which may lie above the floor
     searched: frozenset[int] | None = None  # the class ids that were looked for; None for all
+    searched_names: frozenset[str] = frozenset()  # the same in an export, which may name only the classes of its boxes
     max_boxes: int | None = None  # an image with this many recorded boxes may have had more
     every: int = 1  # only one in so many of a video's frames was run
     unlabelled: int = 0  # images of ground truth that have no label file, and are taken to hold no objects
@@ -114,7 +115,13 @@ class Coverage:
 
     def is_limited_to_some(self, names: Mapping[int, str]) -> bool:
         """Tell whether the run left out some of the model's classes, which are these if they have names."""
-        return self.searched is not None and (not names or bool(self.unsearched(names)))
+        return self.searched is not None and bool(self.searched_names or not names or self.unsearched(names))
+
+    def searched_labels(self, names: Mapping[int, str]) -> list[str]:
+        """Return the names of the classes that the results are limited to, or none if they cover all."""
+        if not self.is_limited_to_some(names):
+            return []
+        return sorted(self.searched_names) or [names.get(index, str(index)) for index in sorted(self.searched or ())]
 
     def class_gap(self, class_ids: Collection[int], names: Mapping[int, str]) -> Notice | None:
         """Return which of the classes were not looked for, or None if all were."""
@@ -185,12 +192,17 @@ class Coverage:
         scores = found.scores if found.tracks is None else found.scores[~found.interpolated]
         return self.output_gap(found, scores.tolist() + record.below.scores.tolist(), conf)
 
-    def video_gap(self) -> Notice | None:
-        """Return why the records of a video that did not fail may not cover all its frames, or None if they do."""
+    def video_gap(self, frames: Collection[int] = ()) -> Notice | None:
+        """Return why the records of a video that did not fail may not cover all its frames, or None if they do.
+
+        Only a run is sure to state its --every, so in other results the recorded `frames` must follow one another.
+        """
         if not self.finished:
             return Notice(Gap.UNFINISHED, "the run is unfinished, and may lack some of its frames")
         if self.every > 1:
             return Notice(Gap.SKIPPED_FRAMES, f"the run looked at only one frame in {self.every} (--every)")
+        if frames and self.sources is None and not (min(frames) <= 1 and 0 < max(frames) - min(frames) < len(frames)):
+            return Notice(Gap.SKIPPED_FRAMES, "the results hold only some of its frames")
         return None
 
     def source_gap(self, key: str, path: PathLike) -> Notice | None:

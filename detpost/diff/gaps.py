@@ -120,8 +120,11 @@ def _has_source(side: Dataset, key: str) -> bool:
 def _searched_classes(aligned: Alignment, side_index: int) -> set[int]:
     """Return the common classes that a side is known to have looked for."""
     indices = aligned.class_of_id[side_index]
-    unsearched = set(aligned.sides[side_index].coverage.unsearched(indices))
-    return {index for class_id, index in indices.items() if class_id not in unsearched}
+    coverage = aligned.sides[side_index].coverage
+    unsearched = set(coverage.unsearched(indices))
+    labels = set(map(canonical_label, coverage.searched_names))
+    named = {index for index, name in enumerate(aligned.class_names) if canonical_label(name) in labels}
+    return named | {index for class_id, index in indices.items() if class_id not in unsearched}
 
 
 def _unsearched_classes(aligned: Alignment, side_index: int, rules: Rules) -> Iterator[Notice]:

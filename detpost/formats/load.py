@@ -148,7 +148,7 @@ def _read(request: ReadRequest) -> Dataset:
     for guess in request.guesses:
         warn(guess)
     if dataset.run is None:
-        has_many_files = row.folder is not None or row.name == "yolo-dataset"
+        has_many_files = row.folder is not None or row.per_video or row.name == "yolo-dataset"
         dataset = replace(dataset, gaps_file=note_place(request.path) if has_many_files else files[0])
     coverage = replace(dataset.coverage, guesses=tuple(request.guesses))
     return replace(dataset, coverage=coverage, notes=request.notes.to_lines(), is_ground_truth=request.is_ground_truth)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from detpost.core.joining import join_frames, join_images
+from detpost.core.joining import canonical_label, join_frames, join_images
 from detpost.core.record import Record
 from detpost.data.dataset import Dataset
 from detpost.errors import log
@@ -32,6 +32,11 @@ def with_stated_gaps(dataset: Dataset) -> Dataset:
         "%s says what its run lacked (%s...); remove that once the labels have been completed", dataset.gaps_file, MARK
     )
     coverage = replace(dataset.coverage, finished=dataset.coverage.finished and not note.unfinished)
+    if note.classes:
+        labels = {canonical_label(name) for name in note.classes}
+        named = {class_id for class_id, name in dataset.names.items() if canonical_label(name) in labels}
+        searched = frozenset(named | dataset.used_ids)  # a file may have only ids
+        coverage = replace(coverage, searched=searched, searched_names=frozenset(note.classes))
     titles = [record.title for record in dataset]
     cut_off, invalid = (_affected(stated, titles) for stated in (note.cut_off, note.invalid))
     left_out = _joined(note.left_out, titles)

@@ -34,6 +34,7 @@ class Format:
     shapes: tuple[str, ...] = ()  # the kinds that it can write
     needed_shapes: tuple[str, ...] = ()  # those that it writes in any case
     one_shape: bool = False  # an object can have only one kind
+    has_classes: bool = True
     needs_sizes: bool = False
     needs_ids: bool = False  # class ids are written, so made-up ones deserve a warning
     lists_failed: bool = False  # it has a place for an image that failed
@@ -62,6 +63,7 @@ FORMATS: list[Format] = [
         _lazy("mot:read"),
         write=_lazy("mot:write"),
         per_video=True,
+        has_classes=False,
         keeps=("tracks",),
     ),
     Format("yolo-dataset", "YOLO's data.yaml", _lazy("yolo.read:sniff_dataset"), _lazy("yolo.read:read")),

@@ -128,12 +128,15 @@ class Selector:
     def _is_empty(self, key: str, path: str, records: Iterable[ScannedRecord]) -> bool:
         """Tell whether detpost looked at all of this very file and found nothing. People delete what is listed."""
         coverage, gap = self._dataset.coverage, None
+        frames = []
         for record in records:
             if record.labels or record.failed:
                 return False
             gap = gap or record.gap
             if record.frame is not None:
-                gap = gap or coverage.video_gap()
+                frames.append(record.frame)
+        if frames:
+            gap = gap or coverage.video_gap(frames)
         gap = gap or coverage.source_gap(key, path)
         if gap is not None:
             self.scan.report(gap, f"{key} is not called empty")
@@ -152,9 +155,8 @@ class Selector:
 
 
 def _check_can_be_empty(dataset: Dataset, class_ids: tuple[int, ...] | None) -> None:
-    coverage = dataset.coverage
-    if class_ids is None and coverage.is_limited_to_some(dataset.names):
-        searched = [dataset.names.get(class_id, str(class_id)) for class_id in sorted(coverage.searched or ())]
+    searched = dataset.coverage.searched_labels(dataset.names)
+    if class_ids is None and dataset.coverage.is_limited_to_some(dataset.names):
         raise UsageError(
             f"the run looked only for {first_few(searched)}, so it cannot tell which images are empty; "
             f"for those without these classes, add --classes {','.join(searched)}",

@@ -26,6 +26,7 @@ from detpost.formats import mot
 from detpost.formats import run as run_format
 from detpost.formats.load import LoadOptions, load_with
 from detpost.formats.reading import ReadRequest
+from detpost.formats.stated_gaps import note_place
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.run_checks import warn_of_new_folder, warn_of_no_effect, warn_of_unused_style
 from detpost.jobs.tracked_video import FrameReading, TrackedVideo
@@ -111,7 +112,7 @@ def _open(run: Run | PathLike, options: LoadOptions) -> _Source:
     """Load the source so that it is streamed, if it is a sorted run or MOTChallenge's."""
     request = ReadRequest(path_of(run))
     needs_load = any(options.get(name) for name in LoadOptions.__annotations__) or run_format.sniff(request)
-    files = [] if needs_load else mot.sniff(request)
+    files = [] if needs_load or note_place(request.path).exists() else mot.sniff(request)
     if files:
         sequences = mot.MotFiles(request, files)
         total = sum(sequences.lengths.values())

@@ -27,6 +27,7 @@ class GapsNote:
     cut_off: Collection[str] = ()
     invalid: Collection[str] = ()  # the model's output held NaN or infinity
     left_out: Collection[str] = ()
+    classes: Collection[str] = ()  # the names of the only classes that it can hold; none for all
 
     def to_text(self) -> str:
         """Return the note, or "" if nothing is lacking."""
@@ -37,6 +38,8 @@ class GapsNote:
             fields.append(listed if len(listed) <= _LONGEST_LIST else f"{name}=all")
         if len(left_out) <= _LONGEST_LIST:
             fields.append(left_out)
+        # A class that does not fit is taken as not searched, which is the safe side.
+        fields.append(f"{_fields('class', self.classes)};"[:_LONGEST_LIST].rpartition(";")[0])
         return MARK + ";".join(filter(None, fields)) if any(fields) else ""
 
 
@@ -54,5 +57,5 @@ def read_note(path: Path) -> GapsNote | None:
     if found is None:
         return None
     fields = parse_qs(found[1], separator=";")
-    lists = (fields.get(name, ()) for name in ("cut-off", "invalid", "left-out"))
+    lists = (fields.get(name, ()) for name in ("cut-off", "invalid", "left-out", "class"))
     return GapsNote("unfinished" in fields, *lists)

@@ -44,7 +44,8 @@ def codes_of(to, options, **chosen):
 def test_an_export_has_the_gaps_of_its_run(to, options):
     make(*WHOLE)
     shutil.copy("run/detections.jsonl", "whole.jsonl")
-    assert codes_of(to, options, classes="sofa") == []
+    assert codes_of(to, options, classes="sofa") == ["not-searched"]
+    assert codes_of(to, options, classes="sofa,cat") == []
     make(WHOLE[0], record("b.jpg", SOFA, capped=True))
     assert codes_of(to, options) == ["cut-off"]
     assert [image.detections.capped for image in load_results("out")] == [False, True]
@@ -54,6 +55,42 @@ def test_an_export_has_the_gaps_of_its_run(to, options):
     header = Path("run/run.json")
     header.write_text(header.read_text().replace("{", '{"finished": false, ', 1))
     assert codes_of(to, options) == ["unfinished"]
+
+
+@pytest.mark.parametrize("to", ["yolo", "voc", "cvat", "csv", "megadetector"])
+def test_an_export_knows_which_classes_were_searched(to):
+    make(record("a.jpg", SOFA), record("b.jpg"))
+    header = Path("run/run.json")
+    header.write_text(header.read_text().replace('"conf"', '"classes": [1, 2], "conf"').replace('""', '"dog"'))
+    detpost.export("run", to, "out")
+    assert [path.name for path in detpost.select("out", classes="sofa", empty=True, images="photos")] == ["b.jpg"]
+    assert detpost.compare("out", "run", images="photos", max_lost=0).passed
+    with pytest.raises(detpost.DetpostError, match="looked only for dog, sofa"):
+        detpost.select("out", empty=True, images="photos")
+    with pytest.raises(detpost.DetpostError, match=r"did not look for cat|no class 'cat'"):
+        detpost.draw("out", blur=True, classes="cat", images="photos")
+
+
+def test_ground_truth_of_chosen_classes_is_whole():
+    make(*WHOLE)
+    detpost.export("run", "voc", "labels")
+    detpost.export("labels", "yolo", "sofas", classes="sofa")
+    assert detpost.evaluate("run", "sofas", images="photos", min_ap=0.9).passed
+
+
+def test_a_folder_of_sequences_has_the_gaps():
+    make(record("a.mp4", SOFA, frame=0, capped=True), record("b.mp4", SOFA, frame=0))
+    detpost.export("run", "mot", "out")
+    assert not detpost.count("out").complete
+    assert [frame.detections.capped for frame in detpost.track("out", "tracked")] == [True, False]
+
+
+@pytest.mark.parametrize(("frames", "is_empty"), [([0, 1, 2], True), ([0, 5], False), ([0], False), ([7, 8], False)])
+def test_a_sampled_video_is_not_empty_in_an_export(frames, is_empty):
+    make(*(record("a.mp4", frame=frame) for frame in frames), record("a.jpg", SOFA))
+    detpost.export("run", "csv", "out")
+    selected = detpost.select("out", empty=True)
+    assert (len(selected), selected.complete) == (is_empty, is_empty)
 
 
 def test_a_failed_image_is_not_empty_in_a_list_of_results():

@@ -1,6 +1,7 @@
 """The first pass of an export: which images, classes and shapes there are, and which images must be left out."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
 from detpost.data.shape_columns import details_of
 from detpost.errors import FormatError, Notice, log, warn
+from detpost.formats.table import Format
 from detpost.formats.writing import ImageKey
 from detpost.runs.gaps_note import GapsNote
 
@@ -55,13 +57,17 @@ class Survey:
         for class_id in passing.class_ids.tolist():
             self.names.setdefault(class_id, str(class_id))
 
-    def gaps_note(self, coverage: Coverage, lists_failed: bool) -> GapsNote:
-        """Return what the export lacks."""
+    def gaps_note(self, coverage: Coverage, target: Format, chosen: Collection[int] | None) -> GapsNote:
+        """Return what the export lacks. Ground truth that is cut down to `chosen` classes is a data set of its own."""
+        classes = coverage.searched_labels(self.names)
+        if chosen is not None and coverage.has_scores and (classes or self.names.keys() - chosen):
+            classes = [self.names.get(class_id, str(class_id)) for class_id in chosen]
         return GapsNote(
             unfinished=not coverage.finished,
             cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
             invalid=[title for title, gap in self.partial.items() if gap.code != Gap.CUT_OFF],
-            left_out=() if lists_failed else self.left_out.keys(),
+            left_out=() if target.lists_failed else self.left_out.keys(),
+            classes=classes if target.has_classes else (),
         )
 
     def report(self, lists_failed: bool) -> None:
