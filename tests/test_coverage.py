@@ -254,8 +254,9 @@ def scored(**options):
 
 
 def as_ground_truth(case):
-    complete_run = case.folder.parent / "0/run"
-    return [complete_run], {"truth": case.results, "min_ap": 0.05}
+    # The records alone, since a run would show that some situations have another third photo.
+    complete = shutil.copy(case.folder.parent / "0/run/detections.jsonl", case.folder / "complete.jsonl")
+    return [complete], {"truth": case.results, "min_ap": 0.05}
 
 
 def as_reference(case):
