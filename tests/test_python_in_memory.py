@@ -85,8 +85,19 @@ def test_filter(detector, caplog):
     with pytest.raises(detpost.UsageError, match="did you mean 'dog'"):
         found.filter(classes="dogs")
     caplog.clear()
-    detector(GREY, classes="dog").filter(classes="fox", conf=0.1)
-    assert "did not look for" in caplog.text and "no box under 0.25" in caplog.text
+    found.filter(conf=0.1)
+    assert "no box under 0.25" in caplog.text
+    with pytest.raises(detpost.UsageError, match="did not look for"):
+        detector(GREY, classes="dog").filter(classes="fox")
+
+
+def test_detections_do_not_follow_the_callers_buffers():
+    boxes, scores, ids, names = np.array([DOG], float), np.array([0.5]), np.array([1]), {1: "dog"}
+    found = detpost.Detections.of(boxes, scores, ids, names).with_tracks(ids)
+    moved = found.with_boxes(boxes)
+    boxes[:], scores[:], ids[:], names[1] = 0, 0, 0, "cat"
+    assert found.boxes.tolist() == moved.boxes.tolist() == [DOG]
+    assert (found.scores.tolist(), found.labels, found.track_ids.tolist()) == ([0.5], ["dog"], [1])
 
 
 @pytest.mark.parametrize(("chosen", "code"), [({"classes": "dog"}, "not-searched"), ({"conf": 0.6}, "under-floor")])

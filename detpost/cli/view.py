@@ -26,7 +26,7 @@ def view(run_path: Path, **keywords: Any) -> int:
     \b
     Examples:
       detpost view runs/1
-      detpost view runs/1 --classes dog,cat --portable -o share/pets.html
+      detpost view runs/1 --portable -o share/all-photos.html
     """
     from detpost.jobs.view import view as make_gallery
 

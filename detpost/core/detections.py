@@ -15,7 +15,7 @@ from detpost.core.labels import class_ids_for
 from detpost.core.region import RegionLike, parse_region
 from detpost.core.text import counted, html_table
 from detpost.core.tracks import NO_TRACK, TrackColumns
-from detpost.errors import log
+from detpost.errors import UsageError, log
 from detpost.settings import Classes, Conf, parse_conf
 from detpost.shapes.geometry import Annotations
 from detpost.shapes.masks import Masks
@@ -31,10 +31,7 @@ class Search(NamedTuple):
 
     def narrowed(self, classes: tuple[int, ...] | None, conf: float | None, class_confs: Sequence[float]) -> "Search":
         """Return what is left after a filter, so that the boxes that it dropped are not taken to be absent."""
-        if classes is None:
-            classes = self.classes
-        elif self.classes is not None:
-            classes = tuple(class_id for class_id in classes if class_id in self.classes)
+        classes = classes or self.classes
         if conf is None:
             return Search(self.conf, self.floor, classes)
         return Search(max(self.conf, conf), max(self.floor, min([conf, *class_confs])), classes)
@@ -72,12 +69,12 @@ class Detections:
 
     @classmethod
     def of(cls, boxes: Any, scores: Any, class_ids: Any, names: Mapping[int, str] | None = None) -> "Detections":
-        """Build from array-likes, one label a box."""
+        """Build from copies of array-likes, one label a box."""
         return cls(
-            np.asarray(boxes, np.float64).reshape(-1, 4),
-            np.asarray(class_ids, np.int64).reshape(-1, 1),
-            np.asarray(scores, np.float64).reshape(-1, 1),
-            {} if names is None else names,
+            np.array(boxes, np.float64).reshape(-1, 4),
+            np.array(class_ids, np.int64).reshape(-1, 1),
+            np.array(scores, np.float64).reshape(-1, 1),
+            {} if names is None else dict(names),
         )
 
     @classmethod
@@ -211,14 +208,14 @@ class Detections:
         if class_ids is not None:
             keep &= np.isin(self.class_ids, class_ids)
             if self.search and self.search.classes is not None and not set(class_ids) <= set(self.search.classes):
-                log.warning("the detector or a filter was given other classes, and did not look for all of %s", classes)
+                raise UsageError(f"the detector or a filter had other classes, and did not look for all of {classes}")
         plain_conf, class_confs = parse_conf(conf)
         thresholds = np.full(len(self), -np.inf if plain_conf is None else plain_conf, self.scores.dtype)
         for name, threshold in class_confs:
             thresholds[np.isin(self.class_ids, self._class_ids_for([name]))] = threshold
         keep &= self.scores > thresholds
         if self.search and plain_conf is not None and plain_conf < self.search.floor:
-            log.warning("the detector or a filter kept no box under %g; pass conf=%g to it", self.search.floor, plain_conf)
+            log.warning("no box under %g was kept; pass conf=%g to the detector", self.search.floor, plain_conf)
         if region is not None:
             keep &= parse_region(region).holds((self.boxes[:, :2] + self.boxes[:, 2:]) / 2)
         search = self.search and self.search.narrowed(class_ids, plain_conf, [conf for _, conf in class_confs])
@@ -254,7 +251,7 @@ class Detections:
 
     def with_boxes(self, boxes: Floats) -> "Detections":
         """Return a copy with other boxes, perhaps for another image, and without the old edges' bands."""
-        return replace(self, boxes=boxes, bands=None, image_wh=None)
+        return replace(self, boxes=np.array(boxes), bands=None, image_wh=None)
 
     def _repr_html_(self) -> str:
         rows = zip(self.labels, self.scores.tolist(), self.boxes.tolist(), strict=True)

@@ -29,15 +29,15 @@ def to_arguments(found: "Detections") -> dict[str, Any]:
 
 
 def plain_columns(source: Any) -> tuple[Any, Any, Any, dict[int, str]]:
-    """Return copies of the boxes, scores and class ids, and the names. supervision may lack all but the boxes."""
+    """Return the boxes, scores and class ids, and the names. supervision may lack all but the boxes."""
     count = len(source.xyxy)
-    scores = np.ones(count) if source.confidence is None else np.array(source.confidence)
+    scores = np.ones(count) if source.confidence is None else source.confidence
     labels = list(map(str, source.data.get(_LABELS, ())))
     if source.class_id is None:
         class_ids = np.unique(labels or [""] * count, return_inverse=True)[1]
     else:
         class_ids = np.array(source.class_id)
-    return np.array(source.xyxy), scores, class_ids, dict(zip(class_ids.tolist(), labels, strict=False))
+    return source.xyxy, scores, class_ids, dict(zip(class_ids.tolist(), labels, strict=False))
 
 
 def with_further_columns(found: "Detections", source: Any) -> "Detections":
@@ -49,5 +49,5 @@ def with_further_columns(found: "Detections", source: Any) -> "Detections":
         counts = (counts_from_patch(Patch(0, 0, np.asarray(mask, bool)), size_wh) for mask in source.mask)
         found = replace(found.with_shapes(masks=Masks.of(size_wh, counts)), image_wh=size_wh)
     if source.tracker_id is not None:
-        found = found.with_tracks(np.array(source.tracker_id))
+        found = found.with_tracks(source.tracker_id)
     return found

@@ -24,9 +24,9 @@ class TrackColumns:
     @classmethod
     def of(cls, ids: Any, interpolated: Any = None) -> "TrackColumns":
         """Build from array-likes, for boxes that tracking did not change."""
-        ids = np.asarray(ids, np.int64)
+        ids = np.array(ids, np.int64)
         unmarked = np.zeros(len(ids), bool)
-        flags = unmarked if interpolated is None else np.asarray(interpolated, bool)
+        flags = unmarked if interpolated is None else np.array(interpolated, bool)
         return cls(ids, flags, unmarked, np.full(len(ids), SAME_CLASS))
 
     @classmethod
