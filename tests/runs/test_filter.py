@@ -108,3 +108,7 @@ def test_export_takes_the_filter(run, cli, tmp_path):
     cli("export", str(tmp_path), "--to", "csv", "-o", "out.csv", *words)
     rows = (tmp_path / "out.csv").read_text().splitlines()[1:]
     assert [name for row in rows for name in NAMES if name in row] == ["traffic light", "cat"]
+
+
+def test_a_second_threshold_for_a_class_is_reported(run, cli):
+    assert "several times for dog" in cli("count", run.path, "--conf", "dog=0.9", "--conf", "Dog=0.5").err
