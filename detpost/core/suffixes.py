@@ -1,6 +1,7 @@
 """Which file names are taken for images and for videos."""
 
 import os
+from collections.abc import Sequence
 
 IMAGE_SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".mpo"),
@@ -25,3 +26,11 @@ def is_video(name: str) -> bool:
 def image_name(key: str) -> str:
     """Return the name for the annotated image: the key, with ".jpg" added if its format is not written."""
     return key if os.path.splitext(key)[1].lower() in WRITTEN_SUFFIXES else key + ".jpg"  # noqa: PTH122
+
+
+def videos_by_stem(videos: Sequence[str]) -> dict[str, str]:
+    """Return the videos by their keys without the suffixes. They keep their suffixes if only those differ."""
+    stems = [video.rpartition(".")[0] if is_video(video) else video for video in videos]
+    if len({stem.casefold() for stem in stems}) < len(videos):
+        stems = list(videos)
+    return dict(zip(stems, videos, strict=True))

@@ -47,6 +47,7 @@ class Dataset:
     has_coco_ids: bool = False  # its image and class ids may be those of another COCO file
     flat_labels: bool = False  # a box's further labels stand as boxes of their own
     further_are_detections: bool = False  # they went through NMS, or the model needs none
+    bare_videos: frozenset[str] = frozenset()  # keys of videos whose names and lengths the file does not state
 
     box_step: float = 0.01  # an edge is off by half of this at most, in the boxes' own units
     score_step: float = 0.0001

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeAlias
 
 from detpost.core.joining import join_frames, join_images
 from detpost.core.record import Record
+from detpost.core.suffixes import videos_by_stem
 from detpost.data.dataset import Dataset
 from detpost.errors import UsageError
 
@@ -77,13 +78,17 @@ def _why_absent(dataset: Dataset, side: str) -> str:
 
 def _candidates(a: Dataset, b: Dataset, result: ImagePairs) -> list[_Candidate]:
     """Return every image with its record on each side, or None."""
+    videos = _join_bare_videos(a, b, result.notes)
+    a = _with_last_frames(a, b, videos)
+    if not b.is_ground_truth:  # which may label only the start of a video
+        b = _with_last_frames(b, a, {b_key: a_key for a_key, b_key in videos.items()})
     a_records, b_records = list(a), list(b)
     _refuse_repeats(a, a_records)
     if not b.is_ground_truth:
         _refuse_repeats(b, b_records)
     partners = _by_image_id(a_records, b_records) if a.has_coco_ids else {}
     if not partners:
-        partners = _by_name(a, b, result.notes)
+        partners = _by_name(a, b, videos, result.notes)
         ambiguous = _ambiguous(b, partners)
         result.problems += [Problem(record.title, Mismatch.AMBIGUOUS, "ambiguous") for record in ambiguous.values()]
         b_records = [record for record in b_records if record.key not in ambiguous]
@@ -95,6 +100,30 @@ def _candidates(a: Dataset, b: Dataset, result: ImagePairs) -> list[_Candidate]:
     if not b.is_ground_truth:
         candidates.sort(key=lambda pair: next(filter(None, pair)).key)
     return candidates
+
+
+def _join_bare_videos(a: Dataset, b: Dataset, notes: list[str]) -> dict[str, str]:
+    """Pair the videos, if a file does not name its own. If each side has only one, their names do not matter."""
+    if not a.bare_videos and not b.bare_videos:
+        return {}
+    a_videos, b_videos = (sorted({record.image for record in side if record.frame is not None}) for side in (a, b))
+    a_stems, b_stems = videos_by_stem(a_videos), videos_by_stem(b_videos)
+    videos = {a_stems[a_stem]: b_stems[b_stem] for a_stem, b_stem in join_images(a_stems, b_stems).items()}
+    if not videos and len(a_videos) == len(b_videos) == 1:
+        videos = {a_videos[0]: b_videos[0]}
+        notes.append(f"{a_videos[0]} and {b_videos[0]} are taken for the same video")
+    return videos
+
+
+def _with_last_frames(side: Dataset, other: Dataset, videos: dict[str, str]) -> Dataset:
+    """Add the other side's frames, as empty ones, to each video that is known only as far as its last box."""
+    own_keys = {partner: key for key, partner in videos.items() if key in side.bare_videos}
+    if not own_keys:
+        return side
+    known = {record.key for record in side}
+    frames = (record for record in other if record.image in own_keys and record.frame is not None)
+    blanks = (Record(own_keys[record.image], frame=record.frame) for record in frames)
+    return replace(side, records=[*side, *(blank for blank in blanks if blank.key not in known)])
 
 
 def _refuse_repeats(dataset: Dataset, records: Sequence[Record]) -> None:
@@ -111,10 +140,11 @@ def _by_image_id(a_records: Sequence[Record], b_records: Sequence[Record]) -> di
     return {record: by_title[record.image_id] for record in b_records if record.image_id in by_title}
 
 
-def _by_name(a: Dataset, b: Dataset, notes: list[str]) -> dict[Record, Record]:
+def _by_name(a: Dataset, b: Dataset, videos: dict[str, str], notes: list[str]) -> dict[Record, Record]:
     """Return the partner of each record of `b`. Either side may have a video's frames where the other has images."""
     free = {record.key: record for record in b}
     names = join_images(dict.fromkeys(record.image for record in a), dict.fromkeys(image for image, _ in free))
+    names |= videos
     partners, a_single = {}, {}
     for record in a:
         partner = free.pop((names[record.image], record.key[1]), None) if record.image in names else None

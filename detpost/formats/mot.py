@@ -19,7 +19,7 @@ from detpost.core.detections import Detections
 from detpost.core.documents import MAX_ID
 from detpost.core.iterators import in_batches
 from detpost.core.record import Record
-from detpost.core.suffixes import is_video
+from detpost.core.suffixes import videos_by_stem
 from detpost.core.text import counted, decode_text, opened, read_text, split_lines
 from detpost.core.tracks import NO_TRACK
 from detpost.data.coverage import Coverage
@@ -27,7 +27,7 @@ from detpost.data.dataset import Dataset
 from detpost.errors import FormatError, UsageError, log
 from detpost.formats.building import annotated
 from detpost.formats.reading import MAX_LABEL_BYTES, NUMBER, ReadRequest, head_of
-from detpost.formats.writing import ImageKey, WriteRequest
+from detpost.formats.writing import UNTRACKED, ImageKey, WriteRequest
 from detpost.shapes.geometry import NO_GEOMETRY
 
 MAX_FRAMES = 10_000_000
@@ -98,6 +98,7 @@ class _Sequence:
     size_wh: tuple[int, int] = 0, 0
     rate: float | None = None
     length: int = 0
+    is_described: bool = False  # by a seqinfo.ini
     first_frame: int = 1
     is_sorted: bool = True
     has_flags: bool = False  # the seventh column says whether an object counts
@@ -129,7 +130,9 @@ class MotFiles:
     def description(self) -> Dataset:
         """The dataset, without its records."""
         coverage = Coverage(has_scores=self._has_scores)
-        return Dataset(self._request.path, "MOTChallenge", [], self._names, coverage, bare_ids=True, clipped=False)
+        bare = frozenset(sequence.name for sequence in self._sequences if not sequence.is_described)
+        path = self._request.path
+        return Dataset(path, "MOTChallenge", [], self._names, coverage, bare_videos=bare, bare_ids=True, clipped=False)
 
     def __iter__(self) -> Iterator[Record]:
         for sequence in self._sequences:
@@ -220,7 +223,7 @@ def _described(file: Path) -> _Sequence:
         raise FormatError(f"{path}: seqLength must be from 0 to {MAX_FRAMES:,}, and the image's size in pixels")
     if rate is not None and not 1e-6 < rate < 1e6:
         raise FormatError(f"{path}: frameRate must be a number of frames a second, not {rate:g}")
-    return _Sequence(file, folder.parent.name, (width, height), rate, length)
+    return _Sequence(file, folder.parent.name, (width, height), rate, length, is_described=True)
 
 
 def _class_names(file: Path) -> dict[int, str]:
@@ -270,25 +273,18 @@ def write(request: WriteRequest) -> Iterator[tuple[str, Iterable[str]]]:
     if not videos:
         numbers = _frame_numbers(request.keys)
         records = sorted(request.records(), key=lambda record: numbers[record.image])
-        yield "det.txt", (_lines(record, numbers[record.image], request.has_tracks) for record in records)
+        yield "det.txt", (_lines(record, numbers[record.image], request) for record in records)
         return
     photos = {image for image, _ in request.keys}.difference(videos)
     if photos:
         log.warning("MOTChallenge's format is for videos, and leaves out %s", counted(len(photos), "image"))
-    names = _file_names(videos)
+    # TrackEval expects each file to be named for its sequence.
+    names = {video: f"{stem}.txt" for stem, video in videos_by_stem(videos).items()}
     frames = (record for record in request.records() if record.frame is not None)
     for video, of_video in groupby(frames, lambda record: record.image):
         if video not in names:
             raise FormatError(f"the frames of {video} do not come together; finish the run, and export it then")
-        yield names.pop(video), (_lines(record, (record.frame or 0) + 1, request.has_tracks) for record in of_video)
-
-
-def _file_names(videos: Sequence[str]) -> dict[str, str]:
-    """Name each file for its sequence, as TrackEval expects. Videos keep their suffixes if only those differ."""
-    stems = [video.removesuffix(PurePosixPath(video).suffix) if is_video(video) else video for video in videos]
-    if len({stem.casefold() for stem in stems}) < len(videos):
-        stems = list(videos)
-    return {video: f"{stem}.txt" for video, stem in zip(videos, stems, strict=True)}
+        yield names.pop(video), (_lines(record, (record.frame or 0) + 1, request) for record in of_video)
 
 
 def _frame_numbers(keys: Sequence[ImageKey]) -> dict[str, int]:
@@ -301,11 +297,13 @@ def _frame_numbers(keys: Sequence[ImageKey]) -> dict[str, int]:
     return {image: number + shift for image, number in numbers.items()}
 
 
-def _lines(record: Record, frame: int, only_tracks: bool) -> str:
+def _lines(record: Record, frame: int, request: WriteRequest) -> str:
     found = record.detections
+    if request.has_tracks:
+        found = found[found.track_ids != NO_TRACK]
+        request.losses[UNTRACKED] += len(record.detections) - len(found)
     rows = sorted(zip(found.track_ids.tolist(), found.boxes.tolist(), found.scores.tolist(), strict=True))
     return "".join(
         f"{frame},{track},{left:.2f},{top:.2f},{right - left:.2f},{bottom - top:.2f},{score:.6g},-1,-1,-1\n"
         for track, (left, top, right, bottom), score in rows
-        if track != NO_TRACK or not only_tracks
     )

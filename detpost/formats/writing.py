@@ -17,6 +17,8 @@ from detpost.shapes.keypoints import HIDDEN, PERSON, VISIBLE, Skeleton, is_seen
 from detpost.shapes.masks import Masks
 from detpost.shapes.outlines import polygons_of
 
+UNTRACKED = "in no track, left out"  # a loss, in a format that holds only tracks
+
 ImageKey: TypeAlias = tuple[str, int | None]  # an image, or a video and a frame
 
 # What a labelled object may have besides its shapes, and what a format without a place for it does to the object.

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import detpost
+from detpost.data.align import align
 from detpost.errors import FormatError, UsageError
 from detpost.formats.load import Role, load
 
@@ -104,3 +105,20 @@ def test_numbered_images_are_written_as_detections():
     saved("run.jsonl", "".join(json.dumps({"image": f"f{n}.jpg", "detections": [box]}) + "\n" for n in (10, 2)))
     detpost.export("run.jsonl", "mot", "det.txt")
     assert Path("det.txt").read_text() == "".join(f"{n},-1,1.00,2.00,3.00,6.00,0.5,-1,-1,-1\n" for n in (2, 10))
+
+
+@pytest.mark.parametrize("name", ["street.txt", "results.txt"])
+def test_objects_after_the_last_result_are_missed(name):
+    saved("street/gt/gt.txt", "".join(f"{frame},1,{10 * frame},20,50.5,60,1,1,1\n" for frame in range(1, 7)))
+    folder = sequence()
+    alignment = align(load(saved(name, DETECTIONS)), load(folder, Role.GROUND_TRUTH))
+    assert (len(alignment.labels), len(alignment.objects), alignment.problems) == (4, 6, [])
+
+
+def test_an_export_equals_its_run_and_reports_the_flickers(caplog):
+    folder = sequence(detections=DETECTIONS + "5,-1,400,300,50,60,0.9,-1,-1,-1\n")
+    detpost.export(folder, "mot", "boxes.txt")
+    assert detpost.compare(folder, "boxes.txt").same
+    detpost.track(folder, "tracked")
+    detpost.export("tracked", "mot", "tracks.txt")
+    assert "1 object in no track, left out" in caplog.text

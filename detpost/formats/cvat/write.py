@@ -18,7 +18,7 @@ from detpost.core.text import first_few
 from detpost.core.tracks import NO_TRACK
 from detpost.errors import UsageError, log
 from detpost.formats.cvat import CROWD, DIFFICULT, SCORE, frame_name, pose_label
-from detpost.formats.writing import ObjectRow, WriteRequest, objects_of
+from detpost.formats.writing import UNTRACKED, ObjectRow, WriteRequest, objects_of
 from detpost.formats.xml import add_children, xml_text
 from detpost.shapes.keypoints import HIDDEN, Skeleton
 from detpost.shapes.masks import Patch
@@ -127,7 +127,7 @@ def _tracks(request: WriteRequest, every_frame: range) -> Iterator[Element]:
     for record in request.records():
         for row in objects_of(record):
             if row.track == NO_TRACK:
-                request.losses["in no track, left out"] += 1
+                request.losses[UNTRACKED] += 1
                 continue
             for shape in _shapes(row, row.track + 1, request):
                 for element in (shape, *shape.findall("points")):
