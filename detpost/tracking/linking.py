@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detpost.arrays import Floats, Ints
-from detpost.tracking.motion import Motion, best_pairs, match_costs, units_of
+from detpost.tracking.motion import FAST_SPEED, Motion, best_pairs, match_costs, units_of
 
 NO_FRAGMENT = -1
 MATCH_GATE = 13.0  # the highest cost of a match
@@ -17,6 +17,7 @@ SETTLING = 1.0  # seconds that it takes to learn a fragment's velocity
 WEAKNESS_COST = 1.5  # for each factor of e by which a box or a fragment is weaker than the strongest
 
 _OTHER_CLASS_COST = 2.0  # a model often wavers between car and truck, so another class does not forbid a match
+_FAST_COST = 3.0
 _SMOOTHING = 0.3  # the weight of the latest box in a fragment's strength
 _SAMPLING = 0.2  # seconds between the samples for a fragment's mean place
 _REMEMBERED_SAMPLES = 25
@@ -100,6 +101,9 @@ class Linker:
                 numbers[columns] = self.live["number"][rows]
         (unmatched,) = (numbers == NO_FRAGMENT).nonzero()
         if len(unmatched):
+            self._link_fast(frame, unmatched, numbers)
+            unmatched = unmatched[numbers[unmatched] == NO_FRAGMENT]
+        if len(unmatched):
             numbers[unmatched] = self._start(frame, unmatched)
         weights = frame.strengths.tolist()
         for number, class_id, weight in zip(numbers.tolist(), frame.class_ids.tolist(), weights, strict=True):
@@ -110,8 +114,7 @@ class Linker:
     def _match(self, predicted: Motion, units: Floats, frame: Sightings) -> tuple[Ints, Ints] | None:
         """Pair fragments with boxes, allowing for a jump of the camera. Return None at a cut to another scene."""
         live = self.live
-        gates = MATCH_GATE + WEAKNESS_COST * np.log(live["strength"][:, None] * frame.strengths)
-        gates -= _OTHER_CLASS_COST * (live["class_id"][:, None] != frame.class_ids)
+        gates = _gates(live, frame)
         places = frame.places - self._camera
         rows, columns = best_pairs(gates - match_costs(predicted, units, places))
         if 2 * len(rows) > len(live):
@@ -127,6 +130,21 @@ class Linker:
             self._camera += jump
             return best_pairs(gates - match_costs(predicted, units, places - jump))
         return None if 3 * confirmed <= witnesses else (rows, columns)
+
+    def _link_fast(self, frame: Sightings, unmatched: Ints, numbers: Ints) -> None:
+        """Continue the single boxes of the last frame as objects that move by more than their size, into `numbers`."""
+        (rows,) = ((self.live["boxes"] == 1) & (self.live["end"] == self._time)).nonzero()
+        if not len(rows):
+            return
+        singles = self.live.take(rows)
+        motion = Motion.first_seen_at(motion_in(singles["motion"]).place, FAST_SPEED)
+        units = units_of(motion.place)
+        predicted = motion.after(frame.time - singles["end"], units)
+        places = frame.places[unmatched] - self._camera
+        gates = _gates(singles, frame)[:, unmatched] - _FAST_COST
+        chosen, columns = best_pairs(gates - match_costs(predicted, units, places))
+        self._extend(rows[chosen], predicted.seen_at(chosen, places[columns]), frame, unmatched[columns])
+        numbers[unmatched[columns]] = singles["number"][chosen]
 
     def _extend(self, rows: Ints, motion: Motion, frame: Sightings, columns: Ints) -> None:
         matched = self.live.take(rows)
@@ -157,6 +175,13 @@ class Linker:
         self.live = live
         self.votes |= {number: Counter() for number in numbers.tolist()}
         return numbers
+
+
+def _gates(fragments: Fragments, frame: Sightings) -> Floats:
+    """Return the highest cost at which each fragment may take each box."""
+    gates: Floats = MATCH_GATE + WEAKNESS_COST * np.log(fragments["strength"][:, None] * frame.strengths)
+    gates -= _OTHER_CLASS_COST * (fragments["class_id"][:, None] != frame.class_ids)
+    return gates
 
 
 def _sample_places(fragments: Fragments, places: Floats) -> None:

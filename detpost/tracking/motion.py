@@ -14,6 +14,7 @@ from detpost.arrays import Floats, Ints
 # Standard deviations: of the centre's x and y, and of the width and the height.
 JITTER = np.array([0.06, 0.06, 0.15, 0.08])  # of a detector's box
 FIRST_SPEED = np.array([3.0, 3.0, 0.6, 0.6])  # of an object that has been seen once
+FAST_SPEED = np.array([30.0, 30.0, 0.6, 0.6])  # likewise, of a ball or a bird, if nothing nearer continues it
 ACCELERATION = np.array([0.25, 0.25, 0.2, 0.2])  # the change of speed in a second, of an object at rest
 
 # Fast objects change their speed more. A row holds the shares of one coordinate's squared velocity
@@ -33,9 +34,9 @@ class Motion(NamedTuple):
     velocity_variance: Floats
 
     @classmethod
-    def first_seen_at(cls, places: Floats) -> "Motion":
+    def first_seen_at(cls, places: Floats, speed: Floats = FIRST_SPEED) -> "Motion":
         zeros = np.zeros(places.shape)
-        return cls(places, zeros, zeros + JITTER**2, zeros, zeros + FIRST_SPEED**2)
+        return cls(places, zeros, zeros + JITTER**2, zeros, zeros + speed**2)
 
     def after(self, seconds: Floats, units: Floats) -> "Motion":
         """Predict each object some seconds ahead."""

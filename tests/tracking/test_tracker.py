@@ -186,3 +186,10 @@ def test_memory_does_not_follow_the_length():
 def test_a_car_that_leaves_is_not_one_that_comes_the_other_way():
     leaving, coming = mover(speed=60, seen=(0, 2)), mover(x=300, y=110, speed=-60, seen=(3, 6))
     assert len(tracks(frames([leaving, coming], seconds=6))) == 2
+
+
+@pytest.mark.parametrize("sizes_a_frame", [1, 2])
+def test_small_objects_are_followed_although_their_boxes_never_overlap(sizes_a_frame):
+    balls = [mover(y=y, size=12, speed=sizes_a_frame * 12 * 30) for y in (100, 160)]
+    found = tracks(frames(balls, seconds=0.8, fps=30))
+    assert [{box.boxes[0, 1] for box in boxes.values()} for boxes in found.values()] == [{100}, {160}]
