@@ -9,6 +9,7 @@ first minute. That time leaves out reading and writing, so it is set beside both
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -63,10 +64,10 @@ def bytetrack_seconds() -> float:
         for rows in frames(PEER_FRAMES)
     ]
     tracker = trackers.ByteTrackTracker(frame_rate=FPS)
-    start = time.perf_counter()
+    start = time.process_time()
     for detections in inputs:
         tracker.update(detections)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def in_memory_seconds() -> float:
@@ -80,10 +81,10 @@ def in_memory_seconds() -> float:
         Record("road.mp4", WIDTH, HEIGHT, Detections.of(rows[:, :4], rows[:, 4], np.zeros(len(rows))), frame=frame)
         for frame, rows in enumerate(frames(PEER_FRAMES))
     ]
-    start = time.perf_counter()
+    start = time.process_time()
     for _ in track_video(records):
         pass
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def main() -> None:
@@ -104,20 +105,22 @@ def main() -> None:
     if options.build_only:
         return
 
+    shutil.rmtree(options.folder / "tracked", ignore_errors=True)  # replacing a run would read it first
     start = time.perf_counter()
-    command = [sys.executable, "-m", "detpost", "track", run, "-o", options.folder / "tracked", "--overwrite"]
+    command = [sys.executable, "-m", "detpost", "track", run, "-o", options.folder / "tracked"]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     seconds = time.perf_counter() - start
     if status:
         raise SystemExit("detpost track failed")
-    print(f"{count:,} frames: {seconds:.1f} s ({usage.ru_utime:.1f} s of CPU), peak {usage.ru_maxrss / 1024:.0f} MiB")
-    milliseconds = {"detpost track": 1000 * seconds / count, "in memory": 1000 * in_memory_seconds() / PEER_FRAMES}
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    print(f"{count:,} frames: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU), peak {usage.ru_maxrss / 1024:.0f} MiB")
+    milliseconds = {"detpost track": 1000 * cpu_seconds / count, "in memory": 1000 * in_memory_seconds() / PEER_FRAMES}
     if options.peer:
         printed = subprocess.check_output([options.peer, __file__, options.folder, "--as-peer"])
         milliseconds["ByteTrack"] = 1000 * float(printed) / PEER_FRAMES
     for name, each in milliseconds.items():
         ratio = f", {each / milliseconds['ByteTrack']:.2f} of ByteTrack's time" if options.peer else ""
-        print(f"{name}: {each:.3f} ms a frame{ratio}")
+        print(f"{name}: {each:.3f} ms of CPU a frame{ratio}")
 
 
 if __name__ == "__main__":

@@ -29,16 +29,23 @@ def as_stored(found: "Detections") -> "Detections":
     return stored.in_report_order()
 
 
+def rows_with_further_labels(found: "Detections") -> list[int]:
+    if found.top_classes.shape[1] == 1:
+        return []
+    return list(np.flatnonzero((found.top_classes[:, 1:] >= 0).any(1)).tolist())
+
+
 def box_entries(found: "Detections") -> list[dict[str, Any]]:
+    if not len(found):
+        return []
     rows = zip(found.boxes.tolist(), found.class_ids.tolist(), found.labels, found.scores.tolist(), strict=True)
     entries: list[dict[str, Any]] = [
         {"box": box, "class_id": class_id, "label": label, "score": score, "also": []}
         for box, class_id, label, score in rows
     ]
-    if found.top_classes.shape[1] > 1:
-        for row, entry in enumerate(entries):
-            for class_id, score in found.also(row):
-                entry["also"].append({"class_id": class_id, "label": found.label(class_id), "score": score})
+    for row in rows_with_further_labels(found):
+        for class_id, score in found.also(row):
+            entries[row]["also"].append({"class_id": class_id, "label": found.label(class_id), "score": score})
     if found.bands is not None:
         for row in np.flatnonzero(np.isfinite(found.bands).all((1, 2))).tolist():
             entries[row]["bands"] = dict(zip(EDGES, found.bands[row].tolist(), strict=True))

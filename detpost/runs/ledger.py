@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from detpost.core.files import sha256_of
-from detpost.runs.records import parse_record
+from detpost.runs.records import parse_line
 from detpost.settings import PathLike
 
 _MAX_HELD_BYTES = 32 * 2**20
@@ -120,7 +120,7 @@ def lost_entries(records: Path, known: Container[str], with_images: bool) -> dic
     with suppress(FileNotFoundError), records.open("rb") as file:
         for line in file:
             with suppress(ValueError):
-                record = parse_record(line)
+                record = parse_line(line)
                 keys.add(record.image)
                 if with_images and record.image not in known and record.error is None:
                     drawn.add(record.image)

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -78,6 +79,7 @@ class RecordLine(Struct, gc=False):
 
 
 _DECODER = msgspec.json.Decoder(RecordLine, strict=False)  # other writers have 640.0 or "640"
+_ENCODER = msgspec.json.Encoder(enc_hook=float)  # for NumPy's scalars
 _stored_shapes = attrgetter(*(kind.json_key for kind in SHAPES.values()))
 
 
@@ -89,11 +91,18 @@ def record_line(record: Record) -> str:
     if record.taken is not None:
         fields["taken"] = record.taken
     if record.error is not None:
-        return json.dumps(fields | {"error": record.error})
+        return _encode(fields | {"error": record.error})
     found = record.detections
     fields |= {"width": record.width, "height": record.height}
     fields |= {"detections": box_entries(found), "below": box_entries(record.below)}
-    return json.dumps(fields | output_flags(found))
+    return _encode(fields | output_flags(found))
+
+
+def _encode(fields: dict[str, Any]) -> str:
+    # msgspec is four times as fast, but cannot escape what is not ASCII.
+    with suppress(UnicodeError):
+        return msgspec.json.format(_ENCODER.encode(fields), indent=0).decode("ascii")
+    return json.dumps(fields)
 
 
 def is_too_large(record: Record) -> bool:
@@ -158,7 +167,7 @@ def _detections(entries: list[_Box], capped: bool = False, invalid: int = 0) -> 
         classes[rows, ranks] = [label.class_id for label in labels]
         scores[rows, ranks] = [label.score for label in labels]
         names = {label.class_id: label.label for label in labels if label.label is not None} | names
-    boxes = np.array([entry.box for entry in entries], np.float64).reshape(-1, 4)
+    boxes = np.fromiter(chain.from_iterable([entry.box for entry in entries]), np.float64).reshape(-1, 4)
     tracks = _tracks(entries)
     if tracks is not None:
         outvoted = [entry.detected_as for entry in entries if entry.detected_as is not None]

@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from detpost.core.box_json import rows_with_further_labels
 from detpost.core.detections import Detections, printed_boxes
 from detpost.core.record import Record
 from detpost.core.text import escape
 from detpost.core.tracks import NO_TRACK
 from detpost.shapes.table import SHAPES
+
+_BOX_LINE = "%s: %.0f%%  (left: %d  right: %d  top: %d  bottom: %d)"
+_EDGE_ORDER = (0, 2, 1, 3)
 
 
 def report_block(record: Record, shapes: bool = False) -> str:
@@ -26,11 +30,11 @@ def report_block(record: Record, shapes: bool = False) -> str:
 
 def box_lines(found: Detections) -> list[list[str]]:
     """Return for each box its own line, and one for each further label."""
-    rows = zip(found.labels, found.scores.tolist(), printed_boxes(found.boxes).tolist(), strict=True)
-    lines = [[box_line(label, score, box)] for label, score, box in rows]
-    if found.top_classes.shape[1] > 1:
-        for index, box in enumerate(lines):
-            box += (f"  {_escaped(found.label(class_id))}: {score:.0%}" for class_id, score in found.also(index))
+    edges = printed_boxes(found.boxes).take(_EDGE_ORDER, 1).T.tolist()
+    rows = zip(map(_escaped, found.labels), (100.0 * found.scores.astype(float)).tolist(), *edges, strict=True)
+    lines = [[_BOX_LINE % row] for row in rows]
+    for row in rows_with_further_labels(found):
+        lines[row] += (f"  {_escaped(found.label(class_id))}: {score:.0%}" for class_id, score in found.also(row))
     if found.tracks is not None:
         for box, track, interpolated in zip(lines, found.track_ids.tolist(), found.interpolated.tolist(), strict=True):
             if track != NO_TRACK:
@@ -44,8 +48,7 @@ def _shape_lines(shapes: Mapping[str, Any]) -> list[str]:
 
 
 def box_line(label: str, score: float, box: Sequence[float]) -> str:
-    left, top, right, bottom = map(round, box)
-    return f"{_escaped(label)}: {score:.0%}  (left: {left}  right: {right}  top: {top}  bottom: {bottom})"
+    return _BOX_LINE % (_escaped(label), 100 * score, *(round(box[edge]) for edge in _EDGE_ORDER))
 
 
 @lru_cache(maxsize=2048)

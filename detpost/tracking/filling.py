@@ -1,16 +1,17 @@
 """Put the tracks into a video's records, and fill their short gaps with interpolated boxes."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from detpost.arrays import BOX_DECIMALS, Floats
+from detpost.arrays import BOX_DECIMALS, Floats, Ints
 from detpost.core.detections import Detections, report_order
-from detpost.core.record import Record, concatenate
+from detpost.core.record import NO_DETECTIONS, Record, concatenate
 from detpost.core.tracks import NO_TRACK, SAME_CLASS, TrackColumns, with_best_class
 
 LONGEST_FILL = 2.0  # seconds between two boxes of a track
@@ -40,7 +41,7 @@ class _Frame(NamedTuple):
 
 
 class Filler:
-    """Give it the records in order. It holds back as many as a gap that is filled may span."""
+    """Give it the records in order. It holds back up to twice as many as a gap that is filled may span."""
 
     def __init__(self, names: Mapping[int, str], interval: float) -> None:
         self._names = names
@@ -54,8 +55,11 @@ class Filler:
         frame = _Frame(record, time, track_ids, class_ids, [])
         self._note_tracks(frame)
         self._waiting.append(frame)
-        while self._waiting[0].time < time - self._longest_fill:
-            yield _with_tracks(self._waiting.popleft(), self._names)
+        if self._waiting[0].time < time - 2 * self._longest_fill:
+            final = []
+            while self._waiting[0].time < time - self._longest_fill:
+                final.append(self._waiting.popleft())
+            yield from _records_of(final, self._names)
 
     def add_failed(self, record: Record) -> None:
         frame = _Frame(record, -inf, [], [], [])
@@ -63,7 +67,7 @@ class Filler:
         self._waiting.append(frame)
 
     def finish(self) -> Iterator[Record]:
-        return (_with_tracks(frame, self._names) for frame in self._waiting)
+        return _records_of(list(self._waiting), self._names)
 
     def _note_tracks(self, frame: _Frame) -> None:
         present = set(frame.track_ids) - {NO_TRACK}
@@ -89,44 +93,55 @@ class Filler:
                 frame.filled.append(_Filled(track, after.class_ids[row], min(start_score, end_score), box))
 
 
-def _with_tracks(frame: _Frame, names: Mapping[int, str]) -> Record:
-    """List every box of a track, under the track's class. A listed box that is in no track stays as it is."""
-    record = frame.record
-    if not frame.filled and max(frame.track_ids, default=NO_TRACK) == NO_TRACK:
-        return record
-    original, below = record.detections, record.below
-    parts = [original, below] if len(below) else [original]
-    if frame.filled:
-        _, filled_classes, scores, boxes = zip(*frame.filled, strict=True)
-        parts.append(Detections.of(np.round(boxes, BOX_DECIMALS), scores, filled_classes))
-    found = concatenate(parts) if len(parts) > 1 else original
+def _records_of(frames: Sequence[_Frame], names: Mapping[int, str]) -> Iterator[Record]:
+    """Work on many frames at once, which is faster. Shapes may differ in their size from one frame to the next."""
+    if any(frame.record.detections.shapes or frame.record.below.shapes for frame in frames):
+        return chain.from_iterable(_with_tracks([frame], names) for frame in frames)
+    return _with_tracks(frames, names)
 
-    track_ids = np.array(frame.track_ids + [box.track for box in frame.filled])
-    class_ids = np.array(frame.class_ids + [box.class_id for box in frame.filled])
-    rows = np.arange(len(track_ids))
-    is_tracked, is_interpolated = track_ids != NO_TRACK, rows >= len(frame.track_ids)
-    is_below = (rows >= len(original)) & ~is_interpolated
-    is_outvoted = is_tracked & (class_ids != found.class_ids)
-    detected_as = np.where(is_outvoted, found.class_ids, SAME_CLASS)
-    has_outvoted = is_outvoted.any()
-    top_classes = found.top_classes
-    if has_outvoted:
-        top_classes = with_best_class(top_classes, np.where(is_outvoted, class_ids, found.class_ids))
-    tracks = TrackColumns(track_ids, is_interpolated, is_below, detected_as)
-    found = replace(
-        found,
-        top_classes=top_classes,
-        names=names,
-        tracks=tracks,
-        capped=original.capped,
-        invalid=original.invalid,
-        cut_off_at=original.cut_off_at,
-    )
-    if len(parts) > 1 or has_outvoted:
-        order = report_order(found.boxes, found.scores, found.class_ids)
-        found = found[order[(is_tracked | ~is_below)[order]]]
-    if len(below):
-        below = below[~is_tracked[is_below]]
-    # A new record, since a `Written` one would keep its old texts.
-    size_wh = record.width, record.height
-    return Record(record.image, *size_wh, found, below, frame=record.frame, time=record.time, taken=record.taken)
+
+def _with_tracks(frames: Sequence[_Frame], names: Mapping[int, str]) -> Iterator[Record]:
+    """List every box of a track, under the track's class. A listed box that is in no track stays as it is."""
+    found, tracks, owners = _all_boxes(frames)
+    found = replace(found, names=names, tracks=tracks)
+    # Each frame has two parts: the boxes that are listed, and those that stay below.
+    parts = 2 * owners + (tracks.from_below & (tracks.ids == NO_TRACK))
+    order = report_order(found.boxes, found.scores, found.class_ids)
+    order = order[parts[order].argsort(kind="stable")]
+    found = found[order]
+    edges = parts[order].searchsorted(np.arange(2 * len(frames) + 1)).tolist()
+    for index, frame in enumerate(frames):
+        record, original = frame.record, frame.record.detections
+        if not frame.filled and max(frame.track_ids, default=NO_TRACK) == NO_TRACK:
+            yield record
+            continue
+        start, middle, end = edges[2 * index : 2 * index + 3]
+        listed, below = found[start:middle], NO_DETECTIONS
+        if original.capped or original.invalid or original.cut_off_at:
+            listed = replace(listed, capped=original.capped, invalid=original.invalid, cut_off_at=original.cut_off_at)
+        if middle < end:
+            below = replace(found[middle:end], tracks=None)
+        # A new record, since a `Written` one would keep its old texts.
+        size_wh = record.width, record.height
+        yield Record(record.image, *size_wh, listed, below, frame=record.frame, time=record.time, taken=record.taken)
+
+
+def _all_boxes(frames: Sequence[_Frame]) -> tuple[Detections, TrackColumns, Ints]:
+    """Return the frames' own boxes and then the filled ones, their tracks, and the index of each one's frame."""
+    parts = [part for frame in frames for part in (frame.record.detections, frame.record.below)]
+    sizes = list(map(len, parts))
+    filled = [box for frame in frames for box in frame.filled]
+    boxes = np.round([box.box for box in filled], BOX_DECIMALS)
+    interpolated = Detections.of(boxes, [box.score for box in filled], [box.class_id for box in filled])
+    found = concatenate([*filter(len, parts), interpolated])
+
+    track_ids = np.array([*chain(*(frame.track_ids for frame in frames)), *(box.track for box in filled)], int)
+    class_ids = np.array([*chain(*(frame.class_ids for frame in frames)), *(box.class_id for box in filled)], int)
+    is_outvoted = (track_ids != NO_TRACK) & (class_ids != found.class_ids)
+    is_below = np.repeat([False, True] * len(frames) + [False], [*sizes, len(filled)])
+    is_interpolated = np.arange(len(found)) >= sum(sizes)
+    tracks = TrackColumns(track_ids, is_interpolated, is_below, np.where(is_outvoted, found.class_ids, SAME_CLASS))
+    top_classes = with_best_class(found.top_classes, np.where(is_outvoted, class_ids, found.class_ids))
+    counts = [len(frame.track_ids) for frame in frames] + [len(frame.filled) for frame in frames]
+    owners = np.tile(np.arange(len(frames)), 2).repeat(counts)
+    return replace(found, top_classes=top_classes, capped=False, invalid=0, cut_off_at=0.0), tracks, owners

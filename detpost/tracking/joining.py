@@ -2,6 +2,7 @@
 
 from array import array
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
 
@@ -130,5 +131,5 @@ class Joiner:
             self._classes[track.first] = _winner(track.votes)
 
 
-def _winner(votes: Counter[int]) -> int:
+def _winner(votes: Mapping[int, float]) -> int:
     return max(votes, key=votes.__getitem__)

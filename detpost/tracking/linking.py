@@ -1,6 +1,6 @@
 """The online pass: link the boxes of neighbouring frames into fragments, which end soon after their object is lost."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,7 +27,7 @@ _FEWEST_WITNESSES = 3  # fragments, to tell that the camera has jumped
 _MOST_WITNESSES = 12
 _REACH = 0.3  # box sizes by which witnesses may disagree about that jump
 _TICK = 1e-6  # stored times are rounded
-_IS_OF_VELOCITY = np.array([["velocity" in name] for name in Motion._fields])
+_VELOCITY_FIELDS = slice(1, None, 3)  # of a `Motion`: the velocity and its variance
 
 # A fragment's row in a table. `motion` and `first_motion` hold the fields of a `Motion`.
 FRAGMENT = np.dtype(
@@ -61,7 +61,7 @@ class Sightings(NamedTuple):
 
 
 def motion_in(column: Floats) -> Motion:
-    return Motion(*column.swapaxes(0, 1))
+    return Motion(*column.swapaxes(0, 1).copy())  # contiguous fields are faster to compute with
 
 
 def is_at_rest(fragments: Fragments) -> NDArray[np.bool_]:
@@ -73,7 +73,7 @@ class Linker:
     """Give it the frames in order. Fragments are numbered from 0 as they start."""
 
     live: Fragments = field(default_factory=lambda: np.zeros(0, FRAGMENT))
-    votes: dict[int, Counter[int]] = field(default_factory=dict)  # by fragment and class; the caller removes them
+    votes: dict[int, dict[int, float]] = field(default_factory=dict)  # by fragment and class; the caller removes them
     _started: int = 0
     _scene: int = 0
     _time: float = 0.0
@@ -154,8 +154,8 @@ class Linker:
         matched["strength"] += _SMOOTHING * (frame.strengths[columns] - matched["strength"])
         matched["evidence"] += frame.evidence[columns]
         matched["motion"] = np.array(motion).swapaxes(0, 1)
-        is_young = matched["start"] >= frame.time - SETTLING - _TICK
-        np.copyto(matched["first_motion"], matched["motion"], where=is_young[:, None, None] & _IS_OF_VELOCITY)
+        (young,) = (matched["start"] >= frame.time - SETTLING - _TICK).nonzero()
+        matched["first_motion"][young, _VELOCITY_FIELDS] = matched["motion"][young, _VELOCITY_FIELDS]
         if frame.time // _SAMPLING != self._time // _SAMPLING:
             _sample_places(matched, motion.place)
         self.live.put(rows, matched)
@@ -173,7 +173,7 @@ class Linker:
         new["motion"] = new["first_motion"] = np.array(Motion.first_seen_at(places)).swapaxes(0, 1)
         new["samples"], new["mean_place"] = 1, places
         self.live = live
-        self.votes |= {number: Counter() for number in numbers.tolist()}
+        self.votes |= {number: defaultdict(float) for number in numbers.tolist()}
         return numbers
 
 

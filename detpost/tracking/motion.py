@@ -17,9 +17,11 @@ FIRST_SPEED = np.array([3.0, 3.0, 0.6, 0.6])  # of an object that has been seen 
 FAST_SPEED = np.array([30.0, 30.0, 0.6, 0.6])  # likewise, of a ball or a bird, if nothing nearer continues it
 ACCELERATION = np.array([0.25, 0.25, 0.2, 0.2])  # the change of speed in a second, of an object at rest
 
+_JITTER_VARIANCE, _ACCELERATION_VARIANCE = JITTER**2, ACCELERATION**2
 # Fast objects change their speed more. A row holds the shares of one coordinate's squared velocity
 # that add to the variance of each.
 _SWERVE = np.array([[0.3, 0.03, 0.02, 0.02], [0.03, 0.3, 0.02, 0.02], [0, 0, 0.3, 0], [0, 0, 0, 0.3]])
+_LOG_UNITS = np.eye(4, k=-2)  # turns a place into the logarithms of its width, its height, 1 and 1
 _REVERSAL_COST = 8.0  # from a speed of one box size a second on
 _DEGREES_OF_FREEDOM = 6  # of Student's t, since a box that is half hidden lies far off and is still the same object
 
@@ -36,11 +38,11 @@ class Motion(NamedTuple):
     @classmethod
     def first_seen_at(cls, places: Floats, speed: Floats = FIRST_SPEED) -> "Motion":
         zeros = np.zeros(places.shape)
-        return cls(places, zeros, zeros + JITTER**2, zeros, zeros + speed**2)
+        return cls(places, zeros, zeros + _JITTER_VARIANCE, zeros, zeros + speed**2)
 
     def after(self, seconds: Floats, units: Floats) -> "Motion":
         """Predict each object some seconds ahead."""
-        time = seconds[:, None]
+        time = seconds.repeat(4).reshape(-1, 4)  # arrays of one shape are several times as fast to combine
         noise = _noise(self.velocity / units) * time
         return Motion(
             self.place + self.velocity * time,
@@ -53,9 +55,9 @@ class Motion(NamedTuple):
     def seen_at(self, rows: Ints, places: Floats) -> "Motion":
         """Correct the predictions in these rows by the places where their objects were found."""
         place, velocity, place_variance, covariance, velocity_variance = np.array(self).take(rows, 1)
-        variance = place_variance + JITTER**2
+        variance = place_variance + _JITTER_VARIANCE
         surprise = (places - place) / variance
-        remaining = JITTER**2 / variance
+        remaining = _JITTER_VARIANCE / variance
         return Motion(
             place + place_variance * surprise,
             velocity + covariance * surprise,
@@ -72,14 +74,13 @@ def places_of(boxes: Floats) -> Floats:
 
 def units_of(places: Floats) -> Floats:
     """Return what each coordinate's spread is measured in: the width, the height, and 1 for the logarithms."""
-    units = np.ones(places.shape)
-    units[..., :2] = np.exp(places[..., 2:])
+    units: Floats = np.exp(places @ _LOG_UNITS)
     return units
 
 
 def match_costs(predicted: Motion, units: Floats, places: Floats) -> Floats:
     """Return the cost of each of n predictions for each of m places, as (n, m)."""
-    variance = predicted.place_variance + JITTER**2
+    variance = predicted.place_variance + _JITTER_VARIANCE
     weights = 1 / (variance * units**2)
     weighted = weights * predicted.place
     # The squared distances are expanded, since an array of (n, m, 4) would be large in a crowd.
@@ -94,7 +95,7 @@ def gap_costs(before: Motion, after: Motion, seconds: Floats) -> Floats:
     velocity, _ = _mean_velocity(before, after, 0)
     noise = _noise(velocity / units) * time
     velocity, velocity_variance = _mean_velocity(before, after, noise / 2)
-    variance = 2 * JITTER**2 + time**2 * (velocity_variance - noise / 6)
+    variance = 2 * _JITTER_VARIANCE + time**2 * (velocity_variance - noise / 6)
     off_course = ((after.place - before.place - velocity * time) / units) ** 2 / variance
     turn = ((after.velocity - before.velocity) / units) ** 2
     turn /= before.velocity_variance + after.velocity_variance + noise
@@ -107,7 +108,7 @@ def gap_costs(before: Motion, after: Motion, seconds: Floats) -> Floats:
 
 def rest_costs(before: Floats, after: Floats) -> Floats:
     """As `gap_costs`, for the places of objects that do not move, so that time adds no doubt."""
-    variance = 2 * JITTER**2
+    variance = 2 * _JITTER_VARIANCE
     return _cost((((after - before) / units_of(before)) ** 2 / variance).sum(1), variance)
 
 
@@ -120,14 +121,14 @@ def _mean_velocity(before: Motion, after: Motion, noise: Floats | float) -> tupl
 
 def _noise(velocity: Floats) -> Floats:
     """Return the variance that a second adds to a velocity, which is in box sizes."""
-    noise: Floats = ACCELERATION**2 + velocity**2 @ _SWERVE
+    noise: Floats = _ACCELERATION_VARIANCE + velocity**2 @ _SWERVE
     return noise
 
 
 def _cost(squared_distances: Floats, variance: Floats) -> Floats:
     """The second term makes a vague prediction pay for fitting many boxes."""
     misfit = (_DEGREES_OF_FREEDOM + 4) / 2 * np.log1p(squared_distances / _DEGREES_OF_FREEDOM)
-    cost: Floats = misfit + np.log(variance / JITTER**2).sum(-1) / 2
+    cost: Floats = misfit + np.log(variance / _JITTER_VARIANCE).sum(-1) / 2
     return cost
 
 

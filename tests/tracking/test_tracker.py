@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -193,3 +194,9 @@ def test_small_objects_are_followed_although_their_boxes_never_overlap(sizes_a_f
     balls = [mover(y=y, size=12, speed=sizes_a_frame * 12 * 30) for y in (100, 160)]
     found = tracks(frames(balls, seconds=0.8, fps=30))
     assert [{box.boxes[0, 1] for box in boxes.values()} for boxes in found.values()] == [{100}, {160}]
+
+
+def test_each_frame_keeps_its_own_flags_and_weak_boxes():
+    records = list(frames([mover(), mover(y=300, seen=(0.5, 0.55), score=lambda _: 0.2)], seconds=6))
+    records[7] = replace(records[7], detections=replace(records[7].detections, capped=True, invalid=2))
+    assert [record_line(record.as_detected()) for record in track_video(records)] == list(map(record_line, records))
