@@ -233,3 +233,15 @@ def test_results_in_memory_know_what_was_not_looked_for(results, detector):
         detpost.export({"a.png": detector(GREY, classes="dog")}, "yolo", "labels", classes="fox")
     with pytest.raises(detpost.UsageError, match=r"found list for 'a\.png'"):
         detpost.compare(run, {"a.png": []})
+
+
+def test_results_without_a_size_take_their_files(write_image, tmp_path):
+    found = detpost.Detections.of([[0, 0, 64, 24]], [0.9], [0], {0: "dog"})
+    detpost.export({write_image("a.jpg", size=(128, 96)): found}, "yolo", tmp_path / "out")
+    assert list(map(float, (tmp_path / "out/labels/a.txt").read_text().split())) == [0, 0.25, 0.125, 0.5, 0.25]
+
+
+def test_detections_print_as_a_table():
+    found = detpost.Detections.of([[0, 0, 64, 24]], [0.9], [0], {0: "dog"})
+    assert str(found) == "label  score  left  top  right  bottom\ndog    0.900   0.0  0.0   64.0    24.0"
+    assert str(found[:0]) == "(no detections)"

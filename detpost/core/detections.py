@@ -13,7 +13,7 @@ from detpost.core.box_json import as_stored, box_entries, output_flags
 from detpost.core.boxes import EDGES
 from detpost.core.labels import class_ids_for
 from detpost.core.region import RegionLike, parse_region
-from detpost.core.text import counted, html_table
+from detpost.core.text import aligned_table, counted, escape, html_table
 from detpost.core.tracks import NO_TRACK, TrackColumns
 from detpost.errors import UsageError, log
 from detpost.settings import Classes, Conf, parse_conf
@@ -41,8 +41,8 @@ class Search(NamedTuple):
 class Detections:
     """What was found in one image, as parallel arrays with a row for each box.
 
-    Index it with a slice, a mask or indices to get a subset. A detector gives float32. What is read from a file is
-    float64, so that no digit is lost.
+    Index it with a slice, a mask or indices to get a subset. `print` shows it as a table. The arrays are float32 from
+    a detector, and float64 from a file.
 
     Attributes:
         boxes: (n, 4) left, top, right and bottom, in pixels of the upright image.
@@ -241,7 +241,7 @@ class Detections:
         return size | {"detections": box_entries(found)} | output_flags(found)
 
     def to_supervision(self) -> dict[str, Any]:
-        """Return the arguments for `supervision.Detections(**found.to_supervision())`."""
+        """Return the arguments for `supervision.Detections(**found.to_supervision())`. Keypoints are left out."""
         return supervision.to_arguments(self)
 
     @classmethod
@@ -253,10 +253,16 @@ class Detections:
         """Return a copy with other boxes, perhaps for another image, and without the old edges' bands."""
         return replace(self, boxes=np.array(boxes), bands=None, image_wh=None)
 
+    def __str__(self) -> str:
+        return "\n".join(aligned_table(self._table_rows())) if len(self) else "(no detections)"
+
     def _repr_html_(self) -> str:
+        return html_table([counted(len(self), "box", "boxes")], self._table_rows())
+
+    def _table_rows(self) -> list[tuple[str, ...]]:
         rows = zip(self.labels, self.scores.tolist(), self.boxes.tolist(), strict=True)
-        cells = [(label, f"{score:.3f}", *(f"{edge:.1f}" for edge in box)) for label, score, box in rows]
-        return html_table([counted(len(self), "box", "boxes")], [("label", "score", *EDGES), *cells])
+        cells = [(escape(label), f"{score:.3f}", *(f"{edge:.1f}" for edge in box)) for label, score, box in rows]
+        return [("label", "score", *EDGES), *cells]
 
     def in_report_order(self) -> "Detections":
         if len(self.boxes) < 2:

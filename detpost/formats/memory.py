@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,7 +14,8 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
-from detpost.errors import UsageError
+from detpost.errors import ImageError, UsageError
+from detpost.media.images import image_size
 
 InMemory: TypeAlias = Mapping[Any, Detections]  # by each image's name or path
 
@@ -33,12 +35,20 @@ def read(results: InMemory) -> Dataset:
     if len(set(keys)) < len(keys):
         raise UsageError("two keys of the results name the same image")
     records = [
-        Record(key, *(found.image_wh or (0, 0)), as_stored(found))
+        Record(key, *(found.image_wh or _file_size(root, key)), as_stored(found))
         for key, found in zip(keys, results.values(), strict=True)
     ]
     parts = list(results.values())
     records.sort(key=lambda record: record.key)
     return Dataset(PATH, "Detections", records, _names(parts), _coverage(parts), source_root=root, bare_ids=True)
+
+
+def _file_size(root: Path | None, key: str) -> tuple[int, int]:
+    """Return the width and height of the image that a key names, or zeros. Another library's results lack them."""
+    if root is not None:
+        with suppress(ImageError):
+            return image_size(root / key)
+    return 0, 0
 
 
 def _keys_and_root(names: Sequence[str]) -> tuple[list[str], Path | None]:
