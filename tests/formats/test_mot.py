@@ -120,5 +120,5 @@ def test_an_export_equals_its_run_and_reports_the_flickers(caplog):
     detpost.export(folder, "mot", "boxes.txt")
     assert detpost.compare(folder, "boxes.txt").same
     detpost.track(folder, "tracked")
-    detpost.export("tracked", "mot", "tracks.txt")
+    assert detpost.export("tracked", "mot", "tracks.txt").boxes == 5
     assert "1 object in no track, left out" in caplog.text

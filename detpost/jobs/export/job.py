@@ -20,7 +20,7 @@ from detpost.data.source_times import SourceTimes
 from detpost.errors import UsageError, log, suggestion
 from detpost.formats.load import Names, Source, load
 from detpost.formats.table import Format, names_taking, writable
-from detpost.formats.writing import PROPERTIES, WriteRequest
+from detpost.formats.writing import PROPERTIES, UNTRACKED, WriteRequest
 from detpost.jobs.export.image_copies import copy_files, files_to_copy
 from detpost.jobs.export.shape_choice import choose_shapes, keypoint_count
 from detpost.jobs.export.survey import Survey, passing_boxes, take_survey
@@ -136,7 +136,8 @@ def export(
     survey.report(target.lists_failed)
     failed = len(survey.left_out) + (len(survey.partial) if states_absence else 0)
     complete = source.coverage.finished and not failed
-    return Exported(out.absolute(), records.images, records.boxes, failed, complete, out)
+    boxes = records.boxes - request.losses[UNTRACKED]
+    return Exported(out.absolute(), records.images, boxes, failed, complete, out)
 
 
 def _target_format(name: str, options: Collection[str]) -> Format:
