@@ -156,7 +156,7 @@ def test_results_show_themselves_with_names_as_text(cli, write_image, tmp_path):
         (lambda: detpost.compare("a", detpost.Detections.empty()), "as {image name: Detections}"),
         (lambda: detpost.evaluate("a", "truth.json", minap=0.1), "did you mean 'min_ap'"),
         (lambda: detpost.export("a", to="yolov", out="x"), "did you mean 'yolo'"),
-        (lambda: detpost.export("a", to="csv", out="truth.json/x.csv"), "truth.json: File exists"),
+        (lambda: detpost.export("a", to="csv", out="truth.json/x.csv"), "truth.json is not a folder"),
         (lambda: detpost.draw("photos/a.png"), "an image and its Detections"),
         (lambda: detpost.draw("photos/a.png", detpost.Detections.empty(), conf=0.5), "conf is an option for runs"),
     ],

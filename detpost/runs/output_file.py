@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from detpost.core.files import PARTIAL_SUFFIX
-from detpost.errors import UsageError, describe_os_error
+from detpost.errors import UsageError
 from detpost.runs.run import HEADER, RECORDS, REPORT
 
 Signature: TypeAlias = re.Pattern[bytes]  # found near the start of a file that detpost wrote, which may be replaced
@@ -36,6 +36,9 @@ def check_output(path: Path, signature: Signature | None = None, inputs: Iterabl
     if path.is_symlink() and not path.exists():
         raise UsageError(f"{path} is in the way: it is a link that leads nowhere; choose another name")
     if not path.exists():
+        folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+        if not folder.is_dir():
+            raise UsageError(f"cannot write {path}: {folder} is not a folder")
         return
     for source in inputs:
         for file in (source, source / HEADER, source / RECORDS, source / REPORT):
@@ -78,8 +81,6 @@ def save_output(
             _replace(path, content, overwrite or signature is not None)
     except BrokenPipeError:
         raise
-    except FileExistsError as error:  # a file stands where a folder has to go
-        raise UsageError(f"cannot write {path}: {describe_os_error(error)}") from error
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
