@@ -40,7 +40,7 @@ def thresholds_in(path: Path, file: GraphFile, signature: Signature) -> Baked:
     built_in = built_in_of(signature.metadata)
     if built_in is None:
         return baked_thresholds(path, file)
-    return Baked(built_in.nms, built_in.conf, built_in.iou)
+    return Baked(built_in.nms, built_in.conf, built_in.iou, built_in.max_det, built_in.agnostic_nms)
 
 
 def box_limits(path: Path, file: GraphFile, signature: Signature, identity: Identity) -> frozenset[int]:

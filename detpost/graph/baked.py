@@ -21,6 +21,9 @@ class Baked:
     nms: bool = False
     conf: float | None = None
     iou: float | None = None
+    # Only a bundle states these two.
+    max_det: int | None = None
+    agnostic_nms: bool = False
 
 
 def baked_thresholds(path: Path, file: GraphFile) -> Baked:
@@ -41,6 +44,9 @@ def idle_options(
     if baked.conf is not None and conf < baked.conf - 1e-6:
         message = f"--conf {conf:g} has no effect below {baked.conf:g}, the threshold that is baked into the graph"
         yield Notice("no-effect", message)
+    if baked.max_det is not None and (settings.max_det or 0) > baked.max_det and not settings.tile:
+        message = f"--max-det has no effect above {baked.max_det}, the limit that is baked into the graph"
+        yield Notice("no-effect", f"{message}; bundle the original again with a higher one")
     if needs_nms:
         return
 
@@ -55,7 +61,7 @@ def idle_options(
         reason += f", at an overlap of {baked.iou:g}"
     if settings.iou is not None and "iou" not in fed:
         yield Notice("no-effect", f"--iou has no effect: {reason}")
-    if settings.agnostic_nms:
+    if settings.agnostic_nms and not baked.agnostic_nms:
         yield Notice("no-effect", f"--agnostic-nms has no effect: {reason}")
 
 

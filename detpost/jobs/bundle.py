@@ -187,6 +187,7 @@ def _built_in(detector: Detector, selection: Selection) -> bundled.BuiltIn:
         iou=selection.iou if takes_iou else baked.iou,
         nms=card.output.nms or baked.nms,
         max_det=selection.max_det,
+        agnostic_nms=card.output.nms and selection.agnostic,
     )
 
 

@@ -28,6 +28,7 @@ class BuiltIn(Struct, frozen=True):
     iou: float | None  # None if it suppresses nothing, or at an unknown overlap
     nms: bool
     max_det: Annotated[int, Meta(ge=1)]  # with so many boxes, more may have been cut off
+    agnostic_nms: bool = False
 
 
 def built_in_of(metadata: Mapping[str, str]) -> BuiltIn | None:

@@ -91,10 +91,12 @@ class SettingsInfo(_Section, frozen=True):
     class_conf: dict[Annotated[str, Meta(pattern="^[0-9]{1,9}$")], Finite] | None = None  # by id, in place of conf
 
 
-class BakedInfo(Struct, frozen=True):
-    nms: bool = False
-    conf: Finite | None = None
-    iou: Finite | None = None
+class BakedInfo(_Section, frozen=True):
+    nms: bool = msgspec.field(default_factory=bool)  # written even if False
+    conf: Finite | None = _NULL
+    iou: Finite | None = _NULL
+    max_det: int | None = None  # of a bundle
+    agnostic_nms: bool = False
 
 
 class DevicesInfo(_Section, frozen=True):

@@ -77,6 +77,14 @@ def test_a_run_knows_the_built_in_threshold_and_cap(cli, write_image, model):
         assert cli("count", f"few{most}").status == int(is_capped)
 
 
+def test_a_run_records_the_built_in_cap_and_cannot_raise_it(cli, write_image, model):
+    detpost.bundle(model, "app.onnx", max_det=1, agnostic_nms=True)
+    done = cli(write_image(), "-m", "app.onnx", "-o", "run", "--max-det", 400, "--agnostic-nms")
+    assert "--max-det has no effect above 1," in done.err and "--agnostic-nms has no effect" not in done.err
+    baked = json.loads(Path("run/run.json").read_text())["baked"]
+    assert baked == {"nms": True, "conf": 0.25, "iou": 0.45, "max_det": 1, "agnostic_nms": True}
+
+
 @pytest.mark.parametrize(("conf", "is_capped"), [(0.25, True), (0.55, False)])
 def test_a_run_knows_that_the_models_own_slots_were_full(cli, write_image, conf, is_capped):
     """Two of the ten slots hold one box, so the number of final boxes does not show it."""
