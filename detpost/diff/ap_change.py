@@ -25,7 +25,7 @@ from detpost.evaluation.evidence import missing_images, unreliable_records
 from detpost.evaluation.match import detection_rows, match
 from detpost.evaluation.unjoined import class_names_of, unsearched_objects
 
-_FEWEST_IMAGES = 20  # with fewer, a bootstrap's interval is too narrow
+FEWEST_IMAGES = 20  # with fewer, a bootstrap's interval is too narrow
 _MOST_IMAGES = 1_000_000
 _NOTICEABLE = 0.001
 _ROUNDING = 1e-12
@@ -72,7 +72,7 @@ class ApChange:
 
     def lines(self) -> list[str]:
         interval = f"95% interval {self.low:+.4f} to {self.high:+.4f} over {counted(self.images, 'image')}"
-        if self.images >= _FEWEST_IMAGES and self.low < self.high:
+        if self.images >= FEWEST_IMAGES and self.low < self.high:
             interval += f": {self._reading()}"
         figures = f"AP {self.a:.4f} in A and {self.b:.4f} in B: {self.change:+.4f} ({interval})"
         return [figures, *(f"warning: {caveat}" for caveat in self.caveats)]
@@ -100,8 +100,8 @@ class ApChange:
             enough = "no practical number of images" if images_needed is None else f"about {images_needed:,} images"
             interval = f"the 95% interval ({self.low:+.4f} to {self.high:+.4f})"
             reasons.append(f"{interval} reaches past the allowed drop; {enough} would decide it")
-        elif self.images < _FEWEST_IMAGES and not is_unchanged:
-            images_needed = _FEWEST_IMAGES
+        elif self.images < FEWEST_IMAGES and not is_unchanged:
+            images_needed = FEWEST_IMAGES
             images = counted(self.images, "image")
             reasons.append(f"an interval from {images} cannot be trusted; about {images_needed} images would decide it")
         else:
@@ -115,7 +115,7 @@ class ApChange:
         reach = self.change - self.low if distance > 0 else self.high - self.change
         if self.images * reach**2 >= _MOST_IMAGES * distance**2:
             return None
-        needed = max(self.images * (reach / distance) ** 2, self.images + 1, _FEWEST_IMAGES)
+        needed = max(self.images * (reach / distance) ** 2, self.images + 1, FEWEST_IMAGES)
         step: int = 10 ** (int(math.log10(needed)) - 1)  # to two digits
         return math.ceil(needed / step) * step
 
@@ -164,8 +164,8 @@ def ap_change(comparison: Comparison, truth: Dataset, subset: bool = False) -> A
         caveats.append(same_floor.text)
     if a.results.coverage.has_scores != b.results.coverage.has_scores:
         caveats.append("a side has no scores, so its AP is that of one operating point")
-    if len(shared) < _FEWEST_IMAGES:
-        caveats.append(f"an interval from fewer than {_FEWEST_IMAGES} images is too narrow to trust")
+    if len(shared) < FEWEST_IMAGES:
+        caveats.append(f"an interval from fewer than {FEWEST_IMAGES} images is too narrow to trust")
     low, high = _interval(a, b, len(shared))
     all_gaps = _by_side(*gaps) + list(_why_incomparable(a, b))
     return ApChange(a.ap, b.ap, b.ap - a.ap, low, high, len(shared), caveats, all_gaps, recounts)

@@ -92,10 +92,14 @@ class Optimized:
     def __str__(self) -> str:
         rows = [["variant", "ms", "speed-up", "MB", "agreement", "AP change (95% interval)", "check"]]
         rows += map(_cells, self.variants)
-        if not any(variant.ap_change for variant in self.variants):
+        checked_on = counted(self.held_out_images, "held-out image")
+        changes = [variant.ap_change for variant in self.variants if variant.ap_change]
+        if not changes:
             rows = [[*row[:-2], row[-1]] for row in rows]
+        elif changes[0].images < self.held_out_images:
+            checked_on += f", {changes[0].images:,} of them with ground truth"
         lines = [
-            f"timed on {self.device}, and checked on {counted(self.held_out_images, 'held-out image')}",
+            f"timed on {self.device}, and checked on {checked_on}",
             *aligned_table(rows),
             *(f"{variant.name} fails: {escape(variant.reason)}" for variant in self.variants if variant.reason),
             self.verdict,
@@ -178,6 +182,8 @@ def optimize(
     running = [result for result in checked if result.agreement is not None]
     log.info("timing %s", counted(len(running), "variant"))
     times = dict(zip(running, bench.milliseconds([result.variant for result in running], split.held_out), strict=True))
+    if bench.was_disturbed:
+        log.warning("warning: other programs took much of the CPU, so the times and the choice may be wrong")
     chosen = _choose(times, checker.original)
     if chosen is not None:
         save_model(path, model_bytes(chosen.model, chosen.identity, _COMMAND), _COMMAND, source.path)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ _TIMED_IMAGES = 12
 _FEWEST_ROUNDS = 3  # the first also warms up
 _MOST_ROUNDS = 10
 _ENOUGH_SECONDS = 3.0
+_LEAST_CPU_SHARE = 0.7  # of the time that passes; on an idle machine, an inference keeps at least one core busy
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Bench:
         self.conf = original.selection.conf
         self.floor = self.conf / 2
         self.levels = settings.levels
+        self.was_disturbed = False  # whether other programs held up a timing
         self._watch = watch
         self._options = {"image_bands": settings.image_bands, "value_range": settings.value_range}
         self._cpu = {"device": "cpu", "workers": inferences_at_once(None, False)}  # as for a folder
@@ -89,7 +91,7 @@ class Bench:
     def milliseconds(self, variants: Sequence[Variant], images: Sequence[Path]) -> list[float]:
         """Return each variant's time for an image, from the resized pixels to the final boxes.
 
-        The variants take turns batch by batch, and each batch counts with its best time, so other load favours none.
+        The variants take turns batch by batch, and each batch counts with its best time, so brief load favours none.
         """
         with ExitStack() as stack:
             detectors = [stack.enter_context(self.load(variant, conf=self.conf)) for variant in variants]
@@ -100,12 +102,14 @@ class Bench:
                 pixels = [read_image(path, levels=self.levels) for path in paths]
                 batches.append([list(map(detector.prepare, pixels)) for detector in detectors])
             best = np.full((len(batches), len(detectors)), np.inf)
-            deadline = perf_counter() + _ENOUGH_SECONDS
+            began, cpu_began = perf_counter(), process_time()
             for finished in range(_MOST_ROUNDS):
-                if finished >= _FEWEST_ROUNDS and perf_counter() > deadline:
+                if finished >= _FEWEST_ROUNDS and perf_counter() - began > _ENOUGH_SECONDS:
                     break
                 for batch, column in np.ndindex(best.shape):
                     start = perf_counter()
                     detectors[column].infer(batches[batch][column])
                     best[batch, column] = min(best[batch, column], perf_counter() - start)
+            if self.on_cpu and process_time() - cpu_began < _LEAST_CPU_SHARE * (perf_counter() - began):
+                self.was_disturbed = True
         return list((1000 * best.sum(axis=0) / len(timed)).tolist())

@@ -1,13 +1,13 @@
 """Judge a variant on the held-out images: by its agreement with the original, and by AP if there is ground truth."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detpost.core.detections import Detections
 from detpost.core.text import counted
 from detpost.data.dataset import Dataset
-from detpost.diff.ap_change import ApChange, ApOutcome, ap_change
+from detpost.diff.ap_change import FEWEST_IMAGES, ApChange, ApOutcome, ap_change
 from detpost.diff.compare import compare
 from detpost.errors import DetpostError, UsageError, log
 from detpost.formats import memory
@@ -58,6 +58,13 @@ class Checker:
         if unchanged is None:
             return
         if limits.max_ap_drop is not None:
+            # On a few images, a variant may leave AP unchanged by chance, and the gate would pass it.
+            if unchanged.images < FEWEST_IMAGES:
+                raise UsageError(
+                    f"too few images to decide --max-ap-drop: the ground truth covers {unchanged.images} of the "
+                    f"{len(images):,} held-out images, and it takes {FEWEST_IMAGES}; pass more labelled images",
+                    code=TOO_FEW,
+                )
             reasons = unchanged.verdict(limits.max_ap_drop).reasons
             if reasons:
                 raise UsageError(f"--max-ap-drop cannot be decided (A is the original): {'; '.join(reasons)}")
@@ -117,4 +124,5 @@ class Checker:
         return ap_change(compare(self._dataset(self.original.found), self._dataset(found)), self._truth, subset=True)
 
     def _dataset(self, results: list[Detections]) -> Dataset:
-        return memory.read(dict(zip(self._images, results, strict=True)))
+        dataset = memory.read(dict(zip(self._images, results, strict=True)))
+        return replace(dataset, path=Path("the model's run"))  # as messages name it

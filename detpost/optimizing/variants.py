@@ -148,6 +148,7 @@ class _Quantiser:
         except DetpostError:  # the check will report it
             return None
         if float_ms < CLEAR_GAIN * int8_ms:
+            log.info("int8 gains no time here, so its most harmful layers are not searched for")
             return None
 
         def agreement_with(layers: Collection[str]) -> float:

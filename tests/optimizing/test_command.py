@@ -122,6 +122,17 @@ def test_an_undecided_gate_writes_nothing(optimize, photos):
     assert not Path("fast.onnx").exists()
 
 
+def test_a_gate_needs_enough_labelled_images(optimize, photos):
+    squares_model("model.onnx", layers=False)
+    truth = json.loads((photos / "truth.json").read_text())
+    objects = [box for box in truth["annotations"] if box["image_id"] < 9]
+    Path("few.json").write_text(json.dumps(truth | {"images": truth["images"][:9], "annotations": objects}))
+    done = optimize("--truth", "few.json", "--max-ap-drop", 0.01)
+    assert done.status == 2 and "too few images to decide" in done.err and not Path("fast.onnx").exists()
+    result = detpost.optimize("model.onnx", "fast.onnx", images=photos, truth="few.json")
+    assert f"20 held-out images, {result.variants[1].ap_change.images} of them with ground truth" in str(result)
+
+
 def test_float16_is_tried_on_other_providers(optimize, monkeypatch):
     squares_model("model.onnx", layers=False)
     monkeypatch.setattr(bench, "CPU_PROVIDER", None)
@@ -135,6 +146,7 @@ def test_float16_is_tried_on_other_providers(optimize, monkeypatch):
     [
         (["-o", "model.onnx"], "one of the inputs"),
         (["-o", "other.onnx"], "did not write it"),
+        (["-o", "other.onnx/new/fast.onnx"], "other.onnx is not a folder"),
         (["--max-ap-drop", 0.01], "needs ground truth"),
         (["--min-agreement", 80], "from 0 to 1"),
         (["--conf", 0.9999], "finds 0 boxes"),
@@ -180,7 +192,8 @@ def test_agreement_covers_the_shapes(loaded):
     assert loaded[0].agreement(found(0), found(15)) < 0.5
 
 
-def test_variants_take_turns_and_count_with_their_best_time(loaded, photos, monkeypatch):
+@pytest.mark.parametrize("cpu_share", [1, 0.5])
+def test_variants_take_turns_and_count_with_their_best_time(loaded, photos, monkeypatch, cpu_share):
     the_bench, variant = loaded
     clock, order, calls = [0.0], [], count()
 
@@ -190,6 +203,8 @@ def test_variants_take_turns_and_count_with_their_best_time(loaded, photos, monk
         clock[0] += 0.5 if is_disturbed else 0.002 + 0.001 * (detector is order[0])
 
     monkeypatch.setattr(bench, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(bench, "process_time", lambda: cpu_share * clock[0])
     monkeypatch.setattr(detpost.Detector, "infer", infer)
     assert the_bench.milliseconds([variant, variant], [photos / "0.png", photos / "1.png"]) == pytest.approx([3, 2])
     assert order[0] is not order[1] and order[:2] == order[2:4]
+    assert the_bench.was_disturbed == (cpu_share < 1)
