@@ -156,7 +156,7 @@ class Settings:
     ] = None
     anchors: Annotated[
         str | Sequence[Any] | None,
-        Flag("Model", "W,H,...", "For undecoded heads: in pixels, three a stride, or with / between strides."),
+        Flag("Model", "W,H,...", "Anchors in pixels: three for each stride, or with / between strides."),
     ] = None
     imgsz: Annotated[
         Size | None,
@@ -178,8 +178,10 @@ class Settings:
     divide: Annotated[float | None, Flag("Preprocessing", "X", "255 for inputs in 0..1, 1 for inputs in 0..255.")] = (
         None
     )
-    mean: Annotated[Sequence[float] | None, Flag("Preprocessing", "A,B,C", "Subtracted after dividing.")] = None
-    std: Annotated[Sequence[float] | None, Flag("Preprocessing", "A,B,C", "Divided by after that.")] = None
+    mean: Annotated[
+        Sequence[float] | None, Flag("Preprocessing", "A,B,C", "The mean that is subtracted after --divide.")
+    ] = None
+    std: Annotated[Sequence[float] | None, Flag("Preprocessing", "A,B,C", "The divisor that follows the mean.")] = None
 
     image_bands: Annotated[
         Numbers | None,

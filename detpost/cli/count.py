@@ -23,7 +23,13 @@ from detpost.settings import EVENT_GAP, GROUPINGS
 @options.line("Count", "Count the tracks that cross this line; forward is left to right if it runs top to bottom.")
 @option("Count", "--events", None, "Count the events in which each class appears.")
 @option("Groups", "--by", "WHAT", f"{', '.join(GROUPINGS)}; repeat it to nest them.  [default: class]", multiple=True)
-@option("Groups", "--gap", "SECONDS", f"A pause that starts a new event.  [default: {EVENT_GAP:g}]", type=float)
+@option(
+    "Groups",
+    "--gap",
+    "SECONDS",
+    f"A pause of this many seconds starts a new event.  [default: {EVENT_GAP:g}]",
+    type=float,
+)
 @option("Groups", "--depth", "N", "Cut folders to N levels.", type=int)
 @option("Output", "--csv as_csv", None, "Print CSV instead of text.")
 @options.as_json
@@ -31,9 +37,9 @@ from detpost.settings import EVENT_GAP, GROUPINGS
 @option("Options", "--as-recorded", None, "Count what the run saw, even in files that have changed since.")
 @options.debug
 def count(run: Path, by: tuple[str, ...], as_csv: bool, as_json: bool, **keywords: Any) -> int:
-    """Count the boxes that pass the filter, or the individuals, crossings or events that they make up.
+    """Count the boxes that pass the filter, or count tracks, line crossings or events.
 
-    RUN is anything that `diff` reads.
+    RUN is a run folder or a results file.
 
     \b
     Examples:

@@ -25,13 +25,13 @@ from detpost.errors import UsageError
     "Output",
     "--prune",
     None,
-    "Delete the work on images that are no longer among the sources; --overwrite starts afresh.",
+    "Delete the results of images that are no longer among the sources; --overwrite starts afresh.",
 )
 @options.option(
     "Output",
     "--bands",
     "FILE",
-    "Record and draw how far each edge may err, from `eval --save-bands`.",
+    "Record and draw each edge's likely error, from `eval --save-bands`.",
     type=options.PATH,
 )
 @options.style
@@ -44,7 +44,7 @@ from detpost.errors import UsageError
     "Hardware",
     "--processes",
     "N",
-    "Read and draw in N processes, for a GPU or a very quick model.  [default: where it pays]",
+    "Read and draw in N processes, for a GPU or a very quick model.  [default: automatic]",
     type=int,
 )
 @options.option("Hardware", "--ray", "[ADDRESS]", "Work on a Ray cluster, or start a local one.")

@@ -19,7 +19,7 @@ _GATED = {
     "gained": "The same for boxes that only B has.",
     "relabelled": "Boxes whose class changed.",
     "moved": "Boxes that moved by more than --box-tol.",
-    "reshaped": "Shapes that changed by more than --shape-tol, in a box that held.",
+    "reshaped": "Shapes that changed by more than --shape-tol, in an unchanged box.",
     "rescored": "Scores that drifted by more than --score-tol.",
     "changed": "Allow N or N% of changes of all kinds together.",
 }
@@ -31,7 +31,7 @@ _COLOURS = {"bad": "red", "added": "green", "changed": "yellow", "cause": "magen
     everyday="--max-lost --max-changed --truth --max-ap-drop --explain -m --images --html --gallery --json",
 )
 @click.argument("sides", nargs=-1, metavar="[A B]", type=PATH)
-@option("Tolerances", "--match-iou", "X", "The overlap that makes two boxes one.  [default: 0.5]", default=0.5)
+@option("Tolerances", "--match-iou", "X", "The IoU at which two boxes are paired.  [default: 0.5]", default=0.5)
 @option("Tolerances", "--box-tol", "PX|N%", "How far an edge may move.  [default: 2,2%: the larger]", default="2,2%")
 @option("Tolerances", "--score-tol", "X", "How far a score may drift.  [default: 0.05]", default=0.05)
 @option(
@@ -44,13 +44,13 @@ _COLOURS = {"bad": "red", "added": "green", "changed": "yellow", "cause": "magen
 @options.conf("Tolerances", "Compare only above this.  [default: the sides' threshold]")
 @option("Tolerances", "--strict", None, "Count flicker and swapped boxes as differences.")
 @options.together(*(option(_GATES, f"--max-{kind}", "LIMIT", what, multiple=True) for kind, what in _GATED.items()))
-@option(_GATES, "--min-count", "N", "The fewest changes that make a class miss *=N%.  [default: 3]", default=3)
+@option(_GATES, "--min-count", "N", "The fewest changes with which a class fails *=N%.  [default: 3]", default=3)
 @option("Ground truth", "--max-ap-drop", "X", "A gate: how far AP may fall from A to B, as in 0.01.", type=float)
 @option("Ground truth", "--truth", "PATH", "Ground truth, for the change in AP, fixes and regressions.", type=PATH)
 @option("Ground truth", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")
 @option("Ground truth", "--subset", None, "Let --max-ap-drop pass on part of the ground truth's images or classes.")
-@option("Causes", "--explain", None, "Run the model again, until B is reproduced or fixed.")
-@option("Causes", "-m --model", "MODEL", "A's model; given twice, then its quantised form.", multiple=True)
+@option("Causes", "--explain", None, "Run the model again to find the cause.")
+@option("Causes", "-m --model", "MODEL", "A's model, for --explain; repeat it for a quantised form.", multiple=True)
 @option("Causes", "--save-model", "FILE", "Write the quantised model with the harmful tensors in float.", type=PATH)
 @options.provider
 @options.foreign_formats
@@ -58,7 +58,7 @@ _COLOURS = {"bad": "red", "added": "green", "changed": "yellow", "cause": "magen
 @option("Output", "--markdown", "FILE", "Also write a summary for a pull request; - prints it instead.", type=PATH)
 @option("Output", "--html", "FILE", "Also write one self-contained page, with the worst images.", type=PATH)
 @option("Output", "--gallery", "FOLDER", "Also write that page as a folder, with every image.", type=PATH)
-@option("Output", "--portable", None, "Make the gallery fit to send: no local path in it.")
+@option("Output", "--portable", None, "Leave local paths out of the gallery, for sharing.")
 @option("Output", "--all", None, "List every changed image, not the worst 10.")
 @options.debug
 def diff(sides: tuple[Path, ...], as_json: bool, markdown: Path | None, **keywords: Any) -> int:

@@ -18,7 +18,7 @@ from detpost.cli.options import PATH, option
 @option("Boxes", "--no-shapes", None, "Leave out masks, keypoints and rotated boxes.")
 @option("Boxes", "--blur", None, "Hide the contents of every recorded box, and draw nothing.")
 @options.line("Boxes", "Draw a line as `count` takes it, with an arrow for forward; repeat it for several.")
-@option("Output", "-o --out", "FOLDER", "Takes images/ and crops/.  [default: RUN/drawn]", type=PATH)
+@option("Output", "-o --out", "FOLDER", "The folder for images/ and crops/.  [default: RUN/drawn]", type=PATH)
 @option("Output", "--crops", None, "Also save each box as an image, in a folder for its class.")
 @option("Output", "--overwrite", None, "Replace files that are in the way, blurred images too.")
 @options.run_with_sources
@@ -28,7 +28,7 @@ from detpost.cli.options import PATH, option
 def draw(run_path: Path, **keywords: Any) -> int:
     """Draw a run's images again from its records, with another threshold, other classes or another style.
 
-    RUN is anything that `diff` reads; a script's file needs --images.
+    RUN is a run folder or a results file; a file may need --images.
 
     \b
     Examples:

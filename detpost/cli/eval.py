@@ -17,18 +17,18 @@ from detpost.cli.options import PATH, option
     name="eval",
 )
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=PATH)
-@option("Ground truth", "--truth", "PATH", "Ground truth, in any format that `diff` reads.", type=PATH, required=True)
+@option("Ground truth", "--truth", "PATH", "Ground truth: COCO, YOLO, VOC, CVAT and others.", type=PATH, required=True)
 @option("Ground truth", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")
 @option("Ground truth", "--ignore-difficult", None, "Leave out VOC's difficult objects.")
 @options.conf("Scoring", "Count precision and recall above this.  [default: the run's]")
 @option("Scoring", "--min-ap", "X", "Exit with 1 if the boxes' AP is below this, or if images are missing.", type=float)
 @option("Scoring", "--subset", None, "The run covers only some images or --classes on purpose: judge those.")
-@option("Scoring", "--sigmas", "X,Y", "How far keypoints may stray: one number, or one a point.")
+@option("Scoring", "--sigmas", "X,Y", "The OKS sigmas of keypoints: one for all, or one for each.")
 @options.foreign_formats
 @options.as_json
 @option("Output", "--html", "FILE", "Also write one self-contained page, with the worst images.", type=PATH)
 @option("Output", "--gallery", "FOLDER", "Also write that page as a folder, with every image.", type=PATH)
-@option("Output", "--portable", None, "Make the gallery fit to send: no local path in it.")
+@option("Output", "--portable", None, "Leave local paths out of the gallery, for sharing.")
 @option("Output", "--mistakes", "FILE", "Also write every false box and missed object as CSV.", type=PATH)
 @option("Output", "--bands", None, "Also show how well error bands would hold.")
 @option("Output", "--save-bands", "FILE", "Store the error bands, for `detect --bands`.", type=PATH)
@@ -36,7 +36,7 @@ from detpost.cli.options import PATH, option
 def evaluate(runs: tuple[Path, ...], as_json: bool, **keywords: Any) -> int:
     """Give COCO's figures, precision and recall, the best thresholds and confusions. Several runs make one table.
 
-    RUN is anything that `diff` reads. For a mAP that compares with published ones, make it with --conf 0.001.
+    RUN is a run folder or a results file. For a mAP that compares with published ones, make it with --conf 0.001.
 
     \b
     Examples:

@@ -38,7 +38,7 @@ def _format_option(name: str, metavar: str | None, what: str, **more: Any) -> op
 @options.foreign_formats
 @options.debug
 def export(run: Path, **choices: Any) -> int:
-    """Write a run, or anything else that `diff` reads, in another tool's format.
+    """Write a run, a results file or annotations in another tool's format.
 
     \b
     Examples:

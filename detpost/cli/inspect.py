@@ -50,7 +50,7 @@ def inspect(
 ) -> int:
     """Show a model's signature, family, classes and memory, and which facts are known or only assumed.
 
-    Without a model, list the catalogue and the layouts.
+    Without a model, list the built-in models and the layouts.
 
     \b
     Examples:

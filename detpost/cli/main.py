@@ -102,7 +102,7 @@ class _DetectByDefault(click.Group):
 def cli() -> None:
     """Run any ONNX object detector, draw its boxes and write reports that can be diffed.
 
-    Without a command, `detect` is meant.
+    The default command is `detect`.
 
     \b
     Examples:

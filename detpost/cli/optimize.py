@@ -29,7 +29,7 @@ from detpost.settings import MIN_AGREEMENT
 )
 @option("Checks", "--truth", "PATH", "Ground truth of the images, to measure the change in AP.", type=PATH)
 @option("Checks", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")
-@option("Checks", "--max-ap-drop", "X", "The whole interval of that change must lie within this.", type=float)
+@option("Checks", "--max-ap-drop", "X", "How far AP may fall, with 95% confidence.", type=float)
 @option("Checks", "--conf", "X", "The threshold that you will use.  [default: the card's, else 0.25]", type=float)
 @option("Model", "-m --model", "MODEL", "Another way to give MODEL.")
 @options.card
@@ -41,7 +41,7 @@ from detpost.settings import MIN_AGREEMENT
 def optimize(named: str | None, model: str | None, out: Path, as_json: bool, **keywords: Any) -> int:
     """Try int8, a rectangular input and float16, and write the fastest variant that still gives the model's results.
 
-    The exit status is 1, and nothing is written, if no variant is both faster and right.
+    The exit status is 1, and nothing is written, if no variant is both faster and accurate enough.
 
     \b
     Examples:

@@ -176,7 +176,7 @@ style = together(
     option("Drawing", "--line-width", "PX", "Width of a box's lines.  [default: by image size]", type=int),
     option("Drawing", "--font-size", "PX", "Height of a caption.  [default: by image size]", type=int),
     option("Drawing", "--font", "FILE", "A font for names in other scripts.", type=PATH),
-    option("Drawing", "--no-captions", None, "Draw the boxes alone."),
+    option("Drawing", "--no-captions", None, "Draw boxes without captions."),
     option("Drawing", "--no-scores", None, "Leave the scores out of the captions."),
 )
 
@@ -185,7 +185,7 @@ box_format = option(
     "Other formats",
     "--box-format",
     "FORM",
-    "xyxy, xywh or cxcywh, where a script's file leaves it open.",
+    "xyxy, xywh or cxcywh, if a results file does not say which.",
     type=click.Choice(BOX_FORMATS, case_sensitive=False),
 )
 class_names = option(

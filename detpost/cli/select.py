@@ -28,7 +28,7 @@ from detpost.errors import Notice
 def select(run: Path, null: bool, **keywords: Any) -> int:
     """Print the paths of a run's source images and videos that have a box which passes the filter, one a line.
 
-    RUN is anything that `diff` reads. An image is listed as empty only if detpost looked at all of that very file.
+    RUN is a run folder or a results file. An image is listed as empty only if it is unchanged and was fully run.
 
     \b
     Examples:

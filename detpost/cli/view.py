@@ -14,14 +14,14 @@ from detpost.cli.options import PATH, option
 @click.argument("run_path", metavar="RUN", type=PATH)
 @options.box_filter
 @option("Output", "-o --out", "PAGE", "The page, or its folder.  [default: RUN/index.html]", type=PATH)
-@option("Output", "--portable", None, "Make it fit to send: no local path, and no hidden pixel.")
+@option("Output", "--portable", None, "Leave out local paths, metadata and transparent pixels, for sharing.")
 @options.run_with_sources
 @options.max_pixels
 @options.debug
 def view(run_path: Path, **keywords: Any) -> int:
     """Make a gallery that opens from the disk: filter by class and score, sort, look closely, and save the list.
 
-    --conf is where the page's slider starts. RUN is anything that `diff` reads; a script's file needs --images.
+    --conf is where the page's slider starts. RUN is a run folder or a results file; a file may need --images.
 
     \b
     Examples:
