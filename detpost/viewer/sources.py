@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from detpost.core.keys import key_problem
 from detpost.core.record import Record
+from detpost.core.suffixes import is_image
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.errors import ImageError, Notice, UsageError
 from detpost.runs.sources import source_path
+
+_FRAMES = "img1"  # the folder of a MOTChallenge sequence's images
 
 
 class Source(NamedTuple):
@@ -34,11 +38,21 @@ class SourceFinder:
         self._chosen = None if chosen is None else chosen.absolute()
         # Checking a video may mean reading all of it, and each of its frames asks.
         self._gap_of = lru_cache(16)(self._uncached_gap_of)
+        self._frame_keys = lru_cache(16)(_frame_keys)
 
     def places(self, records: Sequence[Record]) -> list[tuple[Path, Record]]:
         """Return where to look. The sides may have different keys for an image, and COCO results have only its id."""
         by_key = {record.image: record for record in reversed(records)}
-        return [(folder, record) for folder in self.folders for record in reversed(by_key.values())]
+        return [
+            (folder, self._located(folder, record)) for folder in self.folders for record in reversed(by_key.values())
+        ]
+
+    def folder_of(self, key: str) -> Path | None:
+        """Return the folder for an image that is not shown: the one that has its file, or else the first."""
+        for folder in self.folders:
+            if len(self.folders) > 1 and _has_file(folder, key):
+                return folder
+        return next(iter(self.folders), None)
 
     def source_at(self, folder: Path, record: Record, records: Sequence[Record]) -> Source:
         """Raise ImageError unless this is the file that a run looked at. The other run or the user settles a doubt."""
@@ -66,8 +80,7 @@ class SourceFinder:
         """Refuse folders that hold none of the images."""
         for dataset in self._datasets:
             for folder in self.folders:
-                keys = (record.image for record in dataset if key_problem(folder, record.image) is None)
-                if any(os.path.exists(folder / key) for key in keys):  # noqa: PTH110 (never raises)
+                if any(_has_file(folder, self._located(folder, record).image) for record in dataset):
                     return
         places = " or ".join(map(str, self.folders)) or "a known folder"
         raise UsageError(
@@ -88,5 +101,35 @@ class SourceFinder:
             for dataset in self._datasets
         ]
 
+    def _located(self, folder: Path, record: Record) -> Record:
+        """Return the record of a frame as that of its image, if the video is a MOTChallenge sequence in `folder`."""
+        if record.frame is None:
+            return record
+        key = self._frame_keys(folder, record.image).get(record.frame)
+        return record if key is None else replace(record, image=key, frame=None)
+
     def _uncached_gap_of(self, side: int, key: str, path: Path) -> Notice | None:
         return self._datasets[side].coverage.source_gap(key, path)
+
+
+def _has_file(folder: Path, key: str) -> bool:
+    return key_problem(folder, key) is None and os.path.exists(folder / key)  # noqa: PTH110 (never raises)
+
+
+def _frame_keys(folder: Path, sequence: str) -> dict[int, str]:
+    """Return the keys of a sequence's images by frame. `folder` holds the sequence, is it, or is that of its images."""
+    if folder.parts[-2:] == (sequence, _FRAMES):
+        prefix = ""
+    elif folder.name == sequence:
+        prefix = f"{_FRAMES}/"
+    elif _has_file(folder, sequence):
+        prefix = f"{sequence}/{_FRAMES}/"
+    else:
+        return {}
+    try:
+        files = sorted((folder / prefix).iterdir())
+    except OSError:
+        return {}
+    keys = {int(file.stem): prefix + file.name for file in files if file.stem.isdecimal() and is_image(file.name)}
+    first = 0 if 0 in keys else 1
+    return {number - first: key for number, key in keys.items()}
