@@ -55,14 +55,19 @@ def caveat_lines(evaluation: Evaluation) -> list[str]:
     return [f"warning: {caveat.text}" for caveat in evaluation.caveats]
 
 
-def operating_points(evaluation: Evaluation) -> list[str]:
-    counts, best = evaluation.counts, evaluation.best_f1
+def counts_line(evaluation: Evaluation) -> str:
+    counts = evaluation.counts
     scope = "all boxes" if evaluation.conf is None else f"above {evaluation.conf:g}"
     if evaluation.class_conf:
         scope += " or the class's own"
     overlap = "box IoU" if evaluation.shapes.scores else "IoU"
     rates = f"precision {format_figure(counts.precision)}, recall {format_figure(counts.recall)}"
-    lines = [f"{scope}, at {overlap} 0.5: {rates} ({counts.tp:,} right, {counts.fp:,} false, {counts.fn:,} missed)"]
+    return f"{scope}, at {overlap} 0.5: {rates} ({counts.tp:,} right, {counts.fp:,} false, {counts.fn:,} missed)"
+
+
+def operating_points(evaluation: Evaluation) -> list[str]:
+    best = evaluation.best_f1
+    lines = [counts_line(evaluation)]
     if best is not None:
         where = f"with --conf {best.conf:g}"
         if evaluation.suggested_conf is None:

@@ -265,6 +265,9 @@ def evaluate(run: Source | Sequence[Source], truth: Source, **options: Unpack[Ev
     if mistakes_file is not None:
         output_file.save_output(mistakes_file, _mistakes_csv(runs), output_file.MISTAKES, inputs)
         log.info("saved %s", mistakes_file)
+        if is_table:  # which is at each run's best F1, and so does not show what the rows add up to
+            for scores in runs:
+                log.info("  its rows of %s are %s", scores.path, text.counts_line(scores._evaluation))
     if save_bands is not None:
         study = runs[0]._study
         if study.fit is None:
