@@ -1,7 +1,7 @@
 """Which of a diff's changes were fixes, and which regressions."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from detpost.runs.report import box_line
 
 _MOST_LISTED = 1000
 _FIX, _REGRESSION = "fix", "regression"
+_JSON_KEYS = "image", "kind", "verdict", "what", "line"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Judged:
     verdict: str  # "fix" or "regression"
     what: str
     line: str  # the box, in the report's format
+    rows: tuple[int, int]  # of the change's boxes in the tables of A and B; -1 for none
 
 
 class _MatchedSide(NamedTuple):
@@ -56,7 +58,7 @@ def judge_changes(comparison: Comparison, truth: Dataset) -> tuple[list[Judged],
         line = box_line(alignment.class_names[table.classes[row]], table.scores[row], table.boxes[row].tolist())
         kind = Kind(outcome.kinds[entry])
         rank = verdict == _FIX, kind not in SERIOUS, -table.scores[row], entry
-        ranked.append((rank, Judged(alignment.pairs[images[entry]][0].title, kind.word, verdict, what, line)))
+        ranked.append((rank, Judged(alignment.pairs[images[entry]][0].title, kind.word, verdict, what, line, rows)))
     return [change for _, change in sorted(ranked)], list(dict.fromkeys(a.warnings + b.warnings))
 
 
@@ -106,7 +108,7 @@ def _match_side(comparison: Comparison, side: int, truth: Dataset) -> _MatchedSi
 
 def as_json(judged: list[Judged]) -> dict[str, Any]:
     verdicts = Counter(change.verdict for change in judged)
-    listed = [asdict(change) for change in judged[:_MOST_LISTED]]
+    listed = [{key: getattr(change, key) for key in _JSON_KEYS} for change in judged[:_MOST_LISTED]]
     return {"truth": {"fixes": verdicts[_FIX], "regressions": verdicts[_REGRESSION], "changes": listed}}
 
 

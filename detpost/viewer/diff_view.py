@@ -3,8 +3,7 @@
 Another threshold pairs the boxes anew, which only `classify` can do. So the slider has stops, each compared here.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ from detpost.viewer.sources import SourceFinder
 
 _STOPS = [step / 20 for step in range(1, 20)]
 _NO_BOX = -1  # in a column of classes
+_VERDICTS = {"regression": -1, "fix": 1}  # in their column, where other changes have 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,7 @@ class _Changes:
     outcome: Outcome
     above: Ints  # 1 if A's box is above the threshold, plus 2 if B's is
     stops: Ints  # a bit for each stop at which the entry exists
+    own_stop: int  # the bit of the comparison's own threshold
 
 
 def diff_page(
@@ -70,7 +71,7 @@ def diff_page(
         finder=SourceFinder(aligned.sides, images),
         kinds=[kind.word for kind in Kind],
         names=dict(enumerate(aligned.class_names)),
-        columns=["stops", "above", "classesB", "scoresA", "scoresB"],
+        columns=["stops", "above", "classesB", "scoresA", "scoresB", "verdicts"],
         settings=settings,
     )
     return Page(_report(comparison, gates, truth_lines, paths), [panel], paths)
@@ -141,28 +142,34 @@ def _changes_at(comparison: Comparison, stops: Sequence[float | None]) -> _Chang
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
     joined = Outcome(kinds[firsts], a_rows[firsts], b_rows[firsts], iou[firsts], matched[firsts])
     joined = with_reshaped(a, b, comparison.aligned.sizes, comparison.rules, joined)
-    return _Changes(joined, above[firsts], np.bincount(places, stop).astype(int))
+    own_stop = 1 << stops.index(comparison.rules.threshold)
+    return _Changes(joined, above[firsts], np.bincount(places, stop).astype(int), own_stop)
 
 
 def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) -> Iterator[ImageResults]:
     aligned = comparison.aligned
     by_image = group_by_image(found.outcome.column("image", *aligned.tables), len(aligned.pairs))
     ranks = _priorities(comparison)
-    verdicts = defaultdict(list)
-    for change in judged:
-        verdicts[change.image].append((change.verdict, shorten(f"{change.what}: {change.line}")))
+    judged_by_rows = {change.rows: change for change in judged}
     other_sizes = {problem.title: problem.what for problem in aligned.problems if problem.code is Mismatch.OTHER_SIZE}
     for image in images_in_order(aligned):
         records = aligned.pairs[image]
-        items = list(_items(comparison, found, by_image[image], ImageMarks(aligned, image)))
+        items = list(_items(comparison, found, by_image[image], ImageMarks(aligned, image), judged_by_rows))
         items.sort(key=lambda item: (item.kind == Kind.UNCHANGED, -item.score))
-        fields = size_fields(aligned, image)
-        fields |= {"judged": verdicts.get(records[0].title), "mismatch": other_sizes.get(records[0].title)}
+        fields = size_fields(aligned, image) | {"mismatch": other_sizes.get(records[0].title)}
         yield ImageResults(named_record(aligned, image), records, items, priority=ranks[image], fields=fields)
-    for problem in aligned.problems:
-        if problem.code is not Mismatch.OTHER_SIZE:
-            record = Record(problem.title)
-            yield ImageResults(record, [record, record], [], error=problem.what)
+    yield from _uncompared_entries(comparison)
+
+
+def _uncompared_entries(comparison: Comparison) -> Iterator[ImageResults]:
+    problems = [problem for problem in comparison.aligned.problems if problem.code is not Mismatch.OTHER_SIZE]
+    if not problems:
+        return
+    keys = {record.title: (record.image, record.frame) for side in (comparison.a, comparison.b) for record in side}
+    for problem in problems:
+        image, frame = keys.get(problem.title, (problem.title, None))
+        record = Record(image, frame=frame)
+        yield ImageResults(record, [record, record], [], error=problem.what)
 
 
 def _priorities(comparison: Comparison) -> list[int]:
@@ -174,7 +181,13 @@ def _priorities(comparison: Comparison) -> list[int]:
     return priorities(images[counts], classes[counts], scores[counts], len(comparison.aligned.pairs))
 
 
-def _items(comparison: Comparison, found: _Changes, entries: Ints, image_marks: ImageMarks) -> Iterator[Item]:
+def _items(
+    comparison: Comparison,
+    found: _Changes,
+    entries: Ints,
+    image_marks: ImageMarks,
+    judged_by_rows: Mapping[tuple[int, int], Judged],
+) -> Iterator[Item]:
     outcome, tables = found.outcome, comparison.aligned.tables
     similarities = outcome.iou if outcome.similarity is None else outcome.similarity
     columns = outcome.kinds, outcome.a, outcome.b, outcome.iou, similarities, found.above, found.stops
@@ -182,17 +195,21 @@ def _items(comparison: Comparison, found: _Changes, entries: Ints, image_marks: 
         *(column[entries].tolist() for column in columns), strict=True
     ):
         marks, scores = [], [0.0, 0.0]
+        judged = judged_by_rows.get((a_row, b_row)) if stops & found.own_stop else None
         for side, row in enumerate((a_row, b_row)):
             if row < 0:
                 continue
             details = _overlap_details(kind, iou, similarity) if side else {}
             if not above & (1 << side):
                 details["below"] = True
+            if judged is not None and not marks:
+                details["judged"] = f"{judged.verdict}: {judged.what}"
             shapes = {name: stack[row] for name, stack in tables[side].shapes.items()}
             marks.append(image_marks.of(side, row, details, shapes))
             scores[side] = round(marks[-1].score or 0, 3)
         class_in_b = _NO_BOX if b_row < 0 else marks[-1].class_id
-        yield Item(kind, marks[0].class_id, max(scores), marks, [stops, above, class_in_b, *scores])
+        verdict = 0 if judged is None else _VERDICTS[judged.verdict]
+        yield Item(kind, marks[0].class_id, max(scores), marks, [stops, above, class_in_b, *scores, verdict])
 
 
 def _overlap_details(kind: int, iou: float, similarity: float) -> dict[str, Any]:

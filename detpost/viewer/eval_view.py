@@ -6,6 +6,7 @@ The strongest box chooses its object first, so no match depends on the threshold
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from math import floor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -218,7 +219,7 @@ def _mistake_entries(evaluation: Evaluation) -> Iterator[ImageResults]:
             details = {}
             if row in outcomes.overlaps:
                 object_class, iou = outcomes.overlaps[row]
-                details = {"object": object_class, "iou": round(iou, 2)}
+                details = {"object": object_class, "iou": floor(round(iou * 100, 4)) / 100}  # 0.497 must not read 0.5
             mark = marks.of(0, row, details)
             values = int(labels.listed[row]), places[int(outcomes.partners[row])]
             items.append(Item(int(outcomes.kinds[row]), mark.class_id, float(labels.scores[row]), [mark], values))

@@ -27,7 +27,7 @@ from detpost.viewer.sources import Source
 MOST_EMBEDDED = 90  # images of a single file
 _EMBEDDED_BYTES = 2_600_000  # of all of them
 _MOST_BYTES_AN_IMAGE = 120_000
-_SHAPE_BYTES = 1_200_000  # of all their masks, keypoints and rotated boxes, before those are compressed
+_SHAPE_BYTES = 3_600_000  # of all their masks, keypoints and rotated boxes, before those are compressed
 _PER_CHUNK = 32  # images whose boxes load together
 _MOST_NAMED = 5  # of the sources that cannot be shown
 _LONGEST_SENTENCE = 600
@@ -176,7 +176,7 @@ class _Writer:
         title = escape(name if record.frame is None else f"{name}#{record.frame}")
         if preview.problem is not None:
             self.problems[record.title] = preview.problem
-        root = next(iter(panel.finder.folders), None) if source is None else source.folder
+        root = panel.finder.folder_of(record.image) if source is None else source.folder
         row = {
             "title": title,
             "items": len(entry.items),

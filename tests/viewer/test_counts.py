@@ -6,7 +6,7 @@ import pytest
 
 import detpost
 from detpost.evaluation.text import format_figure
-from tests.viewer.runs import NAMES
+from tests.viewer.runs import NAMES, box, record, write_run
 
 KINDS = {"Missed": "missed", "Background": "background", "Wrong class": "wrong-class", "Duplicate": "duplicate"}
 KINDS |= {"Poor location": "poor-location"}
@@ -23,7 +23,7 @@ def matrix_of(scores):
     """Return the cells of the confusion matrix, as the page words them."""
     cells = []
     for true, said, count in zip(*scores._evaluation.confusions, strict=True):
-        words = f"{NAMES[true] if true >= 0 else 'background'} taken for {NAMES[said]}"
+        words = f"{NAMES[true]} taken for {NAMES[said]}" if true >= 0 else f"false {NAMES[said]}"
         if said in (true, -1):
             words = f"{NAMES[true]} {'found' if said == true else 'missed'}"
         cells.append(f"{words}: {count}")
@@ -131,9 +131,45 @@ def test_a_single_file_says_what_it_does_not_embed(browser, scene, tmp_path, mon
     seen = browser.open(page_of(changes, tmp_path / "page.html"), "show=all").do("""
         const note = $("#left-out").textContent;
         show("regression");
-        return [note, texts("h1 span").at(-1), titles().sort(), $('#groups [data-id="flicker"] small').textContent];
+        const seen = [note, texts("h1 span").at(-1), titles().sort(), texts('#groups [data-id="flicker"] small')[0]];
+        click("#classes button", "fox");
+        const foxes = [counts("#groups").Regressions, titles().sort()];
+        await open(titles()[0]);
+        return [...seen, foxes, texts("#items small")[0]];
     """)
     judged = changes.to_dict()["truth"]["changes"]
     assert "7 of these 12 images are not embedded" in seen[0] and seen[1] == "FAIL: 1 of 1 gate missed"
     assert seen[2] == sorted({change["image"] for change in judged if change["verdict"] == "regression"})
     assert "threshold" in seen[3]
+    regressions = [change for change in judged if change["verdict"] == "regression"]
+    foxes = [change["image"] for change in regressions if change["line"].startswith("fox")]
+    assert 0 < len(foxes) <= seen[4][0] < len(regressions) and set(foxes) <= set(seen[4][1]) < set(seen[2])
+    assert "regression: " in seen[5]
+
+
+def test_the_best_f1_and_missed_objects_follow_the_chosen_class(browser, tmp_path):
+    places = [(left, 10, left + 10, 20) for left in range(0, 120, 12)]
+    objects = [box(class_id, 1, edges) for class_id in (0, 1) for edges in places]
+    truth = write_run(tmp_path / "truth", [record("a.png", *objects[:10]), record("b.png", *objects[10:])])
+    cats = [*(box(0, 0.8, edges) for edges in places[2:]), box(0, 0.5, (0, 50, 10, 60)), box(1, 0.9, places[0])]
+    found = [
+        record("a.png", *cats, below=[box(0, 0.2, places[1])]),
+        record("b.png", *(box(1, 0.3, at) for at in places)),
+    ]
+    scores = detpost.evaluate(write_run(tmp_path / "run", found), truth, conf=0.95)
+    seen = browser.open(page_of(scores, tmp_path / "page.html"), "classes=1").do("""
+        click("#readout button", "Go to the best F1");
+        const best = [$("#threshold [type=number]").value, texts("#readout small").at(-1)];
+        click("#classes button", "dog");
+        click("#classes button", "cat");
+        await open("a.png");
+        const remarks = texts("#items small");
+        setConf(-1);
+        setConf(-2);
+        return [best, remarks, $("#threshold [type=number]").value];
+    """)
+    assert seen == [
+        [dict(conf.partition("=")[::2] for conf in scores.best_conf)["dog"], "This threshold has the best F1."],
+        ["seen as dog 0.90", "seen as cat 0.20"],
+        "0.1",
+    ]

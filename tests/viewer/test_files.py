@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -192,6 +193,34 @@ def test_frames_get_their_own_previews(cli, model, monkeypatch):
     assert len(data_of(detpost.compare("run", "run").to_html())["embedded"]) == 3
     monkeypatch.setattr(previews, "Video", None)
     assert cli("view", "run").status == 0
+
+
+@pytest.mark.parametrize("images", [".", "walk", "walk/img1"])
+def test_the_frames_of_a_mot_sequence_are_its_images(cli, images):
+    for number in 1, 3:
+        photo(f"walk/img1/{number:06}.png", level=50 * number)
+    Path("walk.txt").write_text("".join(f"{frame},7,10,10,20,20,0.9,-1,-1,-1\n" for frame in (1, 2, 3)))
+    assert detpost.view("walk.txt", images=images).missing == 1
+    shown = {title: row["preview"] for title, row in rows("walk.html").items() if "preview" in row}
+    levels = {title: read_image(f"walk_files/{name}.jpg").mean() for title, name in shown.items()}
+    assert levels == pytest.approx({"walk#0": 50, "walk#2": 150}, abs=2)
+    Path("other.txt").write_text(Path("walk.txt").read_text())
+    assert detpost.view("other.txt", images=images).missing == 3
+
+
+def test_an_image_that_one_side_lacks_keeps_its_file(cli):
+    write_run("a/run", [record("both.png")])
+    write_run("b/run", [record("both.png"), record("extra.png"), record("clip.mp4", frame=4)])
+    detpost.compare("a/run", "b/run", gallery="diff")
+    shown, roots = rows("diff/index.html"), data_of(Path("diff/index.html").read_text(encoding="utf-8"))["roots"]
+    assert roots[shown["extra.png"]["root"]]["relative"] == "../b/photos/" and shown["clip.mp4#4"]["path"] == "clip.mp4"
+
+
+def test_several_runs_report_what_their_mistakes_add_up_to(cli):
+    write_scene(Path(), images=2)
+    err = cli("eval", "a", "b", "--truth", "truth.json", "--mistakes", "m.csv").err
+    counts = re.findall(r"(\d+) false, (\d+) missed", err)
+    assert len(counts) == 2 and np.sum(np.array(counts, int)) == len(Path("m.csv").read_bytes().splitlines()) - 1
 
 
 def test_a_second_build_makes_only_what_is_new(cli):

@@ -27,15 +27,14 @@ export function diffView(panel) {
   }
 
   /**
-   * @param {string} verdict
+   * @param {string} id
    * @param {string} label
-   * @param {string} help
+   * @param {number} verdict As in the column.
    * @returns {Group}
    */
-  function judgedGroup(verdict, label, help) {
-    const holds = (/** @type {PageImage} */ image, /** @type {number} */ count) =>
-      count > 0 && Boolean(image.judged?.some(([given]) => given === verdict));
-    return { id: verdict, label, help, kinds: changed, isRare: true, holds };
+  function judgedGroup(id, label, verdict) {
+    const help = `By the ground truth, it made B ${verdict < 0 ? "worse" : "better"} at the verdict's threshold.`;
+    return { id, label, help, kinds: changed, isRare: true, only: (item) => panel.columns.verdicts[item] === verdict };
   }
 
   /** @type {Group[]} */
@@ -47,8 +46,8 @@ export function diffView(panel) {
       kinds: countedKinds,
     },
     ...kindGroups(CHANGE_KINDS, words),
-    judgedGroup("regression", "Images with regressions", "By the ground truth, a change made B worse."),
-    judgedGroup("fix", "Images with fixes", "By the ground truth, a change made B better."),
+    judgedGroup("regression", "Regressions", -1),
+    judgedGroup("fix", "Fixes", 1),
     {
       id: "uncompared",
       label: "Unequal images",
@@ -63,7 +62,7 @@ export function diffView(panel) {
   return {
     kinds: CHANGE_KINDS,
     groups: () => groups,
-    firstGroup: () => (hasDiffered ? "changed" : otherFirst),
+    firstGroup: (state) => (hasDiffered || state.classes.length ? "changed" : otherFirst),
     orders: { most: "Most changes first", surest: "Highest score first", name: "Name", reverse: "Name, reversed" },
     noun: ["change", "changes"],
     sliderLabel: "Score above",

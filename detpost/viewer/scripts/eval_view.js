@@ -1,11 +1,12 @@
 // The views of an evaluation: its mistakes, and its suspect labels.
 
-import { figure, html, number } from "./dom.js";
+import { labelOf } from "./data.js";
+import { figure, html, number, scoreText } from "./dom.js";
 import { evalFigures, FALSE_KINDS, ratesOf } from "./eval_figures.js";
 import { kindGroups, MISTAKE_KINDS, SUSPECT_KINDS } from "./kinds.js";
 import { cellCode, NO_CLASS } from "./selection.js";
 import { go } from "./state.js";
-import { scoreTest } from "./thresholds.js";
+import { scoreTest, slidThreshold, slidTo } from "./thresholds.js";
 
 /** @type {NonNullable<View["sides"]>} */
 const EVAL_SIDES = { names: ["Model", "Ground truth"], dashed: 1, first: "overlay" };
@@ -48,6 +49,7 @@ export function evalView(panel) {
     sides: EVAL_SIDES,
     kindsAt: (thresholds) => outcomesAt(panel, thresholds),
     cellsAt: (kinds) => confusionCells(panel, kinds),
+    whyMissed: (image, place) => seenAs(panel, image, place),
     readout: ratesReadout,
     figures: evalFigures,
   };
@@ -98,10 +100,25 @@ function confusionCells(panel, kinds) {
   return cells;
 }
 
+/**
+ * Say what the model made of an object: a box that the threshold hides, or else its strongest one of another class.
+ * @param {Panel} panel
+ * @param {PageImage} image
+ * @param {number} place The object's, among the image's items.
+ */
+function seenAs(panel, image, place) {
+  const { kinds, classes, scores, partners } = panel.columns;
+  const items = Array.from({ length: image.items }, (_, at) => image.first + at);
+  const [box] = ["right", "wrong-class"].flatMap((word) =>
+    items.filter((item) => partners[item] === place && panel.kinds[kinds[item]] === word),
+  );
+  if (box === undefined) return undefined;
+  return `seen as ${labelOf(panel, classes[box])} ${panel.settings.hasScores ? scoreText(scores[box]) : ""}`;
+}
+
 /** @param {Scene} scene */
-function ratesReadout({ totals, panel, thresholds }) {
-  const rates = ratesOf(totals);
-  const best = panel.settings.best?.conf ?? null;
+function ratesReadout(scene) {
+  const rates = ratesOf(scene.totals);
   /** @type {[string, number, string][]} */
   const shown = [
     ["Precision", rates.precision, "The share of the boxes that are right"],
@@ -115,11 +132,22 @@ function ratesReadout({ totals, panel, thresholds }) {
   return [
     html("dl", { class: "tiles" }, tiles),
     html("small", { id: "counts", title: "A box is right if it overlaps its object by an IoU of 0.5 or more" }, counts),
-    best === thresholds.conf && best !== null && html("small", {}, "This threshold has the best F1."),
-    best !== null &&
-      best !== thresholds.conf &&
-      html("button", { class: "link", onclick: () => go({ conf: best }) }, `Go to the best F1, at ${best}`),
+    bestThreshold(scene),
   ];
+}
+
+/**
+ * Offer the threshold with the best F1, where it is known for what the rates are of: one class or all, in all images.
+ * @param {Scene} scene
+ */
+function bestThreshold(scene) {
+  const { panel, state, thresholds } = scene;
+  let best = null;
+  if (state.classes.length === 1) best = panel.classFigures?.figures[state.classes[0]]?.[3] ?? null;
+  else if (!state.classes.length && !thresholds.byClass.size) best = panel.settings.best?.conf ?? null;
+  if (best === null || state.search) return null;
+  if (best === slidThreshold(scene)) return html("small", {}, "This threshold has the best F1.");
+  return html("button", { class: "link", onclick: () => go(slidTo(scene, best)) }, `Go to the best F1, at ${best}`);
 }
 
 /**

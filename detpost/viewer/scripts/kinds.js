@@ -38,7 +38,7 @@ export const MISTAKE_KINDS = {
 
 /** @type {Record<string, Kind>} */
 export const SUSPECT_KINDS = {
-  missing: { label: "Missing", colour: RED, help: "The model is sure of an object that has no label." },
+  missing: { label: "Missing", colour: RED, help: "The model sees an object that has no label." },
   "wrong-class": { label: "Wrong class", colour: VIOLET, help: "The model sees only another class there." },
   misplaced: { label: "Misplaced", colour: BLUE, help: "The label lies beside its object." },
   duplicate: { label: "Duplicate", colour: ORANGE, help: "The object is labelled twice." },

@@ -192,13 +192,18 @@ function showRemarks({ view, state }, image, original) {
  * Describe a mark in full.
  * @param {Scene} scene
  * @param {Mark} mark
+ * @param {string | undefined} remark
  */
-function markLine({ panel, view }, mark) {
+function markLine({ panel, view }, mark, remark) {
   const also = (mark.also ?? []).map(([id, score]) => `${labelOf(panel, id)} ${scoreText(score)}`);
   const near = mark.object === undefined ? "" : ` with ${labelOf(panel, mark.object)}`;
   const facts = [
     also.length > 0 && `also ${also.join(", ")}`,
     mark.below && "under the threshold",
+    mark.judged,
+    remark,
+    mark.fromBelow && "a weak box, kept as part of its track",
+    mark.detectedAs !== undefined && `detected as ${labelOf(panel, mark.detectedAs)}`,
     mark.iou !== undefined && `IoU ${mark.iou}${near}`,
     mark.similarity !== undefined && `${panel.settings.measure} ${mark.similarity}`,
   ].filter(Boolean);
@@ -222,34 +227,31 @@ function markLine({ panel, view }, mark) {
  * @param {string} choice
  */
 function showItems(scene, image, items, choice) {
-  const rows = items
-    .filter((item) => item.word !== "found" || choice !== "overlay")
-    .map(({ place, word, score, colour, isQuiet, marks }) => {
-      const kind = scene.view.kinds[word];
-      const suspicion = scene.panel.view === "suspects" && !kind.isQuiet ? ` ${scoreText(score)}` : "";
-      const attributes = {
-        "data-place": place,
-        "data-id": place,
-        class: isQuiet ? "quiet" : null,
-        onclick: () => go({ item: getState().item === place ? -1 : place }),
-        onmouseenter: () => highlight(place),
-      };
-      const parts = [
-        html("span", { class: "dot", "--colour": colour }),
-        html(
-          "span",
-          { class: "lines" },
-          marks.map((mark) => markLine(scene, mark)),
-        ),
-        kind && html("span", { class: "kind", title: kind.help }, kind.label + suspicion),
-      ];
-      return html("li", {}, html("button", attributes, parts));
-    });
-  const judged = (image.judged ?? []).map(([verdict, what]) =>
-    html("li", { class: verdict === "fix" ? "note good" : "note bad" }, `${verdict}, ${what}`),
-  );
+  const listed = items.filter((item) => item.word !== "found" || choice !== "overlay");
+  const rows = listed.map(({ place, word, score, colour, isQuiet, marks }) => {
+    const kind = scene.view.kinds[word];
+    const suspicion = scene.panel.view === "suspects" && !kind.isQuiet ? ` ${scoreText(score)}` : "";
+    const remark = word === "missed" ? scene.view.whyMissed?.(image, place) : undefined;
+    const attributes = {
+      "data-place": place,
+      "data-id": place,
+      class: isQuiet ? "quiet" : null,
+      onclick: () => go({ item: getState().item === place ? -1 : place }),
+      onmouseenter: () => highlight(place),
+    };
+    const parts = [
+      html("span", { class: "dot", "--colour": colour }),
+      html(
+        "span",
+        { class: "lines" },
+        marks.map((mark) => markLine(scene, mark, remark)),
+      ),
+      kind && html("span", { class: "kind", title: kind.help }, kind.label + suspicion),
+    ];
+    return html("li", {}, html("button", attributes, parts));
+  });
   const about = html("li", { class: "about" }, aboutImage(scene, image));
-  refill(byId("items"), [about, ...rows, ...judged, ...legendOf(scene.view, items, choice)]);
+  refill(byId("items"), [about, ...rows, ...legendOf(scene.view, listed, choice)]);
 }
 
 /**
@@ -259,7 +261,7 @@ function showItems(scene, image, items, choice) {
  * @param {string} choice
  */
 function legendOf({ kinds, sides }, items, choice) {
-  const present = Object.keys(kinds).filter((word) => !kinds[word].isQuiet && items.some((item) => item.word === word));
+  const present = Object.keys(kinds).filter((word) => items.some((item) => item.word === word));
   const lines = present.map((word) =>
     html("li", { class: "help" }, html("b", {}, `${kinds[word].label}. `), kinds[word].help),
   );

@@ -39,7 +39,8 @@ export function matrixCard(scene) {
         html("b", {}, number(count)),
       ),
     );
-  let help = "Rows are the ground truth, and columns what the model said. Click a cell for its images.";
+  let help =
+    "Rows are the ground truth, and columns what the model said. An object that was taken for another class is not under (missed), nor that box under (false). Click a cell for its images.";
   if (ids.length > MOST_IN_MATRIX)
     help += ` It has the ${MOST_IN_MATRIX} commonest classes; choose any other class to see its part.`;
   const shown = ids.slice(0, MOST_IN_MATRIX).map(([id]) => id);
@@ -59,7 +60,7 @@ function showCell(cell) {
 }
 
 /**
- * Misses and the background come first, so that they stay in sight in a large matrix.
+ * Misses and false boxes come first, so that they stay in sight in a large matrix.
  * @param {Panel} panel
  * @param {number[]} classIds
  * @param {Map<number, number>} counts
@@ -81,7 +82,7 @@ function matrixTable(panel, classIds, counts) {
       const title = `${cellName(panel, cell)}: ${number(count)}`;
       return html("td", {}, html("button", { ...look, title, onclick: () => showCell(cell) }, number(count)));
     });
-    return html("tr", {}, heading(truth, "(background)"), cells);
+    return html("tr", {}, heading(truth, "(false)"), cells);
   });
   const head = html(
     "tr",

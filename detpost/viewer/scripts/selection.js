@@ -25,7 +25,7 @@ export function cellClasses(code) {
  * @param {number[]} cell
  */
 export function cellName(panel, [truth, predicted]) {
-  if (truth === NO_CLASS) return `background taken for ${labelOf(panel, predicted)}`;
+  if (truth === NO_CLASS) return `false ${labelOf(panel, predicted)}`;
   if (predicted === NO_CLASS) return `${labelOf(panel, truth)} missed`;
   if (truth === predicted) return `${labelOf(panel, truth)} found`;
   return `${labelOf(panel, truth)} taken for ${labelOf(panel, predicted)}`;
@@ -80,7 +80,7 @@ export function sceneOf(panel, view, state) {
     groupCounts: groups.map(() => 0),
     classCounts: new Map(),
     isChosen: (item) => !chosen.size || chosen.has(classes[item]) || chosen.has(classesB?.[item]),
-    isInFocus: (item) => kinds[item] >= 0 && isFocusKind[kinds[item]],
+    isInFocus: (item) => kinds[item] >= 0 && isFocusKind[kinds[item]] && (group.only?.(item) ?? true),
   };
   if (state.cell.length === 2 && view.cellsAt) {
     const cells = view.cellsAt(kinds);
@@ -135,15 +135,30 @@ function countScene(scene) {
     countImage(scene, image, byKind.fill(0), classes);
     for (let kind = 0; kind < totals.length; kind++) totals[kind] += byKind[kind];
     for (let at = 0; at < groups.length; at++) {
-      const { holds } = groups[at];
+      const { holds, only } = groups[at];
       let count = 0;
-      for (const kind of groupKinds[at]) count += byKind[kind];
+      if (only) count = countItems(scene, image, only);
+      else for (const kind of groupKinds[at]) count += byKind[kind];
       scene.groupCounts[at] += holds ? Number(holds(image, count, state)) : count;
     }
     if (scene.group.holds?.(image, image.count, state) ?? image.count > 0) scene.shown.push(image);
   }
   scene.classCounts = new Map(Object.entries(classes.images).map(([id, count]) => [Number(id), count]));
   scene.totals = Object.fromEntries(panel.kinds.map((word, kind) => [word, totals[kind]]));
+}
+
+/**
+ * Count an image's items that pass the thresholds, the chosen classes and a test.
+ * @param {Scene} scene
+ * @param {PageImage} image
+ * @param {(item: number) => boolean} test
+ */
+function countItems({ kinds, isChosen }, image, test) {
+  let count = 0;
+  for (let item = image.first; item < image.first + image.items; item++) {
+    if (test(item) && kinds[item] >= 0 && isChosen(item)) count++;
+  }
+  return count;
 }
 
 /**

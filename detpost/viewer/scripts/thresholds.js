@@ -55,6 +55,31 @@ function slidClass({ state, thresholds, panel }) {
   return isOwn && !panel.settings.stops ? state.classes[0] : undefined;
 }
 
+/**
+ * Return the threshold that the slider stands at.
+ * @param {Scene} scene
+ */
+export function slidThreshold(scene) {
+  const own = slidClass(scene);
+  return own === undefined ? scene.thresholds.conf : (scene.thresholds.byClass.get(own) ?? null);
+}
+
+/**
+ * Return the change of state that moves the slider.
+ * @param {Scene} scene
+ * @param {number} value NaN goes back to the first threshold.
+ * @returns {Partial<State>}
+ */
+export function slidTo(scene, value) {
+  const { panel, thresholds } = scene;
+  const conf = clamp(value, panel.settings.lowest ?? 0, 1);
+  const own = slidClass(scene);
+  if (own === undefined) return { conf };
+  const first = new Map(panel.settings.byClass);
+  const moved = [...new Map(thresholds.byClass).set(own, conf)];
+  return { own: moved.filter(([id, to]) => !Number.isNaN(to) && to !== first.get(id)).flat() };
+}
+
 /** A slider with a field for its value. A diff's slider has stops, and its field cannot be typed in. */
 export class Slider {
   /** @type {Scene | undefined} */
@@ -80,7 +105,7 @@ export class Slider {
     const { settings } = scene.panel;
     const { stops, lowest = 0 } = settings;
     const own = slidClass(scene);
-    const conf = own === undefined ? scene.thresholds.conf : (scene.thresholds.byClass.get(own) ?? null);
+    const conf = slidThreshold(scene);
     this.parent.hidden = !settings.hasScores;
     this.#label.textContent = own === undefined ? scene.view.sliderLabel : `${labelOf(scene.panel, own)} above`;
     Object.assign(this.#field, { value: conf ?? "", placeholder: "any", min: lowest, disabled: Boolean(stops) });
@@ -113,18 +138,10 @@ export class Slider {
     else this.#set(position / 100);
   }
 
-  /** @param {number} value NaN goes back to the first threshold. */
+  /** @param {number} value */
   #set(value) {
     if (!this.#scene) return;
-    const { panel, thresholds } = this.#scene;
-    const conf = clamp(value, panel.settings.lowest ?? 0, 1);
-    const own = slidClass(this.#scene);
-    if (own === undefined) {
-      adjust({ conf });
-      return;
-    }
-    const first = new Map(panel.settings.byClass);
-    const moved = [...new Map(thresholds.byClass).set(own, conf)];
-    adjust({ own: moved.filter(([id, to]) => !Number.isNaN(to) && to !== first.get(id)).flat() });
+    adjust(slidTo(this.#scene, value));
+    this.show(this.#scene); // a value out of range may have changed nothing, and must not stay in the field
   }
 }

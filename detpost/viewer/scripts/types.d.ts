@@ -71,7 +71,6 @@ interface ImageRow {
   doubt?: string;
   cutOffAt?: number;
   mismatch?: string;
-  judged?: [verdict: string, what: string][];
 }
 
 /** A row, with what the page works out for it. */
@@ -100,6 +99,7 @@ interface Columns {
   classesB: number[];
   scoresA: number[];
   scoresB: number[];
+  verdicts: number[];
   /** The images' indices, in the order of their names. */
   byName: number[];
 }
@@ -158,6 +158,10 @@ interface MarkDetails {
   colour?: string;
   interpolated?: boolean;
   below?: boolean;
+  /** Whether the change is a fix or a regression, and why. */
+  judged?: string;
+  fromBelow?: boolean;
+  detectedAs?: number;
   object?: number;
   iou?: number;
   similarity?: number;
@@ -221,6 +225,8 @@ interface Group {
   colour?: string;
   /** The kinds of item that it is about. */
   kinds: string[];
+  /** Narrows it to some of those items. */
+  only?: (item: number) => boolean;
   /** Decides on an image, given how many such items it has. Without it, one is enough, and items are counted. */
   holds?: (image: PageImage, count: number, state: State) => boolean;
   /** It is offered only if some image is in it. */
@@ -244,6 +250,8 @@ interface View {
   doubtOf?(image: PageImage, state: State): string | undefined;
   /** Return each item's cell of the confusion matrix, or -1. */
   cellsAt?(kinds: Int8Array): Float64Array;
+  /** Return what the model made of a missed object, given its place among the image's items. */
+  whyMissed?(image: PageImage, place: number): string | undefined;
   readout?(scene: Scene): Child[];
   figures?(scene: Scene): Child[];
 }
