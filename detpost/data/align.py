@@ -9,6 +9,7 @@ import numpy as np
 from detpost.arrays import BOX_DECIMALS, Bools, Floats, Ints
 from detpost.core.boxes import pixels_from_fractions
 from detpost.core.record import Record
+from detpost.core.suffixes import is_image
 from detpost.core.text import counted
 from detpost.data.box_table import BoxTable
 from detpost.data.class_map import ClassMap, classes_of_ground_truth, union_of_classes
@@ -46,6 +47,12 @@ class Alignment:
 
     def records(self, side: int) -> list[Record]:
         return [pair[side] for pair in self.pairs]
+
+    def named_record(self, image: int) -> Record:
+        """Return the record whose key names an image best. COCO results have only its id, and label files its stem."""
+        first, second = self.pairs[image]
+        is_stem = is_image(second.image) and not is_image(first.image)
+        return second if self.sides[0].has_coco_ids or is_stem else first
 
     def stated_box(self, image: int, box: Floats) -> list[float]:
         """Return a box of the tables for the user: in pixels, or in fractions if the image's size is unknown."""

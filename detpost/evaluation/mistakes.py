@@ -60,14 +60,12 @@ def table_rows(alignment: Alignment, matches: Matches, among: Bools) -> list[lis
     """Return rows with `COLUMNS`, by image: its false boxes by falling score, then its missed objects."""
     labels, objects, names = alignment.labels, alignment.objects, alignment.class_names
     by_image: list[list[list[object]]] = [[] for _ in alignment.pairs]
-    # A list of COCO results knows its images only by number.
-    records = alignment.records(1 if alignment.sides[0].has_coco_ids else 0)
 
     def add(table: BoxTable, row: int, kind: str, score: float | None, nearest: int = -1, iou: float = 0) -> None:
         image = table.image[row]
         box = alignment.stated_box(image, table.boxes[row])
         overlap = [names[objects.classes[nearest]], round(iou, 3)] if nearest >= 0 else [None, None]
-        record = records[image]
+        record = alignment.named_record(image)
         by_image[image].append([record.image, kind, names[table.classes[row]], score, *box, record.frame, *overlap])
 
     has_scores = alignment.sides[0].coverage.has_scores

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detpost.arrays import Floats, Ints
-from detpost.core.record import Record
 from detpost.data.align import NOMINAL_SIDE, Alignment
 from detpost.data.shape_columns import shapes_in_pixels, with_shape_columns
 from detpost.errors import FormatError
@@ -16,14 +15,9 @@ from detpost.viewer.model import Mark
 _WEAKEST_FURTHER_LABEL = 0.05  # a run that was made for AP gives most boxes several far weaker ones
 
 
-def named_record(alignment: Alignment, image: int) -> Record:
-    """Return the record whose key names an image best. COCO results have only its id."""
-    return alignment.pairs[image][1 if alignment.sides[0].has_coco_ids else 0]
-
-
 def images_in_order(alignment: Alignment) -> list[int]:
     """Return the images with each video's frames together and in their order."""
-    return sorted(range(len(alignment.pairs)), key=lambda image: named_record(alignment, image).key)
+    return sorted(range(len(alignment.pairs)), key=lambda image: alignment.named_record(image).key)
 
 
 def size_fields(alignment: Alignment, image: int) -> dict[str, Any]:

@@ -21,8 +21,8 @@ from detpost.diff.fixes import Judged
 from detpost.diff.gates import GateResult, headline, passes
 from detpost.diff.reshaped import with_reshaped
 from detpost.diff.thresholds import choose_thresholds
-from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, named_record, priorities, size_fields
-from detpost.viewer.model import ImageResults, Item, Page, Panel, Report, Section, Statement, Tone, shorten
+from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, priorities, size_fields
+from detpost.viewer.model import ImageResults, Item, Mark, Page, Panel, Report, Section, Statement, Tone, shorten
 from detpost.viewer.sources import SourceFinder
 
 _STOPS = [step / 20 for step in range(1, 20)]
@@ -157,7 +157,7 @@ def _entries(comparison: Comparison, found: _Changes, judged: Sequence[Judged]) 
         items = list(_items(comparison, found, by_image[image], ImageMarks(aligned, image), judged_by_rows))
         items.sort(key=lambda item: (item.kind == Kind.UNCHANGED, -item.score))
         fields = size_fields(aligned, image) | {"mismatch": other_sizes.get(records[0].title)}
-        yield ImageResults(named_record(aligned, image), records, items, priority=ranks[image], fields=fields)
+        yield ImageResults(aligned.named_record(image), records, items, priority=ranks[image], fields=fields)
     yield from _uncompared_entries(comparison)
 
 
@@ -194,7 +194,8 @@ def _items(
     for kind, a_row, b_row, iou, similarity, above, stops in zip(
         *(column[entries].tolist() for column in columns), strict=True
     ):
-        marks, scores = [], [0.0, 0.0]
+        marks: list[Mark] = []
+        scores = [0.0, 0.0]
         judged = judged_by_rows.get((a_row, b_row)) if stops & found.own_stop else None
         for side, row in enumerate((a_row, b_row)):
             if row < 0:

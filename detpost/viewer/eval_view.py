@@ -24,7 +24,7 @@ from detpost.evaluation.mistakes import FALSE_KINDS, MISSED, false_boxes, missed
 from detpost.evaluation.shape_scores import SHAPE_TITLES
 from detpost.evaluation.suspects import Suspect
 from detpost.evaluation.text import format_figure
-from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, named_record, priorities, size_fields
+from detpost.viewer.aligned import ImageMarks, group_by_image, images_in_order, priorities, size_fields
 from detpost.viewer.document import packed
 from detpost.viewer.model import ImageResults, Item, Page, Panel, Report, Section, Statement, Tone, shorten
 from detpost.viewer.run_view import slider_settings
@@ -229,7 +229,7 @@ def _mistake_entries(evaluation: Evaluation) -> Iterator[ImageResults]:
 def _entry(alignment: Alignment, image: int, items: Sequence[Item], priority: int) -> ImageResults:
     records = alignment.pairs[image]
     return ImageResults(
-        named_record(alignment, image), records, items, records[0].error, priority, size_fields(alignment, image)
+        alignment.named_record(image), records, items, records[0].error, priority, size_fields(alignment, image)
     )
 
 

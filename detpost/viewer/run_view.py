@@ -10,7 +10,7 @@ import numpy as np
 
 from detpost.core.detections import Detections
 from detpost.core.record import Record, Thresholds
-from detpost.core.tracks import NO_TRACK
+from detpost.core.tracks import NO_TRACK, SAME_CLASS
 from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
@@ -81,6 +81,10 @@ def _details(found: Detections, row: int) -> dict[str, Any]:
         details["colour"] = f"#{bytes(class_color(details['track'])).hex()}"
         if found.tracks.interpolated[row]:
             details["interpolated"] = True
+        if found.tracks.from_below[row]:
+            details["fromBelow"] = True
+        if found.tracks.detected_as[row] != SAME_CLASS:
+            details["detectedAs"] = int(found.tracks.detected_as[row])
     return details
 
 

@@ -288,6 +288,8 @@ def _classes_of(marks: Sequence[Mark]) -> Iterable[int]:
         yield mark.class_id
         for class_id, _ in mark.details.get("also", ()):
             yield class_id
+        if "detectedAs" in mark.details:
+            yield mark.details["detectedAs"]
 
 
 def _class_row(class_id: int, names: Mapping[int, str]) -> tuple[int, str, str]:

@@ -216,6 +216,14 @@ def test_an_image_that_one_side_lacks_keeps_its_file(cli):
     assert roots[shown["extra.png"]["root"]]["relative"] == "../b/photos/" and shown["clip.mp4#4"]["path"] == "clip.mp4"
 
 
+def test_label_files_take_their_images_names_from_the_ground_truth(cli):
+    write_scene(Path(), images=2)
+    Path("labels").mkdir()
+    Path("labels/0.txt").write_text("0 0.5 0.5 0.2 0.2 0.9\n")
+    scores = detpost.evaluate("labels", "truth.json")
+    assert {row["image"] for row in scores.mistakes} == set(images_of(scores.to_html())) == {"0.png", "1.png"}
+
+
 def test_several_runs_report_what_their_mistakes_add_up_to(cli):
     write_scene(Path(), images=2)
     err = cli("eval", "a", "b", "--truth", "truth.json", "--mistakes", "m.csv").err

@@ -25,7 +25,8 @@ LONG_NAME = "a_long_name_of_a_photo_from_a_camera_trap_in_the_north_0001.png"
 def gallery(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     photo(folder / "photos" / LONG_NAME, (640, 480), level=8)
-    tracked = box(0, 0.9, (100, 100, 300, 300), track=10), box(1, 0.4, (400, 100, 500, 200), track=3, interpolated=True)
+    outvoted = box(0, 0.9, (100, 100, 300, 300), track=10, detected_as={"class_id": 2, "label": "fox"})
+    tracked = outvoted, box(1, 0.4, (400, 100, 500, 200), track=3, interpolated=True)
     further = box(1, 0.8, (10, 10, 200, 200), also=[{"class_id": 2, "label": "fox", "score": 0.3}])
     records = [record(LONG_NAME, *tracked, size=(640, 480)), record("b.png", further, size=(640, 480))]
     return detpost.view(write_run(folder / "run", records)).path
@@ -149,6 +150,7 @@ def test_tracks_and_dark_scenes_at_the_width_of_a_phone(browser, gallery):
     """)
     colours = [f"#{bytes(class_color(track)).hex()}" for track in (3, 10)]
     assert seen == [["cat #10 0.90", "dog #3 interpolated"], colours, 1, True]
+    assert browser.do('return texts("#items small")') == ["detected as fox"]
     pixels = cv2.imdecode(np.frombuffer(browser.screenshot(), np.uint8), cv2.IMREAD_GRAYSCALE)
     x, y = round(left + 100 * width / 640), round(top + 250 * width / 640)
     across = pixels[y, x - 6 : x + 7]  # the darkest colour, on a black photo

@@ -33,7 +33,7 @@ export function diffView(panel) {
    * @returns {Group}
    */
   function judgedGroup(id, label, verdict) {
-    const help = `By the ground truth, it made B ${verdict < 0 ? "worse" : "better"} at the verdict's threshold.`;
+    const help = `Changes that made B ${verdict < 0 ? "worse" : "better"}, by the ground truth and at the verdict's threshold.`;
     return { id, label, help, kinds: changed, isRare: true, only: (item) => panel.columns.verdicts[item] === verdict };
   }
 
