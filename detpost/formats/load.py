@@ -197,7 +197,7 @@ def _check_streamed_run(dataset: Dataset, images: Path | None, names: Names) -> 
         raise UsageError(f"--names is for other tools' files, and {dataset.path} is a run; detect with --names")
     if images is not None and dataset.header and not dataset.info.sources.root:
         first = next(iter(dataset), None)
-        if first is not None and not Path(first.image).suffix:
+        if first is not None and first.frame is None and not Path(first.image).suffix:
             log.warning("%s is keyed by its tensor files, not by images; repeat `post` with --images", dataset.path)
 
 

@@ -208,6 +208,13 @@ def test_the_frames_of_a_mot_sequence_are_its_images(cli, images):
     assert detpost.view("other.txt", images=images).missing == 3
 
 
+def test_a_tracked_mot_sequence_is_shown_without_a_warning(cli):
+    photo("walk/img1/000001.png")
+    Path("walk.txt").write_text("1,-1,10,10,20,20,0.9,-1,-1,-1\n")
+    cli("track", "walk.txt", "--fps", 10, "-o", "run")
+    assert cli("view", "run", "--images", "walk").err.startswith("saved ") and "preview" in rows()["walk#0"]
+
+
 def test_an_image_that_one_side_lacks_keeps_its_file(cli):
     write_run("a/run", [record("both.png")])
     write_run("b/run", [record("both.png"), record("extra.png"), record("clip.mp4", frame=4)])
