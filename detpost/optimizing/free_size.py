@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from detpost.bundling.network import unused_prefix
 from detpost.core.signature import ImagePort
 from detpost.errors import ModelError
 from detpost.graph.shapes import ShapeInference
@@ -67,7 +68,7 @@ def with_free_size(model: ModelProto, image: ImagePort) -> ModelProto:
     axes: dict[str, list[_Axis]] = {
         image.name: [(_Side(index, size) if index in followed else size,) for index, size in enumerate(shape)]
     }
-    writer = _Writer(image.name, shape, {tensor.name: tensor for tensor in model.graph.initializer})
+    writer = _Writer(image.name, shape, model.graph)
     for node in graph.node:
         _follow(node, axes, inferred)
         if node.output[0] in axes:
@@ -165,10 +166,11 @@ def _regrouped(axes: list[_Axis], shape: list[int], node: NodeProto) -> list[_Ax
 class _Writer:
     """Collects a graph's nodes, with those that compute shapes and grids before their first use."""
 
-    def __init__(self, image: str, image_shape: Sequence[int], stored: dict[str, TensorProto]) -> None:
+    def __init__(self, image: str, image_shape: Sequence[int], graph: GraphProto) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
-        self._stored = stored
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._prefix = unused_prefix(graph)  # the size may have been freed before, and then fixed again
         self._exported_shape = image_shape
         self._image_shape = self._add("Shape", image)
         self._length = cache(self._compute_length)
@@ -247,12 +249,12 @@ class _Writer:
         return self._add("Div", scaled, self._constant(self._exported_shape[factor.input_axis]))
 
     def _add(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"free_size/{operator}_{len(self.nodes)}"
+        name = f"{self._prefix}{operator}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
     def _constant(self, values: int | list[int] | NDArray[Any]) -> str:
-        name = f"free_size/constant_{len(self.constants)}"
+        name = f"{self._prefix}constant_{len(self.constants)}"
         array = values if isinstance(values, np.ndarray) else np.array(values, np.int64)
         self.constants.append(numpy_helper.from_array(array, name))
         return name

@@ -64,6 +64,15 @@ def test_a_freed_model_equals_an_export_at_that_size(size):
     np.testing.assert_allclose(run(freed, pixels), run(two_levels(*size), pixels), rtol=1e-5, atol=1e-4)
 
 
+def test_a_size_that_was_freed_and_fixed_again_can_be_freed_again():
+    model = with_free_size(simplified(two_levels(64, 64)), image_port(1, 3, 64, 64))
+    model.graph.input[0].CopyFrom(port("images", "float32", [1, 3, 96, 96]))
+    freed = with_free_size(simplified(model), image_port(1, 3, 96, 96))
+    onnx.checker.check_model(freed, full_check=True)
+    pixels = noise(1, 3, 32, 64)
+    np.testing.assert_allclose(run(freed, pixels), run(two_levels(32, 64), pixels), rtol=1e-5, atol=1e-4)
+
+
 def test_a_free_batch_and_channels_last_stay(tmp_path):
     original = onnx.load(squares_model(tmp_path / "model.onnx", channels_last=True, batch="batch"))
     freed = with_free_size(simplified(original), image_port(None, 64, 64, 3))
