@@ -48,7 +48,10 @@ def doctor(as_json: bool) -> int:
 def _as_data(facts: "Facts") -> dict[str, Any]:
     from dataclasses import asdict
 
+    from msgspec import to_builtins
+
     data = asdict(facts)
+    data["installer"] = to_builtins(facts.installer)
     for key in ("inference", "kernels", "providers"):
         data[key] = {name: error and error.message for name, error in data[key].items()}
     if facts.driver:

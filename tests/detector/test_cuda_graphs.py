@@ -113,6 +113,10 @@ def with_node(operator, **attributes):
     return edit
 
 
+def with_scale_factor(graph):
+    graph.input.append(graphs.port("scale_factor", "float32", ["batch", 2]))
+
+
 @pytest.mark.parametrize(
     ("edit", "options", "reason"),
     [
@@ -121,7 +125,7 @@ def with_node(operator, **attributes):
         (id, {"memory_limit": "1GiB"}, "--memory-limit"),
         (with_node("Unique"), {}, "depends on the image (Unique)"),
         (with_node("LpPool", kernel_shape=[2, 2]), {}, "1 LpPool"),
-        (lambda graph: graph.input.append(graphs.port("scale_factor", "float32", ["batch", 2])), {}, "scale_factor"),
+        (with_scale_factor, {"layout": "yolov8"}, "scale_factor"),
     ],
 )
 def test_where_no_graph_can_work_the_reason_is_given(any_gpu, path, edit, options, reason):

@@ -174,7 +174,7 @@ def test_the_mosaics_reach_their_ap(cli, corpus, tmp_path):
 
 
 def test_many_small_boxes_on_a_large_image_get_finer_lines():
-    pixels, boxes = np.zeros((2400, 3000, 3), np.uint8), [[x, 500, x + 80, 580] for x in range(100, 2500, 200)]
+    pixels, boxes = np.full((2400, 3000, 3), 200, np.uint8), [[x, 500, x + 80, 580] for x in range(100, 2500, 200)]
     drawn = (draw(pixels, Detections.of(boxes[:count], [0.9] * count, [0] * count)) for count in (3, 12))
-    few, many = (int(one[540, 90:140].any(axis=1).sum()) for one in drawn)
+    few, many = (int((image[540, 90:140] != 200).any(axis=1).sum()) for image in drawn)
     assert (few, many) == (8, 3)

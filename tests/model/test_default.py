@@ -50,8 +50,11 @@ def test_first_use_announces_the_download_and_keeps_only_the_graph(hub, caplog):
     assert path.read_bytes() == GRAPH
     assert cached_files() == [path]
     assert hub.download.call_args.kwargs["revision"] == download.REVISION
-    (notice,) = caplog.messages
+    notice, converting, ready = caplog.messages
     assert all(fact in notice for fact in ("facebook/detr-resnet-50", "167 MB", huggingface_hub.constants.ENDPOINT))
+    assert "converting" in converting and "get-a-model.md" in ready
+    default_model_path()
+    assert len(caplog.messages) == 3
 
 
 def test_later_runs_load_neither_the_hub_client_nor_onnx():
