@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, takewhile
 from operator import attrgetter
@@ -79,7 +78,6 @@ class RecordLine(Struct, gc=False):
 
 
 _DECODER = msgspec.json.Decoder(RecordLine, strict=False)  # other writers have 640.0 or "640"
-_ENCODER = msgspec.json.Encoder(enc_hook=float)  # for NumPy's scalars
 _stored_shapes = attrgetter(*(kind.json_key for kind in SHAPES.values()))
 
 
@@ -91,18 +89,11 @@ def record_line(record: Record) -> str:
     if record.taken is not None:
         fields["taken"] = record.taken
     if record.error is not None:
-        return _encode(fields | {"error": record.error})
+        return json.dumps(fields | {"error": record.error})
     found = record.detections
     fields |= {"width": record.width, "height": record.height}
     fields |= {"detections": box_entries(found), "below": box_entries(record.below)}
-    return _encode(fields | output_flags(found))
-
-
-def _encode(fields: dict[str, Any]) -> str:
-    # msgspec is four times as fast, but cannot escape what is not ASCII.
-    with suppress(UnicodeError):
-        return msgspec.json.format(_ENCODER.encode(fields), indent=0).decode("ascii")
-    return json.dumps(fields)
+    return json.dumps(fields | output_flags(found))
 
 
 def is_too_large(record: Record) -> bool:
