@@ -141,7 +141,8 @@ def test_the_text_gives_the_flags_and_the_line_of_code_and_plain_diff_suggests_i
     ],
 )
 def test_what_is_missing_is_named(explain, cli, write_image, options, error):
-    explain(["--color", "bgr"])
+    cli("photos", "-m", "m.onnx", "--no-images", "--color", "bgr", "-o", "b")
+    shutil.copy("b/detections.jsonl", "b.jsonl")
     write_image("others/x.png")
     done = cli("diff", "a", "b.jsonl", *options.split())
     assert done.status == 2 and error in done.err

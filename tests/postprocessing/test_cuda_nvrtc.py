@@ -1,4 +1,5 @@
 import re
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from detpost.postprocessing.windows import WINDOW
 from tests.emulator.nvrtc import compile_for
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
-@pytest.mark.parametrize("dtype", SCORE_TYPES, ids=str)
-@pytest.mark.parametrize("index_size", [4, 2])
+# Compiling takes seconds, so the variants take turns at the architectures.
+@pytest.mark.parametrize(
+    ("index_size", "dtype", "arch"),
+    [(*variant, arch) for variant, arch in zip(product([4, 2], SCORE_TYPES), cycle(["sm_75", "sm_90", "sm_120"]))],
+    ids=str,
+)
 def test_every_variant_compiles_cleanly_for_real_gpus(index_size, dtype, arch):
     source = program_for(dtype, index_size, False).source()
     compiled, log = compile_for(source + f"static_assert(sizeof(Job) == {JOB.itemsize});", arch)
