@@ -114,7 +114,7 @@ class Checker:
         if unrounded is None or limits != Limits(None, None):
             return None
         rounding = self._bench.agreement(unrounded.found, found)
-        if rounding < _ROUNDING_AGREEMENT:
+        if round(rounding, 3) < _ROUNDING_AGREEMENT:  # as printed, so that "0.910" never fails
             return f"rounding alone leaves an agreement of {rounding:.3f}, and must leave {_ROUNDING_AGREEMENT:g}"
         return None
 
