@@ -126,7 +126,7 @@ def _check_sizes(a: Dataset, b: Dataset, records: Sequence[Sequence[Record]], si
     # The objects of an image that failed are missed, whatever its size.
     was_run = np.array([record.error is None for record in records[0]], bool)
     for side, side_records in zip((a, b), records, strict=True):
-        has_boxes = np.array([len(record.detections) > 0 for record in side_records], bool)
+        has_boxes = np.array([len(record.detections) + len(record.below) > 0 for record in side_records], bool)
         if side.fractions and np.isnan(sizes[has_boxes & was_run]).any():
             if not (a.fractions and b.fractions):
                 raise UsageError(

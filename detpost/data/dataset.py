@@ -11,7 +11,7 @@ import numpy as np
 
 from detpost.core.detections import Detections
 from detpost.core.keys import key_problem
-from detpost.core.record import Record
+from detpost.core.record import Record, Thresholds
 from detpost.data.coverage import Coverage, Gap
 from detpost.errors import Notice, warn
 from detpost.runs.header import RunHeader, parse_header
@@ -70,6 +70,11 @@ class Dataset:
     def conf(self) -> float | None:
         """The threshold that the results were made with, if it is known."""
         return self.coverage.conf
+
+    @property
+    def thresholds(self) -> Thresholds:
+        """What the stored boxes are known to have passed."""
+        return Thresholds(self.conf, self.coverage.floor, by_class=self.info.thresholds.by_class)
 
     @cached_property
     def info(self) -> RunHeader:

@@ -151,7 +151,7 @@ def outside_every_image(dataset: Dataset, region: Region | None) -> str | None:
 def _with_class_ids(dataset: Dataset, options: FilterOptions) -> Filter:
     conf, named_thresholds = parse_conf(options.get("conf"))
     classes, region = options.get("classes"), options.get("region")
-    plain = Filter(dataset.info.thresholds, conf, region=None if region is None else parse_region(region))
+    plain = Filter(dataset.thresholds, conf, region=None if region is None else parse_region(region))
     if classes is None and not named_thresholds:
         return plain
     class_count = len(dataset.info.card.names or ()) or None

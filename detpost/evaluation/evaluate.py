@@ -9,7 +9,6 @@ import numpy as np
 
 from detpost.arrays import Bools, Ints
 from detpost.core.labels import thresholds_for
-from detpost.core.record import Thresholds
 from detpost.core.text import counted, first_few
 from detpost.data.align import Alignment, align
 from detpost.data.dataset import Dataset
@@ -189,7 +188,7 @@ def _threshold(alignment: Alignment, asked: Conf) -> _Threshold:
     by_class = thresholds_for(named, names, len(results.info.card.names or ()) or None)
     for value in (conf, *by_class.values()):
         results.coverage.require_threshold(value)
-    recorded = Thresholds(results.conf, results.coverage.floor, by_class=results.info.thresholds.by_class)
+    recorded = results.thresholds
     above = recorded.above_by_class(labels.scores, labels.file_ids, labels.listed, conf, by_class)
     if conf is None:
         conf = results.conf

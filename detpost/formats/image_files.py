@@ -75,7 +75,7 @@ def with_sizes(dataset: Dataset, source: Path) -> Dataset:
             raise FormatError(f"cannot tell the size of {source / paired[record.title]}: {error}") from error
         if size_wh[0]:
             record = _in_pixels(dataset, record, paired.get(record.title, record.title), size_wh)
-        elif len(record.detections):
+        elif len(record.detections) or len(record.below):
             unknown.append(record.title)
             if dataset.fractions:
                 record = Record(record.image, error="its size is unknown, as --images lacks it", frame=record.frame)
@@ -100,12 +100,12 @@ def _video_size(folder: Path, key: str) -> tuple[int, int]:
 
 
 def _in_pixels(dataset: Dataset, record: Record, key: str, size_wh: tuple[int, int]) -> Record:
-    found = shapes_in_pixels(dataset, record, size_wh)
+    found, below = shapes_in_pixels(dataset, record, size_wh), record.below
     if dataset.fractions:
         found = found.with_boxes(found.boxes * (size_wh * 2))
-    return replace(
-        blank_record(key, *size_wh), detections=found, below=record.below, time=record.time, taken=record.taken
-    )
+        if len(below):
+            below = below.with_boxes(below.boxes * (size_wh * 2))
+    return replace(blank_record(key, *size_wh), detections=found, below=below, time=record.time, taken=record.taken)
 
 
 def ground_truth_in_pixels(dataset: Dataset, source: Path) -> Dataset:

@@ -110,13 +110,22 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
         boxes, box_step = (boxes * np.tile(sizes, 2)).round(2), max(box_step * sizes.max(), 0.01)
     scores = np.array([detection.conf for detection in detections], float)
     found = Detections.of(boxes, scores, [detection.category - first_id for detection in detections], names)
-    _note_what_is_not_applied(request, path, document, detections)
+    records = fill_records(blanks, np.array(owners, int), found)
+    coverage = Coverage(every=max(map(_frame_step, document.images), default=1))
+    conf = _stated_threshold(document)
+    if conf is None:
+        _note_weak_boxes(request, path, scores)
+    else:
+        records = [_split_at(record, conf) for record in records]
+        coverage = replace(coverage, conf=conf)
+    if any(detection.classifications for detection in detections):
+        request.notes.add("file", "with a classifier's species, which are not read", path)
     return Dataset(
         path,
         TITLE,
-        fill_records(blanks, np.array(owners, int), found),
+        records,
         names,
-        Coverage(every=max(map(_frame_step, document.images), default=1)),
+        coverage,
         source_root=root,
         box_step=box_step,
         score_step=score_step_of(scores),
@@ -196,15 +205,25 @@ def _frame_step(image: _Image) -> int:
     return int(np.median(np.diff(frames))) if len(frames) > 1 else 1
 
 
-def _note_what_is_not_applied(request: ReadRequest, path: Path, document: _File, detections: list[_Detection]) -> None:
-    metadata = document.info and document.info.detector_metadata
-    usual = (metadata and metadata.typical_detection_threshold) or _USUAL_THRESHOLD
-    weak = sum(detection.conf < usual for detection in detections)
+def _stated_threshold(document: _File) -> float | None:
+    if document.info is None or document.info.detector_metadata is None:
+        return None
+    conf = document.info.detector_metadata.typical_detection_threshold
+    return conf if conf is not None and 0 < conf < 1 else None
+
+
+def _split_at(record: Record, conf: float) -> Record:
+    """Move the weak boxes to `below`. One at the threshold stays listed, as it does in MegaDetector's own tools."""
+    found = record.detections
+    is_weak = found.scores < conf
+    return replace(record, detections=found[~is_weak], below=found[is_weak]) if is_weak.any() else record
+
+
+def _note_weak_boxes(request: ReadRequest, path: Path, scores: Floats) -> None:
+    weak = int((scores < _USUAL_THRESHOLD).sum())
     if weak:
         boxes = counted(weak, "box", "boxes")
-        request.notes.add("file", f"with {boxes} under {usual:g}, which count unless --conf is given", path)
-    if any(detection.classifications for detection in detections):
-        request.notes.add("file", "with a classifier's species, which are not read", path)
+        request.notes.add("file", f"with {boxes} under {_USUAL_THRESHOLD:g}, which count unless --conf is given", path)
 
 
 @dataclass

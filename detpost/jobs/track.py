@@ -166,7 +166,8 @@ def _header(dataset: Dataset, style: Style | None, sources: Sources | None, out:
     if not dataset.header:
         names = [dataset.names.get(class_id, "") for class_id in range(max(dataset.names, default=-1) + 1)]
         searched = dataset.coverage.searched
-        settings = SettingsInfo(classes=None if searched is None else sorted(searched))
+        classes = None if searched is None else sorted(searched)
+        settings = SettingsInfo(conf=dataset.conf, classes=classes)
         header = RunHeader(card=CardInfo(names=names or None), settings=settings)
     place = structs.replace(header.sources, from_run=None)  # it leads from the other folder
     if sources is not None:

@@ -28,8 +28,9 @@ IMAGES = [
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def write(images=IMAGES):
-        Path("md.json").write_text(json.dumps({"images": images, "detection_categories": CATEGORIES}))
+    def write(images=IMAGES, threshold=None):
+        info = {"detector_metadata": {"typical_detection_threshold": threshold}}
+        Path("md.json").write_text(json.dumps({"images": images, "detection_categories": CATEGORIES, "info": info}))
         return "md.json"
 
     return write
@@ -57,6 +58,32 @@ def test_the_images_give_the_sizes(write, is_absolute):
         [50, 50, 150, 75],
     )
     assert (frame.title, frame.time, frame.detections.boxes.tolist()) == ("v.mp4#5", 0.2, [[16, 24, 48, 36]])
+
+
+def test_a_stated_threshold_is_the_results_own(write, caplog):
+    scores = {"a.png": (0.9, 0.3, 0.25), "b.png": (0.01,)}
+    for name in scores:
+        Image.new("RGB", (200, 100)).save(name)
+    write([{"file": name, "detections": [detection(conf=conf) for conf in scores[name]]} for name in scores], 0.3)
+    counts = [detpost.count("md.json", conf=conf)["animal"] for conf in (None, 0.3, 0.5, 0.1, 0)]
+    assert counts == [2, 2, 1, 3, 4]
+    assert [path.name for path in detpost.select("md.json", empty=True)] == ["b.png"]
+    dataset = load("md.json")
+    assert dataset.conf == 0.3 and [record.below.boxes.tolist() for record in dataset] == [[[50, 50, 150, 75]]] * 2
+    assert "unless --conf" not in caplog.text
+
+    detpost.export("md.json", "megadetector", "all.json", conf=0)
+    assert detpost.count("all.json") == {"animal": 4}
+    detpost.export("md.json", "megadetector", "listed.json")
+    assert detpost.compare("md.json", "listed.json").same
+    assert detpost.compare("md.json", "all.json", conf=0.005).same
+    assert not detpost.compare("md.json", "listed.json", conf=0.005).same
+
+
+def test_tracking_keeps_a_stated_threshold(write):
+    boxes = [detection(frame_number=0), detection("2", 0.01, frame_number=1)]
+    video = {"file": "v.mp4", "width": 64, "height": 48, "frame_rate": 25, "detections": boxes}
+    assert load(detpost.track(write([video], 0.3), "tracked")).conf == 0.3
 
 
 def test_it_is_recognised_behind_many_empty_images(write):
