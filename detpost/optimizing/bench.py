@@ -80,6 +80,10 @@ class Bench:
         with self.load(variant, on_cpu, conf=lowest, floor=lowest) as detector:
             return detector.detect(self._watch(images))
 
+    def weight(self, found: Detections) -> float:
+        """Return how far an image's scores lie above the floor, in sum. Agreement weighs boxes in the same way."""
+        return float((found.scores - self.floor).clip(0).sum())
+
     def agreement(self, reference: Sequence[Detections], candidate: Sequence[Detections]) -> float:
         """Return how well the boxes of two runs agree, and their masks, keypoints or angles with them."""
         shapes = {name for found in reference for name in found.shapes}

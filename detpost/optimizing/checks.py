@@ -17,6 +17,8 @@ from detpost.settings import MIN_AGREEMENT
 
 # Another padding moves boxes as much as rounding does, but at little cost in AP. So rounding has a stricter limit.
 _ROUNDING_AGREEMENT = 0.91
+# Padding does cost AP if it lowers the scores overall, as on a small input. Harmless variants keep over 0.94.
+_LEAST_WEIGHT = 0.9
 _CLEAR_AP_DROP = 0.01  # without --max-ap-drop, a variant fails only if its whole interval lies beyond this
 _AP_FLOOR = 0.01
 _FEWEST_BOXES = 20
@@ -111,7 +113,12 @@ class Checker:
         least = MIN_AGREEMENT if limits.min_agreement is None else limits.min_agreement
         if agreement < least:
             return f"its agreement is below {least:g}"
-        if unrounded is None or limits != Limits(None, None):
+        if limits != Limits(None, None):
+            return None
+        kept = sum(map(self._bench.weight, found)) / sum(map(self._bench.weight, self.original.found))
+        if kept < _LEAST_WEIGHT:
+            return f"its scores fall by {1 - kept:.0%} overall, and may fall by {1 - _LEAST_WEIGHT:.0%}"
+        if unrounded is None:
             return None
         rounding = self._bench.agreement(unrounded.found, found)
         if round(rounding, 3) < _ROUNDING_AGREEMENT:  # as printed, so that "0.910" never fails

@@ -111,7 +111,7 @@ class _Quantiser:
         log.info("calibrating on %s", counted(len(images), "image"))
         found = dict(zip(images, bench.detect(base, images, on_cpu=True), strict=True))
         # Empty scenes would narrow the ranges, and tell the search nothing.
-        weights = {path: float((boxes.scores - bench.floor).sum()) for path, boxes in found.items()}
+        weights = {path: bench.weight(boxes) for path, boxes in found.items()}
         fullest = sorted(images, key=lambda path: -weights[path])
         with_boxes = max(sum(weight > 0 for weight in weights.values()), _SEARCH_IMAGES)
         self._calibration = Calibration(self._network, self._feeds(signature, fullest[:with_boxes]))

@@ -96,6 +96,21 @@ def test_rounding_has_a_stricter_limit_and_a_failing_variant_is_not_chosen(optim
     assert done.json["chosen"] == "rectangular" and "rounding alone" in done.rows["int8+rectangular"]["reason"]
 
 
+def test_a_variant_that_lowers_the_scores_fails(optimize, monkeypatch):
+    squares_model("model.onnx", layers=False)
+    detect = Bench.detect
+
+    def without_some_boxes(self, variant, *arguments):
+        found = detect(self, variant, *arguments)
+        return found if variant.name == "original" else [boxes[:1] for boxes in found[:6]] + found[6:]
+
+    monkeypatch.setattr(Bench, "detect", without_some_boxes)
+    done = optimize()
+    assert done.status == 1 and done.rows["rectangular"]["agreement"] > 0.85
+    assert done.rows["rectangular"]["reason"] == "its scores fall by 20% overall, and may fall by 10%"
+    assert optimize("--min-agreement", 0.8).json["chosen"] == "rectangular"
+
+
 def test_the_closest_of_the_fastest_is_chosen(optimize):
     squares_model("model.onnx")
     assert optimize(rectangular=6.8, **{"int8": 9, "int8+rectangular": 6.6}).json["chosen"] == "rectangular"
