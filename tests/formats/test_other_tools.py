@@ -211,3 +211,22 @@ def test_a_name_is_one_class_however_its_accents_are_stored(tmp_path):
     shapes = [{"label": label, "points": [[1, 1], [5, 1], [5, 5]]} for label in ("café", "cafe\u0301")]
     truth = load_truth(made(tmp_path, {"a.json": {"shapes": shapes}}))
     assert (truth.names, truth.records[0].detections.class_ids.tolist()) == ({0: "café"}, [0, 0])
+
+
+@pytest.mark.parametrize("has_boxes", [True, False])
+def test_coco_camera_traps_labels_whole_images(tmp_path, caplog, has_boxes):
+    images = [{"id": name, "file_name": f"{name}.jpg", "width": 99, "height": 99} for name in "abc"]
+    annotations = [
+        {"id": "1", "image_id": "a", "category_id": 0},
+        {"id": "2", "image_id": "b", "category_id": 1},
+        {"id": "3", "image_id": "c", "category_id": 1},
+    ]
+    if has_boxes:
+        annotations.append({"id": "4", "image_id": "c", "category_id": 1, "bbox": [1, 2, 30, 40]})
+    categories = [{"id": 0, "name": "empty"}, {"id": 1, "name": "deer"}]
+    path = tmp_path / "traps.json"
+    path.write_text(json.dumps({"images": images, "categories": categories, "annotations": annotations}))
+    assert detpost.count(path, "image") == {"a.jpg": {}, "b.jpg": None, "c.jpg": {"deer": 1} if has_boxes else None}
+    assert "3 annotations without a box" in caplog.text
+    assert [file.name for file in detpost.select(path, empty=True)] == ["a.jpg"]
+    assert [record.image for record in load_truth(path)] == ["a.jpg", "c.jpg"][: 1 + has_boxes]

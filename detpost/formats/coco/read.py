@@ -39,6 +39,7 @@ from detpost.shapes.geometry import NO_GEOMETRY, Details, Geometry, bounds
 from detpost.shapes.rotated import corners_of
 
 _NO_ATTRIBUTES = ("rotation", "difficult", "track_id", "keyframe")
+_NO_OBJECTS = ("empty", "blank")  # the categories by which COCO Camera Traps says that an image holds nothing
 
 
 class _Entry(ShapeKeys, gc=False):
@@ -154,6 +155,8 @@ class _Reader:
             log.warning("%s is COCO, whose boxes are xywh; --box-format does not apply to it", self.path)
         objects = self._objects()
         blanks, objects, owners = self._labelled_images(objects) if self.is_labelled else self._result_images(objects)
+        if not all(item.xywh for item in objects):
+            blanks, objects, owners = self._without_image_labels(blanks, objects, owners)
         boxes = self._checked_boxes(objects)
         box_step = 2 * building.step_of(boxes, (1, 0.1), 0.01)  # a right edge is the sum of two rounded numbers
         boxes[:, 2:] += boxes[:, :2]
@@ -220,7 +223,7 @@ class _Reader:
             box = _xywh(corners)
             if self.is_labelled:
                 self.notes.add("annotation", "without a box, given its shape's bounds", self._place(number))
-        if box is None and not self.is_labelled:
+        if box is None and not self.is_labelled and (self.is_list or entry.score is not None):
             raise FormatError(f'{self._place(number)}: it has no "bbox", nor a mask, keypoints or a rotated box')
         return _Object(number, entry, box or (), geometry)
 
@@ -292,13 +295,11 @@ class _Reader:
         for item in objects:
             entry = item.entry
             position = positions.get(plain_id(entry.image_id))
-            if not item.xywh:
-                self.notes.add("annotation", "without a box or a polygon, left out", self._place(item.number))
-            elif position is None:
+            if position is None:
                 self.notes.add("annotation", 'of an image that is not in "images", left out', self._place(item.number))
             else:
                 annotation_id = str(entry.id)
-                if entry.id is not None and annotation_id in used_ids:
+                if item.xywh and entry.id is not None and annotation_id in used_ids:
                     what = "with an id used before, kept as a separate object"
                     self.notes.add("annotation", what, self._place(item.number))
                 used_ids.add(annotation_id)
@@ -330,6 +331,27 @@ class _Reader:
         if image is None or (file_name and not self.document.images):
             return building.blank_record(file_name or str(image_id))
         return _blank(image, file_name)
+
+    def _without_image_labels(
+        self, blanks: list[Record], objects: list[_Object], owners: list[int]
+    ) -> tuple[list[Record], list[_Object], list[int]]:
+        """Leave out the annotations of whole images. An image whose objects have no boxes fails, as it is not empty."""
+        names = {plain_id(category.id): category.name for category in self.categories}
+        kept, kept_owners, unboxed = [], [], {}
+        for item, owner in zip(objects, owners, strict=True):
+            if item.xywh:
+                kept.append(item)
+                kept_owners.append(owner)
+                continue
+            self.notes.add("annotation", "without a box or a polygon, left out", self._place(item.number))
+            label = names.get(plain_id(item.entry.category_id), str(item.entry.category_id))
+            if label.strip().lower() not in _NO_OBJECTS:
+                unboxed[owner] = label
+        blanks = list(blanks)
+        for owner in sorted(unboxed.keys() - set(kept_owners)):
+            blanks[owner] = replace(blanks[owner], error=f"it is labelled {unboxed[owner]!r}, but has no box")
+            self.notes.add("image", "with a label but no box, not taken for empty", blanks[owner].title)
+        return blanks, kept, kept_owners
 
     def _note_repeated_names(self, blanks: list[Record]) -> None:
         titles = set()
