@@ -31,6 +31,8 @@ _SIGNATURE_BYTES = 4096
 
 def check_output(path: Path, signature: Signature | None = None, inputs: Iterable[Path] = ()) -> None:
     """Refuse now what `save_output` would refuse after the work. Without a signature, only it can judge a file."""
+    if str(path) == "-":
+        raise UsageError("this output cannot be printed with '-'; give a file's name")
     if path.is_dir():
         raise UsageError(f"{path} is a folder; give a file's name")
     if path.is_symlink() and not path.exists():

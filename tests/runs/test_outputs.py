@@ -131,3 +131,10 @@ def test_links_devices_and_modes(tmp_path):
     os.close(writing)
     with os.fdopen(reading) as pipe:
         assert pipe.read() == "piped"
+
+
+def test_a_dash_is_not_taken_for_a_file_s_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="cannot be printed"):
+        save_output(Path("-"), "text")
+    assert not list(tmp_path.iterdir())
