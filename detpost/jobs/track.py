@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
@@ -43,7 +43,7 @@ from detpost.runs.tally import Tally
 from detpost.runs.write import seen_from_run, with_output
 from detpost.runs.written import written
 from detpost.settings import MAX_PIXELS, PathLike, check_count, optional_path
-from detpost.tracking.video import DEFAULT_FPS, track_video
+from detpost.tracking.video import DEFAULT_FPS, check_sampling, track_video
 
 _GUESSES_THAT_MOVE_BOXES = Guess.CORNER_OR_CENTRE, Guess.COLUMN_ORDER
 
@@ -106,6 +106,7 @@ class _Source(NamedTuple):
     total: int
     has_frames: bool
     has_all_times: bool
+    rates: Mapping[str, float | None]  # of the videos that may be sampled, in frames a second; None without times
 
 
 def _open(run: Run | PathLike, options: LoadOptions) -> _Source:
@@ -116,14 +117,18 @@ def _open(run: Run | PathLike, options: LoadOptions) -> _Source:
     if files:
         sequences = mot.MotFiles(request, files)
         total = sum(sequences.lengths.values())
-        return _Source(sequences.description, sequences, list(sequences.lengths), total, total > 0, sequences.has_rates)
+        names = list(sequences.lengths)
+        return _Source(sequences.description, sequences, names, total, total > 0, sequences.has_rates, {})
     dataset = load_with(run, options)
     lines: Iterable[Record | RecordLine] = dataset
     if dataset.run is not None:
         lines = read_lines(dataset.run.path, parse_line, not dataset.run.finished)
     keys, total, previous = set(), 0, ("", -inf)
     is_sorted, has_frames, has_all_times = True, False, True
+    rates = {}
     for line in lines:
+        if line.frame:
+            rates[line.image] = line.frame / line.time if line.time else None
         key = line.image, inf if line.frame is None else line.frame
         is_sorted &= previous <= key
         previous = key
@@ -132,7 +137,7 @@ def _open(run: Run | PathLike, options: LoadOptions) -> _Source:
         has_frames |= line.frame is not None
         has_all_times &= line.frame is None or line.time is not None or line.error is not None
     records = dataset if is_sorted else sorted(dataset, key=lambda record: record.key)
-    return _Source(dataset, records, sorted(keys), total, has_frames, has_all_times)
+    return _Source(dataset, records, sorted(keys), total, has_frames, has_all_times, rates)
 
 
 def _check(source: _Source, out: Path | None, fps: float | None) -> None:
@@ -145,6 +150,8 @@ def _check(source: _Source, out: Path | None, fps: float | None) -> None:
     for guess in dataset.coverage.guesses:
         if guess.code in _GUESSES_THAT_MOVE_BOXES:
             raise UsageError(f"a run cannot be built on a guess: {guess}", code=Gap.GUESSED)
+    for key, rate in source.rates.items():
+        check_sampling(key, dataset.coverage.every, rate or fps or DEFAULT_FPS)
     if not dataset.coverage.has_scores:
         log.warning("%s has no scores, so every box is taken to be sure", dataset.path)
     dataset.warn_if_empty_omitted()

@@ -16,7 +16,7 @@ from detpost.arrays import Bools, Floats, Ints
 from detpost.core.boxes import box_iou, touching_pairs
 from detpost.core.iterators import in_batches
 from detpost.core.record import Record
-from detpost.errors import FormatError
+from detpost.errors import FormatError, UsageError
 from detpost.tracking.filling import Filler
 from detpost.tracking.joining import Joiner, Verdicts
 from detpost.tracking.linking import NO_FRAGMENT, Linker, Sightings
@@ -24,6 +24,8 @@ from detpost.tracking.motion import places_of
 
 DEFAULT_FPS = 30.0
 LEAST_EVIDENCE = 0.3  # for a track, in seconds of sure boxes
+# Seconds between sampled frames. Of walkers and cars, 6 in 10 links are right at this step, and under half at 1.5.
+LONGEST_SAMPLING = 1.0
 
 _BATCH = 64  # frames
 _SURE_QUANTILE = 0.8  # of a video's scores; detectors differ in what a sure box scores
@@ -36,6 +38,17 @@ _TRUSTED = 0.6  # likewise, where nobody has chosen a threshold
 _LEAST_SURE_BOXES = 0.5  # where frames lie far apart, one good box is no flicker
 _LONGEST_STEP = 0.25  # seconds; frames that lie further apart are taken as a time-lapse, and played faster
 _SAME_OBJECT_IOU = 0.8  # for boxes of different classes, both of which NMS leaves
+
+
+def check_sampling(key: str, every: int, fps: float) -> None:
+    """Refuse a video of which too few frames are taken. A time-lapse that is run whole has no more to give."""
+    most = max(1, round(LONGEST_SAMPLING * fps))
+    if every > most:
+        raise UsageError(
+            f"{key} cannot be tracked with --every {every}: its frames then lie {every / fps:.3g} seconds apart, "
+            f"too far to tell which boxes are one object; detect with --every {most} or less",
+            code="too-coarse",
+        )
 
 
 def track_video(

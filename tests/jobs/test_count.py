@@ -53,8 +53,9 @@ def drive(*xs, **more):
 
 @pytest.fixture
 def write(tmp_path):
-    def write(records, tracked=True):
-        header = {"format": 1, "card": {"names": NAMES}, "settings": {"conf": 0.25, "floor": 0.1}, "tracked": tracked}
+    def write(records, tracked=True, every=1):
+        settings = {"conf": 0.25, "floor": 0.1, "every": every}
+        header = {"format": 1, "card": {"names": NAMES}, "settings": settings, "tracked": tracked}
         (tmp_path / "run").mkdir(exist_ok=True)
         (tmp_path / "run/run.json").write_text(json.dumps(header))
         lines = (json.dumps(fields) + "\n" for fields in sorted(records, key=lambda fields: fields["image"]))
@@ -156,6 +157,19 @@ def test_the_command_prints_each_form(cli, write):
         ["a", "2026-05-06", "car", "2", "2", "5", "0"],
     ]
     assert cli("count", "run", "--tracks").out == "class  tracks\ncar         3\ndeer        1\n"
+
+
+@pytest.mark.parametrize("options", [{"tracks": True}, {"line": LINE}])
+def test_boxes_without_a_track_are_no_proof_of_absence(write, caplog, options):
+    frames = video("a.mp4", drive(50, 150))
+    for frame in frames:
+        frame["detections"].append(box(label="deer"))
+    assert detpost.count(write(frames, every=5), **options).complete
+    assert "deer: 2 of 2 boxes left out" in caplog.text and "car:" not in caplog.text
+    for frame in frames:
+        del frame["detections"][0]
+    assert not detpost.count(write(frames, every=5), **options).complete
+    assert "a lower --every" in caplog.text
 
 
 def test_a_count_of_boxes_in_a_video_says_so(cli, write):

@@ -66,6 +66,16 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(footage, hook, stop):
             assert Path("broken", name).read_bytes() == Path("whole", name).read_bytes(), name
 
 
+def test_frames_that_lie_too_far_apart_are_refused(cli):
+    graphs.brightness_model("model.onnx")
+    make_clip("a.mp4", 51)
+    assert cli(*DETECT, "a.mp4", "--every", 50, "--no-images", "-o", "plain").status == 0
+    for done in cli("track", "plain", "-o", "out"), cli(*DETECT, "a.mp4", "--every", 50, "--track", "-o", "out"):
+        assert done.status == 2 and "2 seconds apart" in done.err and "--every 25 or less" in done.err
+    assert not Path("out").exists()
+    assert cli(*DETECT, "a.mp4", "--every", 25, "--track", "--no-images", "-o", "out").status == 0
+
+
 def test_the_copy_keeps_what_the_run_lacks(cli, footage):
     cli(*DETECT, "in/a.mp4", "in/c.mp4", "--max-det", 1, "-o", "plain")
     make_clip("in/c.mp4", 11)

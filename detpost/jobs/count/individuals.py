@@ -1,5 +1,6 @@
 """Count the tracks of each video, or their crossings of lines."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, product
@@ -9,13 +10,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from detpost.core.region import Line, Region
+from detpost.core.text import counted
+from detpost.data.coverage import Gap
 from detpost.data.scan import Scan, ScannedRecord
-from detpost.errors import Notice
+from detpost.errors import Notice, warn
 from detpost.jobs.count.crossings import Crossing, LineWatch
 from detpost.jobs.count.question import Question
 from detpost.jobs.count.subtotals import Subtotal, box_subtotals
 
 _NO_TRACKS = Notice("photo", "only videos have tracks; --by event counts photos too")
+_NOT_LINKED = Notice(Gap.SKIPPED_FRAMES, "none of its boxes could be linked across frames; detect with a lower --every")
 
 
 @dataclass(slots=True)
@@ -23,6 +27,7 @@ class _Individual:
     watches: list[LineWatch[ScannedRecord]]  # one for each line
     label: str | None = None  # once one of its boxes has passed the filter's classes and thresholds
     first_seen: dict[str, ScannedRecord] = field(default_factory=dict)  # by region
+    boxes: int = 0
 
 
 class IndividualCounter:
@@ -39,21 +44,36 @@ class IndividualCounter:
         if "line" in question.by:
             self._line_names = [line.name or f"line {number}" for number, line in enumerate(question.lines, 1)]
         self._places = list(product(self._regions, dict.fromkeys(self._line_names or [""])))
+        self._tracked: Counter[str] = Counter()  # the boxes that pass the filter, by label
+        self._untracked: Counter[str] = Counter()
 
     def subtotals(self, records: Iterable[ScannedRecord]) -> Iterator[Subtotal]:
         """Yield an empty subtotal for each record as it comes, and at the end of a video what was counted in it."""
-        for _, frames in groupby(records, attrgetter("image")):
+        is_sampled = self._scan.dataset.coverage.every > 1
+        for key, frames in groupby(records, attrgetter("image")):
+            has_boxes = False
             individuals: dict[int, _Individual] = {}  # each video numbers its own tracks
             for record in frames:
                 if record.frame is None and record.labels and not self._question.lines:
                     yield from self._of_photo(record)
                     continue
+                has_boxes |= record.frame is not None and bool(record.labels)
                 self._follow(record, individuals)
                 for region, line in self._places:
                     yield Subtotal.of(record, (), region, line)
             for individual in individuals.values():
                 if individual.label is not None:
                     yield from self._counted(individual, individual.label)
+            if is_sampled and has_boxes and all(individual.boxes == 1 for individual in individuals.values()):
+                self._scan.report(_NOT_LINKED, f"{key} may be miscounted")
+        self._warn_of_untracked_boxes()
+
+    def _warn_of_untracked_boxes(self) -> None:
+        for label, untracked in sorted(self._untracked.items()):
+            if untracked > self._tracked[label]:
+                boxes = counted(untracked + self._tracked[label], "box", "boxes")
+                message = f"{label}: {untracked:,} of {boxes} left out, as too brief, weak or fast to form a track"
+                warn(Notice("untracked", message))
 
     def _of_photo(self, record: ScannedRecord) -> Iterator[Subtotal]:
         """The boxes of one photo are individuals, but those of several may be the same ones."""
@@ -65,11 +85,15 @@ class IndividualCounter:
     def _follow(self, record: ScannedRecord, individuals: dict[int, _Individual]) -> None:
         moment = replace(record, labels=[], boxes=(), gap=None)
         for box in record.boxes:
+            if box.passes and box.regions and record.frame is not None:
+                tally = self._untracked if box.track is None else self._tracked
+                tally[box.label] += 1
             if box.track is None:
                 continue
             individual = individuals.get(box.track)
             if individual is None:
                 individual = individuals[box.track] = _Individual([LineWatch(line) for line in self._question.lines])
+            individual.boxes += 1
             if box.passes and individual.label is None:
                 individual.label = box.label
             for region in box.regions:
@@ -81,13 +105,13 @@ class IndividualCounter:
         if not self._question.lines:
             for region, moment in individual.first_seen.items():
                 yield replace(Subtotal.of(moment, [label], region), images=0)
-        counted = set()
+        seen = set()
         for line, name, watch in zip(self._question.lines, self._line_names, individual.watches, strict=True):
             for crossing in watch.finish():
                 for region in self._regions_of(crossing, line):
-                    if self._question.tracks and (region, name, crossing.is_forward) in counted:
+                    if self._question.tracks and (region, name, crossing.is_forward) in seen:
                         continue
-                    counted.add((region, name, crossing.is_forward))
+                    seen.add((region, name, crossing.is_forward))
                     backward = None if crossing.is_forward else {label: 1}
                     yield replace(Subtotal.of(crossing.moment, [label], region, name), images=0, backward=backward)
 

@@ -83,6 +83,10 @@ def detect(
     videos = sum(map(is_video, found.keys))
     if track and not (videos or add):
         raise UsageError("--track follows objects through videos, and there is no video among the sources")
+    if track and every > 1:
+        from detpost.jobs.detect.video import check_trackable
+
+        check_trackable(found, every)
     if no_images:
         warn_of_unused_style(options, "--no-images draws nothing")
     if not add:  # which may bring in other sources

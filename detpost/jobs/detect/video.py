@@ -57,6 +57,15 @@ def expected_records(sources: Sources, every: int) -> int | None:
     return total
 
 
+def check_trackable(sources: Sources, every: int) -> None:
+    """Refuse a sampling that is too coarse for one of the videos. One that cannot be opened fails in its turn."""
+    from detpost.tracking.video import check_sampling
+
+    for key in filter(is_video, sources.keys):
+        with suppress(ImageError), Video(sources.root / key) as video:
+            check_sampling(key, every, float(video.rate))
+
+
 @dataclass(frozen=True)
 class VideoWork:
     """Stores and yields a video's records. Those kept from before are drawn again, but not detected again.
