@@ -8,6 +8,9 @@ from PIL import Image
 from detpost.core.candidates import Selection
 from detpost.detector.api import Detector
 from detpost.detector.engine import host_feeds
+from detpost.errors import ModelError
+from detpost.jobs.post.arrays import ExpectedOutput
+from detpost.jobs.post.bare import read_bare
 from detpost.media.images import read_image
 from tests import graphs
 
@@ -213,6 +216,29 @@ def test_bare_values_take_their_shape_from_the_model(cli, write_image, model, su
     alone = cli("post", f"saved/b{suffix}", "-m", model, *images)
     assert alone.status == 2 and sizes in alone.err
     assert "pass the model with -m" in cli("post", "saved", "--layout", "yolov8", *images).err
+
+
+def test_bare_values_may_have_their_channels_last(cli, write_image, model):
+    head = OUTPUT.copy()
+    head[0, :4, ~head[0].any(axis=0)] = 30, 30, 10, 10  # a real head has a box in every row
+    for name, array in (("a", head), ("b", head.transpose(0, 2, 1))):
+        array.tofile(f"{name}.bin")
+    done = cli("post", "a.bin", "b.bin", "-m", model, "--images", write_image("a.png"), write_image("b.png"))
+    assert done.out == block("a.png") + block("b.png") and "saved at the other end" in done.err
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "float32"])
+def test_bare_class_ids_may_be_narrower_or_floats(tmp_path, dtype):
+    outputs = [
+        ExpectedOutput("labels", "BN", (1, 5), True, 0, "int64", has_free_rows=True),
+        ExpectedOutput("boxes", "BNC", (1, 5, 4), True, 1, "float32", has_free_rows=True),
+    ]
+    np.array([3, 0], dtype).tofile(tmp_path / "labels")
+    np.ones((2, 4), "float32").tofile(tmp_path / "boxes")
+    files = {name: tmp_path / name for name in ("labels", "boxes")}
+    assert read_bare(files, outputs, 1)["labels"].tolist() == [[3, 0]]
+    with pytest.raises(ModelError, match="2 outputs, and each needs a file"):
+        read_bare({"labels": files["labels"]}, outputs, 1)
 
 
 def test_a_bare_file_may_hold_a_batch(cli, write_image, model):
