@@ -262,6 +262,14 @@ CAUSES: tuple[FittedCause | ReplayedCause | ObservedCause, ...] = (
     ReplayedCause("resize", Stage.INPUT, keys=("pads_first",), values=each("pads_first", [True])),
     ReplayedCause("resize", Stage.INPUT, keys=("rounding",), values=inputs.every_value_of("rounding")),
     ReplayedCause("resize", Stage.INPUT, keys=("loses_a_pixel",), values=each("loses_a_pixel", [True])),
+    ReplayedCause(  # for a side without scores; otherwise they show it
+        "threshold",
+        Stage.TUNED,
+        keys=("conf",),
+        what=lambda b, a: f"keeps scores above {b.selection.conf:g}, not {a.selection.conf:g}",
+        bug=THRESHOLD.bug,
+        only_drops=True,
+    ),
     ReplayedCause(
         "score-scale",
         Stage.TUNED,
@@ -274,10 +282,11 @@ CAUSES: tuple[FittedCause | ReplayedCause | ObservedCause, ...] = (
         "threshold",
         Stage.OUTPUT,
         keys=("objectness_threshold",),
-        values=each("objectness_threshold", (0.3, 0.4, 0.45, 0.5, 0.6)),
+        values=each("objectness_threshold", (0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8)),
         edit=outputs.with_objectness_threshold,
         what=lambda b, _a: f"drops boxes whose objectness is under {b.get('objectness_threshold'):g}",
         bug="a second threshold, on row[4] alone",
+        only_drops=True,
     ),
     ReplayedCause(
         "classes",
@@ -362,6 +371,18 @@ CAUSES: tuple[FittedCause | ReplayedCause | ObservedCause, ...] = (
         HandWrittenNms(overlap=suppression.share_of_other),
         "divides the overlap by the weaker box's area in NMS",
         "overlap = w * h / area[idxs], as in imutils; IoU divides by the union",
+    ),
+    nms_cause(
+        "over_stronger",
+        HandWrittenNms(overlap=suppression.share_of_kept),
+        "divides the overlap by the stronger box's area in NMS",
+        "IoU divides by the union, area_a + area_b - overlap",
+    ),
+    nms_cause(
+        "skipping",
+        HandWrittenNms(skips_after_removal=True),
+        "skips the next box whenever NMS removes one",
+        "boxes.remove(box) inside `for box in boxes`, or erase or splice without stepping the index back",
     ),
     nms_cause(
         "unsorted",

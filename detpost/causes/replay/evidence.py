@@ -17,7 +17,7 @@ from detpost.core.record import Record
 from detpost.data.agreement import exactness, score_exactness, score_gaps
 from detpost.data.align import Alignment
 from detpost.data.box_table import BoxTable
-from detpost.diff.classify import Outcome, Rules
+from detpost.diff.classify import Kind, Outcome, Rules
 
 _MOST_BOXES = 300
 _TOP_SCORES = 10
@@ -52,11 +52,15 @@ class Evidence:
             is_miss &= outcome.matched | (scores > (scene.rules.threshold or 0) + self.tolerated_noise)
         return np.bincount(outcome.column("image", *scene.sides)[is_miss], minlength=len(scene.sizes))
 
+    def unexplained(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> int:
+        """Count the side's boxes that the replay lacks."""
+        return self._scene(hypothesis, images, faults).without_swaps().outcome().count(Kind.GAINED)
+
     def noise(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> float:
         """Return the median gap between the scores of matched boxes, which is 0 if the input is the same."""
         scene = self._scene(hypothesis, images, faults)
         replayed, target = scene.outcome().matched_rows(*scene.sides)
-        gaps = score_gaps(replayed.scores, target.scores, self._score_step)
+        gaps = score_gaps(replayed.scores, target.scores, self.score_step)
         return float(np.median(gaps)) if len(gaps) else 0.0
 
     def tolerating_noise(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> "Evidence":
@@ -83,7 +87,7 @@ class Evidence:
         """Return 1 for the same boxes with the same scores, and 0 where no box is shared."""
         scene = self._scene(hypothesis, images, faults).thinned(np.array(images), _MOST_BOXES)
         counted = scene.rules.above(scene.reference, 0), scene.rules.above(scene.candidate, 1)
-        return exactness(scene.sides, counted, scene.rules.box_step, self._score_step)
+        return exactness(scene.sides, counted, scene.rules.box_step, self.score_step)
 
     def score_exactness(self, hypothesis: Hypothesis, images: Sequence[int]) -> float:
         """Compare only the top scores, which no mistake in a box's place or class can change."""
@@ -94,13 +98,14 @@ class Evidence:
             return np.sort(scores)[::-1][:_TOP_SCORES]
 
         pairs = ((top_scores(scene.reference, image), top_scores(scene.candidate, image)) for image in images)
-        return score_exactness(pairs, self._score_step)
+        return score_exactness(pairs, self.score_step)
 
     def box_count(self, images: Sequence[int]) -> int:
         return int((np.isin(self.table.image, images) & self.table.above(self.rules.threshold, 0)).sum())
 
     @property
-    def _score_step(self) -> float:
+    def score_step(self) -> float:
+        """What the side rounds its scores to; infinite if it has none."""
         return self.rules.score_steps[1] if self.rules.compares_scores else np.inf
 
     def _scene(self, hypothesis: Hypothesis, images: Sequence[int], faults: Sequence[Fault]) -> Scene:
@@ -119,6 +124,8 @@ class Evidence:
         table = BoxTable.of(records)
         listed = table.scores > hypothesis.selection.conf
         replayed = replace(table, image=order[table.image], classes=self._common_classes(table.file_ids), listed=listed)
+        if not self.rules.compares_scores:  # then the threshold is one more setting to find
+            replayed = replayed[listed]
         return Scene(replayed, self.table[np.isin(self.table.image, order)], sizes, self.rules)
 
     def _common_classes(self, class_ids: Ints) -> Ints:

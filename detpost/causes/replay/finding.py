@@ -21,6 +21,7 @@ CLOSE = 0.6  # in exactness; quantising a model leaves it lower
 _VERY_CLOSE = 0.8
 _NEAR = 0.45
 _EXACT = 0.94
+_FINEST_ROUNDING = 0.005  # coarser scores hide the gap between one filter or grey and the next
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Finding:
         proven = reproduced and tally.boxes >= _FEWEST_BOXES
         causes = self._causes(proven)
         explains_most = tally.resolved * 2 > tally.changes and held_out.resolved * 3 >= held_out.changes
-        has_exact_scores = tally.exactness >= _VERY_CLOSE and tally.resolved >= _FEWEST_BOXES
+        has_exact_scores = self.evidence.rules.compares_scores and tally.exactness >= _VERY_CLOSE
+        has_exact_scores &= tally.resolved >= _FEWEST_BOXES
         if not reproduced and not (causes and (explains_most or has_exact_scores)):
             return fitted_causes, self._nothing_found(notes)
 
@@ -156,12 +158,14 @@ class Finding:
     def _is_doubtful(self, mistake: ReplayedCause) -> bool:
         return self.search.tuning is not None and self.search.tuning.is_doubtful(self.search.best, mistake)
 
-    def _exactness_where_it_acts(self, mistake: ReplayedCause) -> float:
+    def _is_exact_where_it_acts(self, mistake: ReplayedCause) -> bool:
         """An image that needs no resizing is exact under any interpolation, and so proves none."""
+        if self.evidence.score_step > _FINEST_ROUNDING:
+            return False
         best, input_key = self.search.best, self.evidence.replayer.input_key
         plainer = best.changed(**mistake.settings_of(self.reference))
         images = [image for image in self.images if input_key(image, best) != input_key(image, plainer)]
-        return self.evidence.exactness(best, images or self.images, self.search.faults)
+        return self.evidence.exactness(best, images or self.images, self.search.faults) >= _EXACT
 
     def _causes(self, proven: bool) -> list[Cause]:
         """Return a cause for each kind of replayed mistake, and one for each fitted fault."""
@@ -173,7 +177,7 @@ class Finding:
         texts = defaultdict(list)
         for mistake in mistakes:
             what, bug = mistake.describe(best, self.reference)
-            is_rough = mistake.is_slight and self._exactness_where_it_acts(mistake) < _EXACT
+            is_rough = mistake.is_slight and not self._is_exact_where_it_acts(mistake)
             if is_rough:
                 what += ", or does something close to that"
             texts[mistake.kind, proven and not is_rough and not self._is_doubtful(mistake)].append((what, bug))
@@ -204,5 +208,5 @@ def describe_way(search: ReplaySearch, reference: Hypothesis, flags: list[str]) 
     for cause in causes_between(search.best, reference):
         if not cause.has_flags and cause.what is not None:
             parts.append(f"a script that {cause.describe(search.best, reference)[0]}")
-    parts += [f"undoing a {fault.kind} fault" for fault in search.faults]
+    parts += [f"undoing the {fault.kind} fault" for fault in search.faults]
     return " and ".join(parts) or "detpost's own way of running the model"

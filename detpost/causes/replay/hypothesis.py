@@ -99,6 +99,7 @@ class ReplayedCause:
     tried: str | None = None  # for the list of what was ruled out
     is_present: Callable[[Hypothesis, Hypothesis], bool] | None = None  # where not every difference counts
     fewest_boxes: int = 2  # that a mistake after the model must explain, to be proven
+    only_drops: bool = False  # it is a filter, and so easily mistaken for another one
     is_slight: bool = False  # other settings come close to it, so that only exact scores prove it
 
     @property

@@ -14,7 +14,7 @@ from detpost.causes.replay.hypothesis import Hypothesis
 from detpost.causes.replay.options import flags_of
 from detpost.causes.replay.replayer import Replayer
 from detpost.causes.replay.search import ReplaySearch
-from detpost.causes.replay.start import MAX_INFERENCES, Start, start_of
+from detpost.causes.replay.start import LOWEST_THRESHOLD, MAX_INFERENCES, Start, start_of
 from detpost.causes.replay.threshold import dropped_boxes, replay_thresholds
 from detpost.core.text import counted
 from detpost.detector.api import Detector
@@ -49,6 +49,10 @@ def explain_port(
         notes.append(f"replayed above a score of {threshold:.3g}")
 
     start = start_of(comparison.a, detector, threshold, min(thresholds.lowest, comparison.rules.threshold or 1))
+    is_scoreless = not comparison.b.coverage.has_scores
+    if is_scoreless:  # its threshold is unknown, and may be lower than A's
+        floor = min(start.stated.selection.floor, LOWEST_THRESHOLD)
+        start = start._replace(stated=start.stated.changed(floor=floor))
     widest = replace(start.stated.selection, floor=min(start.stated.selection.floor, thresholds.lowest))
     replayer = Replayer(detector, start.card, widest, read, budget)
     names = start.card.names
@@ -58,6 +62,8 @@ def explain_port(
         Evidence(replayer, aligned, table, replace(rules, score_steps=(0, step)), names)
         for table, step in zip(aligned.tables, rules.score_steps, strict=True)
     )
+    if is_scoreless:
+        for_b = replace(for_b, rules=replace(for_b.rules, threshold=widest.floor))
     searched, held_out = _split_images(changes, for_b)
     reference = _reproduce_a(for_a, start, searched[:_IMAGES_FOR_A], notes)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from detpost.arrays import Floats, Ints
+from detpost.arrays import Bools, Floats, Ints
 from detpost.causes.replay.hypothesis import Hypothesis, RawRows, ReplayedCause, Stage, each
 from detpost.core.boxes import areas
 
@@ -35,6 +35,10 @@ def share_of_smaller(kept: Floats, others: Floats) -> Floats:
 
 def share_of_other(kept: Floats, others: Floats) -> Floats:
     return _shared(kept, others) / areas(others)
+
+
+def share_of_kept(kept: Floats, others: Floats) -> Floats:
+    return _shared(kept, others) / areas(kept)
 
 
 def always(kept: Floats, others: Floats) -> Floats:
@@ -71,13 +75,15 @@ class HandWrittenNms:
     boxes: Callable[[RawRows], Floats] = lambda rows: rows.boxes  # the numbers that it takes for corners
     order: Callable[[Floats, Floats], Ints] | None = None  # given the boxes and the scores; None is best first
     dropped_boxes_suppress: bool = False
+    skips_after_removal: bool = False
 
     def kept_rows(self, rows: RawRows, hypothesis: Hypothesis) -> Ints:
         selection = hypothesis.selection
         scores = rows.scores.max(axis=1)
         class_ids = rows.scores.argmax(axis=1) if rows.class_ids is None else rows.class_ids
         # In any other order, a box under the script's threshold could suppress one above it.
-        passing = np.flatnonzero(scores > (selection.floor32 if self.order is None else selection.conf32))
+        weak_boxes_matter = self.order is not None or self.skips_after_removal
+        passing = np.flatnonzero(scores > (selection.conf32 if weak_boxes_matter else selection.floor32))
         turns = passing[np.argsort(-scores[passing], kind="stable")[:_MOST_ROWS]]
         if self.order is not None:
             turns = np.sort(turns)
@@ -91,8 +97,20 @@ class HandWrittenNms:
         is_kept = np.ones(len(turns), bool)
         for turn in np.flatnonzero(suppresses.any(axis=1)).tolist():
             if is_kept[turn] or self.dropped_boxes_suppress:
-                is_kept &= ~suppresses[turn]
+                is_kept &= ~(_every_other(suppresses[turn], is_kept) if self.skips_after_removal else suppresses[turn])
         return turns[is_kept]
+
+
+def _every_other(suppressed: Bools, is_kept: Bools) -> Bools:
+    """Return the boxes that a loop removes from its own list: it never looks at the one that moves into the gap."""
+    places = np.cumsum(is_kept)
+    removed = np.zeros_like(suppressed)
+    skipped_place = 0
+    for box in np.flatnonzero(suppressed & is_kept).tolist():
+        if places[box] != skipped_place:
+            removed[box] = True
+            skipped_place = places[box] + 1
+    return removed
 
 
 def nms_cause(key: str, nms: HandWrittenNms, what: str, bug: str, tried: str | None = None) -> ReplayedCause:

@@ -46,7 +46,8 @@ def replay_thresholds(comparison: Comparison) -> ReplayThresholds:
     else:
         threshold = float(min(a_scores.min(initial=1), b_scores.min(initial=1))) - max(rules.score_steps)
     if not rules.compares_scores:
-        threshold = min(threshold, comparison.a.conf or DEFAULT_CONF)
+        stated = comparison.a.conf
+        threshold = stated if stated and rules.lowest_threshold is None else min(threshold, stated or DEFAULT_CONF)
         return ReplayThresholds(threshold, threshold)
 
     lowest = threshold

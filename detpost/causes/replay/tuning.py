@@ -22,6 +22,7 @@ _FEWEST_AT_A_LOW_CAP = 3  # images that have just that many boxes
 _LOW_CAP = 5
 _MOST_KEPT_CLASSES = 6
 _BOXES_A_KEPT_CLASS = 5
+_THRESHOLDS = tuple(step / 20 for step in range(2, 19))
 _SEPARATE_THRESHOLDS = (0.25, 0.4, 0.45, 0.5)
 
 
@@ -51,7 +52,7 @@ class Tuning:
         images = [image for image, total in zip(images, totals, strict=True) if total <= _MOST_ROWS] or images[:1]
         self._evidence = evidence = evidence.tolerating_noise(best, images, faults)
         self._start = start
-        self._faults = faults
+        self._images, self._faults = images, faults
         self._port = evidence.replayer.port
         self._boxes = evidence.box_count(images)
         self._box_counts = np.bincount(evidence.table.image[~evidence.table.further & evidence.table.listed])
@@ -77,11 +78,15 @@ class Tuning:
             return plain
 
         best = self._best_scoring(plain) if self._evidence.replayer.has_objectness else plain
+        best = self._best_threshold(best)
         best = self._best_value(best, "max_det", self._caps())
         best = self._best_value(best, "classes", self._class_lists())
         best = self._best_nms(best, tries_all=self._has_input_within(MOST_NOISE if is_final else LEAST_NOISE))
+        best = self._best_threshold(best)
         for cause in replayed_causes(Stage.OUTPUT):
             options = [best.changed(**settings) for settings in cause.values(self._start, self._port)]
+            if cause.only_drops:
+                options = [option for option in options if not self._drops_too_much(option, best)]
             best = min([best, *options], key=self._cost)
         close_call = self._best_value(plain, "iou", [plain.selection.iou + step for step in _IOU_STEPS])
         best = min(close_call, best, key=self._cost)
@@ -98,6 +103,8 @@ class Tuning:
         gain = self._misses(best.changed(**cause.settings_of(self._plain))) - left
         if gain < cause.fewest_boxes or left > gain / 2 + self._boxes // 100:
             return True
+        if left and cause.only_drops and not self._evidence.rules.compares_scores:
+            return True  # all filters drop much the same weak boxes
         screened = self._screened_misses(best)
         rivals = [rival for rival, misses in self._screened_misses.tried.values() if misses <= screened]
         rivals += [rival for rival, _ in self._misses.tried.values()]
@@ -122,9 +129,19 @@ class Tuning:
         count = (misses or self._misses)(hypothesis)
         return (count + 0.5) * _PRICE ** len(causes_between(hypothesis, self._plain))
 
+    def _drops_too_much(self, option: Hypothesis, best: Hypothesis) -> bool:
+        """Any filter removes many weak boxes that another one did. The script's own removes none that it kept."""
+        after, before = (self._evidence.unexplained(tried, self._images, self._faults) for tried in (option, best))
+        return after - before > self._boxes // 100
+
     def _best_value(self, hypothesis: Hypothesis, key: str, values: Iterable[Any]) -> Hypothesis:
         """Try other values for one setting. In a tie, the hypothesis stays as it is."""
         return min([hypothesis, *(hypothesis.changed(**{key: value}) for value in values)], key=self._cost)
+
+    def _best_threshold(self, hypothesis: Hypothesis) -> Hypothesis:
+        if self._evidence.rules.compares_scores:
+            return hypothesis
+        return self._best_value(hypothesis, "conf", _THRESHOLDS)
 
     def _best_truncation(self, hypothesis: Hypothesis) -> Hypothesis:
         return self._best_value(hypothesis, "truncated", (None, "corners", "sizes", "inclusive"))
