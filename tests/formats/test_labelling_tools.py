@@ -125,6 +125,14 @@ def test_a_skeleton_track_ends_with_its_points():
     assert (first.boxes.tolist(), first.track_ids.tolist(), len(last)) == ([[10, 10, 20, 20]], [5], 0)
 
 
+def test_the_tracks_of_a_job_which_names_no_video_survive_a_round_trip():
+    meta = tags(meta=tags(job=tags(start_frame=2, stop_frame=4), original_size=tags(width=200, height=200)))
+    track = f'<track id="6" label="ship">{cvat_box(frame=3)}</track>'
+    detpost.export(saved("job.xml", tags(annotations=meta + track)), "cvat", "out.xml")
+    back = {image.title: image.detections.track_ids.tolist() for image in load(Path("out.xml"))}
+    assert back == {"frame_000002": [], "frame_000003": [7], "frame_000004": []}
+
+
 def test_a_project_numbers_its_videos_through():
     tasks = "".join(tags(task=tags(id=n, size=3, subset="train", source=f"{n}.mp4")) for n in (1, 2))
     track = f'<track id="0" label="ship" task_id="2">{cvat_box(frame=4)}</track>'

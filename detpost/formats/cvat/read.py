@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 from detpost.core.suffixes import is_video
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
-from detpost.formats.cvat import frame_name
+from detpost.formats.cvat import frame_name, frame_number
 from detpost.formats.cvat.groups import grouped
 from detpost.formats.cvat.shapes import ShapeReader, is_outside
 from detpost.formats.drawn import DrawnImage, DrawnObject, drawn_dataset
@@ -55,8 +55,8 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
 
 
 def _keyed_by_video(image: DrawnImage, video: str) -> DrawnImage:
-    frame = re.fullmatch("frame_([0-9]{1,9})", image.key)
-    return image._replace(key=f"{video}#{int(frame[1])}") if frame else image
+    frame = frame_number(image.key)
+    return image if frame is None else image._replace(key=f"{video}#{frame}")
 
 
 def _images(path: Path, root: Element, shapes: ShapeReader) -> list[DrawnImage]:

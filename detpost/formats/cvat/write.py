@@ -17,8 +17,8 @@ from detpost.core.record import Record
 from detpost.core.text import first_few
 from detpost.core.tracks import NO_TRACK
 from detpost.errors import UsageError, log
-from detpost.formats.cvat import CROWD, DIFFICULT, SCORE, frame_name, pose_label
-from detpost.formats.writing import UNTRACKED, ObjectRow, WriteRequest, objects_of
+from detpost.formats.cvat import CROWD, DIFFICULT, SCORE, frame_name, frame_number, pose_label
+from detpost.formats.writing import PROPERTIES, UNTRACKED, ObjectRow, WriteRequest, objects_of
 from detpost.formats.xml import add_children, xml_text
 from detpost.shapes.keypoints import HIDDEN, Skeleton
 from detpost.shapes.masks import Patch
@@ -34,17 +34,23 @@ def write(request: WriteRequest) -> Iterator[str]:
     # CVAT places an image whose name it does not know by this number.
     ids = {image.title: index if image.frame is None else image.frame for index, image in enumerate(images)}
     video = _only_video(images)
+    # A job's export does not name its video, so its frames are read as images.
+    named = {image.title: number for image in images if (number := frame_number(image.image)) is not None}
+    is_nameless_video = not video and 0 < len(named) == len(images)
+    if is_nameless_video:
+        ids = named
     meta = Element("meta")
     task = SubElement(meta, "task")
-    if video and request.has_tracks:
+    if (video or is_nameless_video) and request.has_tracks:
         frames = sorted(ids.values())
         every_frame = range(frames[0], frames[-1] + 1, math.gcd(*(b - a for a, b in pairwise(frames))) or 1)
         add_children(task, name="detpost", size=len(every_frame), mode="interpolation")
         add_children(task, start_frame=frames[0], stop_frame=frames[-1], frame_filter=f"step={every_frame.step}")
         width, height = request.sizes[images[0].title]
         add_children(SubElement(task, "original_size"), width=width, height=height)
-        body = _tracks(request, every_frame)
+        body = _tracks(request, every_frame, ids)
     else:
+        request.losses[PROPERTIES["tracks"]] += request.properties["tracks"]
         add_children(task, name="detpost", size=max(ids.values(), default=-1) + 1, mode="annotation")
         body = (_image(record, ids[record.title], request) for record in request.records())
     if video:
@@ -118,7 +124,7 @@ def _image(record: Record, image_id: int, request: WriteRequest) -> Element:
     return image
 
 
-def _tracks(request: WriteRequest, every_frame: range) -> Iterator[Element]:
+def _tracks(request: WriteRequest, every_frame: range, frames: dict[str, int]) -> Iterator[Element]:
     """Yield a track for each object's boxes, and one for its skeletons.
 
     CVAT has no tracks of masks, or of polygons in several parts, so each of those is a track of one frame.
@@ -133,7 +139,7 @@ def _tracks(request: WriteRequest, every_frame: range) -> Iterator[Element]:
                 for element in (shape, *shape.findall("points")):
                     element.set("keyframe", str(int(not row.interpolated)))
                     element.attrib.setdefault("outside", "0")
-                shape.set("frame", str(record.frame))
+                shape.set("frame", str(frames[record.title]))
                 serial = 0 if shape.tag in ("box", "skeleton") else len(tracks)
                 tracks.setdefault((row.track, shape.tag, serial), []).append(shape)
     first_number = min([1, *(number for number, _, _ in tracks)])
