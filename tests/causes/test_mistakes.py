@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import detpost
+from detpost.causes import table
 from tests.causes.test_port import seeing_model
 
 SIDE = 64
@@ -108,6 +109,38 @@ def test_a_higher_threshold_is_a_cause_and_its_boxes_are_not_lost(folder):
     assert str(replayed).startswith("B is reproduced by `--resize stretch --conf 0.4`")
 
 
+def rewritten(path, row_of):
+    results = json.loads(path.read_text())
+    path.write_text(json.dumps({name: list(map(row_of, rows)) for name, rows in results.items()}))
+    return path
+
+
+def keep_rows(monkeypatch, *keys):
+    """Shorten the search."""
+    rows = [row for row in table.CAUSES if set(getattr(row, "keys", ())) & set(keys)]
+    monkeypatch.setattr(table, "CAUSES", tuple(rows))
+
+
+@pytest.mark.parametrize("conf", [0.15, 0.4])
+def test_the_threshold_of_a_script_without_scores_is_found(folder, monkeypatch, conf):
+    keep_rows(monkeypatch, "conf", "resize", "max_det", "iou", "agnostic")
+    results = rewritten(script(folder, conf=conf), lambda row: {"box": row[:4], "class": row[4]})
+    (cause,) = explained(folder, "stretched", results).to_dict()["causes"]
+    assert (cause["kind"], cause["proven"], cause["flags"]) == (
+        "threshold",
+        True,
+        ["--resize", "stretch", "--conf", str(conf)],
+    )
+
+
+def test_scores_of_two_decimals_prove_no_interpolation(folder, monkeypatch):
+    keep_rows(monkeypatch, "interpolation")
+    results = script(folder, lambda image: cv2.resize(image, (SIDE, SIDE), interpolation=cv2.INTER_AREA))
+    results = rewritten(results, lambda row: [*row[:5], round(row[5], 2)])
+    (cause,) = explained(folder, "stretched", results).to_dict()["causes"]
+    assert "interpolates" in cause["detail"] and cause["likely"]
+
+
 def test_a_centre_crop_that_is_scaled_back_as_a_stretch(folder):
     def cover(image):
         side = min(image.shape[:2])
@@ -140,6 +173,10 @@ def padding(size):
         (lambda box, size: box + padding(size) - padding(size)[::-1], "other axis's padding"),
         (lambda box, size: box + padding(size) * [0, 0, 1, 1], "top left corner only"),
         (lambda box, size: np.minimum(box, np.tile(size[::-1], 2)), "clipped with width and height swapped"),
+        (lambda box, size: box * np.tile(size[::-1] / size, 2), "width and height swapped"),
+        (lambda box, size: box + np.tile(box[2:] - box[:2], 2) * [-0.1, -0.1, 0.1, 0.1], "1.2 times as large"),
+        (lambda box, size: (box + padding(size)) * 300 / size.max(), "letterboxed input (300x300)"),
+        (lambda box, size: box * (SIDE / size.max()) ** 2, "multiplied by the resize's factor"),
     ],
 )
 def test_a_mapping_that_depends_on_each_image_s_shape_is_named(folder, tmp_path, wrong, words):

@@ -66,7 +66,7 @@ def _in_model_order(heads: Arrays, axes: str) -> Arrays:
     """
     stated, saved = (1, -1) if axes[1] == "C" else (-1, 1)
 
-    def spread(head: NDArray[Any]) -> np.floating[Any]:
+    def spread(head: NDArray[Any]) -> Any:
         return np.std(np.moveaxis(head, stated, 0).reshape(head.shape[stated], -1).mean(axis=1, dtype=np.float64))
 
     transposed = {
