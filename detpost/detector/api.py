@@ -81,7 +81,8 @@ class Detector:
         signature = self.deployment.engine.session.signature
         # A bundle has merged the repeats. Boxes that are equal only once clipped are different boxes.
         may_repeat = identity.classes is None and bundled.KEY not in signature.metadata
-        self.finisher = Finisher(may_repeat, self.names, identity.card.output.units, self.selection)
+        output = identity.card.output
+        self.finisher = Finisher(may_repeat, self.names, output.units, self.selection, output.coding)
         self.tile_wh: tuple[int, int] | None = None
         if self.settings.tile is True:
             self.tile_wh = identity.card.input.size_wh

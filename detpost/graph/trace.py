@@ -24,6 +24,7 @@ _SHAPE = "/traced shape"
 _MOST_NODES = 1500  # that are replayed; each one's result is held in memory
 _MOST_CHANNELS = 12  # of the pixels, once a Focus layer has stacked them
 _FEWEST_LAYERS = 10  # a smaller graph is not a trained network
+_CLEARLY_NEGATIVE = 2  # standard errors
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv", "QLinearConv", "ConvInteger")
 _SAME_ORDER = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear")
 _MOVERS = (*_SAME_ORDER, "Transpose", "Slice", "Split", "Gather", "Clip", "Relu", "BatchNormalization")
@@ -48,8 +49,12 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
     stem = _stem(nodes, from_pixels)
     steps = [node for node in stem[:-1] if _constants_of(node, from_pixels)]
     response = _response_of(stem[-1], nodes)
+    first = stem[-1]
+    is_bare_layer = first.op_type == "Conv" and not steps and response == first.output[0]
+    weights = [name for name in first.input[1:] if name and is_bare_layer]
     wanted = {
         response,
+        *weights,
         *_replayed_tensors(tail),
         *(name for node in steps for name in _constants_of(node, from_pixels)),
     }
@@ -71,7 +76,8 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
         filters=tuple(sorted(path & {"NonMaxSuppression", "TopK"})),
         input_steps=tuple(_step_text(node, values, from_pixels) for node in steps),
         input_divide=_input_divide(steps, values, from_pixels) if takes_floats else None,
-        spread=_spread(values[response]) if takes_floats and stem[-1].op_type == "Conv" else None,
+        spread=_spread(values[response]) if takes_floats and first.op_type == "Conv" else None,
+        expects_negatives=len(weights) == 2 and _expects_negatives(*(values[name] for name in weights)),
     )
 
 
@@ -260,6 +266,20 @@ def _response_of(layer: NodeProto, nodes: Sequence[NodeProto]) -> str:
 
 def _spread(response: NDArray[Any]) -> float | None:
     return float(np.median(response[0].reshape(response.shape[1], -1).std(axis=1, dtype=np.float32))) or None
+
+
+def _expects_negatives(kernels: NDArray[Any], biases: NDArray[Any]) -> bool:
+    """Return whether the grey level that best cancels a layer's biases is clearly below zero.
+
+    A batch norm that was folded into the layer leaves the mean of the training images in those biases.
+    """
+    gains = kernels.reshape(len(kernels), -1).sum(axis=1, dtype=np.float64)
+    length = np.linalg.norm(gains)
+    if not length:
+        return False
+    grey = -(gains @ biases) / length**2
+    error = np.std(biases + grey * gains) / length
+    return bool(grey < -_CLEARLY_NEGATIVE * error)
 
 
 def _constants_of(node: NodeProto, from_pixels: set[str]) -> list[str]:

@@ -106,6 +106,8 @@ def _assumed_preprocessing(identity: Identity) -> str:
         "color": spec.color.upper(),
         "divide": f"pixels 0..{255 / spec.divide:g}",
     }
-    if any(spec.mean):
+    if any(spec.mean) and len({*spec.mean}) == len({*spec.std}) == 1:
+        descriptions["divide"] = describe_input(spec, "range")
+    elif any(spec.mean):
         descriptions["mean"] = f"mean {list(spec.mean)}, std {list(spec.std)}"
     return ", ".join(text for key, text in descriptions.items() if not identity.facts[f"input.{key}"].known)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from detpost.core.boxes import box_iou
-from detpost.core.candidates import Kept, Selection
+from detpost.core.candidates import Coding, Kept, Selection
 from detpost.core.detections import Detections
 from detpost.core.placement import Placement, Units
 from detpost.errors import ImageError
@@ -58,30 +58,26 @@ def in_model_units(kept: Kept, names: Mapping[int, str]) -> Detections:
 
 @dataclass(frozen=True)
 class Finisher:
-    """`finish_boxes` for one model. Another process can be sent one."""
+    """Turns one model's kept rows into an image's boxes, or says what was wrong. Another process can be sent one."""
 
-    labelled: bool
+    labelled: bool  # the model gives class ids itself
     names: Mapping[int, str]
     units: Units
     selection: Selection
+    coding: Coding
 
     def __call__(self, kept: Kept, placement: Placement) -> Detections | ImageError:
-        return finish_boxes(kept, self.labelled, self.names, placement, self.units, self.selection)
-
-
-def finish_boxes(
-    kept: Kept, labelled: bool, names: Mapping[int, str], placement: Placement, units: Units, selection: Selection
-) -> Detections | ImageError:
-    """Return an image's boxes, or what was wrong with them. `labelled`: the model gives class ids itself."""
-    if labelled:
-        kept = merge_repeats(kept, selection)
-    found = in_model_units(kept, names)
-    if selection.by_class:
-        found = with_passing_labels(found, selection)
-    try:
-        return in_image(found, placement, units, selection.conf)
-    except ImageError as error:
-        return error
+        if self.labelled:
+            kept = merge_repeats(kept, self.selection)
+        found = in_model_units(kept, self.names)
+        if self.selection.by_class:
+            found = with_passing_labels(found, self.selection)
+        if self.coding == "offset":  # nothing keeps these sizes positive, so a negative one is no sign of a misreading
+            found = found[(found.boxes[:, 2:] > found.boxes[:, :2]).all(axis=1)]
+        try:
+            return in_image(found, placement, self.units, self.selection.conf)
+        except ImageError as error:
+            return error
 
 
 def with_passing_labels(found: Detections, selection: Selection) -> Detections:

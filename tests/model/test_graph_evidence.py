@@ -125,6 +125,17 @@ def test_arithmetic_on_the_input_gives_its_range(tmp_path, steps, divide):
         assert origins.spread == pytest.approx(6 * tensor.std(), rel=0.05)
 
 
+@pytest.mark.parametrize(("grey", "noise", "expected"), [(-0.4, 0.1, True), (0.4, 0.1, False), (-0.1, 2, False)])
+def test_the_first_layers_biases_show_a_range_that_reaches_below_zero(tmp_path, grey, noise, expected):
+    kernel = np.ones((4, 3, 1, 1), np.float32)
+    constants = {"kernel": kernel, "bias": np.float32([noise, -noise] * 2) - np.float32(3 * grey)}
+    constants["same"] = np.ones((4, 4, 1, 1), np.float32)
+    nodes = [node("Conv", "images kernel bias", "layer0")]
+    nodes += [node("Conv", f"layer{i} same", f"layer{i + 1}") for i in range(10)]
+    ports = [graphs.port("images", "float32", [1, 3, *SIZE])], [graphs.port("layer10", "float32", None)]
+    assert traced(graphs.save(tmp_path / "m.onnx", nodes, *ports, constants)).expects_negatives == expected
+
+
 def test_the_range_and_the_units_that_the_graph_states_are_known(tmp_path, photo):
     identity = Detector(conv_head.as_rows(tmp_path / "m.onnx", decoded=True), examples=[photo]).identity
     assert identity.facts["input.divide"] == Fact(True, "the graph normalises its input")

@@ -7,12 +7,13 @@ import pytest
 
 from detpost.detector.probe import strongest_rows
 from detpost.errors import ModelError
-from detpost.graph.origins import Origins
+from detpost.graph.origins import Origins, ValueForm
 from detpost.model.card import Output, Tensor
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
 from detpost.model.identify.plausible import examine
+from detpost.model.identify.prior_sizes import SizeFit
 from detpost.model.identify.views import ProbeImage
 from detpost.model.layouts import read_candidates
 from detpost.model.sources import Layer
@@ -128,6 +129,77 @@ def test_a_model_that_is_unsteady_on_some_objects_is_not_refused():
 @pytest.mark.parametrize(("class_ids", "named"), [((0, 15, 7), True), ((0, 6, 7), False)])
 def test_cocos_names_are_assumed_only_if_they_name_most_known_objects(class_ids, named):
     assert bool(identified(yolov8(class_ids=class_ids)).names) == named
+
+
+def as_list(rows):
+    """Return a head with a row of corners, a score and a class id for some objects, given by their numbers."""
+
+    def head(boxes):
+        corners = np.c_[boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2]
+        return [np.array([[[*corners[index], 0.9, class_id] for index, class_id in rows.items()]])]
+
+    return head
+
+
+@pytest.mark.parametrize(("class_id", "named"), [(15, True), (0, False)])
+def test_a_model_that_finds_only_the_cat_does_not_call_it_a_person(class_id, named):
+    assert bool(identified(as_list({1: class_id}), layout="end2end").names) == named
+
+
+@pytest.mark.parametrize(("label", "named"), [("face", True), ("cup", False)])
+def test_a_face_familys_model_finds_faces_only_if_it_finds_the_known_one(label, named):
+    def run(view, spec):
+        rows = np.zeros((1, 100, 6), np.float32)
+        rows[..., 4] = 1
+        rows[0, 0] = [*as_list({0: 0})(find_rectangles(view.render()))[0][0, 0, :4] / 320, 0.1, 0.9]
+        return Sample({"scores": rows[..., 4:], "boxes": rows[..., :4]}, view.size_wh, 1)
+
+    image = ProbeImage("rectangles", probe_image(False).pixels, ((label, OBJECTS[0][1]),))
+    layers = [Layer({"layout": "ultraface", "input": {"size": 320}}, "the card")]
+    identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image]))
+    assert identity.status == "passed" and ("face" in identity.names.values()) == named
+
+
+@pytest.mark.parametrize(("expects_negatives", "mean"), [(False, 0), (True, 1)])
+def test_the_first_layer_chooses_among_a_familys_value_ranges(expects_negatives, mean):
+    def run(view, spec):
+        row = as_list({0: 0})(find_rectangles(view.render()))[0][0, 0]
+        return Sample({"out": np.float32([[[*row[[1, 0, 3, 2]] / 320, *[0.5] * 12, 0.9]]])}, view.size_wh, 1)
+
+    experiment = Experiment(run, strongest_rows, lambda view, spec: Origins(expects_negatives=expects_negatives))
+    image = probe_image(known_objects=False)
+    layers = [Layer({"layout": "mediapipe-nms", "input": {"size": 320}}, "the card")]
+    assert identify(Clues(), layers, experiment, lambda: iter([image])).card.input.mean == (mean,) * 3
+
+
+@pytest.mark.parametrize(("weight", "mismatch"), [(3, 0), (25, 0.3)])
+def test_an_anchor_that_barely_finds_the_object_does_not_discredit_the_set(weight, mismatch):
+    fit = SizeFit(np.array([[0, 0], [0.6, 0.6], [np.nan, np.nan]]), np.array([100 - weight, weight, 0.0]), 0)
+    assert fit.mismatch == pytest.approx(mismatch)
+
+
+def test_a_refusal_drafts_no_coding_that_the_graph_rules_out():
+    rows = np.float32([[[160, 160, 50, 50, 3, 100]] * 6300])  # the scores are percentages
+    forms = np.broadcast_to(np.float32([ValueForm.DECODED] * 2 + [ValueForm.UNKNOWN] * 4), rows.shape)
+    origins = Origins({"out": forms}, {"out": np.zeros_like(rows)})
+    experiment = Experiment(
+        lambda view, spec: Sample({"out": rows}, view.size_wh, 1), strongest_rows, lambda view, spec: origins
+    )
+    image = probe_image(known_objects=True)
+    with pytest.raises(ModelError, match=r'(?s)outside 0\.\.1.*coding = "cxcywh"'):
+        identify(Clues(), [Layer({"input": {"size": 320}}, "the card")], experiment, lambda: iter([image]))
+
+
+def test_a_refusal_tells_of_the_failed_test_although_an_output_is_unread():
+    def run(view, spec):
+        boxes = np.float32([[20, 20, 90, 90], [120, 30, 200, 80], [40, 150, 110, 260]])
+        arrays = {"boxes": boxes + (view.kind == "moved") * 0.1, "labels": np.ones(3, int), "scores": np.full(3, 0.9)}
+        return Sample(arrays | {"masks": np.zeros((3, 1, 28, 28), np.float32)}, view.size_wh, 1)
+
+    image = probe_image(known_objects=True)
+    layers = [Layer({"input": {"size": 320}}, "the card")]
+    with pytest.raises(ModelError, match="read as torchvision, only 0 of 3 boxes moved"):
+        identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image]))
 
 
 def test_a_model_that_finds_nothing_is_tried_in_other_value_ranges():

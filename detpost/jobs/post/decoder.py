@@ -26,7 +26,7 @@ from detpost.model.identity import assumptions
 from detpost.model.layouts import read_candidates
 from detpost.model.preprocess import place
 from detpost.postprocessing.cpu.select import select_on_cpu
-from detpost.postprocessing.finish import finish_boxes
+from detpost.postprocessing.finish import Finisher
 from detpost.postprocessing.limits import select_within_limits
 from detpost.postprocessing.shapes import with_shapes
 from detpost.runs.header import BakedInfo, DevicesInfo, RunHeader
@@ -124,7 +124,8 @@ class TensorDecoder:
         if self.layout.assumes_size:
             self._assumed_size.add(kept.boxes[kept.scores[:, 0] > DEFAULT_CONF], placement)
         labelled = identity.classes is None
-        return finish_boxes(kept, labelled, identity.names, placement, identity.card.output.units, self.selection)
+        output = identity.card.output
+        return Finisher(labelled, identity.names, output.units, self.selection, output.coding)(kept, placement)
 
     def check_size(self) -> None:
         """Raise UsageError if the input size was assumed, and the finished boxes contradict it."""

@@ -63,12 +63,16 @@ def usual_names(reading: Reading, found: Sequence[tuple[str, int]] | None) -> tu
 
     `found` holds the known objects that the model found, with its class ids. It is None if no test was possible.
     """
+    usually_faces = reading.family.table.get("names") == "face"
+    # The same networks are trained on number plates, hands and cards.
+    if usually_faces and found is not None and all(label != "face" for label, _ in found):
+        return None, "no class names, as it does not find the probe image's face; ids stand in (see --names)"
     found_nothing = found is not None and not found
-    if found_nothing and reading.classes is None and reading.family.table.get("names") != "face":
+    if found_nothing and reading.classes is None:
         return None, "no class names, as it finds none of COCO's objects in the probe image; ids stand in (see --names)"
     fitting = _lists_of_fitting_length(reading)
     for list_name, names in fitting.items():
-        if list_name == "face" or not _misnames(names, found or ()):
+        if list_name == "face" or not _misnames(names, found, has_count=reading.classes is not None):
             reason = f"usual for {reading.family.name}" if reading.classes is None else "from the number of classes"
             return names, f"the {list_name} class names, {reason}"
     if fitting:
@@ -92,11 +96,16 @@ def _lists_of_fitting_length(reading: Reading) -> dict[str, list[str]]:
     return fitting
 
 
-def _misnames(names: list[str], found: Sequence[tuple[str, int]]) -> bool:
-    """Return whether the list gives wrong names to at least half of the COCO objects that the model found."""
+def _misnames(names: list[str], found: Sequence[tuple[str, int]] | None, has_count: bool) -> bool:
+    """Return whether the list gives wrong names to at least half of the COCO objects that the model found.
+
+    `has_count` says that the list is as long as the model's row of scores. Without that, only `found` speaks for it.
+    """
+    if found is None:
+        return False
     coco = catalog.label_list("coco91") or ()
     labels = {label for label, _ in found if label in coco}
-    if len(labels) < 2:  # one object alone may be a class that the model shares with COCO by chance, or a mistake
+    if has_count and len(labels) < 2:  # one object alone may be a mistake of the model's
         return False
     named_right = {
         label

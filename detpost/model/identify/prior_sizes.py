@@ -23,6 +23,7 @@ _ZOOMS = (2.4, 1.8, 1.35, 1.0, 0.75, 0.55, 0.4, 0.28, 0.2)
 _MOST_OBJECTS = 4
 _FEWEST_ROWS = 3  # for an anchor's size to count as measured
 _FEWEST_CUTS = 3
+_OUTLIERS = 0.05  # the share of the evidence that is ignored: an anchor far from an object's size misjudges it
 _CUT_SCATTER = 0.12  # the most by which the cut boxes may typically differ in log scale
 
 
@@ -54,7 +55,11 @@ class SizeFit:
     def mismatch(self) -> float:
         """The typical log factor by which the anchors disagree with one another."""
         seen = self.weights > 0
-        return float(np.sqrt(np.average((self.ratios[seen] ** 2).mean(axis=1), weights=self.weights[seen])))
+        errors = (self.ratios[seen] ** 2).mean(axis=1)
+        worst_first = np.argsort(-errors)
+        weights = self.weights[seen][worst_first]
+        counted = weights.cumsum() > _OUTLIERS * weights.sum()
+        return float(np.sqrt(np.average(errors[worst_first], weights=weights * counted)))
 
     def applied_to(self, anchors: Anchors) -> Anchors:
         """Return the corrected anchors. One that found nothing gets only the common scale."""

@@ -14,7 +14,7 @@ from detpost.model.identify.evidence import Standing, Verdict
 from detpost.model.identify.experiment import Sample
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import Reading
-from detpost.model.identify.structure import head_of, statements
+from detpost.model.identify.structure import contradiction, head_of, statements
 
 _CARD_HINT = "describe them under [output] in a card"
 _MOST_LISTED = 16  # outputs
@@ -74,7 +74,7 @@ def no_reading(
         return _refusal(_MAPS, sample)
 
     nearest = _nearest(tested, sample)
-    likeliest = max(verdicts, key=_plausibility, default=None)
+    likeliest = _likeliest(verdicts, subject)
     reading = None
     if nearest is not None:
         cause = _failed_test(nearest)
@@ -102,13 +102,12 @@ def _refusal(cause: Notice, sample: Sample) -> ModelError:
 
 def _nearest(tested: Sequence[Proposal], sample: Sample) -> Proposal | None:
     """Return the tested reading that came nearest to passing."""
-    # The failure of a reading that leaves outputs unread says nothing about the model, unless its boxes did move.
-    relevant = [
-        proposal
-        for proposal in tested
-        if proposal.trial.fit
-        or (proposal.trial.status == "failed" and len(proposal.reading.claimed) == len(sample.arrays))
-    ]
+    relevant = []
+    for proposal in tested:
+        # Any reading of a few of the outputs may fail. That says nothing about the model, unless their names fit.
+        is_telling = proposal.verdict.is_named or len(proposal.reading.claimed) == len(sample.arrays)
+        if proposal.trial.fit or (proposal.trial.status == "failed" and is_telling):
+            relevant.append(proposal)
     return max(relevant, key=lambda proposal: (proposal.trial.fit or 0, proposal.trial.high_scores), default=None)
 
 
@@ -186,6 +185,15 @@ def _summary(reading: Reading) -> str:
     parts = [f"{tensor.names[0]}: {', '.join(tensor.columns)}" for tensor in output.tensors]
     parts.append(f"{output.coding}, y first" if output.y_first else output.coding)
     return f"{reading.family.name} ({'; '.join(parts)})"
+
+
+def _likeliest(verdicts: Sequence[Verdict], subject: Subject) -> Verdict | None:
+    """Return the most plausible reading, and if possible one that agrees with the graph."""
+    ranked = sorted(verdicts, key=_plausibility, reverse=True)
+    for verdict in ranked:
+        if not contradiction(verdict.reading.output, subject.clues.origins, subject.sample.size_wh):
+            return verdict
+    return next(iter(ranked), None)
 
 
 def _plausibility(verdict: Verdict) -> tuple[int, int, int, Standing]:

@@ -81,6 +81,8 @@ def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
         return [Proposal(verdict, usual)]
     alternatives = (usual | alternative for alternative in family.alternatives.get("input", ()))
     listed = [usual, *filter(subject.suits, alternatives)]
+    if subject.clues.origins.expects_negatives:
+        listed.sort(key=lambda table: not any(subject.input_for(table).mean))
     first_choice = next(filter(subject.suits, listed), None)
     proposals = [Proposal(verdict, table, is_first_choice=table is first_choice) for table in listed]
     if first_choice is None:

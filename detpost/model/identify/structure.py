@@ -187,6 +187,8 @@ def statements(origins: Origins) -> Iterator[tuple[str, str]]:
     """Yield what the graph states, each with its subject."""
     if origins.input_steps:
         yield "input", f"the graph applies {'; '.join(origins.input_steps)}"
+    elif origins.expects_negatives:
+        yield "input", "the first layer's biases point to a value range that reaches below 0"
     if origins.filters:
         yield "rows", f"selected in the graph by {' and '.join(origins.filters)}"
     for name, forms in origins.forms.items():
