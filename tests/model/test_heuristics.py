@@ -190,6 +190,18 @@ def test_a_refusal_drafts_no_coding_that_the_graph_rules_out():
         identify(Clues(), [Layer({"input": {"size": 320}}, "the card")], experiment, lambda: iter([image]))
 
 
+def test_a_false_box_that_fills_the_input_does_not_refuse_a_model():
+    def head(boxes):
+        return yolov8()(np.array([[160, 160, 300 + boxes[0, 0] / 50, 300]]))
+
+    assert identified(head, known_objects=False).status == "assumed"
+
+
+def test_a_model_without_any_row_asks_for_images_of_its_objects():
+    with pytest.raises(ModelError, match="pass images that show its objects"):
+        identified(lambda boxes: [np.zeros((0, 4)), np.zeros((0, 2, 2, 2))])
+
+
 def test_a_refusal_tells_of_the_failed_test_although_an_output_is_unread():
     def run(view, spec):
         boxes = np.float32([[20, 20, 90, 90], [120, 30, 200, 80], [40, 150, 110, 260]])

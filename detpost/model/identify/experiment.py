@@ -171,6 +171,8 @@ class Experiment:
 
         moved = self.boxes(image, output, spec, "moved")
         trial = _test_move(objects, base.best_score, moved, shift_for(spec.size_wh), image.name)
+        if trial.status == "failed" and (box_iou(objects.boxes, np.r_[0, 0, spec.size_wh]) > FAIR_IOU).all():
+            trial = Trial(reason=f"its only boxes on {image.name} fill the input, and so cannot move")
         trial = replace(trial, repeats=repeats, objects=objects)
         if trial.status != "passed" or not found_object:
             return trial

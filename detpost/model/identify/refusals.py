@@ -29,6 +29,11 @@ _QUANTISED = (
     "coordinates; if its float form runs, leave the last layers out of the quantisation"
 )
 _NO_LAYOUT = "no known layout fits this model's outputs"
+_NO_ROWS = Notice(
+    "unknown-layout",
+    "the model gave no box for the probe image, and no family has its outputs; "
+    f"pass images that show its objects, or {_CARD_HINT}",
+)
 _ROW_WIDTHS = (5, 6, 7, 15, 17)  # one row of this many columns may be a single detection
 
 
@@ -85,6 +90,8 @@ def no_reading(
     elif given_layout:
         message = f"the outputs do not have the shapes of the {given_layout} layout; choose another --layout or card"
         cause = Notice("wrong-layout", message)
+    elif not all(array.size for array in sample.arrays.values()):
+        cause = _NO_ROWS
     else:
         cause = Notice("unknown-layout", f"{_NO_LAYOUT}; if it is a detector, {_CARD_HINT}")
 
