@@ -4,10 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from detpost.core.keys import key_problem
 from detpost.core.record import Record
+from detpost.core.suffixes import is_image
 from detpost.data.dataset import Dataset
 from detpost.errors import ImageError, UsageError
 from detpost.media.video import Frame, Video
+
+_FRAMES = "img1"  # the folder of a MOTChallenge sequence's images
 
 
 def images_folder(dataset: Dataset) -> Path:
@@ -29,6 +33,29 @@ def require_some_source(dataset: Dataset) -> None:
         raise UsageError(
             f"{dataset.path}: none of its images is in {dataset.source_root}; pass the images' folder with --images"
         )
+
+
+def has_file(folder: Path, key: str) -> bool:
+    return key_problem(folder, key) is None and os.path.exists(folder / key)  # noqa: PTH110 (never raises)
+
+
+def frame_keys(folder: Path, sequence: str) -> dict[int, str]:
+    """Return the keys of a MOTChallenge sequence's images by frame. `folder` holds it, is it, or is its img1/."""
+    if folder.parts[-2:] == (sequence, _FRAMES):
+        prefix = ""
+    elif folder.name == sequence:
+        prefix = f"{_FRAMES}/"
+    elif has_file(folder, sequence):
+        prefix = f"{sequence}/{_FRAMES}/"
+    else:
+        return {}
+    try:
+        files = sorted((folder / prefix).iterdir())
+    except OSError:
+        return {}
+    keys = {int(file.stem): prefix + file.name for file in files if file.stem.isdecimal() and is_image(file.name)}
+    first = 0 if 0 in keys else 1
+    return {number - first: key for number, key in keys.items()}
 
 
 def clip_of(record: Record) -> str | None:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
@@ -25,7 +25,14 @@ from detpost.core.text import counted
 from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, FilterOptions, filter_for
-from detpost.data.recorded_images import check_size, clip_of, frame_numbered, images_folder, require_some_source
+from detpost.data.recorded_images import (
+    check_size,
+    clip_of,
+    frame_keys,
+    frame_numbered,
+    images_folder,
+    require_some_source,
+)
 from detpost.drawing.blur import blur
 from detpost.drawing.crops import crops
 from detpost.drawing.draw import draw as draw_boxes
@@ -154,7 +161,7 @@ def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> D
     is_blur = options.get("blur", False)
     box_filter = blurring.blur_filter(dataset, options) if is_blur else filter_for(dataset, options)
     dataset.coverage.require_searched(box_filter.classes or (), dataset.names)
-    keys, total, is_sorted = _survey(dataset)
+    keys, sequences, total, is_sorted = _survey(dataset, root)
     records: Iterable[Record] = dataset
     if not is_sorted:
         records = sorted(dataset, key=lambda record: record.key)
@@ -164,6 +171,7 @@ def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> D
     job = _Redraw(
         dataset,
         Sources(root, sorted(keys)),
+        sequences,
         Path(options.get("out") or beside / "drawn"),
         style,
         box_filter,
@@ -180,32 +188,41 @@ def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> D
         for record in (options.get("progress") or unwatched)(results, total=total):
             tally.add(record)
     if job.unverified:
-        unverified = counted(len(job.unverified), "source")
+        unverified = counted(len(set(job.unverified)), "source")
         log.warning("%s cannot be verified: the run has no checksum to show that it looked at that file", unverified)
     tally.log_summary()
     return Drawn(path, tally.images - tally.failed, tally.failed)
 
 
-def _survey(dataset: Dataset) -> tuple[set[str], int, bool]:
-    """Return the keys, the number of records, and whether these come in order and without repeats."""
+def _survey(dataset: Dataset, root: Path) -> tuple[set[str], dict[str, dict[int, str]], int, bool]:
+    """Return the files' keys, the sequences, the number of records, and whether these are in order without repeats."""
     keys = set()
+    sequences = {}
     total = 0
     is_sorted = True
     previous = None
     for record in dataset:
-        if record.frame is not None and record.image not in keys and not has_pyav():
-            raise UsageError(f"{record.image}: {INSTALL}")
+        if record.frame is not None and record.image not in keys:
+            images = frame_keys(root, record.image)
+            if images:
+                sequences[record.image] = images
+            elif not has_pyav():
+                raise UsageError(f"{record.image}: {INSTALL}")
         keys.add(record.image)
         total += 1
         is_sorted &= previous is None or previous < record.key
         previous = record.key
-    return keys, total, is_sorted
+    for sequence, images in sequences.items():
+        keys.remove(sequence)
+        keys.update(images.values())
+    return keys, sequences, total, is_sorted
 
 
 @dataclass(frozen=True)
 class _Redraw:
     dataset: Dataset
     sources: Sources
+    sequences: Mapping[str, Mapping[int, str]]  # the videos that are folders of images, with each frame's key
     out: Path
     style: Style
     filter: Filter
@@ -240,7 +257,7 @@ class _Redraw:
         for name in (IMAGES, CROPS):
             refuse_sources_inside(self.out / name, self.sources)
         if self.blur:
-            if os.path.lexists(self.out / DRAWN):
+            if os.path.lexists(self.out / DRAWN) and not self.sequences:
                 require_some_source(self.dataset)
             return
         refuse_blurred_folder(self.out.resolve().parent)
@@ -256,6 +273,8 @@ class _Redraw:
         for clip, group in groupby(records, clip_of):
             if clip is None:
                 yield from self._images(group, files)
+            elif clip in self.sequences:
+                yield from self._sequence(clip, group, files)
             else:
                 yield from self._clip(clip, group, folder, files)
 
@@ -269,26 +288,44 @@ class _Redraw:
         """Return the record as it is drawn, and its files by name."""
         if record.error is not None:
             return record, {}
-        levels = self.dataset.info.levels
         try:
-            found = self._selected(record)
-            path = source_path(self.sources.root, record.image)
-            pixels, exif, *_ = read_photo(path, self.max_pixels, levels)
-            check_size(pixels.shape[1::-1], record)
-            self._check_source(record.image, path)
-            name = free_name(image_name(record.image), record.image, self.sources)
-            if self.blur:
-                if self.dataset.run is None:
-                    blurring.check_orientation(path)
-                content = encode_image(blur(visible_pixels(pixels, path, levels), found), name)
-            else:
-                content = encode_image(self._annotator()(pixels, replace(record, detections=found)), name, exif)
-            contents = {f"{IMAGES}/{name}": content}
-            if self.crops:
-                contents |= crops_of(pixels, found, name, exif)
+            record = replace(record, detections=self._selected(record))
+            return record, self._files_of(record, record.image, self._annotator())
         except ImageError as error:
             return Record(record.image, error=str(error)), {}
-        return replace(record, detections=found), contents
+
+    def _files_of(self, record: Record, key: str, annotate: Annotator, gaps: Sequence[Floats] = ()) -> dict[str, bytes]:
+        """Draw a filtered record on the image that has this key."""
+        levels = self.dataset.info.levels
+        path = source_path(self.sources.root, key)
+        pixels, exif, *_ = read_photo(path, self.max_pixels, levels)
+        check_size(pixels.shape[1::-1], record)
+        self._check_source(record.image, path)
+        name = free_name(image_name(key), key, self.sources)
+        if self.blur:
+            if self.dataset.run is None:
+                blurring.check_orientation(path)
+            hidden = with_gap_boxes(record.detections, list(gaps), pixels.shape[1::-1])
+            content = encode_image(blur(visible_pixels(pixels, path, levels), hidden), name)
+        else:
+            content = encode_image(annotate(pixels, record), name, exif)
+        contents = {f"{IMAGES}/{name}": content}
+        if self.crops:
+            contents |= crops_of(pixels, record.detections, name, exif)
+        return contents
+
+    def _sequence(self, sequence: str, records: Iterable[Record], files: FileSet) -> Iterator[Record]:
+        """Draw the frames as those of a video, with trails and blurred gaps, but each on its own image."""
+        annotate = self._annotator()
+        try:
+            for record, gaps in self._with_gaps(records):
+                key = self.sequences[sequence].get(record.frame or 0)
+                if key is None:
+                    raise ImageError(f"the sequence has no image for frame {record.frame}")
+                self._add(files, self._files_of(record, key, annotate, gaps), record.image)
+                yield record
+        except ImageError as error:
+            yield Record(sequence, error=str(error))
 
     def _clip(
         self, key: str, records: Iterable[Record], folder: OutputFolder, files: FileSet

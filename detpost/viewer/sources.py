@@ -1,21 +1,17 @@
 """Find the file that records describe, and make sure that it is still the one that was run."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from detpost.core.keys import key_problem
 from detpost.core.record import Record
-from detpost.core.suffixes import is_image
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
+from detpost.data.recorded_images import frame_keys, has_file
 from detpost.errors import ImageError, Notice, UsageError
 from detpost.runs.sources import source_path
-
-_FRAMES = "img1"  # the folder of a MOTChallenge sequence's images
 
 
 class Source(NamedTuple):
@@ -38,7 +34,7 @@ class SourceFinder:
         self._chosen = None if chosen is None else chosen.absolute()
         # Checking a video may mean reading all of it, and each of its frames asks.
         self._gap_of = lru_cache(16)(self._uncached_gap_of)
-        self._frame_keys = lru_cache(16)(_frame_keys)
+        self._frame_keys = lru_cache(16)(frame_keys)
 
     def places(self, records: Sequence[Record]) -> list[tuple[Path, Record]]:
         """Return where to look. The sides may have different keys for an image, and COCO results have only its id."""
@@ -50,7 +46,7 @@ class SourceFinder:
     def folder_of(self, key: str) -> Path | None:
         """Return the folder for an image that is not shown: the one that has its file, or else the first."""
         for folder in self.folders:
-            if len(self.folders) > 1 and _has_file(folder, key):
+            if len(self.folders) > 1 and has_file(folder, key):
                 return folder
         return next(iter(self.folders), None)
 
@@ -80,7 +76,7 @@ class SourceFinder:
         """Refuse folders that hold none of the images."""
         for dataset in self._datasets:
             for folder in self.folders:
-                if any(_has_file(folder, self._located(folder, record).image) for record in dataset):
+                if any(has_file(folder, self._located(folder, record).image) for record in dataset):
                     return
         places = " or ".join(map(str, self.folders)) or "a known folder"
         raise UsageError(
@@ -110,26 +106,3 @@ class SourceFinder:
 
     def _uncached_gap_of(self, side: int, key: str, path: Path) -> Notice | None:
         return self._datasets[side].coverage.source_gap(key, path)
-
-
-def _has_file(folder: Path, key: str) -> bool:
-    return key_problem(folder, key) is None and os.path.exists(folder / key)  # noqa: PTH110 (never raises)
-
-
-def _frame_keys(folder: Path, sequence: str) -> dict[int, str]:
-    """Return the keys of a sequence's images by frame. `folder` holds the sequence, is it, or is that of its images."""
-    if folder.parts[-2:] == (sequence, _FRAMES):
-        prefix = ""
-    elif folder.name == sequence:
-        prefix = f"{_FRAMES}/"
-    elif _has_file(folder, sequence):
-        prefix = f"{sequence}/{_FRAMES}/"
-    else:
-        return {}
-    try:
-        files = sorted((folder / prefix).iterdir())
-    except OSError:
-        return {}
-    keys = {int(file.stem): prefix + file.name for file in files if file.stem.isdecimal() and is_image(file.name)}
-    first = 0 if 0 in keys else 1
-    return {number - first: key for number, key in keys.items()}

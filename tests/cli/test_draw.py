@@ -1,4 +1,5 @@
 import cv2
+import numpy as np
 import pytest
 
 from tests import graphs
@@ -54,3 +55,19 @@ def test_a_replaced_photo_is_not_drawn_under_its_old_boxes(cli, write_image, mod
     done = cli("draw", "run", "--crops")
     assert done.status == 1 and "b.png: it has changed since the run" in done.err
     assert not [name for name in files(tmp_path / "run/drawn") if "b.png" in name]
+
+
+@pytest.mark.parametrize(("images", "prefix"), [(".", "walk/img1/"), ("walk", "img1/"), ("walk/img1", "")])
+def test_a_mot_sequence_is_drawn_on_its_images(cli, tmp_path, images, prefix):
+    (tmp_path / "walk/img1").mkdir(parents=True)
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    names = [f"{number:06}.png" for number in (1, 2, 3)]
+    for name in names:
+        cv2.imwrite(f"walk/img1/{name}", noise)
+    (tmp_path / "walk.txt").write_text("".join(f"{frame},7,10,10,20,20,0.9,-1,-1,-1\n" for frame in (1, 3)))
+    for options, is_changed in ((), [True, False, True]), (("--blur",), [True, True, True]):
+        assert cli("draw", "walk.txt", "--images", images, "-o", "out", *options).status == 0
+        drawn = [cv2.imread(f"out/images/{prefix}{name}") for name in names]
+        assert [(pixels != noise).any() for pixels in drawn] == is_changed
+    (tmp_path / "walk/img1" / names[2]).unlink()
+    assert "no image for frame 2" in cli("draw", "walk.txt", "--images", images, "-o", "other").err
