@@ -1,5 +1,6 @@
 """The view of a run, and the list that it saves, in real browsers."""
 
+import json
 import os
 import shutil
 import sys
@@ -168,3 +169,24 @@ def test_only_the_tiles_in_sight_exist_and_their_place_is_kept(browser, tmp_path
     assert count < 60 and first != "0.png"
     assert browser.open(page, state).do(f"return {first_in_sight}") == first
     browser.do('scrollTo(0, 1e6); await until(() => titles().at(-1) === "999.png")')
+
+
+def test_the_class_search_and_what_is_unfolded_are_in_the_address(browser, tmp_path):
+    names = [f"kind {number}" for number in range(14)]
+    boxes = [box(0, 0.9) | {"class_id": class_id, "label": name} for class_id, name in enumerate(names)]
+    run = write_run(tmp_path / "run", [record("a.png", *boxes)], names)
+    header = json.loads((run / "run.json").read_text()) | {"finished": False}  # for a section of warnings
+    (run / "run.json").write_text(json.dumps(header))
+    page = detpost.view(run).path
+    read = """
+        await until(() => !location.hash || location.hash.includes("toggled"));
+        const unfolded = [$("#filters").className, $("#sections details").open];
+        return [location.hash, $("#class-search").value, texts("#classes .label").length, unfolded];
+    """
+    _, *first = browser.open(page).do(read)
+    steps = """click("#classes button", "All 14"); set("#class-search", "d 1");
+        $("#more-filters").click(); $("#sections summary").click();"""
+    address, *changed = browser.do(steps + read)
+    assert changed[:2] == ["d 1", 5] and all(a != b for a, b in zip(first[2], changed[2], strict=True))
+    assert browser.open(page, address).do(read)[1:] == changed
+    assert browser.do('set("#class-search", ""); return texts("#classes .label").length') == 14

@@ -3,7 +3,7 @@
 import { DATA, isLeftOut, labelOf } from "./data.js";
 import { byId, counted, fill, html, inputById, number, refill } from "./dom.js";
 import { orderOf } from "./selection.js";
-import { adjust, DEFAULT_STATE, getState, go, showImages } from "./state.js";
+import { adjust, getState, go, showImages, startOver } from "./state.js";
 import { Slider } from "./thresholds.js";
 
 const MOST_CLASSES = 150;
@@ -12,22 +12,18 @@ const FOLDED_CLASSES = 6;
 const sideSlider = new Slider(byId("threshold"));
 /** @type {WeakMap<Panel, number[]>} */
 const classOrders = new WeakMap();
-let areClassesFolded = true;
 
 export function toggleBoxes() {
   go({ bare: getState().bare ? 0 : 1 });
 }
 
-/** @param {() => Scene} currentScene */
-export function bindFilters(currentScene) {
+export function bindFilters() {
   byId("search").addEventListener("input", () => adjust({ search: inputById("search").value, at: 0 }));
   byId("order").addEventListener("change", () => go({ order: inputById("order").value, at: 0 }));
-  byId("class-search").addEventListener("input", () => showClasses(currentScene()));
+  byId("class-search").addEventListener("input", () => adjust({ classSearch: inputById("class-search").value }));
   byId("boxes").addEventListener("click", toggleBoxes);
-  byId("reset").addEventListener("click", () => go({ ...DEFAULT_STATE, panel: getState().panel }));
-  byId("more-filters").addEventListener("click", () => {
-    byId("more-filters").ariaExpanded = String(byId("filters").classList.toggle("open"));
-  });
+  byId("reset").addEventListener("click", () => startOver({ panel: getState().panel }));
+  byId("more-filters").addEventListener("click", () => go({ filters: getState().filters ? 0 : 1 }));
 }
 
 /** @param {Scene} scene */
@@ -36,7 +32,6 @@ export function showFilters(scene) {
   sideSlider.show(scene);
   fill(byId("readout"), view.readout?.(scene) ?? []);
   showGroups(scene);
-  showClasses(scene);
   const chosen = state.classes.map((id) => labelOf(panel, id)).join(", ");
   byId("more-filters").textContent = [scene.group.label, chosen || "all classes"].join(" · ");
   if (inputById("search").value !== state.search) inputById("search").value = state.search;
@@ -86,14 +81,18 @@ function orderedClasses({ panel, classCounts }) {
   return ids;
 }
 
-/** @param {Scene} scene */
-function showClasses(scene) {
+/**
+ * @param {Scene} scene
+ * @param {State} latest The scene's own state is as old as the last change of a filter.
+ */
+export function showClasses(scene, { classSearch, allClasses }) {
   const { panel, state, classCounts, thresholds } = scene;
   const all = orderedClasses(scene);
-  const sought = inputById("class-search").value.trim().toLowerCase();
+  if (inputById("class-search").value !== classSearch) inputById("class-search").value = classSearch;
+  const sought = classSearch.trim().toLowerCase();
   const matching = all.filter((id) => labelOf(panel, id).toLowerCase().includes(sought) || state.classes.includes(id));
   const canFold = all.length > 2 * FOLDED_CLASSES;
-  const isFolded = canFold && areClassesFolded && !sought;
+  const isFolded = canFold && !allClasses && !sought;
   const listed = matching.filter(
     (id, at) => at < (isFolded ? FOLDED_CLASSES : MOST_CLASSES) || state.classes.includes(id),
   );
@@ -113,10 +112,7 @@ function showClasses(scene) {
     );
   });
   const rest = isFolded ? 0 : matching.length - listed.length;
-  const fold = () => {
-    areClassesFolded = !areClassesFolded;
-    showClasses(scene);
-  };
+  const fold = () => go({ allClasses: allClasses ? 0 : 1 });
   refill(byId("classes"), [
     ...buttons,
     rest > 0 && html("small", {}, `and ${number(rest)} more; find them by name`),

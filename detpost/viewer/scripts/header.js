@@ -2,7 +2,7 @@
 
 import { DATA } from "./data.js";
 import { byId, fill, html, number, refill } from "./dom.js";
-import { DEFAULT_STATE, go } from "./state.js";
+import { getState, go, remember, startOver } from "./state.js";
 
 /** @type {Record<Tone, string>} */
 const TONE_SIGNS = { plain: "", good: "✓", unsure: "?", bad: "✕" };
@@ -42,7 +42,24 @@ function reportSection({ title, lines, tone, isPreformatted }) {
         lines.map((line) => html("li", {}, line)),
       );
   const count = !isPreformatted && html("span", { class: "count" }, number(lines.length));
-  return html("details", { class: tone, open: tone === "plain" ? null : "" }, html("summary", {}, title, count), body);
+  return html("details", { class: tone, ontoggle: rememberSections }, html("summary", {}, title, count), body);
+}
+
+function reportSections() {
+  const elements = byId("sections").querySelectorAll("details");
+  return DATA.report.sections.map(({ tone }, at) => ({ element: elements[at], startsOpen: tone !== "plain" }));
+}
+
+function rememberSections() {
+  const toggled = reportSections().flatMap(({ element, startsOpen }, at) => (element.open === startsOpen ? [] : [at]));
+  if (String(toggled) !== String(getState().toggled)) remember({ toggled });
+}
+
+/** @param {State} state */
+export function restoreSections({ toggled }) {
+  for (const [at, { element, startsOpen }] of reportSections().entries()) {
+    element.open = startsOpen !== toggled.includes(at);
+  }
 }
 
 /** @param {Statement[][]} rows */
@@ -51,7 +68,7 @@ function runsTable([headings, ...rows]) {
   const body = rows.map(([name, ...cells], run) =>
     html(
       "tr",
-      { "data-panel": firstPanels[run], onclick: () => go({ ...DEFAULT_STATE, panel: firstPanels[run] }) },
+      { "data-panel": firstPanels[run], onclick: () => startOver({ panel: firstPanels[run] }) },
       html("td", {}, html("button", { class: "link" }, name.text)),
       cells.map(({ text, tone }) => html("td", { class: tone }, text)),
     ),
@@ -85,7 +102,7 @@ export function showTabs({ state }, current) {
     tabs.push({ title: DATA.panels[main + 1].title, panel: main + 1, tab: "" });
   if (view !== "run") tabs.push({ title: "Figures", panel: main, tab: "figures" });
   const buttons = tabs.map(({ title, panel, tab }) => {
-    const onclick = () => go(panel === current ? { tab, at: 0 } : { ...DEFAULT_STATE, panel, tab });
+    const onclick = () => (panel === current ? go({ tab, at: 0 }) : startOver({ panel, tab }));
     const isCurrent = panel === current && (state.tab === "figures") === (tab === "figures");
     return html("button", { "data-id": title, "aria-current": isCurrent, onclick }, title);
   });

@@ -4,9 +4,9 @@ import { DATA, loadPanel } from "./data.js";
 import { diffView } from "./diff_view.js";
 import { byId, counted, inputById, refill } from "./dom.js";
 import { evalView, suspectsView } from "./eval_view.js";
-import { bindFilters, showFilters, toggleBoxes } from "./filters.js";
+import { bindFilters, showClasses, showFilters, toggleBoxes } from "./filters.js";
 import { gridPosition, imageInSight, placeTiles, scrollGridTo, showGrid } from "./grid.js";
-import { showReport, showTabs } from "./header.js";
+import { restoreSections, showReport, showTabs } from "./header.js";
 import { bindLarge, closeLarge, showLarge, stepImage, stepItem, toggleSides } from "./large.js";
 import { runView } from "./run_view.js";
 import { listedImages, saveList } from "./saved_list.js";
@@ -25,12 +25,15 @@ const PANS = { ArrowLeft: [-80, 0], ArrowRight: [80, 0], ArrowUp: [0, -80], Arro
 const openPanels = new Map();
 /** @type {Scene} */
 let currentScene;
+let shownClassList = "";
 
 /**
  * @param {State} state
  * @param {boolean} isRestored Whether the state comes from the address.
  */
 async function render(state, isRestored) {
+  if (isRestored) restoreSections(state);
+  byId("more-filters").ariaExpanded = String(byId("filters").classList.toggle("open", Boolean(state.filters)));
   const index = DATA.panels[state.panel] ? state.panel : 0;
   const loaded = openPanels.get(index);
   if (!loaded) {
@@ -38,11 +41,14 @@ async function render(state, isRestored) {
     openPanels.set(index, { panel, view: VIEWS[panel.view](panel) });
     return render(getState(), isRestored);
   }
+  const classList = JSON.stringify([state.classSearch, state.allClasses]);
   const hasChanged = SCENE_KEYS.some((key) => String(state[key]) !== String(currentScene?.state[key]));
   if (hasChanged) {
     currentScene = sceneOf(loaded.panel, loaded.view, state);
     showWorkspace(currentScene, index);
   }
+  if (hasChanged || classList !== shownClassList) showClasses(currentScene, state);
+  shownClassList = classList;
   if (isRestored || (hasChanged && !state.at)) scrollToPlace(state.at);
   document.documentElement.classList.toggle("bare", Boolean(state.bare));
   for (const id of ["boxes", "large-boxes"]) byId(id).ariaPressed = String(!state.bare);
@@ -140,7 +146,7 @@ function onResize() {
 }
 
 showReport();
-bindFilters(() => currentScene);
+bindFilters();
 bindLarge();
 byId("save").addEventListener("click", () => saveList(currentScene));
 addEventListener("keydown", onKey);

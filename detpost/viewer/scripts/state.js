@@ -1,7 +1,7 @@
 // What is on the screen, kept in the address. Reload, Back, Forward and a copied link all come through `readState`.
 
 /** @type {State} */
-export const DEFAULT_STATE = {
+const DEFAULT_STATE = {
   panel: 0,
   tab: "",
   conf: Number.NaN,
@@ -10,6 +10,10 @@ export const DEFAULT_STATE = {
   show: "",
   cell: [],
   search: "",
+  classSearch: "",
+  allClasses: 0,
+  filters: 0,
+  toggled: [],
   order: "",
   sort: "",
   at: 0,
@@ -119,6 +123,15 @@ export function adjust(changes) {
   go(changes);
   adjustedKeys = keys;
   remember({});
+}
+
+/**
+ * Go to a panel without any filter. What is unfolded stays so.
+ * @param {Partial<State>} place
+ */
+export function startOver(place) {
+  const { allClasses, filters, toggled } = currentState;
+  go({ ...DEFAULT_STATE, allClasses, filters, toggled, ...place });
 }
 
 /**

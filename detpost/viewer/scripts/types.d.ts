@@ -189,6 +189,12 @@ interface State {
   /** The true and the predicted class of a cell of the confusion matrix. */
   cell: number[];
   search: string;
+  classSearch: string;
+  allClasses: number;
+  /** Whether the filters are unfolded on a narrow screen. */
+  filters: number;
+  /** The report's sections that the reader has opened or closed. */
+  toggled: number[];
   order: string;
   sort: string;
   at: number;
