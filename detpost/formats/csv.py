@@ -9,16 +9,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from detpost.core.csv_text import csv_text, plain_cell
 from detpost.core.detections import Detections
+from detpost.core.documents import MAX_ID
 from detpost.core.record import Record
 from detpost.core.suffixes import is_image
 from detpost.core.text import read_text
-from detpost.core.tracks import NO_TRACK
+from detpost.core.tracks import NO_TRACK, SAME_CLASS, TrackColumns
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
+from detpost.formats.building import real_names
 from detpost.formats.reading import MAX_TEXT_BYTES, NEEDS_HEADER, ReadRequest
 from detpost.formats.scripts.fields import fields_of, role_of
 from detpost.formats.scripts.files import files_in, read_files
@@ -27,17 +31,28 @@ from detpost.formats.writing import WriteRequest
 
 COLUMNS = "image frame width height status class_id label score left top right bottom error"
 _FURTHER_COLUMNS = "time taken folder track interpolated"  # an export is recognised without them
+_UNDO_COLUMNS = "detected_id detected_as"  # of tracked results: the model's class, where the track has another
 _MOST_TITLE_LINES, _LONGEST_HEADER = 20, 4096
 _DECIMAL_COMMA = re.compile(r'[;\t|]"?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))"?([;\t|]|$)', re.M)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d")
 
-_Tracks: TypeAlias = dict[int, list[tuple[int, bool]]]  # by image: each box's track, and whether it is interpolated
+
+class _TrackCells(NamedTuple):
+    track: int
+    interpolated: bool
+    detected_id: int
+    detected_as: str
+
+
+_Tracks: TypeAlias = dict[int, list[_TrackCells]]  # by image, for each box
 
 
 def write(request: WriteRequest) -> Iterator[str]:
-    return _with_note(
-        csv_text(f"{COLUMNS} {_FURTHER_COLUMNS}".split(), map(_rows, request.records())), request.gaps_note
-    )
+    columns = f"{COLUMNS} {_FURTHER_COLUMNS}".split()
+    if request.has_tracks:
+        columns += _UNDO_COLUMNS.split()
+    rows = ((row[: len(columns)] for row in _rows(record)) for record in request.records())
+    return _with_note(csv_text(columns, rows), request.gaps_note)
 
 
 def _with_note(pieces: Iterator[str], note: str) -> Iterator[str]:
@@ -52,22 +67,32 @@ def _with_note(pieces: Iterator[str], note: str) -> Iterator[str]:
 def _rows(record: Record) -> Iterator[Sequence[object]]:
     found = record.detections
     image = record.image, record.frame
-    no_box = [None] * 7
+    no_box, no_track = [None] * 7, [None] * 4
     size = record.width or None, record.height or None
     when_and_where = record.time, record.taken, record.image.rpartition("/")[0] or "."
     if record.error is not None:
-        yield *image, None, None, "failed", *no_box, record.error, *when_and_where, None, None
+        yield *image, None, None, "failed", *no_box, record.error, *when_and_where, *no_track
     elif not len(found):
-        yield *image, *size, "nothing found", *no_box, None, *when_and_where, None, None
+        yield *image, *size, "nothing found", *no_box, None, *when_and_where, *no_track
     boxes = found.boxes.round(6).tolist()  # corners computed from another format's sizes carry binary noise
     rows = zip(found.class_ids.tolist(), found.labels, found.scores.tolist(), boxes, _track_cells(found), strict=True)
     for class_id, label, score, box, track in rows:
         yield *image, *size, "found", class_id, label, score, *box, None, *when_and_where, *track
 
 
-def _track_cells(found: Detections) -> Iterator[tuple[int | None, int | None]]:
-    for track, interpolated in zip(found.track_ids.tolist(), found.interpolated.tolist(), strict=True):
-        yield (None, None) if track == NO_TRACK else (track, int(interpolated))
+def _track_cells(found: Detections) -> Iterator[Sequence[object]]:
+    tracks = found.tracks or TrackColumns.untracked(len(found))
+    columns = tracks.ids, tracks.interpolated, tracks.detected_as, found.class_ids
+    track_classes: dict[int, int] = {}
+    for track, interpolated, detected_id, class_id in zip(*(column.tolist() for column in columns), strict=True):
+        if track == NO_TRACK:
+            yield None, None, None, None
+            continue
+        if track in track_classes:  # a further label, which at most changed places with the best one
+            detected_id = track_classes[track] if class_id == detected_id else SAME_CLASS
+        track_classes.setdefault(track, class_id)
+        detected = (None, None) if detected_id == SAME_CLASS else (detected_id, found.label(detected_id))
+        yield track, int(interpolated), *detected
 
 
 def sniff(request: ReadRequest) -> list[Path]:
@@ -80,15 +105,20 @@ def sniff(request: ReadRequest) -> list[Path]:
 def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
     tracks: _Tracks = {}
     dataset = read_files(request, files, "CSV", partial(_add_table, tracks))
-    if not any(track != NO_TRACK for cells in tracks.values() for track, _ in cells):
+    boxes = list(chain.from_iterable(tracks.values()))
+    if all(box.track == NO_TRACK for box in boxes):
         return dataset
+    outvoted = {box.detected_id: box.detected_as for box in boxes if box.detected_id != SAME_CLASS}
+    names = real_names(outvoted) | dict(dataset.names)
     records = []
     for index, record in enumerate(dataset):
         cells = tracks.get(index, [])
         if cells and len(cells) == len(record.detections):
-            record = replace(record, detections=record.detections.with_tracks(*zip(*cells, strict=True)))
+            ids, interpolated, detected_ids, _ = zip(*cells, strict=True)
+            columns = replace(TrackColumns.of(ids, interpolated), detected_as=np.array(detected_ids))
+            record = replace(record, detections=replace(record.detections, names=names, tracks=columns))
         records.append(record)
-    return replace(dataset, records=records)
+    return replace(dataset, records=records, names=names)
 
 
 def _find_header(text: str) -> tuple[int, str] | None:
@@ -139,8 +169,8 @@ def _add_table(tracks: _Tracks, rows: Rows, path: Path, default_image: str) -> b
 
 def _add_further_cells(rows: Rows, tracks: _Tracks, row: dict[str, str], image: int, place: str) -> None:
     """Keep the times and tracks of detpost's own export."""
-    time, taken, track, interpolated = (
-        row.get(name, "").strip() for name in ("time", "taken", "track", "interpolated")
+    time, taken, track, interpolated, detected_id, detected_as = (
+        row.get(name, "").strip() for name in ("time", "taken", "track", "interpolated", *_UNDO_COLUMNS.split())
     )
     blank = rows.blanks[image]
     if time and blank.time is None:
@@ -149,9 +179,11 @@ def _add_further_cells(rows: Rows, tracks: _Tracks, row: dict[str, str], image: 
         rows.blanks[image] = replace(blank, taken=taken)
     if rows.numbers and rows.numbers[-1][0] == image:
         number = int(rows.number(track, "track", place)) if track else NO_TRACK
-        tracks.setdefault(image, []).append(
-            (number, bool(interpolated and rows.number(interpolated, "interpolated", place)))
-        )
+        is_interpolated = bool(interpolated and rows.number(interpolated, "interpolated", place))
+        class_id = rows.number(detected_id, "detected_id", place) if detected_id else SAME_CLASS
+        if detected_id and not 0 <= class_id <= MAX_ID:
+            raise FormatError(f"{place}: detected_id must be a class id, not {detected_id[:40]!r}")
+        tracks.setdefault(image, []).append(_TrackCells(number, is_interpolated, int(class_id), detected_as))
 
 
 def _refuse_stray_row(rows: Rows, places: dict[int, str]) -> None:

@@ -237,7 +237,18 @@ def test_tracks_and_times_are_read_back_from_the_csv(write, tmp_path):
     assert detpost.count(table, "hour", line=LONG_LINE) == detpost.count(run, "hour", line=LONG_LINE)
     assert detpost.compare(run, table).same
     rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
-    assert list(rows[-2].values())[-5:] == ["1.0", "2026-05-06T07:59:59", ".", "1", "1"] and rows[0]["folder"] == "a"
+    assert list(rows[-2].values())[-7:-2] == ["1.0", "2026-05-06T07:59:59", ".", "1", "1"] and rows[0]["folder"] == "a"
+
+
+def test_the_csv_of_a_tracked_run_holds_what_the_model_gave(write, tmp_path):
+    frames = video("a.mp4", [box(), box(label="deer", score=0.6), box()], drive(200, 200, 200))
+    for number, frame in enumerate(frames):
+        frame["time"] = number / 10
+    plain = write(frames, tracked=False)
+    tracked = detpost.track(plain, tmp_path / "tracked", no_images=True)
+    path = detpost.export(tracked, "csv", tmp_path / "boxes.csv").path
+    assert detpost.count(path) == {"car": 6}
+    assert detpost.compare(tracked, path).same and detpost.compare(plain, path).same
 
 
 def test_a_sub_folder_does_not_end_its_parent_s_event(write):
