@@ -137,6 +137,13 @@ def test_a_replay_keeps_the_boxes_that_the_script_keeps(replaying, script, setti
     assert words in cause.describe(wrong, correct)[0]
 
 
+def test_boxes_that_are_cut_to_the_input_s_pixels(replaying):
+    replayer, correct = replaying
+    scale = np.array([320, 200] * 2) / SIDE
+    exact, cut = (replayer.detections(0, correct.changed(whole_input_pixels=is_cut)).boxes for is_cut in (None, True))
+    assert cut == pytest.approx(np.trunc(exact / scale + 1e-4) * scale, abs=0.01) and (cut != exact).any()
+
+
 def test_an_nms_that_the_model_does_not_need(replaying):
     replayer, with_nms = replaying
     without = with_nms.changed(nms=False)

@@ -69,6 +69,13 @@ def with_boxes_for_nms(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
     return replace(rows, boxes_for_nms=np.where((areas(boxes) == 0)[:, None], np.array([-2.0, -2, -1, -1]), boxes))
 
 
+def with_whole_input_pixels(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
+    if not hypothesis.get("whole_input_pixels") or rows.rotated is not None:
+        return rows
+    for_nms = rows.boxes if rows.boxes_for_nms is None else rows.boxes_for_nms
+    return replace(rows, boxes=np.trunc(rows.boxes), boxes_for_nms=for_nms)
+
+
 def describe_scoring(b: Hypothesis, _: Hypothesis) -> str:
     score = "class score" if b.get("scoring") == "class" else "objectness"
     return f"takes the {score} alone for the score"

@@ -79,6 +79,7 @@ class Tuning:
 
         best = self._best_scoring(plain) if self._evidence.replayer.has_objectness else plain
         best = self._best_threshold(best)
+        best = self._best_value(best, "whole_input_pixels", [True])
         best = self._best_value(best, "max_det", self._caps())
         best = self._best_value(best, "classes", self._class_lists())
         best = self._best_nms(best, tries_all=self._has_input_within(MOST_NOISE if is_final else LEAST_NOISE))

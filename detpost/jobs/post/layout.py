@@ -58,6 +58,7 @@ class LayoutFinder:
         """The outputs that are read from the model; none without a model that can be run."""
         return [] if self._of_model is None else self._of_model.outputs
 
+    @np.errstate(all="ignore")  # bytes of the wrong type overflow, and are refused for their values
     def find(self, arrays: Arrays) -> SavedLayout:
         """Raises ModelError if no layout fits."""
         if self._of_model is None:
