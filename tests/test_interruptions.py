@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import suppress
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import pytest
 import detpost
 from detpost.cli.main import COMMANDS
 from detpost.core.files import PARTIAL_SUFFIX
+from detpost.jobs import explain
 from detpost.runs.report import report_block
 from tests import graphs
 from tests.causes.test_quantised import quantise, write_photos_and_model
@@ -64,10 +66,8 @@ SCENES = {
         ("noise -m float.onnx --no-images -o float", "noise -m int8.onnx --no-images -o int8"),
         status=1,
     ),
-    "eval --mistakes": Scene("eval found.jsonl --truth truth.json --mistakes out/mistakes.csv"),
-    "eval": Scene(
-        "eval found.jsonl --truth truth.json --html out/eval.html --gallery out/all --save-bands out/bands.json"
-    ),
+    "eval --save-bands": Scene("eval found.jsonl --truth truth.json --save-bands out/bands.json"),
+    "eval": Scene("eval found.jsonl --truth truth.json --html out/eval.html --gallery out/all --mistakes out/all.csv"),
 }
 WRITE_NOTHING = {"count", "doctor", "inspect"}
 
@@ -76,16 +76,27 @@ def test_every_command_has_a_scene_or_writes_nothing():
     assert {scene.command.split()[0] for scene in SCENES.values()} == set(COMMANDS) - WRITE_NOTHING
 
 
-def write_evaluation():
-    """Enough boxes to fit bands to."""
-    boxes = np.array([16, 24, 32, 40]) + np.random.default_rng(0).normal(0, 1, (120, 4))
-    images = [{"id": number, "file_name": f"{number}.png", "width": 128, "height": 96} for number in range(120)]
+def write_evaluation(size):
+    boxes = np.array([16, 24, 32, 40]) + np.random.default_rng(0).normal(0, 1, (size, 4))
+    images = [{"id": number, "file_name": f"{number}.png", "width": 128, "height": 96} for number in range(size)]
     objects = [{"image_id": number, "category_id": 1, "bbox": box} for number, box in enumerate(boxes.tolist())]
     truth = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "dog"}]}
     Path("truth.json").write_text(json.dumps(truth))
     found = [{"box": [16, 24, 48, 64], "class_id": 1, "label": "dog", "score": 0.9}]
     records = ({"image": image["file_name"], "width": 128, "height": 96, "detections": found} for image in images)
     Path("found.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def search_once(monkeypatch):
+    """The search of --explain is slow and writes nothing, so every repeat gets a copy of its first result."""
+    search, results = explain._explain_two_models, []
+
+    def remembered(*arguments):
+        if not results:
+            results.append(search(*arguments))
+        return deepcopy(results[0])
+
+    monkeypatch.setattr(explain, "_explain_two_models", remembered)
 
 
 def is_finished(run):
@@ -106,8 +117,9 @@ def test_a_repeated_command_ends_as_an_unbroken_one(cli, write_image, monkeypatc
     np.save("a.npy", graphs.yolov8_output())
     if name == "diff --save-model":
         quantise("float.onnx", "int8.onnx", write_photos_and_model("noise"))
+        search_once(monkeypatch)
     if name.startswith("eval"):
-        write_evaluation()
+        write_evaluation(120 if name == "eval --save-bands" else 3)  # bands need many boxes
     if name == "optimize":
         nets.squares_model("squares.onnx", layers=False), nets.write_photos("squares"), nets.fix_times(monkeypatch)
     for command in (f"{DETECT} photos --no-images -o run", *scene.earlier):

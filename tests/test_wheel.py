@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-NEEDED_BY_TESTS = ("benchmarks", "docs", "samples", "tests")
+NEEDED_BY_TESTS = ("benchmarks", "docs", "examples", "samples", "tests")
 
 
 def test_the_wheel_from_the_sdist_holds_every_file_and_runs_elsewhere(tmp_path, model, write_image):
