@@ -30,10 +30,11 @@ def random_boxes(rng, shape, coding):
 
 
 def random_scores(rng, shape, activation):
-    if activation not in ("none", "sqrt", "geometric"):
+    if activation not in ("none", "sqrt", "geometric", "percent"):
         values = rng.normal(-1, 3, shape)
         return np.round(values) if rng.random() < 0.5 else values
     values = rng.random(shape) ** rng.choice([1, 6, 30])
+    values *= 100 if activation == "percent" else 1
     return np.round(values * 8) / 8 if rng.random() < 0.5 else values
 
 
@@ -52,7 +53,8 @@ def random_case(seed, rows=None):
     coding = str(rng.choice(CODINGS))
     labelled = rng.random() < 0.2
     classes = 1 if labelled else int(rng.choice([1, 2, 7, 33, 80]))
-    activation = str(rng.choice(["none", "none", "sigmoid", "sqrt", "geometric"] + ([] if labelled else ["softmax"])))
+    over_classes = [] if labelled else ["softmax", "sigmoid-softmax"]
+    activation = str(rng.choice(["none", "none", "sigmoid", "sqrt", "geometric", "percent", *over_classes]))
     extras = {}
     if labelled:
         ids = rng.integers(-1, 6, (batch, rows))
@@ -62,7 +64,7 @@ def random_case(seed, rows=None):
         elif rng.random() < 0.4:
             extras["owners"] = np.broadcast_to(rng.integers(0, batch, rows).astype(np.float32), (batch, rows))
     elif rng.random() < 0.4:
-        raw = random_scores(rng, (batch, rows, 1), "sigmoid" if activation == "sigmoid" else "none")
+        raw = random_scores(rng, (batch, rows, 1), "none" if activation == "softmax" else activation)
         extras["objectness"] = strided(rng, spoil(rng, raw).astype(dtype))[:, :, 0]
     if coding in GRID_CODINGS:
         extras["priors"] = np.hstack([rng.integers(0, 40, (rows, 2)), rng.choice([4, 8], (rows, 3))]).astype(np.float32)

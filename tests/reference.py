@@ -22,6 +22,10 @@ def clipped(value):
     return 0 if value < np.finfo(F).tiny else min(float(value), 1)
 
 
+def from_percent(value):
+    return F(0) if F(value) < F(1e-30) else min(F(value) * F(0.01), F(1))
+
+
 def root(value):
     return F(math.sqrt(clipped(value)))
 
@@ -77,7 +81,7 @@ def decode(candidates, image, row):
         x, y, w, h, stride = candidates.priors[row]
     if coding == "distribution":
         return np.array([x - v[0] * w, y - v[1] * h, x + v[2] * w, y + v[3] * h])
-    s = [sigmoid(value) if candidates.activation == "sigmoid" else value for value in v]
+    s = [sigmoid(value) if "sigmoid" in candidates.activation else value for value in v]
     if coding == "offset":
         v = [v[0] * w + x, v[1] * h + y, v[2] * w, v[3] * h]
     if coding == "anchor":
@@ -107,16 +111,16 @@ def row_scores(candidates, image, row, floor):
         objectness = F(c.objectness[image, row])
         if not np.isfinite(objectness):
             return {}, True
-        objectness = {"sigmoid": sigmoid, "sqrt": root, "geometric": lambda v: power(v, 0.6)}.get(c.activation, F)(
-            objectness
-        )
+        functions = {"sigmoid": sigmoid, "sigmoid-softmax": sigmoid, "sqrt": root, "percent": from_percent}
+        objectness = (functions | {"geometric": lambda v: power(v, 0.6)}).get(c.activation, F)(objectness)
         if not objectness > floor:
             return {}, False
     if c.class_ids is not None and not np.isfinite(c.class_ids[image, row]):
         return {}, True
     raw = c.scores[image, row].astype(float).tolist()
     invalid = any(
-        not math.isfinite(v) and (v != -math.inf or c.activation in ("none", "sqrt", "geometric")) for v in raw
+        not math.isfinite(v) and (v != -math.inf or c.activation in ("none", "sqrt", "geometric", "percent"))
+        for v in raw
     )
     values = {k: v for k, v in enumerate(raw) if math.isfinite(v)}
     if c.activation == "sigmoid":
@@ -125,7 +129,9 @@ def row_scores(candidates, image, row, floor):
         values = {k: root(v) for k, v in values.items()}
     elif c.activation == "geometric":
         values = {k: power(v, 0.4) for k, v in values.items()}
-    elif c.activation == "softmax" and values:
+    elif c.activation == "percent":
+        values = {k: from_percent(v) for k, v in values.items()}
+    elif "softmax" in c.activation and values:
         top = max(values.values())
         total = sum(math.exp(v - top) for v in values.values())
         values = {k: math.exp(v - top) / total for k, v in values.items()}

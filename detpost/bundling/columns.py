@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from detpost.bundling.builder import Symbol, arange, concat
 from detpost.model.card import Card, Output, Tensor
-from detpost.model.layouts import column_widths
+from detpost.model.layouts import column_widths, shared_columns
 from detpost.model.priors import anchors_of, priors_per_cell
 
 
@@ -62,15 +62,14 @@ def _by_role(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, Colu
 
 
 def _with_shared_scores(output: Output, outputs: Mapping[str, RawOutput]) -> dict[str, ColumnBlock]:
-    (tensor,) = output.tensors
     anchors = priors_per_cell(output, 1)[0]
-    levels = [_as_matrix(outputs[name], tensor.axes) for name in tensor.names]
-    pairs = list(product(range(anchors), levels))
-    return {
-        "boxes": _joined([level.part(4 * anchor, 4) for anchor, level in pairs]),
-        "objectness": _joined([level.part(4 * anchors + anchor, 1) for anchor, level in pairs]),
-        "scores": _joined([level.part(5 * anchors, level.width - 5 * anchors) for _, level in pairs]),
-    }
+    parts: dict[str, list[ColumnBlock]] = {role: [] for role in output.roles}
+    for tensor in output.tensors:
+        levels = [_as_matrix(outputs[name], tensor.axes) for name in tensor.names]
+        for anchor, level in product(range(anchors), levels):
+            for role, start, width in shared_columns(tensor, level.width, anchors, anchor):
+                parts[role].append(level.part(start, width))
+    return {role: _joined(blocks) for role, blocks in parts.items()}
 
 
 def _joined(parts: list[ColumnBlock]) -> ColumnBlock:

@@ -7,6 +7,7 @@ import numpy as np
 
 from detpost.bundling.builder import Symbol, concat, where
 from detpost.bundling.columns import ColumnBlock
+from detpost.core.candidates import WITH_SIGMOID
 from detpost.model.card import Output
 
 _LOWEST_LOGIT = -1e30
@@ -24,6 +25,10 @@ def _softmax(values: Symbol) -> Symbol:
     return where(values.is_finite(), values, _LOWEST_LOGIT).apply("Softmax", axis=1)
 
 
+def _from_percent(values: Symbol) -> Symbol:
+    return (values * 0.01).clip(0, 1)
+
+
 def _power(values: Symbol, exponent: float) -> Symbol:
     return values.clip(0, 1).apply("Pow", values.like(exponent))
 
@@ -35,6 +40,8 @@ ACTIVATIONS: dict[str, tuple[Callable[[Symbol], Symbol], Callable[[Symbol], Symb
     "softmax": (_softmax, _unchanged),
     "sqrt": (partial(_power, exponent=0.5), partial(_power, exponent=0.5)),
     "geometric": (partial(_power, exponent=0.4), partial(_power, exponent=0.6)),
+    "sigmoid-softmax": (_softmax, _sigmoid),
+    "percent": (_from_percent, _from_percent),
 }
 
 
@@ -64,7 +71,7 @@ def _from_priors(first: Symbol, second: Symbol, priors: Symbol, output: Output) 
     centre, size, stride = priors[:, :2], priors[:, 2:4], priors[:, 4:]
 
     def squashed(values: Symbol) -> Symbol:
-        return _sigmoid(values) if output.activation == "sigmoid" else values
+        return _sigmoid(values) if output.activation in WITH_SIGMOID else values
 
     if output.coding == "distribution":
         return concat([centre - first * size, centre + second * size], axis=1)

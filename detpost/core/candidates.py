@@ -10,6 +10,8 @@ For each image, on either device and to the byte:
 4. score = float32(activation, computed in float64) * objectness, the product in float32. The background class takes
    part in the softmax sum and in nothing else. sqrt takes probabilities, not logits, and clips them to 0..1 first.
    So does geometric, which raises objectness to the power of 0.6 and class values to 0.4. For both, subnormals are 0.
+   sigmoid-softmax is softmax for the class values and sigmoid for all else. percent gives value * 0.01 in float32,
+   clipped to 0..1, and 0 for a value below 1e-30.
    Classes that are `merged` then become the first of them, with the best of their scores. Where the model gives class
    ids and there is no `nms`, they stay as they are, for `postprocessing.finish`.
 5. An entry is a row with its best class (the lowest on a tie), or with `multi_label` a row with any class. It passes
@@ -41,7 +43,7 @@ from detpost.shapes.keypoints import PointCoding
 # A NumPy or a CuPy array, with any strides.
 Array: TypeAlias = Any
 
-Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "sqrt", "geometric"]
+Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "sqrt", "geometric", "sigmoid-softmax", "percent"]
 
 # With v the row's box values (each pair swapped if `y_first`), p its prior (x, y, w, h, stride) and all arithmetic in
 # float32 unless said:
@@ -52,7 +54,7 @@ Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "sqrt", "geometric
 #   distribution   four runs of K logits; d = float32(sum of k * softmax64 over a run), or the value itself if K is 1;
 #                  p.x - d0 * p.w, p.y - d1 * p.h, p.x + d2 * p.w, p.y + d3 * p.h
 #   offset         cxcywh of: v0 * p.w + p.x, likewise y, v2 * p.w, likewise h
-#   anchor         with s = v, or its sigmoid if that is the activation, cxcywh of:
+#   anchor         with s = v, or its sigmoid if the activation has one, cxcywh of:
 #                  (s0 * 2 - 0.5) * p.stride + p.x, likewise y, (s2 * 2) * (s2 * 2) * p.w, likewise h
 #   anchor-exp     with s likewise, cxcywh of: s0 * p.stride + p.x, likewise y, float32(exp64(v2)) * p.w, likewise h
 #   tanh           cxcywh of: float32(tanh64(v0)) * p.stride + p.x, likewise y, sigmoid(v2) * p.w, likewise h
@@ -62,7 +64,9 @@ Coding: TypeAlias = Literal[
 ]
 ShapeKind: TypeAlias = Literal["none", "masks", "keypoints", "rotated"]
 GRID_CODINGS = ("prior", "distribution", "offset", "anchor", "anchor-exp", "tanh")  # these need priors
-ON_LOGITS = ("sigmoid", "softmax")
+WITH_SIGMOID = ("sigmoid", "sigmoid-softmax")  # on the objectness, and on the values of anchor boxes
+WITH_SOFTMAX = ("softmax", "sigmoid-softmax")  # on the class values
+ON_LOGITS = ("sigmoid", *WITH_SOFTMAX)
 
 
 @dataclass(frozen=True, eq=False)

@@ -202,9 +202,8 @@ def _check_output(output: Output, source: str) -> None:
         raise ModelError(f"{source}: output.tensors must hold boxes and scores, and no column twice; found {roles}")
     if output.coding == "rotated" and output.skip != 1:
         raise ModelError(f"{source}: rotated boxes need output.skip = 1, for the last column, which holds the angle")
-    columns = [tensor.columns for tensor in output.tensors]
-    if output.shared_scores and columns not in ([], [("boxes", "objectness", "scores")]):
-        raise ModelError(f"{source}: output.shared_scores needs one tensor, with boxes, objectness and scores")
+    if output.shared_scores and list(roles) not in ([], ["boxes", "objectness", "scores"]):
+        raise ModelError(f"{source}: output.shared_scores needs boxes, objectness and scores, in this order")
     for tensor in output.tensors:
         if not _has_valid_axes(tensor):
             raise ModelError(f"{source}: axes {tensor.axes!r} must have N or HW (counts: neither), and no letter twice")

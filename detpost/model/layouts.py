@@ -1,6 +1,6 @@
 """View a model's outputs as Candidates. It only slices and joins, so it works on NumPy and CuPy arrays alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, cycle, pairwise, product, starmap
 from math import prod
@@ -17,6 +17,8 @@ from detpost.shapes.keypoints import PointCoding
 
 # Joins (B, n, C) arrays along n into one of the given type. The first argument names the buffer to reuse.
 Join: TypeAlias = Callable[[str, Sequence[Array], str], Array]
+
+COLUMNS_PER_ANCHOR = {"boxes": 4, "objectness": 1}
 
 
 def join_on_host(_use: str, parts: Sequence[Array], dtype: str) -> Array:
@@ -146,17 +148,26 @@ def _by_role(output: Output, arrays: Mapping[str, Array], join: Join) -> dict[st
 
 def _with_shared_scores(output: Output, arrays: Mapping[str, Array], join: Join) -> dict[str, Array]:
     """Give each anchor its own rows: all cells of all levels for the first anchor, then all for the second."""
-    (tensor,) = output.tensors
     anchors = priors_per_cell(output, 1)[0]
-    levels = [_as_batch_rows_columns(arrays[name], name, tensor.axes) for name in tensor.names]
-    if levels[0].shape[2] <= 5 * anchors:
-        raise ModelError(f"output {tensor.names[0]!r} has too few columns for {anchors} anchors and their scores")
-    parts: dict[str, list[Array]] = {"boxes": [], "objectness": [], "scores": []}
-    for anchor, level in product(range(anchors), levels):
-        parts["boxes"].append(level[:, :, 4 * anchor : 4 * anchor + 4])
-        parts["objectness"].append(level[:, :, 4 * anchors + anchor : 4 * anchors + anchor + 1])
-        parts["scores"].append(level[:, :, 5 * anchors :])
-    return {role: join(f"shared {role}", views, _score_type(levels[0])) for role, views in parts.items()}
+    parts: dict[str, list[Array]] = {role: [] for role in output.roles}
+    for tensor in output.tensors:
+        levels = [_as_batch_rows_columns(arrays[name], name, tensor.axes) for name in tensor.names]
+        for anchor, level in product(range(anchors), levels):
+            for role, start, width in shared_columns(tensor, level.shape[2], anchors, anchor):
+                parts[role].append(level[:, :, start : start + width])
+    return {role: join(f"shared {role}", views, _score_type(views[0])) for role, views in parts.items()}
+
+
+def shared_columns(tensor: Tensor, total: int, anchors: int, anchor: int) -> Iterator[tuple[str, int, int]]:
+    """Yield each role's first column and width for one of the anchors that share their class scores."""
+    start = 0
+    for role in tensor.columns:
+        width = COLUMNS_PER_ANCHOR.get(role, total - start)
+        copies = anchors if role in COLUMNS_PER_ANCHOR else 1
+        if width < 1 or start + copies * width > total:
+            raise ModelError(f"output {tensor.names[0]!r} has too few columns for {anchors} anchors and their scores")
+        yield role, start + anchor % copies * width, width
+        start += copies * width
 
 
 @lru_cache(maxsize=64)

@@ -155,7 +155,7 @@ def family_outputs(card, rng):
             rows = row_count(output, strides, (64, 64)) if on_grid else 200
             columns = roles
             if output.shared_scores:
-                columns = ["boxes"] * 4 * anchors + ["objectness"] * anchors + ["scores"] * 3
+                columns = [role for role in roles for _ in range(1 if role == "scores" else anchors)]
             elif "H" in tensor.axes and "A" not in tensor.axes:
                 columns = roles * anchors
             sizes = {"H": side, "W": side, "A": anchors, "N": side * side * anchors if by_level else rows}

@@ -172,6 +172,7 @@ _ALL = [
     Export("scrfd", "s8 s16 s32 b8 b16 b32", raw.scrfd, "top-left").but(classes=1),
     stretched("fastestdet", "output", raw.fastestdet, size=(352, 352)),
     stretched("yolo-fastest-v2", "output", raw.yolo_fastest_v2, size=(352, 352)),
+    stretched("yolo-fastest-v2-raw", "a b c d e f", raw.yolo_fastest_v2_raw, size=(352, 352)),
     Export("faceboxes", "loc conf", raw.faceboxes, "top-left", first_id=1).but(classes=1),
     Export("retinaface", "loc conf landmarks", raw.retinaface, "top-left", first_id=1).but(classes=1),
     Export("yunet", _YUNET, raw.yunet, "top-left").but(classes=1),

@@ -100,6 +100,18 @@ def yolo_fastest_v2(s):
     return [one(boxes.reshape(-1, 12), head.scores.max(axis=1).reshape(-1, 3), classes)]
 
 
+def yolo_fastest_v2_raw(s):
+    (table,) = yolo_fastest_v2(s)
+    table = table[0].clip(1e-5, 1 - 1e-5)
+    across, down = -(-np.array(s.size) // 16)
+    grids = (down, across), (-(-down // 2), -(-across // 2))
+    maps = []
+    for rows, grid in zip(np.split(table, [across * down]), grids, strict=True):
+        parts = logit(rows[:, :12]), logit(rows[:, 12:15]), np.log(rows[:, 15:]) + 3
+        maps += [part.T.reshape(1, -1, *grid).astype(np.float32) for part in parts]
+    return maps
+
+
 def scrfd(s):
     head = Head(s, cells_of(8, 16, 32, times=2), centre=0)
     edges = (head.sizes / 2 - head.offsets) / head.step, (head.sizes / 2 + head.offsets) / head.step

@@ -62,6 +62,16 @@ def test_fixed_batches_and_float16(tmp_path, family, change):
     small(family, **change).check(tmp_path, device="cpu")
 
 
+@pytest.mark.parametrize("classes", [1, 3])
+def test_scores_in_percent(tmp_path, classes):
+    def in_percent(s):
+        (table,) = h.yolov5(s)
+        table[..., 4:] *= 100
+        return [table]
+
+    small("yolov5", classes=classes, outputs=in_percent).check(tmp_path, device="cpu")
+
+
 @pytest.mark.parametrize("family", ["yolov8", "yolov5", "yolox"])
 def test_dynamic_size(tmp_path, family):
     FAMILIES[family].but(dynamic=True, batch="batch", classes=3).check(tmp_path, device="cpu")

@@ -8,12 +8,15 @@ import pytest
 from detpost.detector.probe import strongest_rows
 from detpost.errors import ModelError
 from detpost.graph.origins import Origins, ValueForm
+from detpost.model import catalog
 from detpost.model.card import Output, Tensor
+from detpost.model.identify.class_names import usual_names
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
 from detpost.model.identify.plausible import examine
 from detpost.model.identify.prior_sizes import SizeFit
+from detpost.model.identify.readings import Reading
 from detpost.model.identify.views import ProbeImage
 from detpost.model.layouts import read_candidates
 from detpost.model.sources import Layer
@@ -131,6 +134,13 @@ def test_cocos_names_are_assumed_only_if_they_name_most_known_objects(class_ids,
     assert bool(identified(yolov8(class_ids=class_ids)).names) == named
 
 
+@pytest.mark.parametrize(("cat_id", "cup_id", "named"), [(77, None, True), (77, 7, False)])
+def test_one_misnamed_object_is_taken_for_a_mistake_of_the_model(cat_id, cup_id, named):
+    reading = Reading(catalog.family("yolov8"), Output(), 0, 2100, 80)
+    found = [("person", 0), ("cat", cat_id), *([("cup", cup_id)] if cup_id else [])]
+    assert bool(usual_names(reading, found)[0]) == named
+
+
 def as_list(rows):
     """Return a head with a row of corners, a score and a class id for some objects, given by their numbers."""
 
@@ -179,7 +189,7 @@ def test_an_anchor_that_barely_finds_the_object_does_not_discredit_the_set(weigh
 
 
 def test_a_refusal_drafts_no_coding_that_the_graph_rules_out():
-    rows = np.float32([[[160, 160, 50, 50, 3, 100]] * 6300])  # the scores are percentages
+    rows = np.float32([[[160, 160, 50, 50, 3, 255]] * 6300])  # the scores are bytes
     forms = np.broadcast_to(np.float32([ValueForm.DECODED] * 2 + [ValueForm.UNKNOWN] * 4), rows.shape)
     origins = Origins({"out": forms}, {"out": np.zeros_like(rows)})
     experiment = Experiment(

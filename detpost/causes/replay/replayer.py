@@ -12,7 +12,7 @@ from detpost.arrays import Pixels
 from detpost.causes.replay.canvases import Canvas, feeding_of
 from detpost.causes.replay.hypothesis import Hypothesis, RawRows
 from detpost.causes.table import replayed_causes
-from detpost.core.candidates import Candidates, Selection
+from detpost.core.candidates import WITH_SIGMOID, Candidates, Selection
 from detpost.core.detections import Detections
 from detpost.detector.api import Detector
 from detpost.detector.runner import Inference, InferenceBudget, Runner
@@ -118,9 +118,9 @@ class Replayer:
         keep = np.isfinite(boxes).all(axis=1)
 
         objectness = None
-        if candidates.objectness is not None and candidates.activation in ("none", "sigmoid"):
+        if candidates.objectness is not None and candidates.activation in ("none", *WITH_SIGMOID):
             objectness = candidates.objectness[0][scored.rows][keep].astype(np.float32)[:, None]
-            if candidates.activation == "sigmoid":
+            if candidates.activation in WITH_SIGMOID:
                 objectness = sigmoid(objectness)
         else:
             keep &= (scored.table > self._selection.floor32).any(axis=1)

@@ -31,10 +31,7 @@ def with_measured_anchors(chosen: Proposal | None, proposals: list[Proposal], su
     """Check the chosen reading's anchors. If they fail, try the readings whose boxes at least move with the image."""
     if chosen is not None and not _is_measurable(chosen):
         return chosen
-    by_decoding: dict[object, Proposal] = {}
-    for proposal in sorted(filter(_is_measurable, proposals), key=lambda proposal: -(proposal.trial.fit or 0)):
-        by_decoding.setdefault(proposal.decoding, proposal)
-    likeliest = list(by_decoding.values())[:_MOST_DECODINGS]
+    likeliest = _best_of_each_decoding(proposals)[:_MOST_DECODINGS]
 
     if chosen is None:
         measured = filter(None, (_measured_by_scales(proposal, subject) for proposal in likeliest))
@@ -48,6 +45,17 @@ def with_measured_anchors(chosen: Proposal | None, proposals: list[Proposal], su
     ranges = subject.suitable_ranges()
     outlined = (_fitted_to_outlines(proposal, values, subject) for proposal in likeliest for values in ranges)
     return max(filter(None, outlined), key=lambda proposal: proposal.trial.strength, default=chosen)
+
+
+def _best_of_each_decoding(proposals: list[Proposal]) -> list[Proposal]:
+    """Return them by falling fit. Wrong anchors spoil the fit in any value range, so the scores choose the range."""
+    by_decoding: dict[object, Proposal] = {}
+    for proposal in sorted(filter(_is_measurable, proposals), key=lambda proposal: -(proposal.trial.fit or 0)):
+        best = by_decoding.setdefault(proposal.decoding, proposal)
+        differs_in_input_only = proposal.reading == best.reading and proposal.image is best.image
+        if differs_in_input_only and not best.is_listed and proposal.trial.strength > best.trial.strength:
+            by_decoding[proposal.decoding] = proposal
+    return list(by_decoding.values())
 
 
 def _is_measurable(proposal: Proposal) -> bool:

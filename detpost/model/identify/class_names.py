@@ -105,11 +105,11 @@ def _misnames(names: list[str], found: Sequence[tuple[str, int]] | None, has_cou
         return False
     coco = catalog.label_list("coco91") or ()
     labels = {label for label, _ in found if label in coco}
-    if has_count and len(labels) < 2:  # one object alone may be a mistake of the model's
-        return False
     named_right = {
         label
         for label, class_id in found
         if class_id < len(names) and canonical_label(names[class_id]) == canonical_label(label)
     }
+    if has_count and len(labels - named_right) < 2:  # one object alone may be a mistake of the model's
+        return False
     return 2 * len(named_right & labels) <= len(labels)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from detpost.arrays import Bools, Floats
-from detpost.core.candidates import GRID_CODINGS, ON_LOGITS, Candidates, is_whole
+from detpost.core.candidates import GRID_CODINGS, ON_LOGITS, WITH_SIGMOID, WITH_SOFTMAX, Candidates, is_whole
 from detpost.core.labels import MAX_CLASSES
 from detpost.errors import Notice
 from detpost.model.card import Output
@@ -45,6 +45,11 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
     scores = candidates.scores[real].astype(np.float32)
     boxes = candidates.boxes[real].astype(np.float32)
     objectness = None if candidates.objectness is None else candidates.objectness[real].astype(np.float32)
+    if output.activation == "percent":
+        if within_one(scores):
+            found.objections.append("the scores lie within 0..1, so they are no percentages")
+        scores = scores / 100
+        objectness = None if objectness is None else objectness / 100
     _examine_score_range(scores, objectness, output, found)
     if candidates.class_ids is None:
         _examine_class_scores(scores, objectness, candidates, found)
@@ -135,8 +140,8 @@ def _examine_class_scores(scores: Floats, objectness: Floats | None, candidates:
     best = probabilities.max(axis=1)
 
     if objectness is not None:
-        if activation == "sigmoid":
-            objectness = _probabilities(objectness, activation)
+        if activation in WITH_SIGMOID:
+            objectness = _probabilities(objectness, "sigmoid")
         # Such a head learns its class scores on objects alone, so they do not fall to 0 elsewhere.
         if not found.impossible and np.median(best) > max(0.005, 100 * np.median(objectness)):
             found.marks.add("gated")
@@ -157,7 +162,7 @@ def _probabilities(values: Floats, activation: str) -> Floats:
     with np.errstate(over="ignore"):
         if activation == "sigmoid":
             values = 1 / (1 + np.exp(-values))
-        elif activation == "softmax":
+        elif activation in WITH_SOFTMAX:
             values = np.exp(values - values.max(axis=1, keepdims=True))
             values /= values.sum(axis=1, keepdims=True)
     return values
@@ -165,7 +170,7 @@ def _probabilities(values: Floats, activation: str) -> Floats:
 
 def _examine_background(scores: Floats, background: int, activation: str, found: Findings) -> None:
     mostly_wins = (scores.argmax(axis=1) == background).mean() >= 0.4
-    sums_to_one = activation == "softmax" or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
+    sums_to_one = activation in WITH_SOFTMAX or bool(np.abs(scores.sum(axis=1) - 1).max() < 0.05)
     if mostly_wins and sums_to_one:
         found.marks.add("background")
     else:
@@ -218,7 +223,7 @@ def _examine_grid_offsets(
     limits = {"distribution": 100, "offset": 4 * max(size_wh or (4096,))}
     if magnitude > limits.get(output.coding, 20):
         found.rule_out("box-range", f"{subject} are too large for offsets from a grid")
-    elif output.coding == "anchor" and output.activation != "sigmoid" and not within_one(boxes):
+    elif output.coding == "anchor" and output.activation not in WITH_SIGMOID and not within_one(boxes):
         found.rule_out("box-range", f"{subject} are not the results of a sigmoid")
     elif output.coding == "offset" and _share_negative(boxes[:, 2:]) > 0.6:
         found.unproven.append(f"{subject} are mostly negative, unlike sizes")

@@ -15,7 +15,7 @@ from detpost.core.candidates import GRID_CODINGS
 from detpost.model import catalog
 from detpost.model.card import Output, Table, Tensor, parse_card
 from detpost.model.catalog import Family
-from detpost.model.layouts import column_widths
+from detpost.model.layouts import COLUMNS_PER_ANCHOR, column_widths
 from detpost.model.priors import cells, priors_per_cell, row_count, strides_giving
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of the outputs, by name
@@ -206,7 +206,8 @@ def _assign(
     columns, remainder = divmod(sizes.get("C", 1), 1 if "A" in axes else anchors)
     if output.shared_scores:
         anchors = priors_per_cell(output, 1)[0]
-        columns, remainder = sizes.get("C", 1) - 5 * (anchors - 1), 0
+        per_anchor = sum(COLUMNS_PER_ANCHOR.get(role, 0) for role in tensor.columns)
+        columns, remainder = sizes.get("C", 1) - per_anchor * (anchors - 1), 0
     if remainder or sizes.get("A", anchors) != anchors or column_widths(output, tensor, columns) is None:
         return None
     images = sizes.get("B", 1)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from detpost.arrays import Floats
-from detpost.core.candidates import GRID_CODINGS, ON_LOGITS
+from detpost.core.candidates import GRID_CODINGS, ON_LOGITS, WITH_SIGMOID
 from detpost.errors import ModelError
 from detpost.graph.origins import PROBABILITIES, Origins, ValueForm
 from detpost.model.card import Output
@@ -67,7 +67,7 @@ def _against_scores(output: Output, forms: dict[str, Floats]) -> str | None:
         columns = forms[role][0, :1]
         if np.isin(columns, (ValueForm.DECODED, ValueForm.EXP)).any():
             return f"the graph treats some of the {role} as positions or sizes"
-        takes_activation = output.activation == "sigmoid" or (output.activation in ON_LOGITS and role == "scores")
+        takes_activation = output.activation in (ON_LOGITS if role == "scores" else WITH_SIGMOID)
         if takes_activation and np.isin(columns, PROBABILITIES).any():
             return f"the graph has already made probabilities of the {role}"
     return None

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from detpost.arrays import Floats, Ints
 from detpost.core.boxes import cxcywh_to_xyxy, xywh_to_xyxy
-from detpost.core.candidates import Array, Candidates
+from detpost.core.candidates import WITH_SIGMOID, Array, Candidates
 from detpost.shapes.rotated import corners_of, upright_around
 
 
@@ -71,14 +71,14 @@ def _from_priors(values: Floats, priors: Floats, candidates: Candidates) -> Floa
             shifts = shifts * first * sizes
             factors = _exp(factors * second)
         case "anchor":
-            doubled = (sigmoid(values) if candidates.activation == "sigmoid" else values) * np.float32(2)
+            doubled = (sigmoid(values) if candidates.activation in WITH_SIGMOID else values) * np.float32(2)
             shifts = (doubled[:, :2] - np.float32(0.5)) * strides
             factors = doubled[:, 2:] * doubled[:, 2:]
         case "tanh":
             shifts = np.tanh(shifts, dtype=np.float64).astype(np.float32) * strides
             factors = sigmoid(factors)
         case "anchor-exp":
-            if candidates.activation == "sigmoid":
+            if candidates.activation in WITH_SIGMOID:
                 shifts = sigmoid(shifts)
             shifts = shifts * strides
             factors = _exp(factors)

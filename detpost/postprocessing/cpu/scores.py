@@ -10,7 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from detpost.arrays import Bools, Floats, Ints
-from detpost.core.candidates import ON_LOGITS, Array, Candidates, Selection
+from detpost.core.candidates import ON_LOGITS, WITH_SIGMOID, WITH_SOFTMAX, Array, Candidates, Selection
 from detpost.postprocessing.cpu.decode import sigmoid, take_rows
 
 _BLOCK_CELLS = 2**18
@@ -46,7 +46,8 @@ def score(candidates: Candidates, image: int, selection: Selection) -> Scored:
         invalid.append(rows[_clear_non_finite(table, finite, activation)])
     if activation != "none":
         for block in row_blocks(table):
-            table[block] = _softmax(table[block]) if activation == "softmax" else _activated(table[block], activation)
+            part = table[block]
+            table[block] = _softmax(part) if activation in WITH_SOFTMAX else _activated(part, activation)
     if objectness is not None:
         table *= objectness[:, None]
 
@@ -72,12 +73,14 @@ def _gate(candidates: Candidates, image: int, values: Array, floor: np.float32) 
     if candidates.objectness is None:
         background = candidates.background
         on_logits = activation in ON_LOGITS
+        is_softmax = activation in WITH_SOFTMAX
     else:
         values = candidates.objectness[image][:, None]
         background = None
-        on_logits = activation == "sigmoid"  # softmax does not apply to objectness
+        on_logits = activation in WITH_SIGMOID
+        is_softmax = False  # it does not apply to objectness
     if on_logits:
-        rows = _gate_logits(values, floor, background if activation == "softmax" else None, activation)
+        rows = _gate_logits(values, floor, background if is_softmax else None, is_softmax)
     else:
         least = floor
         if activation in ("sqrt", "geometric"):  # either raises a value to a power of 0.4 or more
@@ -138,9 +141,9 @@ def _row_maxima(table: Array) -> Array:
     return table[:, 0] if table.shape[1] == 1 else np.maximum.reduce(table, 1)
 
 
-def _gate_logits(values: Array, floor: np.float32, background: int | None, activation: str) -> Ints:
+def _gate_logits(values: Array, floor: np.float32, background: int | None, is_softmax: bool) -> Ints:
     values = values.astype(np.float32, copy=False)
-    if activation == "softmax" and background is None:
+    if is_softmax and background is None:
         return np.arange(len(values))
     # The margin keeps every row whose rounded score could pass.
     threshold = min(float(floor), 0.999)
@@ -173,7 +176,9 @@ def _activated(values: Floats, activation: str, exponent: float = 0.4) -> Floats
         if activation == "geometric":
             return np.power(clipped, exponent, dtype=np.float64).astype(np.float32)
         return np.sqrt(clipped, dtype=np.float64).astype(np.float32)
-    return sigmoid(values) if activation == "sigmoid" else values
+    if activation == "percent":
+        return np.where(values < np.float32(1e-30), 0, np.minimum(values * np.float32(0.01), 1))
+    return sigmoid(values) if activation in WITH_SIGMOID else values
 
 
 def _softmax(logits: Floats) -> NDArray[np.float32]:

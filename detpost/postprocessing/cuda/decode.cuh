@@ -43,7 +43,7 @@ __device__ inline Box decode(const Job& job, int image, int row) {
     if (job.coding == ANCHOR || job.coding == ANCHOR_EXP) {
         float s[4];
 #pragma unroll
-        for (int side = 0; side < 4; side++) s[side] = job.activation == SIGMOID ? sigmoid(v[side]) : v[side];
+        for (int side = 0; side < 4; side++) s[side] = with_sigmoid(job) ? sigmoid(v[side]) : v[side];
         if (job.coding == ANCHOR_EXP) {
             float wide = (float)exp((double)v[2]), high = (float)exp((double)v[3]);
             return from_centre(s[0] * stride + x, s[1] * stride + y, wide * width, high * height);

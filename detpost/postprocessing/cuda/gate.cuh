@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(GATE_THREADS, GATE_BLOCKS) gate(con
     bool invalid = state == BROKEN || (state == OPEN && scan_classes(job, scores, lane, leader));
     leader.merge_group(job.lanes);
     bool found = leader.index >= 0;
-    if (job.activation == SOFTMAX) {
+    if (with_softmax(job)) {
         row.scorer.top = leader.value;
         if (found && job.background_column >= 0) {
             float background = raw_score(job, scores, job.background_column);

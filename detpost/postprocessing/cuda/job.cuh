@@ -4,7 +4,7 @@
 #include "ops/reduce.cuh"
 
 // In the order of the literals in core/candidates.py.
-enum Activation { NO_ACTIVATION, SIGMOID, SOFTMAX, SQRT, GEOMETRIC };
+enum Activation { NO_ACTIVATION, SIGMOID, SOFTMAX, SQRT, GEOMETRIC, SIGMOID_SOFTMAX, PERCENT };
 enum Coding { XYXY, YXYX, XYWH, CXCYWH, PRIOR, DISTRIBUTION, OFFSET, ANCHOR, ANCHOR_EXP, ROTATED, TANH };
 
 // Turns one row's raw values into scores.
@@ -77,13 +77,22 @@ __device__ inline int slot_width(const Job& job) { return 4 + 2 * job.labels + (
 
 __device__ inline float sigmoid(float logit) { return (float)(1 / (1 + exp(-(double)logit))); }
 
-__device__ inline bool takes_logits(const Job& job) { return job.activation == SIGMOID || job.activation == SOFTMAX; }
+__device__ inline bool with_sigmoid(const Job& job) {
+    return job.activation == SIGMOID || job.activation == SIGMOID_SOFTMAX;
+}
+
+__device__ inline bool with_softmax(const Job& job) {
+    return job.activation == SOFTMAX || job.activation == SIGMOID_SOFTMAX;
+}
+
+__device__ inline bool takes_logits(const Job& job) { return with_sigmoid(job) || with_softmax(job); }
 
 // The activations that take each value alone. `exponent` is for GEOMETRIC.
 __device__ inline float activated(const Job& job, float raw, double exponent) {
     if (job.activation == GEOMETRIC) return raw < 1.17549435e-38f ? 0 : (float)pow((double)fminf(raw, 1), exponent);
     if (job.activation == SQRT) return raw < 1.17549435e-38f ? 0 : (float)sqrt((double)fminf(raw, 1));
-    return job.activation == SIGMOID ? sigmoid(raw) : raw;
+    if (job.activation == PERCENT) return raw < 1e-30f ? 0 : fminf(raw * 0.01f, 1);
+    return with_sigmoid(job) ? sigmoid(raw) : raw;
 }
 
 __device__ inline float raw_score(const Job& job, const char* row_scores, int column) {
@@ -92,8 +101,7 @@ __device__ inline float raw_score(const Job& job, const char* row_scores, int co
 
 // Never falls as the raw value rises.
 __device__ inline float score_of(const Job& job, const Scorer& scorer, float raw) {
-    raw = activated(job, raw, 0.4);
-    if (job.activation == SOFTMAX) raw = (float)(exp((double)raw - scorer.top) / scorer.total);
+    raw = with_softmax(job) ? (float)(exp((double)raw - scorer.top) / scorer.total) : activated(job, raw, 0.4);
     return raw * scorer.objectness;
 }
 
