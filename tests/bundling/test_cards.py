@@ -79,7 +79,7 @@ def random_table(seed, coding, activation, rows=None):
         output = replace(output, strides=(12, 32), anchors=(((4, 6), (9, 5)), ((9, 9),)), variances=(0.1, 0.2), **grid)
         rows = row_count(output, output.strides, (64, 64))
     rows = 70 if rows is None else rows
-    labelled = seed % 4 == 1 and activation != "softmax"
+    labelled = seed % 4 == 1 and "softmax" not in activation
     arrays = {
         "boxes": cases.random_boxes(rng, (1, rows), coding),
         "scores": cases.random_scores(rng, (1, rows, 1 if labelled else 7), activation),
