@@ -169,6 +169,7 @@ _ALL = [
     Export("yolov5-face", "output", raw.yolov5_face).but(classes=1),
     Export("yolov5-face-raw", "a b c", lambda s: raw.yolov5(s, raw.FACE_ANCHORS, 10)).but(classes=1),
     stretched("darknet-raw", "a b", raw.darknet, size=(416, 416)),
+    stretched("yolov2", "grid", raw.yolov2, size=(416, 416), classes=20),
     Export("scrfd", "s8 s16 s32 b8 b16 b32", raw.scrfd, "top-left").but(classes=1),
     stretched("fastestdet", "output", raw.fastestdet, size=(352, 352)),
     stretched("yolo-fastest-v2", "output", raw.yolo_fastest_v2, size=(352, 352)),

@@ -86,6 +86,13 @@ def _exclusive(s, scores):
     return np.where(planted, scores > 0.5, 1 / s.classes)
 
 
+def yolov2(s):
+    head = Head(s, {32: [34.56, 38.08, 109.44, 141.12, 212.16, 364.16, 301.44, 163.52, 531.84, 336.64]}, centre=0)
+    boxes = head.boxes(logit(head.offsets / head.step), np.log(head.sizes / head.anchor))
+    classes = np.log(_exclusive(s, head.scores).clip(1e-7)) + 3
+    return head.maps(np.column_stack([boxes, logit(head.scores.max(axis=1)), classes]))
+
+
 def fastestdet(s):
     head = Head(s, cells_of(16), centre=0)
     boxes = head.boxes(np.arctanh((head.offsets / 16).clip(-0.999, 0.999)), logit(head.sizes / s.size))
