@@ -150,7 +150,8 @@ def test_blurring_bytes_hides_what_transparency_hid(detector):
 
 
 def threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("detpost")]
+    """The threads of streams. Those of GPUs, which other tests leave, have other names."""
+    return [thread for thread in threading.enumerate() if thread.name.startswith("detpost_")]
 
 
 def test_a_stream_is_lazy_keeps_each_frame_and_ends_with_its_loop(detector):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from detpost import Detector
+from detpost.errors import ModelError
 from detpost.model import catalog
 from tests.model import heads as h
 from tests.model.exports import FAMILIES, IMAGE
@@ -69,7 +70,10 @@ def test_scores_in_percent(tmp_path, classes):
         table[..., 4:] *= 100
         return [table]
 
-    small("yolov5", classes=classes, outputs=in_percent).check(tmp_path, device="cpu")
+    export = small("yolov5", classes=classes, outputs=in_percent)
+    export.check(tmp_path, device="cpu", layout="yolov5")
+    with pytest.raises(ModelError):  # constant outputs cannot confirm so unusual a reading
+        export.check(tmp_path, device="cpu")
 
 
 @pytest.mark.parametrize("family", ["yolov8", "yolov5", "yolox"])

@@ -176,6 +176,8 @@ def _open_points(verdict: Verdict, sample: Sample, signature: Signature | None) 
         yield "nothing shows where the boxes end and the scores begin"
     if output.coding in ("cxcywh", "xywh") and reading.family.table.get("output", {}).get("coding") == "xyxy":
         yield "any positive values could be sizes"
+    if output.activation == "percent":
+        yield "any values up to 100 could be percentages"
 
 
 def _from_names(reading: Reading, clues: Clues) -> dict[str, str]:
