@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 import zlib
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -102,22 +103,39 @@ class Browser:
         self._visits = count()
 
     def send(self, method, **params):
+        reply = self._exchange(method, **params)
+        assert reply["type"] == "success", reply
+        return reply["result"]
+
+    def _exchange(self, method, **params):
         number = next(self._ids)
         self._socket.send(json.dumps({"id": number, "method": method, "params": params}))
         errors = []
         while (reply := json.loads(self._socket.recv(timeout=120))).get("id") != number:
             if reply.get("method") == "log.entryAdded" and reply["params"]["level"] == "error":
                 errors.append(reply["params"]["text"])
-        assert reply["type"] == "success" and not errors, (reply, errors)
-        return reply["result"]
+        assert not errors, (reply, errors)
+        return reply
 
     def open(self, path, state="", size=DESKTOP):
         self.resize(size)
         # The query makes it a new page, where an address that differs only in its state would not be loaded again.
-        url = f"{Path(path).absolute().as_uri()}?{next(self._visits)}#{state.removeprefix('#')}"
+        query = f"?{next(self._visits)}"
+        url = f"{Path(path).absolute().as_uri()}{query}#{state.removeprefix('#')}"
         self.send("browsingContext.navigate", context=self._context, url=url, wait="complete")
-        self.do('await until(() => !$("#workspace").hidden)')
+        # Firefox may answer while the old page is still there, or while the new one is being parsed.
+        is_drawn = f'location.search === "{query}" && document.querySelector("#workspace")?.hidden === false'
+        deadline = time.monotonic() + 60
+        while not self._is_true(is_drawn):
+            assert time.monotonic() < deadline, f"{url} was never drawn"
+            time.sleep(0.005)
         return self
+
+    def _is_true(self, expression):
+        """A page that goes away meanwhile gives False."""
+        target = {"context": self._context}
+        reply = self._exchange("script.evaluate", expression=expression, target=target, awaitPromise=False)
+        return reply.get("result", {}).get("result", {}).get("value") is True
 
     def resize(self, size):
         if size != self._size:
