@@ -246,3 +246,16 @@ def test_detections_print_as_a_table():
     found = detpost.Detections.of([[0, 0, 64, 24]], [0.9], [0], {0: "dog"})
     assert str(found) == "label  score  left  top  right  bottom\ndog    0.900   0.0  0.0   64.0    24.0"
     assert str(found[:0]) == "(no detections)"
+
+
+@pytest.mark.parametrize(
+    ("options", "threads", "lanes"),
+    [({}, 4, 4), ({"workers": 1}, 4, 1), ({"workers": 2}, 2, 2), ({"memory_limit": "1GiB"}, 4, 1)],
+)
+def test_one_call_may_use_all_cores_and_a_stream_overlaps_its_inferences(model, monkeypatch, options, threads, lanes):
+    for module in ("detpost.detector.choices", "detpost.runtime.plan"):
+        monkeypatch.setattr(f"{module}.usable_cores", lambda: 4)
+    with detpost.Detector(model, device="cpu", **options) as detector:
+        plan = detector.deployment.plan
+    assert (plan.threads, plan.lanes, plan.shares_cores) == (threads, lanes, not options)
+    assert plan.with_one_lane().threads == 4

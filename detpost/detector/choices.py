@@ -10,7 +10,17 @@ from detpost.runtime.providers import ensure_installed, options_for, provider_na
 from detpost.settings import AUTO, CPU, CUDA, Device, Settings, device_of, parse_bytes, usable_cores
 
 GPU_BATCH = 8
+MOST_WORKERS = 16  # past this, Python's own share of the work is the limit
 _GPU_LANES = 2  # one uploads while the other infers
+
+
+def inferences_at_once(images: int | None, memory_is_limited: bool) -> int:
+    """Choose how many inferences share the CPU: several beat one, but each needs its own memory."""
+    if memory_is_limited:
+        return 1
+    cores = usable_cores()
+    worthwhile = cores if cores <= 4 else cores // 2
+    return min(images or cores, worthwhile, MOST_WORKERS)
 
 
 def first_plan(settings: Settings, asked: Device) -> Plan:
@@ -24,12 +34,17 @@ def first_plan(settings: Settings, asked: Device) -> Plan:
             raise DeviceError(f"--provider {provider.name}: no NVIDIA GPU or driver was found; see `detpost doctor`")
     device = _available(asked, "--device")
     follows = settings.post == AUTO or (settings.post == CUDA and device != CPU)
-    workers = settings.workers or 1
+    if device != CPU:
+        lanes = _GPU_LANES
+    else:
+        # Without a number of workers, one call may use every core, and calls that overlap share them.
+        shared = 1 if provider else inferences_at_once(None, settings.memory_limit is not None)
+        lanes = settings.workers or shared
     return Plan(
         device,
         device if follows else _available(settings.post, "--post-device"),
-        threads=max(1, usable_cores() // workers),
-        lanes=workers if device == CPU else _GPU_LANES,
+        threads=max(1, usable_cores() // (settings.workers or 1)),
+        lanes=lanes,
         tf32=settings.tf32,
         limit=None if settings.memory_limit is None else parse_bytes(settings.memory_limit),
         provider=provider,

@@ -17,11 +17,11 @@ from detpost.core.record import Record
 from detpost.data.agreement import agreement
 from detpost.data.box_table import BoxTable
 from detpost.detector.api import Detector
+from detpost.detector.choices import inferences_at_once
 from detpost.errors import log, muted
 from detpost.media.images import read_image
 from detpost.model.embedded import serialise_with_card
 from detpost.model.identity import Identity
-from detpost.pipeline.concurrency import inferences_at_once
 from detpost.runtime.providers import CPU_PROVIDER
 
 _TIMED_IMAGES = 12

@@ -8,19 +8,10 @@ from contextlib import contextmanager
 import cv2
 
 from detpost.detector.api import Detector
+from detpost.detector.choices import MOST_WORKERS
 from detpost.settings import CPU, usable_cores
 
-_MOST_WORKERS = 16  # past this, Python's own share of the work is the limit
 _WORTH_PROCESSES = 1000  # images; starting them takes about half a second
-
-
-def inferences_at_once(images: int | None, memory_is_limited: bool) -> int:
-    """Choose how many inferences share the CPU: several beat one, but each needs its own memory."""
-    if memory_is_limited:
-        return 1
-    cores = usable_cores()
-    worthwhile = cores if cores <= 4 else cores // 2
-    return min(images or cores, worthwhile, _MOST_WORKERS)
 
 
 @contextmanager
@@ -39,7 +30,7 @@ def _default_threads(detector: Detector) -> int:
     if plan.device == CPU and plan.limit is None:
         return plan.lanes
     # Inferences take turns, so further threads read and draw.
-    return max(2, detector.lanes, min(usable_cores(), _MOST_WORKERS))
+    return max(2, detector.lanes, min(usable_cores(), MOST_WORKERS))
 
 
 def default_processes(detector: Detector, threads: int, images: int) -> int:
@@ -48,10 +39,10 @@ def default_processes(detector: Detector, threads: int, images: int) -> int:
         return 0
     plan = detector.deployment.plan
     if plan.device != CPU:
-        return min(threads + 1, _MOST_WORKERS)  # one waits while the GPU has its batch
+        return min(threads + 1, MOST_WORKERS)  # one waits while the GPU has its batch
     if plan.limit is not None:
         return 0
-    return min(threads, _MOST_WORKERS)
+    return min(threads, MOST_WORKERS)
 
 
 def stages_at_once(detector: Detector, threads: int) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from detpost.runtime.providers import CPU_PROVIDER, CUDA_PROVIDER, Provider
-from detpost.settings import CPU, Device
+from detpost.settings import CPU, Device, usable_cores
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,15 @@ class Plan:
             if key not in automatic and provider.defaults.get(key) != value
         ]
 
+    def with_one_lane(self) -> "Plan":
+        """Return the plan that runs one batch at a time, on the cores of all lanes."""
+        return replace(self, lanes=1, threads=min(self.threads * self.lanes, usable_cores()))
+
+    @property
+    def shares_cores(self) -> bool:
+        """Whether inferences on the CPU that run at once have more threads than there are cores."""
+        return self.device == CPU and self.threads * self.lanes > usable_cores()
+
     @property
     def compiles(self) -> bool:
         """Whether a provider compiles the graph, where the CPU and CUDA providers run it node by node."""
@@ -53,8 +62,7 @@ def leaner_plan(plan: Plan, smallest_batch: int = 1) -> tuple[Plan, str] | None:
         return replace(plan, tight=True), "using a tight arena"
     if plan.device == CPU and plan.lanes > 1:
         # On a GPU the lanes take turns, and share their memory anyway.
-        alone = replace(plan, lanes=1, threads=plan.threads * plan.lanes)
-        return alone, f"running one batch at a time instead of {plan.lanes}"
+        return plan.with_one_lane(), f"running one batch at a time instead of {plan.lanes}"
     if plan.batch > smallest_batch:
         return smaller_batch(plan, smallest_batch)
     if plan.device != CPU and not plan.low_workspace:

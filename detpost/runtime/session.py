@@ -177,6 +177,8 @@ class Session(GpuResource):
         options.intra_op_num_threads = plan.threads
         # Spinning threads would take the cores that read and draw between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if plan.shares_cores:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_mem_pattern = not plan.tight
         for axis, size in plan.fixed_axes.items():
             options.add_free_dimension_override_by_name(axis, size)

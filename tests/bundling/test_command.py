@@ -57,7 +57,7 @@ def test_detpost_runs_a_bundle_with_its_shapes(cli, write_image, tmp_path, task)
 
 def test_a_bundle_needs_no_post_processing_on_a_gpu(cli, write_image, tmp_path, any_gpu):
     detpost.bundle(shaped.shaped_model(tmp_path / "m.onnx", "segment"), "app.onnx")
-    done = cli(write_image(), "-m", "app.onnx", "-o", "run", "--post-device", "cuda")
+    done = cli(write_image(), "-m", "app.onnx", "-o", "run", "--device", "cpu", "--post-device", "cuda")
     assert done.status == 0 and "--post-device has no effect" in done.err
     shaped.check(first("run"), "segment")
 

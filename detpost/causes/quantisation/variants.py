@@ -28,7 +28,7 @@ class VariantRunner:
         self._selection = replace(selection, conf=self.floor, floor=self.floor)
         self._finisher = replace(detector.finisher, units=card.output.units, selection=self._selection)
         plan = detector.deployment.plan
-        self._plan = replace(plan, threads=plan.threads * plan.lanes, lanes=1)  # images run one at a time
+        self._plan = plan.with_one_lane()  # images run one at a time
 
     def run(
         self,

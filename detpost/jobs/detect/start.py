@@ -15,6 +15,7 @@ from detpost.core.keywords import public
 from detpost.core.ort import onnxruntime
 from detpost.core.suffixes import is_image, is_video
 from detpost.detector.api import Detector
+from detpost.detector.choices import inferences_at_once
 from detpost.drawing.style import StyleOptions, style_of
 from detpost.errors import UsageError, log
 from detpost.jobs.progress import Progress, unwatched
@@ -26,7 +27,7 @@ from detpost.jobs.run_checks import (
     without_shapes,
 )
 from detpost.model.sources import find_model
-from detpost.pipeline.concurrency import default_processes, inferences_at_once, stages_at_once, threads_for
+from detpost.pipeline.concurrency import default_processes, stages_at_once, threads_for
 from detpost.runs.pending import checksum_of, read_pending
 from detpost.runs.run import HEADER, Run, numbered_runs, read_run
 from detpost.runs.sources import Sources, collect, given_paths
