@@ -8,8 +8,9 @@ import pytest
 MODELS = """darknet-yolo-fastest-xl deimv2-atto detr-resnet-50 nanodet-m-320 picodet-xs-320-nms ssd-mobilenet-v1-uint8
 ultraface-rfb-320 yolo26n-e2e-int8 yolov5n-fp16 yolov5n-v7end2end yolov8n-fp32 yolov8n-fp32-dynamic yolov8n-int8
 yolox-nano"""
-WILD = """blazeface-back-e2e blazeface-front-base centerface-deface fruit-int8 nanodet-hpc-320 picodet-layout-cdla
-retinaface-mnet025 scrfd-500m-kps v5lite-e-320 yolo5face-500m-320 yolox-handsign yolox-handsign-post
+WILD = """blazeface-back-e2e blazeface-front-base blazeface-full-range centerface-deface ddddocr-det faceboxes
+fastest-ir-grey fruit-int8 hagrid-hand nanodet-hpc-320 picodet-layout-cdla qualcomm-face-lite retinaface-mnet025
+retinaplate-mnet scrfd-500m-kps v5lite-e-320 yolo5face-500m-320 yolox-handsign yolox-handsign-post
 yunet-2021-120x160"""
 SHAPES = """scrfd-500m-kps yolo11n-pose-fp32 yolo26n-pose-e2e-fp32 yolov5n-seg-fp32 yolov8n-obb-fp32 yolov8n-obb-int8
 yolov8n-seg-fp32 yolov8n-seg-int8"""
