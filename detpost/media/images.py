@@ -128,7 +128,7 @@ def encode_image(pixels: Pixels, name: PathLike, exif: bytes | None = None) -> b
     """Encode BGR pixels in the format of the name's suffix."""
     encoding = _ENCODINGS.get(_suffix(name))
     if encoding is None:
-        raise ImageError(f"pictures cannot be written as {_suffix(name)!r}; use one of {', '.join(_ENCODINGS)}")
+        raise ImageError(f"images cannot be written as {_suffix(name)!r}; use one of {', '.join(_ENCODINGS)}")
     height, width = pixels.shape[:2]
     refusal = f"{encoding.format} cannot hold an image of {width} x {height} pixels"
     if max(width, height) > encoding.max_side:

@@ -21,7 +21,7 @@ SUFFIXES = (".npy", ".npz")
 BARE_SUFFIXES = (".bin", ".raw")
 MAX_BYTES = 2**30  # of one file's arrays, unpacked
 MAX_ARRAYS = 64
-_TOO_LARGE = f"it declares more than {MAX_BYTES // 2**30} GiB of values, the limit; save fewer pictures a file"
+_TOO_LARGE = f"it declares more than {MAX_BYTES // 2**30} GiB of values, the limit; save fewer images per file"
 
 
 def read_tensors(path: Path) -> Arrays:
