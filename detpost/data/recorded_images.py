@@ -35,7 +35,7 @@ def require_some_source(dataset: Dataset) -> None:
         )
 
 
-def has_file(folder: Path, key: str) -> bool:
+def key_exists(folder: Path, key: str) -> bool:
     return key_problem(folder, key) is None and os.path.exists(folder / key)  # noqa: PTH110 (never raises)
 
 
@@ -45,7 +45,7 @@ def frame_keys(folder: Path, sequence: str) -> dict[int, str]:
         prefix = ""
     elif folder.name == sequence:
         prefix = f"{_FRAMES}/"
-    elif has_file(folder, sequence):
+    elif key_exists(folder, sequence):
         prefix = f"{sequence}/{_FRAMES}/"
     else:
         return {}

@@ -155,8 +155,8 @@ class Selector:
 
 
 def _check_can_be_empty(dataset: Dataset, class_ids: tuple[int, ...] | None) -> None:
-    searched = dataset.coverage.searched_labels(dataset.names)
     if class_ids is None and dataset.coverage.is_limited_to_some(dataset.names):
+        searched = dataset.coverage.searched_labels(dataset.names)
         raise UsageError(
             f"the run looked only for {first_few(searched)}, so it cannot tell which images are empty; "
             f"for those without these classes, add --classes {','.join(searched)}",

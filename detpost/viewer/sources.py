@@ -9,7 +9,7 @@ from typing import NamedTuple
 from detpost.core.record import Record
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
-from detpost.data.recorded_images import frame_keys, has_file
+from detpost.data.recorded_images import frame_keys, key_exists
 from detpost.errors import ImageError, Notice, UsageError
 from detpost.runs.sources import source_path
 
@@ -46,7 +46,7 @@ class SourceFinder:
     def folder_of(self, key: str) -> Path | None:
         """Return the folder for an image that is not shown: the one that has its file, or else the first."""
         for folder in self.folders:
-            if len(self.folders) > 1 and has_file(folder, key):
+            if len(self.folders) > 1 and key_exists(folder, key):
                 return folder
         return next(iter(self.folders), None)
 
@@ -76,7 +76,7 @@ class SourceFinder:
         """Refuse folders that hold none of the images."""
         for dataset in self._datasets:
             for folder in self.folders:
-                if any(has_file(folder, self._located(folder, record).image) for record in dataset):
+                if any(key_exists(folder, self._located(folder, record).image) for record in dataset):
                     return
         places = " or ".join(map(str, self.folders)) or "a known folder"
         raise UsageError(

@@ -87,7 +87,7 @@ class Tuning:
         for cause in replayed_causes(Stage.OUTPUT):
             options = [best.changed(**settings) for settings in cause.values(self._start, self._port)]
             if cause.only_drops:
-                options = [option for option in options if not self._drops_too_much(option, best)]
+                options = self._sparing_filters(options, best)
             best = min([best, *options], key=self._cost)
         close_call = self._best_value(plain, "iou", [plain.selection.iou + step for step in _IOU_STEPS])
         best = min(close_call, best, key=self._cost)
@@ -130,10 +130,10 @@ class Tuning:
         count = (misses or self._misses)(hypothesis)
         return (count + 0.5) * _PRICE ** len(causes_between(hypothesis, self._plain))
 
-    def _drops_too_much(self, option: Hypothesis, best: Hypothesis) -> bool:
-        """Any filter removes many weak boxes that another one did. The script's own removes none that it kept."""
-        after, before = (self._evidence.unexplained(tried, self._images, self._faults) for tried in (option, best))
-        return after - before > self._boxes // 100
+    def _sparing_filters(self, filters: Sequence[Hypothesis], best: Hypothesis) -> list[Hypothesis]:
+        """Return the filters that spare the script's boxes, as its own does. Any filter removes many weak ones."""
+        most = self._evidence.unexplained(best, self._images, self._faults) + self._boxes // 100
+        return [tried for tried in filters if self._evidence.unexplained(tried, self._images, self._faults) <= most]
 
     def _best_value(self, hypothesis: Hypothesis, key: str, values: Iterable[Any]) -> Hypothesis:
         """Try other values for one setting. In a tie, the hypothesis stays as it is."""
