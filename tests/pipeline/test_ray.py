@@ -101,16 +101,14 @@ def test_a_local_ray_gives_a_plain_runs_bytes_and_keeps_to_loopback(cli, photos)
 
 
 @needs_ray
-def test_ctrl_c_leaves_no_process_and_a_plain_run_goes_on(cli, photos):
+def test_ctrl_c_leaves_no_process_and_a_plain_run_goes_on(cli, photos, interruptible):
     import ray  # noqa: F401, I001  (brings psutil)
     import psutil
 
     for number in range(1000):  # more report than a pipe holds, so the run cannot end unread
         shutil.copy("photos/30.png", f"photos/{number:0100}.png")
     command = [sys.executable, "-m", "detpost", *COMMAND, "out", "--no-images", "--ray"]
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        signal.signal(signal.SIGINT, handler)
         assert process.stdout.readline()
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGINT)

@@ -85,14 +85,12 @@ def test_a_process_that_dies_ends_the_job_and_loses_nothing(detect, write_image)
 
 @linux
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
-def test_no_process_outlives_the_job(detect, write_image, name, status):
+def test_no_process_outlives_the_job(detect, write_image, name, status, interruptible):
     for number in range(60):  # more lines than the pipe holds
         write_image(f"photos/{number:0200}.png")
     command = [sys.executable, "-m", "detpost", *COMMAND, "out", "--processes", "2"]
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "pipesize": 4096}
     with subprocess.Popen(command, process_group=0, **pipes) as job:
-        signal.signal(signal.SIGINT, handler)
         os.read(job.stdout.fileno(), 1)
         assert len(children(job.pid)) == 2
         os.killpg(job.pid, getattr(signal, name))

@@ -51,12 +51,10 @@ def start(*options):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs signals and a small pipe")
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGINT", 130), ("head", 0)])
-def test_a_real_process_is_stopped(detect, write_image, name, status):
+def test_a_real_process_is_stopped(detect, write_image, name, status, interruptible):
     for number in range(60):  # more lines than the pipe holds, so the process cannot end before it is stopped
         write_image(f"photos/{number:0200}.png", level=150 + number)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
     with start() as process:
-        signal.signal(signal.SIGINT, handler)
         os.read(process.stdout.fileno(), 1)
         assert "another detpost is writing" in detect(status=2).err
         if name == "head":
