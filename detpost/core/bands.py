@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from detpost.arrays import Floats
 from detpost.core.detections import Detections
@@ -35,6 +36,7 @@ class Bands(Struct, frozen=True):
     weights: tuple[_Weights, _Weights, _Weights, _Weights, _Weights, _Weights]  # the four edges, score, size
     model: str | None = None
     model_sha256: str | None = None
+    input: dict[str, Any] | UnsetType = UNSET  # the card's preprocessing; earlier releases kept none
 
     def __post_init__(self) -> None:
         if any(low > high for low, high in (self.score_range, self.size_range)):
@@ -60,8 +62,18 @@ class Bands(Struct, frozen=True):
         edges = boxes[..., None] + self.errors(found.scores, lengths / max(size_wh)) * lengths[..., None]
         return replace(found, bands=edges.clip(0, np.array(size_wh * 2)[:, None]))
 
+    def mismatch(self, model_sha256: str | None, preprocessing: Mapping[str, Any]) -> str | None:
+        """Return why the bands do not hold for a model with this `[input]` table, or None if they may."""
+        if self.model_sha256 not in (None, model_sha256):
+            return f"the bands were fitted for {self.model} (sha256 {self.model_sha256:.12}), which is another model"
+        for key, fitted in (self.input or {}).items():
+            now = json.dumps(preprocessing.get(key, fitted))
+            if now != json.dumps(fitted):
+                return f"the bands were fitted with input.{key} {json.dumps(fitted)}, which is now {now}"
+        return None
+
     def to_json(self) -> str:
-        return json.dumps({"bands_format": FORMAT, **msgspec.structs.asdict(self)}, indent=1) + "\n"
+        return json.dumps({"bands_format": FORMAT, **msgspec.to_builtins(self)}, indent=1) + "\n"
 
     @property
     def sha256(self) -> str:

@@ -11,6 +11,7 @@ from detpost import ops
 from detpost.arrays import Floats
 from detpost.core.bands import MAX_WEIGHT, OUTWARDS, QUANTILES, Bands, edge_scales, quantiles_of
 from detpost.evaluation.evaluate import Evaluation
+from detpost.runs.header import RunHeader
 
 MIN_BOXES = 30  # in each half
 _MAX_FITTED = 2500  # more boxes hardly move eighteen weights
@@ -91,15 +92,14 @@ def study(evaluation: Evaluation) -> BandStudy:
         return BandStudy(0, 0, reason="the images' sizes are unknown (see --images)")
     hits = Hits(labels.scores[rows], sizes, (alignment.objects.boxes[hit[rows]] - boxes) / lengths)
     is_held = np.array([is_held_out(record.title) for record in alignment.records(0)], bool)[image]
-    model = evaluation.results.info.model
-    return study_halves(hits.take(~is_held), hits.take(is_held), model.name, model.sha256)
+    return study_halves(hits.take(~is_held), hits.take(is_held), evaluation.results.info)
 
 
 def is_held_out(key: str) -> bool:
     return hashlib.sha256(key.encode(errors="surrogatepass")).digest()[0] % 2 == 1
 
 
-def study_halves(fitted: Hits, held_out: Hits, model: str | None = None, sha256: str | None = None) -> BandStudy:
+def study_halves(fitted: Hits, held_out: Hits, run: RunHeader | None = None) -> BandStudy:
     fitted_count, held_out_count = len(fitted.scores), len(held_out.scores)
     if min(fitted_count, held_out_count) < MIN_BOXES:
         need = f"each half of the images needs {MIN_BOXES} boxes that hit an object"
@@ -109,7 +109,11 @@ def study_halves(fitted: Hits, held_out: Hits, model: str | None = None, sha256:
     constant = np.broadcast_to(np.quantile(fitted.errors, QUANTILES, axis=0).T, (held_out_count, 4, len(QUANTILES)))
     if fitted_count > _MAX_FITTED:
         fitted = fitted.take(np.linspace(0, fitted_count - 1, _MAX_FITTED).astype(int))
-    bands = msgspec.structs.replace(_fit(fitted), model=model, model_sha256=sha256)
+    bands = _fit(fitted)
+    if run is not None:
+        bands = msgspec.structs.replace(
+            bands, model=run.model.name, model_sha256=run.model.sha256, input=run.card.input or msgspec.UNSET
+        )
     quality = _quality(bands.errors(held_out.scores, held_out.sizes), held_out.errors)
     return BandStudy(len(fitted.scores), held_out_count, bands, quality, _quality(constant, held_out.errors))
 

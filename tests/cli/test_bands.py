@@ -64,9 +64,27 @@ def test_other_bands_are_other_settings_but_the_same_boxes(cli, write_image, mod
     assert cli("diff", "plain", "run").status == 0
 
 
-def test_bands_of_another_model_are_told(cli, write_image, model, bands):
+def test_bands_of_another_model_are_refused(cli, write_image, model, bands):
     done = cli(write_image(), "-m", model, "--bands", bands(model="other.onnx", model_sha256="0" * 64))
+    assert done.status == 2 and "fitted for other.onnx" in done.err
+
+
+def test_bands_of_other_preprocessing_are_refused(cli, write_image, model, bands, tmp_path):
+    cli(write_image(), "-m", model, "-o", "plain")
+    fitted = bands(input=json.loads((tmp_path / "plain/run.json").read_text())["card"]["input"])
+    assert cli(write_image(), "-m", model, "--bands", fitted).status == 0
+    done = cli(write_image(), "-m", model, "--bands", fitted, "--resize", "stretch")
+    assert done.status == 2 and 'input.resize "letterbox", which is now "stretch"' in done.err
+
+
+def test_a_run_that_began_with_another_models_bands_goes_on(cli, write_image, model, bands, monkeypatch):
+    command = write_image(), "-m", model, "--bands", bands(model="other.onnx", model_sha256="0" * 64), "-o", "run"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(Bands, "mismatch", lambda *_: None)
+        assert cli(*command).status == 0
+    done = cli(*command)
     assert done.status == 0 and "fitted for other.onnx" in done.err
+    assert cli(*command, "--overwrite").status == 2
 
 
 @pytest.mark.parametrize(

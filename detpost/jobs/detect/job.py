@@ -18,7 +18,7 @@ from detpost.core.stopwatch import Stopwatch
 from detpost.core.suffixes import is_video
 from detpost.core.text import counted
 from detpost.detector.api import Detector
-from detpost.errors import ImageError, OutOfMemory, log, warn
+from detpost.errors import ImageError, OutOfMemory, UsageError, log, warn
 from detpost.jobs.detect.watch import InputWatch
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.run_checks import warn_of_more_pages
@@ -30,7 +30,7 @@ from detpost.runs.header import DevicesInfo, RunHeader
 from detpost.runs.image_names import annotated_name
 from detpost.runs.journal import Journal
 from detpost.runs.resume import keys_of
-from detpost.runs.run import IMAGES
+from detpost.runs.run import HEADER, IMAGES
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 from detpost.runs.work import Spans
@@ -63,7 +63,8 @@ def run_job(job: Job, detector: Detector, tally: Tally, progress: Progress) -> P
     if job.out is not None:
         refuse_sources_inside(job.out / IMAGES, job.sources)
     if job.recipe.bands is not None:
-        _check_bands(job.recipe.bands, detector)
+        is_continued = job.out is not None and not job.overwrite and (job.out / HEADER).is_file()
+        _check_bands(job.recipe.bands, detector.info(), is_continued)
     with Journal(job.out, _header(job, None), job.overwrite, job.sources) as journal:
         earlier = None if job.overwrite else journal.earlier
         job = _resume(job, journal, earlier)
@@ -225,17 +226,14 @@ def _hardware(devices: DevicesInfo) -> object:
     return devices.device, devices.post_device, devices.gpu, main_provider, devices.provider_options or []
 
 
-def _check_bands(bands: Bands, detector: Detector) -> None:
-    model = detector.info().model
-    if bands.model_sha256 not in (None, model.sha256):
-        log.warning(
-            "the bands were fitted for %s (sha256 %.12s), not for %s (%.12s), and may be wrong; "
-            "fit new ones with `detpost eval --save-bands`",
-            bands.model,
-            bands.model_sha256,
-            model.name,
-            model.sha256,
-        )
+def _check_bands(bands: Bands, header: RunHeader, is_continued: bool) -> None:
+    """Refuse bands that describe other errors than this model's. A run that began with them may go on."""
+    problem = bands.mismatch(header.model.sha256, header.card.input)
+    if problem is None:
+        return
+    if not is_continued:
+        raise UsageError(f"{problem}; fit new ones with `detpost eval --save-bands`")
+    log.warning("%s, and may be wrong", problem)
 
 
 def _explain_empty_run(job: Job, detector: Detector, tally: Tally) -> None:
