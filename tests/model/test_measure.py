@@ -188,6 +188,7 @@ def test_a_run_of_an_earlier_release_resumes_with_its_card(cli, started):
     for _ in range(2):
         done = cli(*command)
         assert done.status == 0 and "continuing with the card stored in out" in done.err
+        assert done.err.count("read as") == 1
         assert json.loads(path.read_text())["card"] == header["card"]
     assert "card.input.color" in cli(*command, "--color", "rgb").err
 

@@ -3,25 +3,27 @@
 That happens after an upgrade, and when preprocessing is measured on other sources than the run began with.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import msgspec
 
 from detpost.detector.api import Detector
-from detpost.errors import FormatError, ModelError, Notice, warn
+from detpost.errors import FormatError, ModelError, Notice, log, warn
 from detpost.graph.scan import describe_file
 from detpost.model.card import Table, as_table
 from detpost.model.sources import Layer, ModelSource
 from detpost.runs.header import RunHeader, differences, parse_header, read_header
 from detpost.runs.run import HEADER
 
+_Load: TypeAlias = Callable[[ModelSource], Detector]
 
-def load_for_run(
-    source: ModelSource, folder: Path, load: Callable[[ModelSource], Detector], is_named: bool
-) -> Detector:
+
+def load_for_run(source: ModelSource, folder: Path, load: _Load, is_named: bool) -> Detector:
     """Load a model to continue the run in `folder`. Flags and cards override the stored card.
 
     A run that the user did not name is continued only if nothing but its card differs from this command's.
@@ -29,6 +31,34 @@ def load_for_run(
     stored = _stored_card(source, folder)
     if not stored:
         return load(source)
+    with _only_last_warnings(load) as load_quietly:
+        return _load_with_card(source, stored, folder, load_quietly, is_named)
+
+
+@contextmanager
+def _only_last_warnings(load: _Load) -> Iterator[_Load]:
+    """Hold warnings back, and drop them when the model is loaded again: they describe a reading that is not used."""
+    held: list[logging.LogRecord] = []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            held.append(record)
+        return record.levelno < logging.WARNING
+
+    def load_anew(source: ModelSource) -> Detector:
+        held.clear()
+        return load(source)
+
+    log.addFilter(passes)
+    try:
+        yield load_anew
+    finally:
+        log.removeFilter(passes)
+        for record in held:
+            log.handle(record)
+
+
+def _load_with_card(source: ModelSource, stored: Table, folder: Path, load: _Load, is_named: bool) -> Detector:
     continued = replace(source, layers=(Layer(stored, "the run's stored card", known=False), *source.layers))
     try:
         detector = load(source)
