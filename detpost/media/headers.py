@@ -77,7 +77,7 @@ def read_header(file: BinaryIO, levels: Levels = Levels()) -> Header:
 def holds_more_than_decoded(file: BinaryIO, header: Header, levels: Levels = Levels()) -> bool:
     """Return whether the file has frames, pages, bands or a video that decoding leaves out. Previews do not count."""
     if header.format == "JPEG":
-        return jpeg.holds_more(file) or jpeg.is_stream(file)
+        return jpeg.holds_more(file)
     if header.format in ("HEIF", "AVIF") and jpeg.holds_video(file):
         return True
     # Bands that the user chose are all that was asked for.

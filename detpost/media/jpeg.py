@@ -23,6 +23,7 @@ _MP_PREVIEW, _MP_VIEW, _MP_GAIN_MAP = 1, 2, 5  # an entry's class. Views are tho
 _AUXILIARY = (b"gainmap", b"hdrgm", b"iso:ts:21496", b"auxiliaryimage", b"depth")
 _MOTION_PHOTO = (b"motionphoto", b"microvideo")
 _IMAGE_BRANDS = (b"hei", b"hev", b"mif", b"avif")
+_SMALLEST_STREAM = 4096  # bytes; a tiny photo has more bytes than pixels through its tables alone
 _MOST_APPENDED = 16  # images that are looked at; a photo has only a few previews and maps
 
 
@@ -54,18 +55,25 @@ def exif_segment(file: BinaryIO) -> bytes:
     return next((segment.content for segment in segments(file) if segment.content.startswith(EXIF)), b"")
 
 
-def holds_more(file: BinaryIO) -> bool:
-    """Tell whether a JPEG has a video or further photos. Previews, gain maps and depth maps do not count."""
+def holds_more(file: BinaryIO, is_named_as_photo: bool = False) -> bool:
+    """Tell whether a JPEG has a video or further photos. Previews, gain maps and depth maps do not count.
+
+    Motion JPEG shows only once the whole file is read, which would be too slow for a folder of photos. So a file that
+    is named as a photo is read only if it has more bytes than pixels, which a photo seldom has.
+    """
     primary = list(segments(file))
-    file.seek(-len(END_OF_IMAGE), io.SEEK_END)
+    size = file.seek(-len(END_OF_IMAGE), io.SEEK_END)
     has_trailer = file.read() != END_OF_IMAGE
     may_have_video = has_trailer or _is_described_as(_MOTION_PHOTO, primary)
     if may_have_video and holds_video(file):
         return True
-    return any(_lists_further_photo(file, index, primary) for index in primary if index.content.startswith(MPF))
+    if any(_lists_further_photo(file, index, primary) for index in primary if index.content.startswith(MPF)):
+        return True
+    may_be_stream = not is_named_as_photo or size > max(_frame_size(primary)[0], _SMALLEST_STREAM)
+    return may_be_stream and _is_stream(file)
 
 
-def is_stream(file: BinaryIO) -> bool:
+def _is_stream(file: BinaryIO) -> bool:
     """Tell whether a photo that no index lists follows the first, as in Motion JPEG. This reads the whole file."""
     primary = list(segments(file))
     scan_offset = file.tell()  # the EXIF thumbnail lies before it

@@ -20,9 +20,7 @@ def has_more_pages(path: PathLike) -> bool:
     with suppress(OSError, ImageError), open(path, "rb") as file:  # noqa: PTH123
         start = file.read(2)
         if start == jpeg.START_OF_IMAGE:  # the usual case needs no image library
-            # A stream shows only once the whole file is read, which would be too slow for a folder of photos.
-            may_be_stream = not os.fspath(path).lower().endswith(_PHOTO_SUFFIXES)
-            return jpeg.holds_more(file) or (may_be_stream and jpeg.is_stream(file))
+            return jpeg.holds_more(file, is_named_as_photo=os.fspath(path).lower().endswith(_PHOTO_SUFFIXES))
         if start:
             from detpost.media.headers import holds_more_than_decoded, read_header
 
