@@ -118,8 +118,63 @@ def test_keys_that_spell_the_home_folder_are_not_shared(tmp_path, monkeypatch):
     detpost.view(run, out="page.html", portable=True)
     for text in (changes.to_markdown(), changes.to_html(), Path("page.html").read_text()):
         assert "a.png" in text and "alice" not in text
-    with pytest.raises(detpost.DetpostError, match="would reveal local paths"):
-        detpost.draw(run, blur=True, out="share")
+
+
+def test_blurred_files_of_sources_far_apart_get_numbered_folders(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "users/alice"))
+    folders = [tmp_path / "disk/client", tmp_path / "users/alice/client"]
+    for folder, level in zip(folders, (255, 0), strict=True):
+        folder.mkdir(parents=True)
+        save_photo(folder / "a.png", level)
+    make_clip(folders[1] / "b.mp4")
+    detpost.draw(detpost.detect(folders, out="run", **QUICK), blur=True, out="share")
+    written = [path for path in Path("share/images").rglob("*") if path.is_file()]
+    assert sorted(path.as_posix() for path in written) == [
+        f"share/images/{name}" for name in ("1/a.png", "2/a.png", "2/b.mp4")
+    ]
+    assert cv2.imread("share/images/1/a.png").mean() > cv2.imread("share/images/2/a.png").mean()
+    for path in Path("share").rglob("*"):
+        assert path.is_dir() or not any(word in path.read_bytes() for word in (b"alice", b"client"))
+
+
+@pytest.mark.parametrize("has_checksum", [True, False], ids=["this release", "earlier release"])
+@pytest.mark.parametrize(
+    ("change", "is_kept"),
+    [
+        (lambda text: text + b"ask about this one\n", True),
+        (lambda text: text.replace(b"%", b"% (a cat?)", 1), True),
+        (lambda text: text.split(b"\n", 2)[2], True),
+        (lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") + b"\r\n", False),
+        (lambda text: text[:30], False),
+        (lambda text: bytes(len(text)), False),
+    ],
+    ids=["added", "changed", "removed", "saved on Windows", "cut short", "zeros"],
+)
+def test_a_report_that_was_typed_in_is_not_replaced(change, is_kept, has_checksum):
+    detpost.detect("photos", out="run", **QUICK)
+    if not has_checksum:
+        header = json.loads(Path("run/run.json").read_text())
+        del header["report_sha256"]
+        Path("run/run.json").write_text(json.dumps(header))
+    report = Path("run/report.txt")
+    original = report.read_bytes()
+    report.write_bytes(change(original))
+    if is_kept:
+        with pytest.raises(detpost.DetpostError, match=r"report\.txt was changed"):
+            detpost.detect("photos", out="run", **QUICK)
+        assert report.read_bytes() == change(original)
+    detpost.detect("photos", out="run", overwrite=is_kept, **QUICK)
+    assert report.read_bytes() == original
+
+
+def test_motion_jpeg_that_is_named_as_a_photo_is_not_empty_without_a_ledger():
+    frame = cv2.imencode(".jpg", np.zeros((96, 128, 3), np.uint8))[1].tobytes()
+    Path("photos/one.jpg").write_bytes(frame)
+    Path("photos/many.jpg").write_bytes(frame * 25)
+    detpost.detect("photos", out="run", **QUICK)
+    Path("alone.jsonl").write_bytes(Path("run/detections.jsonl").read_bytes())
+    assert [path.name for path in detpost.select("alone.jsonl", images="photos", empty=True)] == ["dark.png", "one.jpg"]
 
 
 def test_options_for_steps_that_the_model_does_itself_are_reported(tmp_path):

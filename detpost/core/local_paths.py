@@ -1,9 +1,9 @@
-"""Keep the folders of this machine out of a page, since pages get passed on."""
+"""Keep the folders of this machine out of pages and blurred images, since those get passed on."""
 
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PureWindowsPath
 
 _START = r"(?<![^\s(\"'=])"
 _END = r"(?![^\s,;:)\"'])"
@@ -33,11 +33,25 @@ def hide_local_paths(text: str, paths: Sequence[Path]) -> str:
 def is_above_home(folder: Path) -> bool:
     """Tell whether keys that start at this folder spell out local paths, as when sources lie on several disks."""
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (also resolves "..")
-    return folder == folder.parent or folder in home_folder().parents
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (never raises)
+    return folder == folder.parent or folder in home.parents
 
 
-def home_folder() -> Path:
-    return Path(os.path.expanduser("~"))  # noqa: PTH111 (never raises)
+class SharedNames:
+    """Names images for other people. Folders that spell a local path are numbered in the order they are seen."""
+
+    def __init__(self, roots: Iterable[Path]) -> None:
+        self.keys_are_paths = any(map(is_above_home, roots))
+        self._numbers: dict[str, int] = {}
+
+    def name_of(self, key: str) -> str:
+        path = PureWindowsPath(key)  # which takes both separators
+        if path.anchor or ".." in path.parts:  # a path of its own, as another tool's results may have
+            return path.name
+        if not self.keys_are_paths:
+            return key
+        folder, _, name = key.rpartition("/")
+        return f"{self._numbers.setdefault(folder, len(self._numbers) + 1)}/{name}"
 
 
 def _short_name(path: Path, paths: Sequence[Path]) -> str:

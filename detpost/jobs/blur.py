@@ -12,7 +12,7 @@ import numpy as np
 
 from detpost.core.detections import Detections
 from detpost.core.files import PARTIAL_SUFFIX
-from detpost.core.local_paths import home_folder, is_above_home
+from detpost.core.local_paths import SharedNames
 from detpost.core.record import Record, concatenate
 from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, first_few
@@ -51,7 +51,6 @@ def blur_filter(dataset: Dataset, options: FilterOptions) -> Filter:
     for guess in coverage.guesses:
         if guess.code not in _HARMLESS_GUESSES:
             raise UsageError(f"--blur does not act on a guess, as it might miss: {guess}", code=Gap.GUESSED)
-    _refuse_keys_that_spell_home(dataset)
     box_filter = filter_for(dataset, options, strict=True)
     require_proof(dataset, box_filter)
     if box_filter.conf is None:
@@ -62,17 +61,13 @@ def blur_filter(dataset: Dataset, options: FilterOptions) -> Filter:
     return box_filter
 
 
-def _refuse_keys_that_spell_home(dataset: Dataset) -> None:
-    """The output repeats each key as a path, and is passed on."""
-    root = dataset.source_root
-    if root is None or not is_above_home(root):
-        return
-    for record in dataset:
-        if (root / record.image).is_relative_to(home_folder()):
-            raise UsageError(
-                f"the blurred files' folders would reveal local paths such as {record.image}, since the sources lie "
-                "far apart; detect and blur each place by itself"
-            )
+def shared_keys(root: Path, keys: Iterable[str]) -> dict[str, str]:
+    """Return other keys for the blurred files if their folders would spell out local paths, and otherwise none."""
+    names = SharedNames([root])
+    if not names.keys_are_paths:
+        return {}
+    log.info("the sources lie far apart, so their folders are numbered in the output, in order of their paths")
+    return {key: names.name_of(key) for key in keys}
 
 
 def _warn_of_visible_boxes(dataset: Dataset, box_filter: Filter) -> None:

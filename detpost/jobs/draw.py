@@ -164,9 +164,13 @@ def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> D
         if is_blur:
             records = blurring.merge_repeats(records)
     beside = dataset.path if dataset.run and dataset.path.is_dir() else dataset.path.parent
+    sources = Sources(root, sorted(keys))
+    renamed = blurring.shared_keys(root, [*sources.keys, *sequences]) if is_blur else {}
     job = _Redraw(
         dataset,
-        Sources(root, sorted(keys)),
+        sources,
+        renamed,
+        Sources(root, sorted(renamed.values())) if renamed else sources,
         sequences,
         Path(options.get("out") or beside / "drawn"),
         style,
@@ -218,6 +222,8 @@ def _survey(dataset: Dataset, root: Path) -> tuple[set[str], dict[str, dict[int,
 class _Redraw:
     dataset: Dataset
     sources: Sources
+    renamed: Mapping[str, str]  # the keys under which the sources are written, where their own are local paths
+    written_sources: Sources  # with those keys
     sequences: Mapping[str, Mapping[int, str]]  # the videos that are folders of images, with each frame's key
     out: Path
     style: Style
@@ -297,7 +303,8 @@ class _Redraw:
         pixels, exif, *_ = read_photo(path, self.max_pixels, levels)
         check_size(pixels.shape[1::-1], record)
         self._check_source(record.image, path, record.taken if record.frame is None else None)
-        name = free_name(image_name(key), key, self.sources)
+        written_key = self._written_key(key)
+        name = free_name(image_name(written_key), written_key, self.written_sources)
         if self.blur:
             if self.dataset.run is None:
                 blurring.check_orientation(path)
@@ -329,7 +336,7 @@ class _Redraw:
         partial = folder.new_partial()
         try:
             path = source_path(self.sources.root, key)
-            name = f"{IMAGES}/{annotated_name(key, self.sources)}"
+            name = f"{IMAGES}/{annotated_name(self._written_key(key), self.written_sources)}"
             with folder.writing(), Video(path, self.max_pixels) as video:
                 self._check_source(key, path)
                 is_wanted = self._may_write(files, name)
@@ -338,7 +345,7 @@ class _Redraw:
                 with Mp4(partial, video, key, bare=self.blur) as film:
                     yield from self._frames(records, video, film, files)
             if is_wanted:
-                files.add_partial(name, partial, key)
+                files.add_partial(name, partial, self._written_key(key))
         except ImageError as error:
             yield Record(key, error=str(error))
 
@@ -394,7 +401,10 @@ class _Redraw:
     def _add(self, files: FileSet, contents: dict[str, bytes], key: str) -> None:
         for name, content in contents.items():
             if self._may_write(files, name):
-                files.add(name, content, key)
+                files.add(name, content, self._written_key(key))
+
+    def _written_key(self, key: str) -> str:
+        return self.renamed.get(key, key)
 
     def _may_write(self, files: FileSet, name: str) -> bool:
         if self.overwrite or not files.is_edited(name):

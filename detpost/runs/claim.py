@@ -7,12 +7,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from detpost.core.files import sha256_of
 from detpost.errors import DetpostError, FormatError, UsageError
 from detpost.runs.header import NewerFormat, RunHeader, differences, parse_header, read_header
 from detpost.runs.layout import LEDGER, SCRATCH
 from detpost.runs.output_folder import FolderBusy, OutputFolder
 from detpost.runs.pending import checksum_of, read_pending
-from detpost.runs.run import DEFAULT_PARENT, HEADER, IMAGES, RECORDS, REPORT, numbered_runs
+from detpost.runs.report import report_block
+from detpost.runs.run import DEFAULT_PARENT, HEADER, IMAGES, RECORDS, REPORT, Run, numbered_runs
 from detpost.runs.sources import Sources
 
 _MOST_CHANGES = 4  # of the settings, in a message
@@ -100,6 +102,30 @@ def refuse_other_settings(folder: Path, earlier: dict[str, Any], header: RunHead
     if len(changes) > _MOST_CHANGES:
         listed += f"; and {len(changes) - _MOST_CHANGES} more"
     raise UsageError(f"{folder} holds a run with other settings: {listed}\n  pass --overwrite, or another --out")
+
+
+def refuse_edited_report(folder: Path, earlier: dict[str, Any]) -> None:
+    """Refuse to continue a run whose report the user has typed in, since it would be written anew."""
+    if _is_edited(folder / REPORT, Run(folder / RECORDS, earlier)):
+        raise UsageError(
+            f"{folder / REPORT} was changed since the run wrote it, and would now be replaced; "
+            "move it away, or pass --overwrite"
+        )
+
+
+def _is_edited(report: Path, run: Run) -> bool:
+    """A report that is only cut short, or has other line ends, holds nothing that would be lost."""
+    checksum = run.info.report_sha256  # earlier releases kept none
+    if not report.is_file() or is_blank(report) or sha256_of(report) == checksum:
+        return False
+    if run.path.is_file() and run.finished:
+        with suppress(FormatError), report.open(encoding="utf-8-sig", errors="replace") as text:
+            for record in run:
+                block = report_block(record, run.info.report_shapes)
+                if not block.startswith(text.read(len(block)).rstrip("\0")):
+                    return True
+            return bool(text.read().strip())
+    return checksum is not None  # there are no whole records to compare it with
 
 
 def _changed_settings(earlier: dict[str, Any], header: RunHeader) -> list[str]:

@@ -161,6 +161,7 @@ class RunHeader(_Section, frozen=True):
     earlier_devices: Sequence[DevicesInfo] = ()
     report_shapes: bool = False  # the report lists masks and keypoints
     records: int | None = None  # how many a finished run has
+    report_sha256: str | None = None  # of a finished run's report, as it was written
     tracked: bool = False  # the boxes of its videos are joined into tracks
     tracked_from: str | None = None  # what `track` made this run of, seen from the run's folder
     doubt: str | None = None  # why those results, or saved tensors, cannot prove that a file holds nothing more

@@ -18,7 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from detpost.core.files import atomic_writer, write_atomically
+from detpost.core.files import atomic_writer, sha256_of, write_atomically
 from detpost.core.keys import key_problem
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
@@ -63,6 +63,7 @@ class Journal:
                 self._stored = claim.earlier_header(self.folder, overwrite)
                 if self._stored is not None and not overwrite:
                     claim.refuse_other_settings(self.folder, self._stored, header)
+                    claim.refuse_edited_report(self.folder, self._stored)
                 self.earlier = parse_header(self._stored or {})
                 self._aside = Aside(self.path, self.scratch)
                 self._read_earlier()
@@ -341,13 +342,14 @@ class Journal:
             if self._reported is not None:
                 self._reported.close()
                 Path(self._reported.name).replace(self.path / RECORDS)
+            totals = {"records": self._record_count, "report_sha256": sha256_of(self._report_path)}
             self._report_path.replace(self.path / REPORT)
             aside = list(self._aside.load(header.settings.every))
             if prune:
                 self._prune(aside)
             else:
                 self._remove_superseded(aside)
-            self._write_header(header.to_dict() | {"records": self._record_count}, header.finished)
+            self._write_header(header.to_dict() | totals, header.finished)
             (self.path / PENDING).unlink(missing_ok=True)
 
     def _sort_files(self) -> None:

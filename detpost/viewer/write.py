@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from detpost.core.iterators import in_batches
-from detpost.core.local_paths import hide_local_paths, is_above_home
+from detpost.core.local_paths import SharedNames, hide_local_paths
 from detpost.core.text import counted, escape
 from detpost.drawing.colors import class_color
 from detpost.errors import log
@@ -128,7 +128,7 @@ class _Writer:
         self._is_shared = is_shared
         self._shape_bytes = shape_bytes  # of one image
         self._roots = list(dict.fromkeys(root for panel in page.panels for root in panel.finder.folders))
-        self._keys_are_paths = any(map(is_above_home, self._roots))
+        self._shared_names = SharedNames(self._roots)
 
     def add_panel(self, panel: Panel, results: Iterable[tuple[ImageResults, Preview]]) -> None:
         columns: dict[str, list[float]] = {name: [] for name in ("kinds", "classes", "scores", *panel.columns)}
@@ -173,7 +173,7 @@ class _Writer:
         record, source = entry.named, preview.source
         name, key = record.image, record.image if source is None else source.key
         if self._is_shared:
-            name, key = (_without_folders(text, self._keys_are_paths) for text in (name, key))
+            name, key = map(self._shared_names.name_of, (name, key))
         title = escape(name if record.frame is None else f"{name}#{record.frame}")
         if preview.problem is not None:
             self.problems[record.title] = preview.problem
@@ -302,14 +302,6 @@ def _natural_key(name: str) -> list[Any]:
     parts: list[Any] = re.split(r"([0-9]+)", name.casefold())
     parts[1::2] = [(len(digits.lstrip("0")), digits.lstrip("0")) for digits in parts[1::2]]
     return parts
-
-
-def _without_folders(key: str, keys_are_paths: bool) -> str:
-    """Keep only the file's name of a key that is a path of its own, as another tool's results may have."""
-    path = PureWindowsPath(key)  # which takes both separators
-    if path.anchor or ".." in path.parts:
-        return path.name
-    return key.rpartition("/")[2] if keys_are_paths else key
 
 
 def _as_folder(address: str) -> str:
