@@ -1,7 +1,7 @@
 """Results or ground truth from a file of any format."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,9 @@ class Dataset:
 
     path: Path  # as the user gave it
     format: str  # in words, such as "COCO results"
-    records: Sequence[Record] | Run  # a run is streamed
+    # A list, or a stream that reads its file again for each pass. Any stream but a run is sorted by key, and has no
+    # shapes that wait to become columns.
+    records: Iterable[Record]
     names: Mapping[int, str] = field(default_factory=dict)  # empty if the classes have only ids
     coverage: Coverage = field(default_factory=Coverage)
     header: Mapping[str, Any] = field(default_factory=dict)  # run.json
@@ -65,6 +67,10 @@ class Dataset:
     def run(self) -> Run | None:
         """The run that the records are streamed from, if they are."""
         return self.records if isinstance(self.records, Run) else None
+
+    @property
+    def is_sorted_stream(self) -> bool:
+        return not isinstance(self.records, Sequence | Run)
 
     @property
     def conf(self) -> float | None:

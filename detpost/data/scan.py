@@ -128,7 +128,7 @@ class Scan:
     @property
     def is_in_order(self) -> bool:
         """Whether each image's records are sure to come together, as in a run that detpost finished."""
-        return bool(self.dataset.header) and self.dataset.coverage.finished
+        return self.dataset.is_sorted_stream or (bool(self.dataset.header) and self.dataset.coverage.finished)
 
     def was_repeated(self, image: str) -> bool:
         """Tell, after iterating, whether an image had several records."""

@@ -52,6 +52,8 @@ def find_image_folder(dataset: Dataset) -> Path | None:
 def keyed_by_files(dataset: Dataset, folder: Path) -> Dataset:
     """Give each image the key of its file in the folder, where that is clear."""
     images = dict.fromkeys(record.image for record in dataset if record.frame is None)
+    if not images:  # the frames of videos keep their keys, and may stay a stream
+        return dataset
     paired = join_images(images, _images_in(folder)[0])
     return replace(
         dataset, records=[replace(record, image=paired.get(record.image, record.image)) for record in dataset]

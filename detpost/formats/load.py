@@ -42,7 +42,8 @@ class LoadOptions(TypedDict, total=False):
 class Role(Enum):
     """What a dataset is loaded for. Every format works in every role."""
 
-    # To be listed, counted, drawn or exported: in pixels, and keyed by the images' files. A run is streamed.
+    # To be listed, counted, drawn or exported: in pixels, and keyed by the images' files.
+    # A run stays a stream, and so does any other stream whose records need no change.
     SOURCE = auto()
     # To be compared or scored: in memory and sorted by key. The other side may supply the sizes that it lacks.
     # Here and in ground truth, a model's results are taken as it gave them, before any tracking.
@@ -105,10 +106,11 @@ def _has_fractions_of_named_files(dataset: Dataset) -> bool:
 
 
 def _for_role(dataset: Dataset, role: Role, images: Path | None, names: Names, box_format: str | None) -> Dataset:
-    """Bring a dataset that is not streamed into the form that its role needs."""
+    """Bring a dataset into the form that its role needs."""
     dataset = _as_ground_truth(dataset, images) if role is Role.GROUND_TRUTH else _as_results(dataset, images)
-    if role is Role.RESULTS and dataset.coverage.has_scores:
-        dataset = replace(dataset, records=[record.as_detected() for record in dataset])
+    if role is Role.RESULTS:
+        records = map(Record.as_detected, dataset) if dataset.coverage.has_scores else dataset
+        dataset = replace(dataset, records=list(records))
     if names is not None:
         named = with_names(dataset, _class_names(names))
         if named is not dataset:
@@ -209,7 +211,7 @@ def _as_results(dataset: Dataset, images: Path | None) -> Dataset:
         log.warning("%s", note)
     if dataset.run is not None:
         dataset = in_memory(dataset)
-    else:
+    elif not dataset.is_sorted_stream:
         dataset = with_shape_columns(replace(dataset, records=sorted(dataset, key=lambda record: record.key)))
     if images is None and dataset.fractions:
         images = dataset.source_root
@@ -240,8 +242,9 @@ def _as_ground_truth(dataset: Dataset, images: Path | None) -> Dataset:
     if dataset.run is not None:
         dataset = in_memory(dataset)
     notes = list(dataset.notes)
-    records = [record for record in dataset if record.error is None]
-    failed = len(dataset.records) - len(records)
+    recorded = list(dataset)
+    records = [record for record in recorded if record.error is None]
+    failed = len(recorded) - len(records)
     if failed:
         notes.append(f"{dataset.path} has no boxes for {counted(failed, 'image')} that failed, left out")
     if dataset.coverage.has_scores:

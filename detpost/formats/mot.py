@@ -5,7 +5,7 @@ Frames count from 1. Coordinates are taken as they stand, as TrackEval, CVAT and
 
 import configparser
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from math import inf
@@ -85,8 +85,17 @@ def _cells(line: str) -> str:
 
 
 def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
-    sequences = MotFiles(request, files)
-    return replace(sequences.description, records=list(sequences))
+    """Check all lines, and return a dataset whose records are streamed."""
+    sequences = sorted((_surveyed(request, file) for file in files), key=lambda sequence: sequence.name)
+    if len({sequence.name for sequence in sequences}) < len(files):
+        raise FormatError(f"{request.path} holds two sequences of the same name; name the one to use")
+    names, score_range = _class_names(files[0]), _score_range(request.path, sequences)
+    frames = _Frames(sequences, names, score_range, request.is_ground_truth)
+    coverage = Coverage(has_scores=score_range is not None)
+    bare = frozenset(sequence.name for sequence in sequences if not sequence.is_described)
+    return Dataset(
+        request.path, "MOTChallenge", frames, names, coverage, bare_videos=bare, bare_ids=True, clipped=False
+    )
 
 
 @dataclass
@@ -107,35 +116,29 @@ class _Sequence:
     counted_classes: set[float] = field(default_factory=set)
 
 
-class MotFiles:
-    """Iterate over it for a record of each frame. Files that are sorted by frame are streamed."""
+def _score_range(path: Path, sequences: Sequence[_Sequence]) -> tuple[float, float] | None:
+    """Return the scores that stand for 0 and 1, or None if there are no scores."""
+    scored = [sequence for sequence in sequences if not sequence.has_flags]
+    lowest = min((sequence.lowest_score for sequence in scored), default=1.0)
+    highest = max((sequence.highest_score for sequence in scored), default=1.0)
+    if lowest == highest and abs(lowest) == 1:
+        return None
+    if lowest < 0 or highest > 1:
+        log.warning("%s has scores from %g to %g, which are scaled to 0..1", path, lowest, highest)
+    return min(lowest, 0.0), max(highest, 1.0)
 
-    def __init__(self, request: ReadRequest, files: Sequence[Path]) -> None:
-        self._request = request
-        self._sequences = sorted((_surveyed(request, file) for file in files), key=lambda sequence: sequence.name)
-        self.lengths = {sequence.name: sequence.length for sequence in self._sequences}
-        self.has_rates = all(sequence.rate for sequence in self._sequences)
-        if len(self.lengths) < len(files):
-            raise FormatError(f"{request.path} holds two sequences of the same name; name the one to use")
-        scored = [sequence for sequence in self._sequences if not sequence.has_flags]
-        lowest = min((sequence.lowest_score for sequence in scored), default=1.0)
-        highest = max((sequence.highest_score for sequence in scored), default=1.0)
-        self._has_scores = not (lowest == highest and abs(lowest) == 1)
-        self._score_range = min(lowest, 0.0), max(highest, 1.0)
-        if self._has_scores and self._score_range != (0, 1):
-            log.warning("%s has scores from %g to %g, which are scaled to 0..1", request.path, lowest, highest)
-        self._names = _class_names(files[0])
 
-    @property
-    def description(self) -> Dataset:
-        """The dataset, without its records."""
-        coverage = Coverage(has_scores=self._has_scores)
-        bare = frozenset(sequence.name for sequence in self._sequences if not sequence.is_described)
-        path = self._request.path
-        return Dataset(path, "MOTChallenge", [], self._names, coverage, bare_videos=bare, bare_ids=True, clipped=False)
+@dataclass(frozen=True)
+class _Frames:
+    """Iterate over it for a record of each frame. Only a file that is not sorted by frame is held in memory."""
+
+    sequences: Sequence[_Sequence]
+    names: Mapping[int, str]
+    score_range: tuple[float, float] | None
+    is_ground_truth: bool
 
     def __iter__(self) -> Iterator[Record]:
-        for sequence in self._sequences:
+        for sequence in self.sequences:
             with_boxes = self._frames_with_boxes(sequence)
             due = next(with_boxes, None)
             for frame in range(sequence.length):
@@ -157,13 +160,13 @@ class MotFiles:
 
     def _detections(self, rows: Floats, sequence: _Sequence) -> Detections:
         scores = np.ones(len(rows))
-        if self._has_scores and not sequence.has_flags:
-            low, high = self._score_range
+        if self.score_range is not None and not sequence.has_flags:
+            low, high = self.score_range
             scores = (rows[:, _SCORE] - low) / (high - low)
         class_ids = np.zeros(len(rows))
         if rows.shape[1] == _CLASSED_COLUMNS:
             class_ids = np.maximum(rows[:, _CLASS] - 1, 0)
-        found = Detections.of(xywh_to_xyxy(rows[:, _BOX]), scores, class_ids, self._names)
+        found = Detections.of(xywh_to_xyxy(rows[:, _BOX]), scores, class_ids, self.names)
         if rows[:, _TRACK].max() > NO_TRACK:
             found = found.with_tracks(np.maximum(rows[:, _TRACK], NO_TRACK))
         return self._flagged(found, rows, sequence) if sequence.has_flags else found
@@ -171,10 +174,10 @@ class MotFiles:
     def _flagged(self, found: Detections, rows: Floats, sequence: _Sequence) -> Detections:
         """Leave out the objects that do not count. Ground truth keeps those that it is no mistake to find."""
         counts = rows[:, _SCORE] != 0
-        if not self._request.is_ground_truth:
+        if not self.is_ground_truth:
             return found[counts]
         found = annotated(found, [NO_GEOMETRY] * len(found), difficult=~counts)
-        if self._names or sequence.counted_classes != {_PEDESTRIAN}:
+        if self.names or sequence.counted_classes != {_PEDESTRIAN}:
             return found
         people = found[np.isin(rows[:, _CLASS], (_PEDESTRIAN, *_DISTRACTORS))]
         return replace(people, top_classes=np.zeros_like(people.top_classes))

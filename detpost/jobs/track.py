@@ -22,11 +22,7 @@ from detpost.data.coverage import Gap, Guess
 from detpost.data.dataset import Dataset
 from detpost.drawing.style import Style, StyleOptions, style_of
 from detpost.errors import UsageError, log
-from detpost.formats import mot
-from detpost.formats import run as run_format
 from detpost.formats.load import LoadOptions, load_with
-from detpost.formats.reading import ReadRequest
-from detpost.formats.stated_gaps import note_place
 from detpost.jobs.progress import Progress, unwatched
 from detpost.jobs.run_checks import warn_of_new_folder, warn_of_no_effect, warn_of_unused_style
 from detpost.jobs.tracked_video import FrameReading, TrackedVideo
@@ -37,7 +33,7 @@ from detpost.runs.journal import Journal
 from detpost.runs.layout import LEDGER
 from detpost.runs.ledger import Entry, digest_of, read_ledger
 from detpost.runs.records import RecordLine, parse_line, read_lines
-from detpost.runs.run import IMAGES, RECORDS, Run, path_of, read_run
+from detpost.runs.run import IMAGES, RECORDS, Run, read_run
 from detpost.runs.sources import Sources
 from detpost.runs.tally import Tally
 from detpost.runs.write import seen_from_run, with_output
@@ -66,7 +62,7 @@ def track(
 ) -> Run:
     """Join the boxes of each video into tracks, and return the new run that is saved in `out`. No model is loaded.
 
-    `run` may also be a MOTChallenge sequence. `fps` is for frames that have no times.
+    `run` may also be another tool's results. `fps` is for frames that have no times.
     """
     folder = optional_path(out)
     check_count("max_pixels", max_pixels)
@@ -74,7 +70,7 @@ def track(
         raise UsageError(f"--fps must be a number of frames a second above 0, not {fps!r}")
     warn_of_new_folder(folder, overwrite=overwrite)
     style: Style | None = style_of(options)
-    source = _open(run, options)
+    source = _survey(load_with(run, options))
     _check(source, folder, fps)
     if no_images or not source.dataset.info.drawing.images:
         warn_of_unused_style(options, "no video is drawn with --no-images, or for a run without images")
@@ -109,17 +105,8 @@ class _Source(NamedTuple):
     rates: Mapping[str, float | None]  # of the videos that may be sampled, in frames a second; None without times
 
 
-def _open(run: Run | PathLike, options: LoadOptions) -> _Source:
-    """Load the source so that it is streamed, if it is a sorted run or MOTChallenge's."""
-    request = ReadRequest(path_of(run))
-    needs_load = any(options.get(name) for name in LoadOptions.__annotations__) or run_format.sniff(request)
-    files = [] if needs_load or note_place(request.path).exists() else mot.sniff(request)
-    if files:
-        sequences = mot.MotFiles(request, files)
-        total = sum(sequences.lengths.values())
-        names = list(sequences.lengths)
-        return _Source(sequences.description, sequences, names, total, total > 0, sequences.has_rates, {})
-    dataset = load_with(run, options)
+def _survey(dataset: Dataset) -> _Source:
+    """Read the records once, without keeping them unless they must be sorted."""
     lines: Iterable[Record | RecordLine] = dataset
     if dataset.run is not None:
         lines = read_lines(dataset.run.path, parse_line, not dataset.run.finished)

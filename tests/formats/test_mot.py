@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import detpost
 from detpost.data.align import align
 from detpost.errors import FormatError, UsageError
 from detpost.formats.load import Role, load
+from detpost.jobs.count.job import CountJob
 
 INFO = "[Sequence]\nname=street\nimDir=img1\nframeRate=10\nseqLength=6\nimWidth=640\nimHeight=480\nimExt=.jpg\n"
 DETECTIONS = "".join(f"{frame},-1,{10 * frame},20,50.5,60,0.9,-1,-1,-1\n" for frame in (1, 2, 4, 5))
@@ -54,6 +56,21 @@ def test_other_spellings_give_the_same_tracks(text):
     expected = "".join(f"{frame},1,{10 * frame}.00,20.00,50.50,60.00,0.9,-1,-1,-1\n" for frame in range(1, 6))
     assert Path("tracks.txt").read_text() == expected
     assert [record.detections.track_ids.tolist() for record in load("tracks.txt")] == [[1]] * 5
+
+
+def test_a_sorted_file_is_not_held_in_memory():
+    folder = sequence("long", "".join(f"{n},-1,10,20,50,60,0.9,-1,-1,-1\n" for n in range(1, 1001)))
+    held = []
+
+    def watch(records, total=None):
+        for number, record in enumerate(records):
+            if number == 0:
+                held.append(sum(type(item) is detpost.Record and item.image == "long" for item in gc.get_objects()))
+            yield record
+
+    assert len(detpost.track(folder, progress=watch)) == 1000
+    assert len(list(watch(CountJob(folder, "frame", {"images": "."}).groups()))) == 1000
+    assert len(held) == 2 and max(held) < 500
 
 
 def test_scores_of_another_range_are_scaled():
