@@ -43,6 +43,7 @@ class Gap(StrEnum):
     NO_BOXES = "no-boxes"
     JOINED_BY_ID = "joined-by-id"
     REPORT_ONLY = "report-only"
+    TRACKS_ONLY = "tracks-only"
 
 
 class Guess(StrEnum):
@@ -92,6 +93,7 @@ class Coverage:
     finished: bool = True  # every source was run
     lists_empty: bool = True  # an image without boxes has a record too
     has_scores: bool = True  # if not, every score is 1
+    has_classes: bool = True  # if not, every box has class 0, whichever were looked for
     conf: float | None = None  # the run's own threshold, for which a record's `capped` flag answers
     floor: float | None = None  # no box with a lower score was recorded
     model_floor: float | None = None  # a threshold inside the model, which may lie above the floor
@@ -103,6 +105,7 @@ class Coverage:
     unlabelled: int = 0  # images of ground truth that have no label file, and are taken to hold no objects
     guesses: tuple[Notice, ...] = ()  # each with a code from `Guess`
     hides_limits: bool = False  # a report on its own shows neither --classes, nor a cap, nor the boxes under conf
+    tracks_only: bool = False  # the boxes that were in no track are left out
     second_hand: bool = False  # a run that `track` made of results which were no run
     doubt: str | None = None  # why the results, or what they were made of, cannot prove an absence
     sources: SourceCheck | None = field(default=None, repr=False)  # None where the format records nothing of the files
@@ -207,6 +210,8 @@ class Coverage:
             return Notice(Gap.REPORT_ONLY, message)
         if self.region:
             return Notice(Gap.NOT_SEARCHED, "an export with --region lacks the boxes outside it")
+        if self.tracks_only:
+            return Notice(Gap.TRACKS_ONLY, "a file of tracks lacks the boxes that were in none")
         if self.doubt:
             return Notice(Gap.SOURCE_UNVERIFIED, self.doubt)
         return None

@@ -99,6 +99,8 @@ def filter_for(
     """
     box_filter = _with_class_ids(dataset, options)
     coverage, class_ids = dataset.coverage, box_filter.classes or ()
+    if any(class_ids) and not coverage.has_classes:
+        raise UsageError(f"{dataset.path} has no classes; pass --classes 0 for all its boxes", code=Gap.NOT_SEARCHED)
     if strict:
         coverage.require_threshold(box_filter.lowest)
     if strict or needs_classes:

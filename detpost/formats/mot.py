@@ -54,10 +54,9 @@ def sniff(request: ReadRequest) -> list[Path]:
         files = sorted(path.glob(name)) or sorted(path.glob(f"*/{name}"))
         if files:
             return files
-    first = min(path.glob("*.txt"), default=None)
-    if first is not None and first.is_file() and _looks_like_results(head_of(first)):
-        return sorted(path.glob("*.txt"))
-    return []
+    files = sorted(path.glob("*.txt"))
+    heads = (head_of(file) for file in files if file.is_file())
+    return files if _looks_like_results(next(filter(None, heads), "")) else []  # a video without boxes has no lines
 
 
 def _looks_like_results(head: str) -> bool:
@@ -91,7 +90,11 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
         raise FormatError(f"{request.path} holds two sequences of the same name; name the one to use")
     names, score_range = _class_names(files[0]), _score_range(request.path, sequences)
     frames = _Frames(sequences, names, score_range, request.is_ground_truth)
-    coverage = Coverage(has_scores=score_range is not None)
+    coverage = Coverage(
+        has_scores=score_range is not None,
+        has_classes=any(sequence.has_classes for sequence in sequences),
+        tracks_only=any(sequence.is_from_tracker for sequence in sequences),
+    )
     bare = frozenset(sequence.name for sequence in sequences if not sequence.is_described)
     return Dataset(
         request.path, "MOTChallenge", frames, names, coverage, bare_videos=bare, bare_ids=True, clipped=False
@@ -111,9 +114,14 @@ class _Sequence:
     first_frame: int = 1
     is_sorted: bool = True
     has_flags: bool = False  # the seventh column says whether an object counts
+    is_from_tracker: bool = False
     lowest_score: float = inf
     highest_score: float = -inf
     counted_classes: set[float] = field(default_factory=set)
+
+    @property
+    def has_classes(self) -> bool:
+        return self.has_flags or any(number > 0 for number in self.counted_classes)
 
 
 def _score_range(path: Path, sequences: Sequence[_Sequence]) -> tuple[float, float] | None:
@@ -194,6 +202,8 @@ def _surveyed(request: ReadRequest, file: Path) -> _Sequence:
         sequence.first_frame = min(sequence.first_frame, int(frames.min()))
         sequence.lowest_score = min(sequence.lowest_score, scores.min())
         sequence.highest_score = max(sequence.highest_score, scores.max())
+        is_labelled = is_ground_truth and not (scores % 1).any()  # results may have been saved as gt.txt, for CVAT
+        sequence.is_from_tracker |= not is_labelled and bool(table[:, _TRACK].max() > NO_TRACK)
         if table.shape[1] == _CLASSED_COLUMNS:
             sequence.counted_classes.update(table[scores != 0, _CLASS].tolist())
         last_frame, previous_frame = max(last_frame, int(frames.max())), frames[-1]

@@ -43,10 +43,11 @@ def with_stated_gaps(dataset: Dataset) -> Dataset:
         if record.title in left_out_titles and not len(found):  # a data set takes it for a background image
             records.append(Record(record.image, error=record.error or _LEFT_OUT, frame=record.frame))
             continue
+        if (record.frame or 0) % note.every and not len(found):
+            continue  # it was not run, and only the reader filled it in
         flagged = replace(found, capped=record.title in cut_off, invalid=int(record.title in invalid))
         records.append(replace(record, detections=flagged))
-    if not coverage.lists_empty:  # otherwise they are seen to be missing
-        records += [blank_record(title, error=_LEFT_OUT) for title in note.left_out if title not in left_out]
+    records += [blank_record(title, error=_LEFT_OUT) for title in note.left_out if title not in left_out]
     if dataset.is_ground_truth:
         kept = [record for record in records if record.error is None]
         coverage = replace(coverage, finished=coverage.finished and (coverage.lists_empty or kept == records))
@@ -61,7 +62,7 @@ def _noted_coverage(dataset: Dataset, note: GapsNote) -> Coverage:
         every=max(dataset.coverage.every, note.every),
         region=note.region,
         hides_limits=dataset.coverage.hides_limits or note.from_report,
-        doubt="an export of tracks lacks the boxes that were in none" if note.tracks_only else dataset.coverage.doubt,
+        tracks_only=dataset.coverage.tracks_only or note.tracks_only,
     )
     if not note.classes:
         return coverage

@@ -165,4 +165,10 @@ def _check_can_be_empty(dataset: Dataset, box_filter: Filter) -> None:
             f"for those without these classes, add --classes {','.join(searched)}",
             code=Gap.NOT_SEARCHED,
         )
+    if box_filter.classes is None and not dataset.coverage.has_classes:
+        raise UsageError(
+            f"{dataset.path} does not say which classes were looked for, so it cannot tell what is empty; "
+            "for what has none of its boxes, add --classes 0",
+            code=Gap.NOT_SEARCHED,
+        )
     dataset.warn_if_empty_omitted()

@@ -29,7 +29,8 @@ def test_boxes_scores_and_empty_images_come_back(export, cli):
     done = export(status=1)
     assert "needs these labels: cat, sofa" in done.err and "bad.jpg" in done.err
     assert [(one.get("id"), one.get("name")) for one in done.root.iter("image")] == [("0", "b.png"), ("1", "sub/c.jpg")]
-    empty, full = load_results(OUT).records
+    empty, full, failed = load_results(OUT).records
+    assert (failed.image, failed.error) == ("bad.jpg", "it was left out of the export")
     assert (len(empty.detections), full.width, full.height) == (0, 200, 100)
     assert full.detections.boxes.tolist() == [[1.25, 2, 3, 4], SOFA["box"]]
     assert (full.detections.labels, full.detections.scores.tolist()) == (["cat", "sofa"], [0.4, 0.9])

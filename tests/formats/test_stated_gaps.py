@@ -11,6 +11,7 @@ from detpost.formats import table
 from detpost.runs.gaps_note import GapsNote, read_note
 from detpost.runs.report import report_block
 from tests.cli.test_export import CAT, FAILED, SOFA, make, record
+from tests.clips import make_clip
 from tests.formats.loading import load_results
 from tests.formats.test_truth import made
 
@@ -85,6 +86,103 @@ def test_a_folder_of_sequences_has_the_gaps():
     assert [frame.detections.capped for frame in detpost.track("out", "tracked")] == [True, False]
 
 
+def frames_with(*boxes, numbers=range(4)):
+    return [record("a.mp4", *boxes, frame=frame, time=frame / 25) for frame in numbers]
+
+
+def assert_proves_no_absence(cli, results):
+    for command in ("draw", "--blur"), ("select", "--empty", "--classes", "0"):
+        done = cli(*command, results, "--images", "photos")
+        assert (done.status, done.out) == (2, "")
+        assert "lacks the boxes that were in none; name a folder that `detect` wrote" in done.err
+
+
+@pytest.mark.parametrize("out", ["a.mp4.txt", "gt.txt"])
+def test_one_file_of_tracks_proves_no_absence(cli, out):
+    make_clip("photos/a.mp4", 4, size=(200, 100))
+    make(*frames_with(SOFA, numbers=range(3)), *frames_with(SOFA, KITTEN, numbers=[3]))
+    assert detpost.export(detpost.track("run", "tracked"), "mot", out).boxes == 4
+    assert_proves_no_absence(cli, out)
+    counts = detpost.count(out, tracks=True)
+    assert (counts, counts.complete) == ({"0": 1}, True)
+
+
+def test_nor_does_what_is_made_of_a_trackers_file(cli):
+    make_clip("photos/a.mp4", 4, size=(200, 100))
+    Path("a.mp4.txt").write_text("".join(f"{frame},1,10,20,50,60,0.9,-1,-1,-1\n" for frame in range(1, 5)))
+    detpost.export("a.mp4.txt", "csv", "boxes.csv")
+    detpost.track("a.mp4.txt", "tracked", no_images=True)
+    detpost.export("tracked", "csv", "tracks.csv")
+    for results in "boxes.csv", "tracked", "tracks.csv":
+        assert_proves_no_absence(cli, results)
+
+
+@pytest.mark.parametrize(
+    ("name", "rest"), [("det/det.txt", "-1,10,20,50,60,0.9"), ("gt/gt.txt", "1,10,20,50,60,1,1,1")]
+)
+def test_detections_and_ground_truth_of_a_sequence_can_be_blurred(name, rest):
+    made(Path(), {"street/img1/1.jpg": None, f"street/{name}": f"1,{rest}\n"})
+    drawn = detpost.draw("street", blur=True, images="street", out="blurred")
+    assert (drawn.images, drawn.failed) == (1, 0)
+
+
+def test_a_file_without_classes_answers_for_no_other_class(cli):
+    make_clip("photos/a.mp4", 4, size=(200, 100))
+    make(*frames_with(SOFA, KITTEN))
+    detpost.export("run", "mot", "a.mp4.txt", classes="sofa")
+    around_kitten = "--region", "120,30,130,40"
+    for command in ("draw", "--blur", "--classes", 2), ("count", "--classes", 2), ("select", "--empty", *around_kitten):
+        done = cli(*command, "a.mp4.txt", "--images", "photos")
+        assert done.status == 2 and "--classes 0" in done.err
+    assert len(detpost.select("a.mp4.txt", empty=True, classes=0, region=around_kitten[1], images="photos")) == 1
+
+
+def state_every(step):
+    header = Path("run/run.json")
+    header.write_text(header.read_text().replace('"conf"', f'"every": {step}, "conf"'))
+
+
+@pytest.mark.parametrize("gap", ["every", "region", "left-out", "from=report", "only=tracks"])
+def test_one_sequence_file_is_refused_where_it_would_hide_a_gap(cli, gap):
+    make(*frames_with(SOFA, numbers=[0, 3]), *([{"image": "a.mp4", "error": "damaged"}] if gap == "left-out" else []))
+    arguments = ["run", "--region", "0,0,200,50"] if gap == "region" else ["run"]
+    if gap == "every":
+        state_every(3)
+    if gap == "from=report":
+        Path("copy.txt").write_text("".join(map(report_block, detpost.read_run("run"))))
+        arguments = ["copy.txt"]
+    if gap == "only=tracks":  # by way of a format without track numbers
+        Path("a.mp4.txt").write_text("1,1,10,20,50,60,0.9,-1,-1,-1\n")
+        arguments = [detpost.export("a.mp4.txt", "coco", "boxes.json").path]
+    done = cli("export", *arguments, "--to", "mot", "-o", "out")
+    assert done.status == 2 and gap in done.err and "a folder" in done.err and not Path("out").exists()
+    Path("out").mkdir()
+    assert cli("export", *arguments, "--to", "mot", "-o", "out").status == (gap == "left-out")
+    assert gap in Path("out/DETPOST-GAPS").read_text()
+
+
+def test_frames_that_were_not_run_are_not_filled_in():
+    make(*frames_with(numbers=[0]), *frames_with(SOFA, numbers=[3]))
+    state_every(3)
+    Path("out").mkdir()
+    detpost.export("run", "mot", "out")
+    assert [frame.frame for frame in load_results("out")] == [0, 3]
+
+
+def test_a_folder_of_sequences_may_start_with_an_empty_one():
+    make(record("a.mp4", frame=0), record("b.mp4", SOFA, frame=0))
+    detpost.export("run", "mot", "out")
+    assert [frame.title for frame in load_results("out")] == ["b#0"]
+
+
+@pytest.mark.parametrize(("to", "options"), [("coco", {"dataset": True}), ("cvat", {}), ("darknet", {})])
+def test_a_damaged_video_is_not_counted_as_empty(to, options):
+    make(*frames_with(), {"image": "a.mp4", "error": "damaged"})
+    detpost.export("run", to, "out", **options)
+    counts = detpost.count("out", by="image")
+    assert (counts["a.mp4"], counts.complete) == (None, False)
+
+
 @pytest.mark.parametrize(("frames", "is_empty"), [([0, 1, 2], True), ([0, 5], False), ([0], False), ([7, 8], False)])
 def test_a_sampled_video_is_not_empty_in_an_export(frames, is_empty):
     make(*(record("a.mp4", frame=frame) for frame in frames), record("a.jpg", SOFA))
@@ -145,8 +243,7 @@ def test_any_title_comes_back_and_a_long_list_stands_for_all():
 
 def test_an_export_of_a_sampled_video_states_its_step():
     make(record("a.mp4", SOFA, frame=0), record("a.mp4", SOFA, frame=5))
-    header = Path("run/run.json")
-    header.write_text(header.read_text().replace('"conf"', '"every": 5, "conf"'))
+    state_every(5)
     detpost.export("run", "csv", "out")
     assert load_results("out").coverage.every == 5
     assert detpost.track("out", "tracked").info.settings.every == 5

@@ -105,7 +105,7 @@ def export(
     kinds = choose_shapes(source, survey, target, shapes, polygons)
     times = SourceTimes(source) if target.lists_times else None
     records = _RecordStream(source, survey, box_filter, kinds, target.lists_failed, times)
-    gaps = survey.gaps_note(source.coverage, target, box_filter)
+    gaps = survey.gaps_note(source, target, box_filter)
     request = WriteRequest(
         records,
         sorted(survey.positions, key=lambda key: (key[0], key[1] or 0)),
@@ -162,6 +162,8 @@ def _write(
         else:
             content = (piece for _, pieces in content for piece in pieces)
     if not is_folder:
+        if target.drops_untracked and request.has_tracks:  # its reader can tell from the track numbers
+            gaps = replace(gaps, tracks_only=False)
         save_output(out, _checked_for_note(content, gaps, target), overwrite=overwrite)
     else:
         note = [(NOTE_FILE, f"{request.gaps_note}\n")] if request.gaps_note else []
@@ -197,6 +199,9 @@ def _checked_for_note(pieces: Iterable[str], gaps: GapsNote, target: Format) -> 
         titles = first_few([*gaps.cut_off, *gaps.invalid])
         problem = f"boxes of {titles} were cut off or not finite, and this {target.title} file has no place to say so"
         raise UsageError(f"{problem}; detect with a higher --max-det, or raise --conf", code=Gap.CUT_OFF)
+    if target.per_video and gaps.to_text():  # read back, it would have a record of every frame
+        problem = f"one {target.title} file has no place to say what these results lack ({gaps.to_text()[:80]})"
+        raise UsageError(f"{problem}; give --out a folder that exists", code=Gap.NOT_SEARCHED)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
 from detpost.core.tracks import NO_TRACK
-from detpost.data.coverage import Coverage, Gap
+from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
 from detpost.data.shape_columns import details_of
@@ -57,8 +57,9 @@ class Survey:
         for class_id in passing.class_ids.tolist():
             self.names.setdefault(class_id, str(class_id))
 
-    def gaps_note(self, coverage: Coverage, target: Format, box_filter: Filter) -> GapsNote:
+    def gaps_note(self, source: Dataset, target: Format, box_filter: Filter) -> GapsNote:
         """Return what the export lacks. Ground truth that is cut down by the filter is a data set of its own."""
+        coverage = source.coverage
         chosen, region = box_filter.classes, coverage.region
         if box_filter.region is not None and coverage.has_scores:
             corners = ("_".join(f"{value:g}" for value in polygon.flat) for polygon in box_filter.region.polygons)
@@ -66,6 +67,8 @@ class Survey:
         classes = coverage.searched_labels(self.names)
         if chosen is not None and coverage.has_scores and (classes or self.names.keys() - chosen):
             classes = [self.names.get(class_id, str(class_id)) for class_id in chosen]
+        # A run that `track` made of a file of tracks keeps that file's gap as its doubt.
+        lacks_untracked = coverage.tracks_only or (coverage.second_hand and coverage.doubt is not None)
         return GapsNote(
             unfinished=not coverage.finished,
             cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
@@ -75,7 +78,7 @@ class Survey:
             every=coverage.every if any(frame is not None for _, frame in self.positions) else 1,
             region=region,
             from_report=coverage.hides_limits,
-            tracks_only=target.drops_untracked and self.has_untracked,
+            tracks_only=lacks_untracked or (target.drops_untracked and self.has_untracked),
         )
 
     def report(self, lists_failed: bool) -> None:
