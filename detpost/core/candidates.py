@@ -38,7 +38,9 @@ from numpy.typing import NDArray
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.record import per_label
 from detpost.settings import DEFAULT_MAX_DET, MAX_CONFIDENT
-from detpost.shapes.keypoints import PointCoding
+from detpost.shapes.kind import KeptRows
+from detpost.shapes.points import PointCoding
+from detpost.shapes.table import SHAPES
 
 # A NumPy or a CuPy array, with any strides.
 Array: TypeAlias = Any
@@ -62,7 +64,6 @@ Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "sqrt", "geometric
 Coding: TypeAlias = Literal[
     "xyxy", "yxyx", "xywh", "cxcywh", "prior", "distribution", "offset", "anchor", "anchor-exp", "rotated", "tanh"
 ]
-ShapeName: TypeAlias = Literal["none", "masks", "keypoints", "rotated"]
 GRID_CODINGS = ("prior", "distribution", "offset", "anchor", "anchor-exp", "tanh")  # these need priors
 WITH_SIGMOID = ("sigmoid", "sigmoid-softmax")  # on the objectness, and on the values of anchor boxes
 WITH_SOFTMAX = ("softmax", "sigmoid-softmax")  # on the class values
@@ -86,7 +87,7 @@ class Candidates:
     activation: Activation = "none"
     background: int | None = None  # a column of the scores (never negative), or a class id, that means "no object"
     nms: bool = True
-    shape: ShapeName = "none"  # what is made of the kept rows' extras
+    shape: str = "none"  # the kind in `SHAPES` that is made of the kept rows' extras
     extras: Array | None = None  # (B, N, E), any real type: mask coefficients, keypoints or an angle
     prototypes: Array | None = None  # (B, E, height, width), any real type; they span the input
     row_masks: Array | None = None  # (B, N, height, width) probabilities that span the input, in place of prototypes
@@ -199,14 +200,12 @@ class Kept:
         )
 
 
-def points_of(candidates: Candidates, kept: Kept) -> Floats:
-    """Return the kept rows' corners or keypoints, in the model's units."""
-    assert kept.extras is not None
-    if candidates.coding == "rotated":
-        return kept.extras.reshape(-1, 4, 2)
+def points_of(candidates: Candidates, kept: Kept) -> Any:
+    """Return the column that the candidates' kind of shape makes of the kept rows, in the model's units."""
+    decoding = SHAPES[candidates.shape].decoding
+    assert decoding is not None and kept.extras is not None
     priors = None if candidates.priors is None else candidates.priors[kept.rows]
-    points = candidates.points.decode(kept.extras, kept.boxes, priors)
-    return points[..., :2] if candidates.shape == "rotated" else points  # a bundle gives corners
+    return decoding.column(KeptRows(kept.extras, kept.boxes, priors, candidates.points))
 
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)

@@ -24,6 +24,7 @@ from detpost.postprocessing.finish import HIGHEST_SCORE, in_model_units, merge_r
 from detpost.postprocessing.shapes import with_shapes
 from detpost.postprocessing.windows import Tracer
 from detpost.settings import DEFAULT_CONF, DEFAULT_IOU, Classes, Conf, Settings, Size, parse_conf, parse_size
+from detpost.shapes.table import SHAPES
 
 _PROTOTYPE_STRIDE = 4
 
@@ -164,9 +165,9 @@ def _shaped(
 
 
 def _scaled(found: Detections, size_wh: tuple[int, int]) -> Detections:
-    scale = np.array([*size_wh, 1], np.float32)
-    points = {name: values * scale[: values.shape[2]] for name, values in found.shapes.items() if name != "masks"}
-    return found.with_boxes(found.boxes * np.tile(scale[:2], 2)).with_shapes(**points)
+    kinds = [SHAPES[name] for name in found.shapes]
+    scaled = {kind.name: kind.transform(found.shapes[kind.name], size_wh, (0, 0)) for kind in kinds if kind.decoding}
+    return found.with_boxes(found.boxes * np.array(size_wh * 2, np.float32)).with_shapes(**scaled)
 
 
 @lru_cache(maxsize=16)

@@ -10,12 +10,14 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.inspect import DictType, LiteralType, StructType, VarTupleType, type_info
 
-from detpost.core.candidates import Activation, Coding, ShapeName
+from detpost.core.candidates import Activation, Coding
 from detpost.core.placement import Units
 from detpost.core.text import read_text
 from detpost.errors import FormatError, ModelError, UsageError, suggestion
 from detpost.settings import MAX_SIDE, parse_size
-from detpost.shapes.keypoints import MAX_KEYPOINTS, PointOrigin
+from detpost.shapes.keypoints import MAX_KEYPOINTS
+from detpost.shapes.points import PointOrigin
+from detpost.shapes.table import SHAPES
 
 FORMAT = 1
 SECTIONS = ("input", "output", "shapes")
@@ -111,9 +113,9 @@ class Output(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ShapeSpec(Struct, frozen=True, forbid_unknown_fields=True):
-    """The masks, keypoints or angles that go with the boxes. They are in the `skip` columns, or else in `tensor`."""
+    """The shapes that go with the boxes. They are in the `skip` columns, or else in `tensor`."""
 
-    kind: ShapeName | None = None
+    kind: str | None = None  # a name in `SHAPES`, or "none"
     prototypes: str | None = None  # the output whose maps are combined into masks
     channels_last: bool | None = None  # of that output
     masks: str | None = None  # or the output that holds each row's own mask: probabilities that span the input
@@ -191,6 +193,8 @@ def parse_card(table: Table, source: str) -> Card:
         raise ModelError(f"{source}: {error}") from error
     except UsageError as error:
         raise ModelError(f"{source}: {error}") from error
+    if card.shapes is not None and card.shapes.kind not in (None, "none", *SHAPES):
+        raise ModelError(f"{source}: shapes.kind is {card.shapes.kind!r}, and must be one of none, {', '.join(SHAPES)}")
     _check_output(card.output, source)
     return card
 

@@ -13,7 +13,7 @@ from detpost.core.candidates import GRID_CODINGS, Array, Candidates
 from detpost.errors import ModelError
 from detpost.model.card import Output, ShapeSpec, Tensor
 from detpost.model.priors import prior_table, priors_per_cell, row_count
-from detpost.shapes.keypoints import PointCoding
+from detpost.shapes.points import PointCoding
 
 # Joins (B, n, C) arrays along n into one of the given type. The first argument names the buffer to reuse.
 Join: TypeAlias = Callable[[str, Sequence[Array], str], Array]
@@ -118,9 +118,9 @@ def _shape_fields(output: Output, shape: ShapeSpec, arrays: Mapping[str, Array])
         masks = arrays[shape.masks]
         images = 1 if "B" not in output.tensors[0].axes else masks.shape[0]
         fields["row_masks"] = masks.reshape(images, prod(masks.shape[:-2]) // images, *masks.shape[-2:])
-    if shape.origin and shape.values:
+    if shape.values:
         scale = output.variances[0] if output.coding == "prior" else 1
-        fields["points"] = PointCoding(shape.origin, shape.values, bool(shape.logits), output.y_first, scale)
+        fields["points"] = PointCoding(shape.origin or "plain", shape.values, bool(shape.logits), output.y_first, scale)
     return fields
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from detpost.core.candidates import Coding, Kept, Selection
 from detpost.core.detections import Detections
 from detpost.core.placement import Placement, Units
 from detpost.errors import ImageError
+from detpost.shapes.table import SHAPES
 
 HIGHEST_SCORE = 1.01  # quantisation may overshoot 1 a little
 
@@ -108,11 +110,11 @@ def in_image(found: Detections, placement: Placement, units: Units, conf: float)
     if confident and extent >= 32 and all(abs(edge) <= 1.5 for box in confident for edge in box):
         raise ImageError("the model's boxes are fractions, and its layout takes them for pixels; check its layout")
     boxes = placement.to_image(found.boxes, units)
-    if found.keypoints is not None:
-        places = placement.points_to_image(found.keypoints[..., :2], units).clip(0, placement.image_wh)
-        found = found.with_shapes(keypoints=np.dstack([places.astype(np.float32), found.keypoints[..., 2]]))
-    if found.rotated is not None:  # clipped, it would no longer be a rectangle
-        found = found.with_shapes(rotated=placement.points_to_image(found.rotated, units).astype(np.float32))
+    for name, column in found.shapes.items():
+        decoding = SHAPES[name].decoding
+        if decoding is not None:
+            to_image = partial(placement.points_to_image, units=units)
+            found = found.with_shapes(**{name: decoding.in_image(column, to_image, placement.image_wh)})
     # What lies wholly in the padding is not in the image.
     inside = boxes[:, 2:] > boxes[:, :2]
     found = found.with_boxes(boxes)

@@ -1,4 +1,4 @@
-"""From the kept rows' extras to masks, keypoints or rotated boxes, while the model's outputs are still there."""
+"""From the kept rows' extras to their shapes, while the model's outputs are still there."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ def with_shapes(
     shapes: list[Any]
     if candidates.row_masks is not None:
         shapes = [_row_masks(candidates, image, kept[image], placements[image], units) for image in range(len(kept))]
-    elif candidates.shape == "masks":
+    elif candidates.prototypes is not None:
         shapes = _masks(candidates, kept, placements, units, trace)
     else:
         shapes = [points_of(candidates, rows) for rows in kept]

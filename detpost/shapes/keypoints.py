@@ -1,18 +1,18 @@
-"""Keypoints: how a model writes them, how they are joined into skeletons, compared and drawn."""
+"""Keypoints: how they are decoded, joined into skeletons, compared and drawn."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Struct
 
 from detpost.arrays import BOX_DECIMALS, Bools, Floats
 from detpost.shapes import points as point_arrays
-from detpost.shapes.kind import SHIFT, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
+from detpost.shapes.kind import SHIFT, Decoding, KeptRows, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
 from detpost.shapes.points import Coordinate
+from detpost.shapes.points import PointOrigin as PointOrigin
 
 MAX_KEYPOINTS = 2_000  # of one box
 MIN_POINT_SCORE = 0.5  # a point with a lower score is not seen, and is exported as not labelled
@@ -35,12 +35,6 @@ _GREEN, _CYAN, _ORANGE, _YELLOW, _PINK = (90, 235, 70), (245, 225, 25), (20, 140
 _LANDMARK_COLORS = _ORANGE, _CYAN, _GREEN, _PINK, _YELLOW, (255, 255, 255)
 # A BGR colour for each chain of a skeleton. A body's sides differ, so that a swap shows.
 _CHAIN_COLORS = {17: (_GREEN, _GREEN, _GREEN, _CYAN, _ORANGE), 21: (_ORANGE, _YELLOW, _GREEN, _CYAN, _PINK)}
-
-# With v a point's x and y:
-#   plain   v, in the boxes' units
-#   prior   the row's prior's centre + v * scale * its size
-#   box     the box's top left + v * its size
-PointOrigin: TypeAlias = Literal["plain", "prior", "box"]
 
 
 class Skeleton(NamedTuple):
@@ -74,31 +68,6 @@ PERSON = Skeleton(  # COCO's
 )
 
 
-class PointCoding(Struct, frozen=True):
-    origin: PointOrigin = "plain"
-    values: int = 3  # of a point: x, y and perhaps a score
-    logits: bool = False
-    y_first: bool = False
-    scale: float = 1.0
-
-    def decode(self, columns: Floats, boxes: Floats, priors: Floats | None) -> Floats:
-        """Return (n, points, 3): x and y in the boxes' units, and a score, which is 1 where the model gives none."""
-        given = columns.reshape(len(columns), columns.shape[1] // self.values, self.values)
-        points = np.ones((*given.shape[:2], 3), np.float32)
-        points[..., : self.values] = given
-        places: Floats = points[..., 1::-1] if self.y_first else points[..., :2]
-        if self.origin == "prior":
-            assert priors is not None
-            places = priors[:, None, :2] + places * self.scale * priors[:, None, 2:4]
-        elif self.origin == "box":
-            places = boxes[:, None, :2] + places * (boxes[:, None, 2:] - boxes[:, None, :2])
-        points[..., :2] = places
-        if self.logits:
-            points[..., 2] = 0.5 + 0.5 * np.tanh(points[..., 2] / 2)
-        points[~np.isfinite(points).all(axis=2)] = 0  # a broken point is one that was not seen
-        return points
-
-
 def is_seen(points: Floats) -> Bools:
     seen: Bools = (points[..., 2] >= MIN_POINT_SCORE) & np.isfinite(points).all(axis=-1)
     return seen
@@ -107,6 +76,11 @@ def is_seen(points: Floats) -> Bools:
 def point_similarity(distances: Floats, box_size: Floats) -> Floats:
     similarity: Floats = np.exp(-0.5 * (distances / (_SPREAD * box_size.clip(1))) ** 2)
     return similarity
+
+
+def _in_image(points: Floats, to_image: Callable[[Floats], Floats], size_wh: tuple[int, int]) -> Floats:
+    places = to_image(points[..., :2]).clip(0, size_wh)
+    return np.dstack([places.astype(np.float32), points[..., 2]])
 
 
 def _similarity(a: Floats, b: Floats, matched: MatchedBoxes) -> tuple[Floats, Floats]:
@@ -199,6 +173,7 @@ KEYPOINTS = ShapeKind(
     json_key="keypoints",
     json_type=Annotated[list[tuple[Coordinate, Coordinate, Coordinate]], msgspec.Meta(max_length=MAX_KEYPOINTS)],
     layer="line",
+    decoding=Decoding(KeptRows.points, _in_image),
     concat=point_arrays.concat,
     stack=point_arrays.concat,
     split=_split,

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from detpost.arrays import Floats, Pixels
+from detpost.shapes.points import PointCoding
 
 Bgr: TypeAlias = tuple[int, int, int]
 
@@ -34,6 +35,27 @@ class MatchedBoxes(NamedTuple):
     image_sizes: Floats  # (n, 2)
 
 
+class KeptRows(NamedTuple):
+    """The rows of one image that survived suppression, on the host and in the model's units."""
+
+    extras: Floats  # (n, E): the columns that the card sets aside
+    boxes: Floats
+    priors: Floats | None  # (n, 5), where the boxes' coding has any
+    coding: PointCoding  # what the card's [shapes] say of points
+
+    def points(self) -> Floats:
+        """Read the extras as (n, points, 3): x, y and a score."""
+        return self.coding.decode(self.extras, self.boxes, self.priors)
+
+
+class Decoding(NamedTuple):
+    """How a kind of shape comes out of a model. It runs on the host, after either post-processor."""
+
+    column: Callable[[KeptRows], Any]  # in the model's units
+    # Move that column into an image, given a function that does so for (..., 2) points, and its width and height.
+    in_image: Callable[[Any, Callable[[Floats], Floats], tuple[int, int]], Any]
+
+
 class ShapeKind(Struct, frozen=True):
     """One kind of shape.
 
@@ -48,6 +70,7 @@ class ShapeKind(Struct, frozen=True):
     json_type: Any  # what msgspec checks that key against
     # Fills lie under all lines, and an outline replaces the upright box.
     layer: Literal["fill", "line", "outline"]
+    decoding: Decoding | None  # None for masks, which the post-processors trace in the image's pixels
 
     # Both take the parts' columns, with None for a part that has none, and the parts' numbers of boxes.
     concat: Callable[[Sequence[Any], Sequence[int]], Any]  # gives a column

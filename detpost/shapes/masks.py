@@ -288,6 +288,7 @@ MASKS = ShapeKind(
     json_key="mask",
     json_type=_StoredMask,
     layer="fill",
+    decoding=None,
     concat=_concat,
     stack=_stack,
     split=_split,

@@ -1,7 +1,7 @@
 """What keypoints and rotated boxes share: both are arrays of (boxes, points, values), NaN for a box without."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -9,6 +9,37 @@ import numpy as np
 from detpost.arrays import MAX_CELLS, MAX_NUMBER, Floats
 
 Coordinate: TypeAlias = Annotated[float, msgspec.Meta(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+
+# With v a point's x and y:
+#   plain   v, in the boxes' units
+#   prior   the row's prior's centre + v * scale * its size
+#   box     the box's top left + v * its size
+PointOrigin: TypeAlias = Literal["plain", "prior", "box"]
+
+
+class PointCoding(msgspec.Struct, frozen=True):
+    origin: PointOrigin = "plain"
+    values: int = 3  # of a point: x, y and perhaps a score
+    logits: bool = False
+    y_first: bool = False
+    scale: float = 1.0
+
+    def decode(self, columns: Floats, boxes: Floats, priors: Floats | None) -> Floats:
+        """Return (n, points, 3): x and y in the boxes' units, and a score, which is 1 where the model gives none."""
+        given = columns.reshape(len(columns), columns.shape[1] // self.values, self.values)
+        points = np.ones((*given.shape[:2], 3), np.float32)
+        points[..., : self.values] = given
+        places: Floats = points[..., 1::-1] if self.y_first else points[..., :2]
+        if self.origin == "prior":
+            assert priors is not None
+            places = priors[:, None, :2] + places * self.scale * priors[:, None, 2:4]
+        elif self.origin == "box":
+            places = boxes[:, None, :2] + places * (boxes[:, None, 2:] - boxes[:, None, :2])
+        points[..., :2] = places
+        if self.logits:
+            points[..., 2] = 0.5 + 0.5 * np.tanh(points[..., 2] / 2)
+        points[~np.isfinite(points).all(axis=2)] = 0  # a broken point is one that was not seen
+        return points
 
 
 def concat(parts: Sequence[Floats | None], box_counts: Sequence[int]) -> Floats:

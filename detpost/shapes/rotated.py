@@ -7,7 +7,7 @@ import numpy as np
 
 from detpost.arrays import BOX_DECIMALS, Floats
 from detpost.shapes import points as point_arrays
-from detpost.shapes.kind import SHIFT, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
+from detpost.shapes.kind import SHIFT, Decoding, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
 from detpost.shapes.points import Coordinate
 
 _Corner = tuple[Coordinate, Coordinate]
@@ -149,6 +149,11 @@ ROTATED = ShapeKind(
     json_key="rotated",
     json_type=tuple[_Corner, _Corner, _Corner, _Corner],
     layer="outline",
+    # Suppression has turned the angles into corners already. Clipped, they would no longer make a rectangle.
+    decoding=Decoding(
+        column=lambda rows: rows.extras.reshape(-1, 4, 2),
+        in_image=lambda corners, to_image, _size_wh: to_image(corners).astype(np.float32),
+    ),
     concat=point_arrays.concat,
     stack=point_arrays.concat,
     split=point_arrays.split,

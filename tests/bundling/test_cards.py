@@ -15,6 +15,7 @@ from detpost.errors import ModelError
 from detpost.model import catalog
 from detpost.model.card import SECTIONS, Card, Input, Output, ShapeSpec, Tensor, parse_card
 from detpost.model.priors import row_count
+from detpost.shapes.table import SHAPES
 from tests import cases, graphs
 from tests.bundling.pairs import assert_same, both_ways
 
@@ -38,6 +39,7 @@ def test_every_key_and_choice_of_a_card_is_expressed_or_refused():
         for field in msgspec.inspect.type_info(struct).fields
         if f"{section}.{field.name}" not in REFUSED
     }
+    in_cards["shapes.kind"] = {"none", *SHAPES}
     assert {key: set(choices or ()) for key, choices in EXPRESSED.items()} == in_cards
 
 

@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+import tomllib
 from pathlib import Path
 
 import cv2
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from detpost.shapes import points
-from detpost.shapes.kind import ShapeKind, svg_path
+from detpost.shapes.kind import Decoding, ShapeKind, svg_path
 from detpost.shapes.table import SHAPES
 
 
@@ -26,6 +27,7 @@ SHAPES["arrows"] = ShapeKind(
     json_key="arrow",
     json_type=list[tuple[points.Coordinate, points.Coordinate]],
     layer="line",
+    decoding=Decoding(lambda rows: rows.points()[..., :2], lambda column, to_image, _size: to_image(column)),
     concat=points.concat,
     stack=points.concat,
     split=points.split,
@@ -44,7 +46,6 @@ SHAPES["arrows"] = ShapeKind(
 
 
 def use_it():
-    sys.path.append(str(Path(__file__).parents[2]))
     import detpost
     from detpost.core.box_json import as_stored
     from detpost.core.candidates import Selection
@@ -88,5 +89,43 @@ def use_it():
     assert tiled.shapes["arrows"].tolist() == [[[125, 35], [155, 45]]]
 
 
+CARD = """
+[output]
+tensors = [{ name = "output0", axes = "BCN", columns = ["boxes", "scores"] }]
+skip = 4
+
+[shapes]
+kind = "arrows"
+points = 2
+values = 2
+"""
+
+
+def decode_it():
+    from detpost.bundling.expressed import ensure_expressible
+    from detpost.core.candidates import Selection
+    from detpost.core.placement import Placement
+    from detpost.errors import ModelError
+    from detpost.model.card import parse_card
+    from detpost.model.layouts import read_candidates
+    from detpost.postprocessing.cpu.select import select_on_cpu
+    from detpost.postprocessing.finish import Finisher
+    from detpost.postprocessing.shapes import with_shapes
+    from tests.detector.test_shapes import head
+
+    card = parse_card(tomllib.loads(CARD), "the card")
+    placement = Placement((128, 96), (64, 64), (64, 48), (0, 8))
+    candidates = read_candidates(card.output, {"output0": head([10, 22, 20, 38])}, None, shape=card.shapes)
+    (kept,) = with_shapes(candidates, select_on_cpu(candidates, Selection()), [placement], "input")
+    found = Finisher(False, {}, "input", Selection(), "cxcywh")(kept, placement)
+    assert found.shapes["arrows"].tolist() == [[[20, 28], [40, 60]]]
+    with pytest.raises(ModelError, match=r"a bundle cannot express shapes\.kind = 'arrows'"):
+        ensure_expressible(card)
+    with pytest.raises(ModelError, match="'arrow', and must be one of none, masks, keypoints, rotated, arrows"):
+        parse_card({"shapes": {"kind": "arrow"}}, "the card")
+
+
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[2]))
+    decode_it()
     use_it()

@@ -10,6 +10,7 @@ from detpost.model import catalog
 from detpost.model.card import SECTIONS, Table, as_table, parse_card
 from detpost.model.identity import Fact, Identity
 from detpost.model.sources import ModelSource, is_model_name
+from detpost.shapes.table import SHAPES
 
 _MEANINGS = {
     "layout": "the family that fills what this card leaves out",
@@ -44,7 +45,7 @@ _MEANINGS = {
     "output.skip": "columns of masks, keypoints or an angle",
     "output.bins": "per edge of a distribution box",
     "output.cell_offset": "a prior's centre is (cell + cell_offset) * stride + pixel_offset",
-    "shapes.kind": "masks, keypoints, rotated or none",
+    "shapes.kind": f"{', '.join(SHAPES)} or none",
     "shapes.prototypes": "the output whose maps are combined into masks",
     "shapes.values": "per point: x, y and perhaps a score",
     "shapes.origin": "what a point counts from: plain, prior or box",
