@@ -245,19 +245,8 @@ class Deployment:
         # A provider that compiles must be given the input shapes, and would compile anew for each size that
         # identification tries. So the model is first looked at on the CPU.
         session = self._open_on_cpu() if self.plan.compiles else self._open(self.plan)
-        is_bundle = bundled.KEY in session.signature.metadata
-        if is_bundle and self._half:
-            raise UsageError("--half cannot be used with a bundle, whose coordinates need float32")
-        if is_bundle and self.gpu is not None:
-            if self._settings.post != AUTO:
-                warn(Notice("no-effect", "--post-device has no effect: a bundle does its own post-processing"))
-            self.plan = replace(self.plan, post_device=CPU)
+        if self._prepare_for(session):
             return None
-        if self._known is None and not self._adapted and not is_bundle:
-            self._adapted = adapt(self._source.path, self.original, session.signature)
-            if self._adapted:
-                self._choose_file()
-                return None
         self._signature = session.signature
         if session.assignment and session.assignment.belongs_on_cpu and self._may_leave_gpu():
             self._move_to_cpu(str(session.assignment.shortfall()))
@@ -271,6 +260,28 @@ class Deployment:
             del session
             cached = cache_options(plan.effective_provider, {**plan.provider_options, **plan.fixed_axes}, self.file)
             session = self._open(replace(plan, provider_options={**cached, **plan.provider_options}))
+        return self._warm_engine(session)
+
+    def _prepare_for(self, session: Session) -> bool:
+        """Suit the plan to a bundle, or adapt any other model's file. Tell whether either has changed."""
+        if bundled.KEY not in session.signature.metadata:
+            if self._known is not None or self._adapted:
+                return False
+            self._adapted = adapt(self._source.path, self.original, session.signature)
+            if self._adapted:
+                self._choose_file()
+            return bool(self._adapted)
+        if self._half:
+            raise UsageError("--half cannot be used with a bundle, whose coordinates need float32")
+        if self.gpu is None:
+            return False
+        if self._settings.post != AUTO:
+            warn(Notice("no-effect", "--post-device has no effect: a bundle does its own post-processing"))
+        self.plan = replace(self.plan, post_device=CPU)
+        return True
+
+    def _warm_engine(self, session: Session) -> Engine | None:
+        """Return the session's engine, or None after falling back from NaN."""
         engine = self._engine_for(session)
         if not self._warm_up(engine):
             self._ensure_nan_fallback()

@@ -53,33 +53,23 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
     stem = _stem(nodes, from_pixels)
     steps = [node for node in stem[:-1] if _constants_of(node, from_pixels)]
     first = stem[-1]
-    norms = (node for node in nodes if node.op_type == "BatchNormalization" and node.input[0] == first.output[0])
-    norm = next(norms, None)
-    response = (norm or first).output[0]
-    is_bare_layer = first.op_type == "Conv" and not steps
-    weights = [name for name in first.input[1:] if name and is_bare_layer]
-    means = norm.input[3:4] if norm and is_bare_layer else []
+    response, weights, means = _tensors_of_layer(first, nodes, is_bare=first.op_type == "Conv" and not steps)
     color = _color_order(_part_of(model, nodes, response), feeds, image_input)
-    wanted = {
-        response,
-        *weights,
-        *means,
-        *_replayed_tensors(tail),
-        *(name for node in steps for name in _constants_of(node, from_pixels)),
-    }
+    constants = [name for node in steps for name in _constants_of(node, from_pixels)]
+    wanted = {response, *weights, *means, *constants, *_replayed_tensors(tail)}
     layer_shapes = _expose_layer_shapes(model, nodes)
     values = _evaluate(model, feeds, wanted.union(layer_shapes))
     replay = _Replay(values, from_pixels, size_wh)
     for node in tail:
         replay.apply(node)
 
-    labels = {name: replay.labels_of(name) for name in outputs}
+    forms, cells, layers = _unpacked({name: replay.labels_of(name) for name in outputs})
     path = {node.op_type for node in needed_for(nodes, outputs)[0]}
     takes_floats = feeds[image_input].dtype.kind == "f"
     return Origins(
-        forms={name: (array % _FORMS).astype(np.float32) for name, array in labels.items()},
-        cells={name: _cells_of(array).astype(np.float32) for name, array in labels.items()},
-        layers={name: (array // _FORMS // _CELLS).astype(np.float32) for name, array in labels.items()},
+        forms=forms,
+        cells=cells,
+        layers=layers,
         grids=replay.grids,
         deepest_stride=_deepest_stride([values[name].tolist() for name in layer_shapes], size_wh),
         constant=frozenset(outputs) - _dependents(nodes, image_input, through_shapes=True),
@@ -89,6 +79,25 @@ def trace_model(model: ModelProto, feeds: _Values, image_input: str, size_wh: tu
         spread=_spread(values[response]) if takes_floats and first.op_type == "Conv" else None,
         expects_negatives=_expects_negatives([values[name] for name in weights], [values[name] for name in means]),
         color=color,
+    )
+
+
+def _tensors_of_layer(layer: NodeProto, nodes: Sequence[NodeProto], is_bare: bool) -> tuple[str, list[str], list[str]]:
+    """Name a layer's response, after any batch norm. For a bare layer, name its weights and that norm's means too."""
+    norms = (node for node in nodes if node.op_type == "BatchNormalization" and node.input[0] == layer.output[0])
+    norm = next(norms, None)
+    response = (norm or layer).output[0]
+    if not is_bare:
+        return response, [], []
+    return response, list(filter(None, layer.input[1:])), norm.input[3:4] if norm else []
+
+
+def _unpacked(labels: Mapping[str, _Labels]) -> tuple[_Values, _Values, _Values]:
+    """Split each output's labels into their forms, cells and layers."""
+    return (
+        {name: (array % _FORMS).astype(np.float32) for name, array in labels.items()},
+        {name: _cells_of(array).astype(np.float32) for name, array in labels.items()},
+        {name: (array // _FORMS // _CELLS).astype(np.float32) for name, array in labels.items()},
     )
 
 

@@ -58,20 +58,25 @@ def hub_model_path(reference: str) -> Path:
     # Damaged files are fetched again from the same commit, unless the user has deleted its folder.
     earlier = files[0].split("/")[0] if files else None
     commit, sizes = _listing(repository, earlier if earlier and (home / earlier).is_dir() else revision)
-    place = HUB_PREFIX + repository
-    model = _choose_file(sizes, wanted, place)
-    possible_configs = (str(folder / name) for folder in config_folders(PurePosixPath(model)) for name in CONFIG_FILES)
-    configs = [file for file in possible_configs if file in sizes]
-    _download(repository, commit, {file: sizes[file] for file in (model, *configs)}, home / commit)
-    data = _external_files(home / commit, model, place)
-    missing = [file for file in data if file not in sizes]
-    if missing:
-        raise ModelError(f"{place}: {model} keeps its weights in {missing[0]}, which the repository lacks")
-    _download(repository, commit, {file: sizes[file] for file in data}, home / commit)
-    receipt = [f"{commit}/{file}" for file in (model, *configs, *data)]
+    model = _choose_file(sizes, wanted, HUB_PREFIX + repository)
+    receipt = [f"{commit}/{file}" for file in _download_model(repository, commit, model, sizes, home / commit)]
     for spelling, version in product({wanted, model}, {revision, commit}):
         cache.remember("receipts", [repository, spelling, version], receipt)
     return home / commit / model
+
+
+def _download_model(repository: str, commit: str, model: str, sizes: Mapping[str, int], folder: Path) -> list[str]:
+    """Fetch a model with its configs and external weights, and return those files, the model first."""
+    place = HUB_PREFIX + repository
+    possible_configs = (str(parent / name) for parent in config_folders(PurePosixPath(model)) for name in CONFIG_FILES)
+    configs = [file for file in possible_configs if file in sizes]
+    _download(repository, commit, {file: sizes[file] for file in (model, *configs)}, folder)
+    data = _external_files(folder, model, place)
+    missing = [file for file in data if file not in sizes]
+    if missing:
+        raise ModelError(f"{place}: {model} keeps its weights in {missing[0]}, which the repository lacks")
+    _download(repository, commit, {file: sizes[file] for file in data}, folder)
+    return [model, *configs, *data]
 
 
 def _listing(repository: str, revision: str | None) -> tuple[str, dict[str, int]]:

@@ -9,7 +9,7 @@ from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
 from detpost.core.tracks import NO_TRACK
-from detpost.data.coverage import Gap
+from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
 from detpost.data.shape_columns import details_of
@@ -60,13 +60,6 @@ class Survey:
     def gaps_note(self, source: Dataset, target: Format, box_filter: Filter) -> GapsNote:
         """Return what the export lacks. Ground truth that is cut down by the filter is a data set of its own."""
         coverage = source.coverage
-        chosen, region = box_filter.classes, coverage.region
-        if box_filter.region is not None and coverage.has_scores:
-            corners = ("_".join(f"{value:g}" for value in polygon.flat) for polygon in box_filter.region.polygons)
-            region = "~".join(filter(None, [region, *sorted(corners)]))
-        classes = coverage.searched_labels(self.names)
-        if chosen is not None and coverage.has_scores and (classes or self.names.keys() - chosen):
-            classes = [self.names.get(class_id, str(class_id)) for class_id in chosen]
         # A run that `track` made of a file of tracks keeps that file's gap as its doubt.
         lacks_untracked = coverage.tracks_only or (coverage.second_hand and coverage.doubt is not None)
         return GapsNote(
@@ -74,12 +67,18 @@ class Survey:
             cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
             invalid=[title for title, gap in self.partial.items() if gap.code != Gap.CUT_OFF],
             left_out=() if target.lists_failed else self.left_out.keys(),
-            classes=classes if target.has_classes else (),
+            classes=self._only_classes(coverage, box_filter) if target.has_classes else (),
             every=coverage.every if any(frame is not None for _, frame in self.positions) else 1,
-            region=region,
+            region=_region_text(coverage, box_filter),
             from_report=coverage.hides_limits,
             tracks_only=lacks_untracked or (target.drops_untracked and self.has_untracked),
         )
+
+    def _only_classes(self, coverage: Coverage, box_filter: Filter) -> list[str]:
+        chosen, searched = box_filter.classes, coverage.searched_labels(self.names)
+        if chosen is not None and coverage.has_scores and (searched or self.names.keys() - chosen):
+            return [self.names.get(class_id, str(class_id)) for class_id in chosen]
+        return searched
 
     def report(self, lists_failed: bool) -> None:
         fate = "marked as failed" if lists_failed else "left out"
@@ -93,6 +92,13 @@ class Survey:
                 f"unchanged ({first_few(self.unchecked)}); --images names their folder"
             )
             warn(Notice(Gap.SOURCE_MISSING, message))
+
+
+def _region_text(coverage: Coverage, box_filter: Filter) -> str:
+    if box_filter.region is None or not coverage.has_scores:
+        return coverage.region
+    corners = ("_".join(f"{value:g}" for value in polygon.flat) for polygon in box_filter.region.polygons)
+    return "~".join(filter(None, [coverage.region, *sorted(corners)]))
 
 
 def _warn_of(gaps: dict[str, Notice], what: str) -> None:
