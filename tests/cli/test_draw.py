@@ -64,7 +64,7 @@ def test_a_mot_sequence_is_drawn_on_its_images(cli, tmp_path, images, prefix):
     names = [f"{number:06}.png" for number in (1, 2, 3)]
     for name in names:
         cv2.imwrite(f"walk/img1/{name}", noise)
-    (tmp_path / "walk.txt").write_text("".join(f"{frame},7,10,10,20,20,0.9,-1,-1,-1\n" for frame in (1, 3)))
+    (tmp_path / "walk.txt").write_text("".join(f"{frame},-1,10,10,20,20,0.9,-1,-1,-1\n" for frame in (1, 3)))
     for options, is_changed in ((), [True, False, True]), (("--blur",), [True, True, True]):
         assert cli("draw", "walk.txt", "--images", images, "-o", "out", *options).status == 0
         drawn = [cv2.imread(f"out/images/{prefix}{name}") for name in names]
