@@ -12,7 +12,6 @@ from detpost.arrays import BOX_DECIMALS, Bools, Floats
 from detpost.shapes import points as point_arrays
 from detpost.shapes.kind import SHIFT, Decoding, KeptRows, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
 from detpost.shapes.points import Coordinate
-from detpost.shapes.points import PointOrigin as PointOrigin
 
 MAX_KEYPOINTS = 2_000  # of one box
 MIN_POINT_SCORE = 0.5  # a point with a lower score is not seen, and is exported as not labelled

@@ -18,16 +18,20 @@ def _forget_open_gpus():
     postprocess._on_gpu.cache_clear()
 
 
+def emulate(monkeypatch, cupy):
+    monkeypatch.setattr("detpost.gpu.device._import_cupy", lambda: cupy)
+    monkeypatch.setattr(Gpu, "ort_device", "cpu")
+    monkeypatch.setattr(driver, "current_gpu", cupy.cuda.runtime.getDevice)
+    monkeypatch.setattr(driver, "bind_thread", lambda index: None)
+
+
 @pytest.fixture
 def fake_cupy(monkeypatch):
     """Put the emulator in CuPy's place, with two GPUs. Mark the test `emulated`."""
     if not shutil.which("g++"):
         pytest.skip("the kernel emulator needs g++")
     cupy = FakeCupy()
-    monkeypatch.setattr("detpost.gpu.device._import_cupy", lambda: cupy)
-    monkeypatch.setattr(Gpu, "ort_device", "cpu")
-    monkeypatch.setattr(driver, "current_gpu", cupy.cuda.runtime.getDevice)
-    monkeypatch.setattr(driver, "bind_thread", lambda index: None)
+    emulate(monkeypatch, cupy)
     _forget_open_gpus()
     yield cupy
     _forget_open_gpus()

@@ -2,8 +2,8 @@
 
 import io
 import logging
+import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 import cv2
@@ -89,43 +89,40 @@ def use_it():
     assert tiled.shapes["arrows"].tolist() == [[[125, 35], [155, 45]]]
 
 
-CARD = """
-[output]
-tensors = [{ name = "output0", axes = "BCN", columns = ["boxes", "scores"] }]
-skip = 4
-
-[shapes]
-kind = "arrows"
-points = 2
-values = 2
-"""
-
-
-def decode_it():
-    from detpost.bundling.expressed import ensure_expressible
-    from detpost.core.candidates import Selection
-    from detpost.core.placement import Placement
-    from detpost.errors import ModelError
-    from detpost.model.card import parse_card
-    from detpost.model.layouts import read_candidates
-    from detpost.postprocessing.cpu.select import select_on_cpu
-    from detpost.postprocessing.finish import Finisher
-    from detpost.postprocessing.shapes import with_shapes
+def detect_it(device):
+    import detpost
+    from tests import graphs
     from tests.detector.test_shapes import head
 
-    card = parse_card(tomllib.loads(CARD), "the card")
-    placement = Placement((128, 96), (64, 64), (64, 48), (0, 8))
-    candidates = read_candidates(card.output, {"output0": head([10, 22, 20, 38])}, None, shape=card.shapes)
-    (kept,) = with_shapes(candidates, select_on_cpu(candidates, Selection()), [placement], "input")
-    found = Finisher(False, {}, "input", Selection(), "cxcywh")(kept, placement)
-    assert found.shapes["arrows"].tolist() == [[[20, 28], [40, 60]]]
-    with pytest.raises(ModelError, match=r"a bundle cannot express shapes\.kind = 'arrows'"):
-        ensure_expressible(card)
-    with pytest.raises(ModelError, match="'arrow', and must be one of none, masks, keypoints, rotated, arrows"):
-        parse_card({"shapes": {"kind": "arrow"}}, "the card")
+    graphs.constant_model("arrows.onnx", {"output0": head([10, 22, 20, 38])})
+    cv2.imwrite("wide.png", np.zeros((96, 128, 3), np.uint8))
+    card = Path("arrows.toml")
+    card.write_text('model = "arrows.onnx"\nlayout = "yolov8"\n[shapes]\nkind = "arrows"\npoints = 2\nvalues = 2\n')
+    run = detpost.detect("wide.png", model=card, device="cpu", post_device=device, workers=1)
+    assert [record.detections.shapes["arrows"].tolist() for record in run] == [[[[20, 28], [40, 60]]]]
+    assert run.info.devices.post_device.startswith(device)
+    with pytest.raises(detpost.DetpostError, match=r"a bundle cannot express shapes\.kind = 'arrows'"):
+        detpost.bundle(card, out="bundled.onnx")
+    card.write_text(card.read_text().replace('"arrows"', '"arrow"'))
+    with pytest.raises(
+        detpost.DetpostError, match="'arrow', and must be one of none, masks, keypoints, rotated, arrows"
+    ):
+        detpost.detect("wide.png", model=card)
+
+
+def detect_it_on_the_emulator():
+    from tests.emulator.fake_cupy import FakeCupy
+    from tests.emulator.fixtures import emulate
+
+    with pytest.MonkeyPatch.context() as patch:
+        emulate(patch, FakeCupy())
+        patch.setattr("detpost.gpu.driver.present", lambda: True)
+        detect_it("cuda")
 
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[2]))
-    decode_it()
     use_it()
+    detect_it("cpu")
+    if shutil.which("g++"):
+        detect_it_on_the_emulator()

@@ -20,7 +20,8 @@ from detpost.model.identify.readings import DENSE_ROWS, Reading, Shapes
 from detpost.model.identity import Fact
 from detpost.model.layouts import read_candidates
 from detpost.model.priors import priors_per_cell
-from detpost.shapes.keypoints import MAX_KEYPOINTS, PointOrigin
+from detpost.shapes.keypoints import MAX_KEYPOINTS
+from detpost.shapes.points import PointOrigin
 
 ROTATED = {"skip": 1, "coding": "rotated"}
 _COCO_KEYPOINT_COLUMNS = 17 * 3
@@ -99,6 +100,10 @@ def shape_options(reading: Reading, stated: Table, shapes: Shapes) -> Iterator[S
     given = _parse(reading.family.table.get("shapes", {}) | stated)
     if output.coding == "rotated":
         yield ShapeSpec("rotated")
+        return
+    if given.kind not in (None, "none", *TASKS.values()):  # nothing here recognises it, so the card is believed
+        if output.skip or given.tensor:
+            yield given
         return
     unread = {name: shape for name, shape in shapes.items() if name not in reading.claimed}
     if reading.classes is None and not output.skip:
@@ -199,6 +204,8 @@ def choose_shape(
             return option, Fact(True, f"{option.masks} has a mask for each row")
         if option.kind == "masks":
             return option, Fact(True, f"{option.prototypes} has a map for each of the last {output.skip} columns")
+        if option.kind != "keypoints":
+            return option, Fact(True, "the card states them")
         shape = _with_score_activation(option, output, sample, "logits" in stated)
         if shape is None:
             continue
