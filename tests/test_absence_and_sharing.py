@@ -101,6 +101,9 @@ def test_tensors_do_not_vouch_for_a_later_photo():
     options = {"model": "model.onnx", "images": "photos/dark.png", "out": "run"}
     with pytest.raises(detpost.DetpostError, match="newer than its tensors"):
         detpost.select(detpost.post("dark.npy", **options), empty=True)
+    detpost.export("run", "csv", "copy.csv")
+    with pytest.raises(detpost.DetpostError, match="could not prove an absence"):
+        detpost.select("copy.csv", images="photos", empty=True)
     Path("dark.npy").touch()
     assert len(detpost.select(detpost.post("dark.npy", **options), empty=True)) == 1
 
@@ -166,6 +169,25 @@ def test_a_report_that_was_typed_in_is_not_replaced(change, is_kept, has_checksu
         assert report.read_bytes() == change(original)
     detpost.detect("photos", out="run", overwrite=is_kept, **QUICK)
     assert report.read_bytes() == original
+
+
+def test_tracking_again_keeps_an_edited_report():
+    make_clip(Path("clip.mp4"))
+    detpost.track(detpost.detect("clip.mp4", out="run", **QUICK), "tracked")
+    with Path("tracked/report.txt").open("a") as report:
+        report.write("a note\n")
+    with pytest.raises(detpost.DetpostError, match=r"report\.txt was changed"):
+        detpost.track("run", "tracked")
+
+
+def test_an_exported_region_is_counted_only_as_that_region():
+    everywhere, corner = [0, 0, 500, 500], [0, 0, 5, 5]
+    detpost.export(detpost.detect("photos", out="run", **QUICK), "csv", "corner.csv", region=corner)
+    assert detpost.count("run", region=everywhere) == {"dog": 1, "fox": 1}
+    assert sum(detpost.count("corner.csv", images="photos", region=corner).values()) == 0
+    for other in (everywhere, None):
+        with pytest.raises(detpost.DetpostError, match="pass the same --region"):
+            detpost.count("corner.csv", images="photos", region=other)
 
 
 def test_motion_jpeg_that_is_named_as_a_photo_is_not_empty_without_a_ledger():

@@ -29,6 +29,11 @@ class Region(Struct, frozen=True, eq=False):
             polygons.setdefault(name or f"region {number}", []).append(polygon)
         return {name: Region(tuple(parts), (name,) * len(parts)) for name, parts in polygons.items()}
 
+    @property
+    def outline(self) -> str:
+        """The corners as text that needs no escaping. Equal regions have equal texts."""
+        return "~".join(sorted("_".join(f"{value:g}" for value in polygon.flat) for polygon in self.polygons))
+
     def holds(self, points: Floats) -> Bools:
         """Mark the points (..., 2) inside. Of two regions with a common edge, a point on it is in exactly one."""
         inside: Bools = np.logical_or.reduce([_in_polygon(points, polygon) for polygon in self.polygons])

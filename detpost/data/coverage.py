@@ -12,6 +12,7 @@ from typing import Protocol
 
 from detpost.core.joining import canonical_label
 from detpost.core.record import Record
+from detpost.core.region import Region
 from detpost.core.text import first_few
 from detpost.data.source_check import Fingerprint, ResultFiles, SourceCheck, SourceState, is_another_photo
 from detpost.errors import Notice, UsageError, warn
@@ -226,6 +227,14 @@ class Coverage:
         gap = self.class_gap(class_ids, names)
         if gap is not None:
             raise UsageError(f"{gap}; detect again", code=gap.code)
+
+    def require_region(self, region: Region | None) -> None:
+        """Refuse a question about another region than the one that an export was cut down to."""
+        if self.region and (region is None or region.outline != self.region):
+            raise UsageError(
+                "an export with --region lacks the boxes outside it; pass the same --region, or name the run's folder",
+                code=Gap.NOT_SEARCHED,
+            )
 
     def require_threshold(self, conf: float | None) -> None:
         """Refuse a threshold that the recorded scores cannot apply. None stands for the results' own."""

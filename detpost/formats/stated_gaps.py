@@ -14,6 +14,7 @@ from detpost.formats.table import FORMATS
 from detpost.runs.gaps_note import MARK, NOTE_FILE, GapsNote, read_note
 
 _LEFT_OUT = "it was left out of the export"
+_DOUBT = "they were exported from a run that could not prove an absence"
 
 
 def note_place(path: Path) -> Path:
@@ -63,6 +64,7 @@ def _noted_coverage(dataset: Dataset, note: GapsNote) -> Coverage:
         region=note.region,
         hides_limits=dataset.coverage.hides_limits or note.from_report,
         tracks_only=dataset.coverage.tracks_only or note.tracks_only,
+        doubt=_DOUBT if note.doubted else dataset.coverage.doubt,
     )
     if not note.classes:
         return coverage

@@ -201,6 +201,7 @@ def _check_folder(out: Path, header: RunHeader, sources: Sources | None, overwri
     if earlier and earlier.get("tracked_from") != header.tracked_from:
         raise UsageError(f"{out} holds another run; pass --overwrite, or another --out")
     claim.refuse_other_settings(out, earlier, header)
+    claim.refuse_edited_report(out, earlier)
 
 
 @dataclass

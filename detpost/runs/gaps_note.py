@@ -32,6 +32,7 @@ class GapsNote:
     region: str = ""  # the corners of each --region that it was cut down to
     from_report: bool = False  # it was made of a report on its own, which hides what its run left out
     tracks_only: bool = False  # the boxes that were in no track are left out
+    doubted: bool = False  # its run could not prove an absence; see `RunHeader.doubt`
 
     def to_text(self) -> str:
         """Return the note, or "" if nothing is lacking."""
@@ -43,6 +44,8 @@ class GapsNote:
             fields.append("from=report")
         if self.tracks_only:
             fields.append("only=tracks")
+        if self.doubted:
+            fields.append("proof=none")
         if self.region:
             fields.append(_fields("region", [self.region[:_LONGEST_REGION]]))
         for name, titles in {"cut-off": self.cut_off, "invalid": self.invalid}.items():
@@ -82,4 +85,5 @@ def read_note(path: Path) -> GapsNote | None:
         region=fields.get("region", [""])[0],
         from_report="from" in fields,
         tracks_only="only" in fields,
+        doubted="proof" in fields,
     )

@@ -90,11 +90,11 @@ def frames_with(*boxes, numbers=range(4)):
     return [record("a.mp4", *boxes, frame=frame, time=frame / 25) for frame in numbers]
 
 
-def assert_proves_no_absence(cli, results):
+def assert_proves_no_absence(cli, results, reason="lacks the boxes that were in none"):
     for command in ("draw", "--blur"), ("select", "--empty", "--classes", "0"):
         done = cli(*command, results, "--images", "photos")
         assert (done.status, done.out) == (2, "")
-        assert "lacks the boxes that were in none; name a folder that `detect` wrote" in done.err
+        assert f"{reason}; name a folder that `detect` wrote" in done.err
 
 
 @pytest.mark.parametrize("out", ["a.mp4.txt", "gt.txt"])
@@ -113,8 +113,9 @@ def test_nor_does_what_is_made_of_a_trackers_file(cli):
     detpost.export("a.mp4.txt", "csv", "boxes.csv")
     detpost.track("a.mp4.txt", "tracked", no_images=True)
     detpost.export("tracked", "csv", "tracks.csv")
-    for results in "boxes.csv", "tracked", "tracks.csv":
+    for results in "boxes.csv", "tracked":
         assert_proves_no_absence(cli, results)
+    assert_proves_no_absence(cli, "tracks.csv", "a run that could not prove an absence")
 
 
 @pytest.mark.parametrize(

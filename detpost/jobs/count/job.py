@@ -82,6 +82,7 @@ class CountJob:
         if question.by:
             dataset.warn_if_empty_omitted()
         box_filter = filter_for(dataset, options, strict=True)
+        dataset.coverage.require_region(box_filter.region)
         if question.needs_tracks:
             _check_tracks(dataset, box_filter, question)
         self._region = box_filter.region

@@ -162,8 +162,8 @@ def _write(
         else:
             content = (piece for _, pieces in content for piece in pieces)
     if not is_folder:
-        if target.drops_untracked and request.has_tracks:  # its reader can tell from the track numbers
-            gaps = replace(gaps, tracks_only=False)
+        if target.drops_untracked and request.has_tracks:  # for its track numbers, it proves no absence anyway
+            gaps = replace(gaps, tracks_only=False, doubted=False)
         save_output(out, _checked_for_note(content, gaps, target), overwrite=overwrite)
     else:
         note = [(NOTE_FILE, f"{request.gaps_note}\n")] if request.gaps_note else []

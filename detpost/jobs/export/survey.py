@@ -60,8 +60,6 @@ class Survey:
     def gaps_note(self, source: Dataset, target: Format, box_filter: Filter) -> GapsNote:
         """Return what the export lacks. Ground truth that is cut down by the filter is a data set of its own."""
         coverage = source.coverage
-        # A run that `track` made of a file of tracks keeps that file's gap as its doubt.
-        lacks_untracked = coverage.tracks_only or (coverage.second_hand and coverage.doubt is not None)
         return GapsNote(
             unfinished=not coverage.finished,
             cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
@@ -71,7 +69,8 @@ class Survey:
             every=coverage.every if any(frame is not None for _, frame in self.positions) else 1,
             region=_region_text(coverage, box_filter),
             from_report=coverage.hides_limits,
-            tracks_only=lacks_untracked or (target.drops_untracked and self.has_untracked),
+            tracks_only=coverage.tracks_only or (target.drops_untracked and self.has_untracked),
+            doubted=coverage.doubt is not None,
         )
 
     def _only_classes(self, coverage: Coverage, box_filter: Filter) -> list[str]:
@@ -97,8 +96,7 @@ class Survey:
 def _region_text(coverage: Coverage, box_filter: Filter) -> str:
     if box_filter.region is None or not coverage.has_scores:
         return coverage.region
-    corners = ("_".join(f"{value:g}" for value in polygon.flat) for polygon in box_filter.region.polygons)
-    return "~".join(filter(None, [coverage.region, *sorted(corners)]))
+    return "~".join(filter(None, dict.fromkeys([coverage.region, box_filter.region.outline])))
 
 
 def _warn_of(gaps: dict[str, Notice], what: str) -> None:
