@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from detpost.core.wheels import Installer
-from detpost.errors import Notice
 from detpost.gpu import driver
 from detpost.gpu.driver import Driver, GpuFacts, ask_driver
 from detpost.gpu.install import SetupError
-from detpost.jobs.doctor.facts import Cache, Facts, OpenCv, Runtime, inference_error
+from detpost.jobs.doctor.facts import Cache, Facts, OpenCv, Runtime, failure, inference_error
 from detpost.jobs.doctor.faults import CUPYS, OLD_CUDNN, RUNTIMES, faults_of
 from detpost.runtime.plan import Plan
 
@@ -35,11 +34,11 @@ NO_KERNELS = "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is avai
 
 
 def failing(error, code="error"):
-    return {"inference": {"cpu": None, "cuda:0": Notice(code, error)}}
+    return {"inference": {"cpu": None, "cuda:0": failure(code, error)}}
 
 
 def kernels(error, code="error"):
-    return {"kernels": {"cuda:0": Notice(code, error)}}
+    return {"kernels": {"cuda:0": failure(code, error)}}
 
 
 def gpu(*capability):

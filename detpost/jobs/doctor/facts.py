@@ -29,6 +29,11 @@ from detpost.settings import CPU, DEFAULT_MODEL, device_of
 
 _PACKAGES = (ONNX_RUNTIME, OPENCV, CUPY, re.compile(r"numpy|onnx|nvidia-(cudnn|cublas|cuda-nvrtc).*|tensorrt.*"))
 _RUNS_NO_MODEL = "AzureExecutionProvider"  # it is in most wheels, and only calls remote endpoints
+_NO_KERNELS = re.compile(r"no kernel image|NoKernelImage|ARCH_MISMATCH")
+_NO_MEMORY = re.compile(r"out of memory|Failed to allocate|ALLOC_FAILED", re.IGNORECASE)
+_MISSING_LIBRARY = re.compile(
+    r"cuDNN is unavailable|cannot open shared object|not found|Failure finding", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -152,10 +157,22 @@ def _error_of(attempt: Callable[[], object], with_advice: bool = False) -> Notic
     except DetpostError as error:
         # The faults give better advice than one error can, since they see the whole installation.
         text = error.args[0] if isinstance(error, SetupError) and not with_advice else str(error)
-        return Notice(error.code or "error", " ".join(text.split()))
+        return failure(error.code or "error", text)
     except Exception as error:  # a broken installation can raise anything
-        return Notice("error", " ".join(f"{type(error).__name__}: {error}".split()))
+        return failure("error", f"{type(error).__name__}: {error}")
     return None
+
+
+def failure(code: str, text: str) -> Notice:
+    """Give an error the code of its cause. CUDA's libraries and ONNX Runtime tell that only in words."""
+    text = " ".join(text.split())
+    if _NO_KERNELS.search(text):
+        code = "no-kernels"
+    elif _NO_MEMORY.search(text):
+        code = "no-memory"
+    elif code == "missing-library" or (code != "self-test" and _MISSING_LIBRARY.search(text)):
+        code = "missing-cudnn" if "cudnn" in text.lower() else "missing-library"
+    return Notice(code, text)
 
 
 def _opencv() -> OpenCv:

@@ -17,12 +17,6 @@ OLD_CUDNN = "nvidia-cudnn-cu12>=9,<9.11"
 _OLDEST_CUPY = 14
 _CUDNN_FROM_TURING = (9, 11)
 _USUAL_RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
-# The words of CUDA's libraries and of ONNX Runtime.
-_NO_KERNELS = re.compile(r"no kernel image|NoKernelImage|ARCH_MISMATCH")
-_NO_MEMORY = re.compile(r"out of memory|Failed to allocate|ALLOC_FAILED", re.IGNORECASE)
-_MISSING_LIBRARY = re.compile(
-    r"cuDNN is unavailable|cannot open shared object|not found|Failure finding", re.IGNORECASE
-)
 _USE_CPU = "detpost IMAGES --device cpu"
 
 
@@ -66,7 +60,7 @@ def _dotted(version: tuple[int, int]) -> str:
 def _suitable_cuda(facts: Facts, driver: Driver) -> int:
     """Keep the installed major version if driver and GPUs allow it."""
     # The CUDA 12 wheels also hold portable code, which serves GPUs that they have no kernels for.
-    lacks_kernels = any(_NO_KERNELS.search(error.message) for error in facts.inference.values() if error)
+    lacks_kernels = any(error.code == "no-kernels" for error in facts.inference.values() if error)
     if lacks_kernels or facts.runtime.cuda == 12:
         return 12
     return newest_cuda(driver)
@@ -138,7 +132,7 @@ def _inference_faults(facts: Facts, driver: Driver, cuda: int) -> Iterator[Setup
         error = facts.inference.get(device)
         named = f"{device} ({gpu.name}, compute capability {_dotted(gpu.capability)})"
         # One small convolution may pass where a model's would not, so these two go by the versions.
-        if (error and _NO_KERNELS.search(error.message)) or gpu.capability < OLDEST_GPU.get(built_for, (0, 0)):
+        if (error and error.code == "no-kernels") or gpu.capability < OLDEST_GPU.get(built_for, (0, 0)):
             cause = f"ONNX Runtime {facts.runtime.version}, built for CUDA {built_for}, has no kernels for {named}"
             other_wheel_helps = built_for != cuda and gpu.capability >= OLDEST_GPU[cuda]
             yield SetupFault("card-unsupported", cause, reinstall if other_wheel_helps else (_USE_CPU,))
@@ -150,12 +144,12 @@ def _inference_faults(facts: Facts, driver: Driver, cuda: int) -> Iterator[Setup
 
 
 def _failed_inference(facts: Facts, device: str, error: Notice, cuda: int) -> SetupFault:
-    if _NO_MEMORY.search(error.message):
+    if error.code == "no-memory":
         return SetupFault("memory", f"{device} is full ({error}); see which programs hold its memory", ("nvidia-smi",))
-    if error.code != "missing-library" and not _MISSING_LIBRARY.search(error.message):
+    if error.code not in ("missing-library", "missing-cudnn"):
         return SetupFault("inference", f"models do not run on {device}: {error}", _reinstall_runtime(facts, cuda))
     fix = facts.installer.install(*_cuda_runtime(cuda))
-    if "cudnn" in error.message.lower():
+    if error.code == "missing-cudnn":
         return SetupFault("cudnn", f"cuDNN 9 cannot be loaded for {device} ({error})", fix)
     return SetupFault("cuda-libraries", f"{device} lacks a library of CUDA {facts.runtime.cuda or cuda}: {error}", fix)
 
@@ -185,7 +179,7 @@ def _kernel_faults(facts: Facts, cuda: int) -> Iterator[SetupFault]:
             yield SetupFault("cupy-old", f"CuPy {version} is too old; detpost needs {_OLDEST_CUPY} or later", install)
             return
     for device, error in errors.items():
-        if _NO_MEMORY.search(error.message):
+        if error.code == "no-memory":
             yield SetupFault("memory", f"{device} is too full for the kernels ({error})", ("nvidia-smi",))
         elif error.code == "self-test":
             yield SetupFault("kernels", f"{device}: {error}", ("detpost IMAGES --post-device cpu",))
