@@ -17,8 +17,7 @@ from detpost.cli.options import PATH, option
     name="eval",
 )
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=PATH)
-@option("Ground truth", "--truth", "PATH", "Ground truth: COCO, YOLO, VOC, CVAT and others.", type=PATH, required=True)
-@option("Ground truth", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")
+@options.truth("Ground truth", "Ground truth: COCO, YOLO, VOC, CVAT and others.", required=True)
 @option("Ground truth", "--ignore-difficult", None, "Leave out VOC's difficult objects.")
 @options.conf("Scoring", "Count precision and recall above this.  [default: the run's]")
 @option("Scoring", "--min-ap", "X", "Exit with 1 if the boxes' AP is below this, or if images are missing.", type=float)

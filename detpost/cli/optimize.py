@@ -24,8 +24,7 @@ from detpost.settings import MIN_AGREEMENT
     f"The least agreement with the original.  [default: {MIN_AGREEMENT}, and stricter for rounding]",
     type=float,
 )
-@option("Checks", "--truth", "PATH", "Ground truth of the images, to measure the change in AP.", type=PATH)
-@option("Checks", "--truth-names", "FILE", "Class names, for ground truth that has only ids.")
+@options.truth("Checks", "Ground truth of the images, to measure the change in AP.")
 @option("Checks", "--max-ap-drop", "X", "How far AP may fall, with 95% confidence.", type=float)
 @option("Checks", "--conf", "X", "The threshold that you will use.  [default: the card's, else 0.25]", type=float)
 @options.named_model

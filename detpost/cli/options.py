@@ -90,6 +90,13 @@ def conf(heading: str, help: str) -> Decorator:
     return option(heading, "--conf", "[CLASS=]X", help, **_PARSING["conf"])
 
 
+def truth(heading: str, help: str, required: bool = False) -> Callable[[_Function], _Function]:
+    return together(
+        option(heading, "--truth", "PATH", help, type=PATH, required=required),
+        option(heading, "--truth-names", "FILE", "Class names, for ground truth that has only ids."),
+    )
+
+
 # How the settings that are not a plain text, number or switch are read.
 _PARSING: dict[str, dict[str, Any]] = {
     "conf": {"multiple": True, "callback": _thresholds},
