@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import cv2
+import msgspec
 import numpy as np
 import pytest
 
@@ -85,6 +86,14 @@ def use_it():
     detpost.export("a.jsonl", "coco", "a.json")
     assert "coco has no place for the arrows" in logged.getvalue()
 
+    with pytest.MonkeyPatch.context() as patch:  # an outline need not be corners, as an ellipse's numbers are not
+        flat = {
+            "stack": lambda columns, counts: points.concat(columns, counts).reshape(-1, 4),
+            "similarity": lambda a, b, boxes: similarity(a.reshape(-1, 2, 2), b.reshape(-1, 2, 2), boxes),
+        }
+        patch.setitem(SHAPES, "arrows", msgspec.structs.replace(SHAPES["arrows"], layer="outline", **flat))
+        assert not detpost.compare("a.jsonl", "b.jsonl").same
+
     tiled = merge([found[:0], found], [(0, 0, 200, 80), (100, 0, 200, 80)], Selection())
     assert tiled.shapes["arrows"].tolist() == [[[125, 35], [155, 45]]]
 
@@ -104,9 +113,7 @@ def detect_it(device):
     with pytest.raises(detpost.DetpostError, match=r"a bundle cannot express shapes\.kind = 'arrows'"):
         detpost.bundle(card, out="bundled.onnx")
     card.write_text(card.read_text().replace('"arrows"', '"arrow"'))
-    with pytest.raises(
-        detpost.DetpostError, match="'arrow', and must be one of none, masks, keypoints, rotated, arrows"
-    ):
+    with pytest.raises(detpost.DetpostError, match=r"'arrow', and must be one of none, masks, .*, arrows"):
         detpost.detect("wide.png", model=card)
 
 

@@ -12,8 +12,7 @@ from detpost.data.box_table import BoxTable
 from detpost.diff.cause import Cause
 from detpost.diff.classify import SERIOUS, Kind, Outcome
 from detpost.diff.reshaped import compare_shapes, with_reshaped
-from detpost.shapes.rotated import sides_of, upright_around
-from detpost.shapes.table import SHAPES
+from detpost.shapes.rotated import ROTATED, sides_of, upright_around
 
 _SAMPLE_PAIRS = 150
 _AS_GOOD = 0.9  # of the best gain; the first fault that reaches it is the plainest
@@ -43,8 +42,8 @@ def find_shape_causes(clues: FitClues) -> tuple[list[Cause], Scene]:
 
 
 def defines_box(shape: str) -> bool:
-    """Tell whether a kind of shape replaces the upright box, which is then only its bounds."""
-    return SHAPES[shape].layer == "outline"
+    """Tell whether the upright box is only the bounds of this kind of shape's corners."""
+    return shape == ROTATED.name
 
 
 @np.errstate(all="ignore")
