@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from detpost.core.suffixes import IMAGE_SUFFIXES, is_video
@@ -30,12 +30,19 @@ _SPELLINGS = {
 }
 
 
-def split_title(title: str) -> tuple[str, int | None]:
-    """Split "clip.mp4#12" into the video and the frame. Any other title is an image's, and has no frame."""
+def split_title(title: str, videos: Container[str] = ()) -> tuple[str, int | None]:
+    """Split "clip.mp4#12" into the video and the frame. Any other title is an image's, and has no frame.
+
+    `videos` are known to be such whatever their names, as MOTChallenge's sequences are.
+    """
     match = _FRAME_TITLE.fullmatch(title)
-    if match and (is_video(match[1]) or "://" in match[1]):
+    if match and (match[1] in videos or _names_video(match[1])):
         return match[1], int(match[2])
     return title, None
+
+
+def _names_video(key: str) -> bool:
+    return is_video(key) or "://" in key
 
 
 def canonical_label(name: str) -> str:
@@ -82,14 +89,16 @@ def _has_double_extension(keys: Iterable[str]) -> bool:
     return any(key.rpartition(".")[0].lower().endswith(_STEM_ENDS) for key in keys)
 
 
-def join_frames(titles: Iterable[str], keys: Iterable[str], every: int = 1) -> tuple[dict[str, str], list[str]]:
+def join_frames(
+    titles: Iterable[str], keys: Iterable[str], every: int = 1, known_videos: Container[str] = ()
+) -> tuple[dict[str, str], list[str]]:
     """Pair titles such as clip.mp4#12 with images such as clip_000012.jpg or clip/frame_000012.png.
 
     Return the pairs, and warnings where the images may not count from 0. `every` is the step between the titles.
     """
     videos: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for title in titles:
-        video, frame = split_title(title)
+        video, frame = split_title(title, known_videos)
         if frame is not None:
             videos[video][frame] = title
     if not videos:
@@ -102,11 +111,13 @@ def join_frames(titles: Iterable[str], keys: Iterable[str], every: int = 1) -> t
         frames, images = videos[video], sequences[sequence]
         first = min(images)
         beyond = max(images) - (max(frames) + every - 1)  # by how much the numbers outrun the video
-        if beyond > 1 and not sequence.name and not sequence.says_frame:
+        is_bare = not sequence.name and not sequence.says_frame
+        is_mot = is_bare and not _names_video(video)  # whose file may end with its last box, before the images do
+        if beyond > 1 and is_bare and not (is_mot and first <= 1):
             continue  # bare numbers that outrun the video are photos, as COCO's are
-        # FFmpeg and MOT count from 1, which is sure only where the last number would be past the video's end.
-        start = int(first == 1 and beyond == 1)
-        if first == 1:
+        # MOT counts from 1. So does FFmpeg, which is sure only where the last number would be past the video's end.
+        start = int(first > 0 if is_mot else first == 1 and beyond == 1)
+        if first == 1 and not is_mot:
             why = "as they end one past the video" if start else "although there is no 0; FFmpeg counts from 1"
             warnings.append(f"{images[1]} is taken for frame {1 - start} of {video}: numbers count from {start}, {why}")
         joined |= {frames[number - start]: key for number, key in images.items() if number - start in frames}

@@ -194,15 +194,15 @@ def _side_by_side(
     if a.has_outlines and b.has_outlines and "masks" not in shapes:
         notes.append("the polygons are not compared, since the images' sizes are unknown; see --images")
 
-    def table_of(index: int, side: Dataset, other: Dataset) -> BoxTable:
+    def table_of(index: int, side: Dataset) -> BoxTable:
         table = _with_common_classes(_in_pixels(BoxTable.of(records[index], shapes), side, sizes), classes, index)
         # The upright box around a rotated one is a by-product, which decoders clip or not as they please.
-        if (other.clipped and not side.clipped) or table.rotated is not None:
+        if a.clipped != b.clipped or table.rotated is not None:
             table = _clipped(table, sizes)
         # A fixed order, so that the order within a file decides no tie.
         return table[np.lexsort((table.further, table.classes, -table.scores, *table.boxes.T[::-1], table.image))]
 
-    return (table_of(0, a, b), table_of(1, b, a)), classes
+    return (table_of(0, a), table_of(1, b)), classes
 
 
 def _point_counts(records: Sequence[Record]) -> dict[str, int]:

@@ -12,7 +12,7 @@ from detpost.core.suffixes import videos_by_stem
 from detpost.data.dataset import Dataset
 from detpost.errors import UsageError
 
-_MOST_DOUBTS = 5
+_MOST_WARNINGS = 5
 _Candidate: TypeAlias = tuple[Record | None, Record | None]
 
 
@@ -153,11 +153,16 @@ def _by_name(a: Dataset, b: Dataset, videos: dict[str, str], notes: list[str]) -
         else:
             partners[partner] = record
     b_single = {record.title: record for record in free.values()}
-    frames, doubts = join_frames(a_single, b_single, a.info.settings.every)
+    # A format without frames keeps those of a sequence by their titles, which then read as the names of images.
+    frames = {title: title for title in a_single if title in b_single}
+    videos_of_a, videos_of_b = ({record.image for record in side if record.frame is not None} for side in (a, b))
+    warnings: list[str] = []
     if not frames:
-        reverse, doubts = join_frames(b_single, a_single, b.info.settings.every)
+        frames, warnings = join_frames(a_single, b_single, a.info.settings.every, videos_of_a)
+    if not frames:
+        reverse, warnings = join_frames(b_single, a_single, b.info.settings.every, videos_of_b)
         frames = {a_title: b_title for b_title, a_title in reverse.items()}
-    notes += doubts[:_MOST_DOUBTS]
+    notes += warnings[:_MOST_WARNINGS]
     return partners | {b_single[b_title]: a_single[a_title] for a_title, b_title in frames.items()}
 
 

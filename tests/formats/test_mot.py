@@ -2,6 +2,8 @@ import gc
 import json
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 
 import detpost
@@ -139,3 +141,39 @@ def test_an_export_equals_its_run_and_reports_the_flickers(caplog):
     detpost.track(folder, "tracked")
     assert detpost.export("tracked", "mot", "tracks.txt").boxes == 5
     assert "1 object in no track, left out" in caplog.text
+
+
+@pytest.fixture
+def labelled():
+    """A sequence of six images, with one object that moves and leaves the image."""
+    saved("street/gt/gt.txt", "".join(f"{frame},1,{120 * frame},20,50,60,1,1,1\n" for frame in range(1, 6)))
+    saved("street/seqinfo.ini", INFO)
+    Path("street/img1").mkdir()
+    for frame in range(1, 7):
+        cv2.imwrite(f"street/img1/{frame:06}.jpg", np.full((480, 640, 3), 40 * frame, np.uint8))
+    return Path("street")
+
+
+@pytest.mark.parametrize("folder", ["", "img1/", "street/img1/"])
+@pytest.mark.parametrize("frames", [range(1, 7), range(1, 4), range(2, 5)])
+def test_results_on_a_sequences_images_are_scored_against_it(labelled, folder, frames):
+    boxes = {frame: [[120 * frame, 20, 120 * frame + 50, 80]] * (frame < 6) for frame in frames}
+    results = {
+        f"{folder}{frame:06}.jpg": detpost.Detections.of(found, [0.9] * len(found), [0] * len(found))
+        for frame, found in boxes.items()
+    }
+    assert detpost.evaluate(results, labelled, subset=True).coco["AP"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("to", ["coco", "yolo", "voc", "cvat", "csv", "darknet", "megadetector"])
+def test_a_sequence_equals_its_exports(labelled, to):
+    detpost.export(labelled, to, "copy", names=["person"])
+    for sides in (labelled, "copy"), ("copy", labelled):
+        changes = detpost.compare(*sides, names=["person"])
+        assert changes.same, str(changes)
+
+
+def test_a_sequences_images_are_copied_beside_their_labels(labelled):
+    detpost.export(labelled, "yolo", "set", images=labelled, copy_images=True)
+    assert Path("set/images/street_000001.jpg").read_bytes() == Path("street/img1/000002.jpg").read_bytes()
+    assert float(Path("set/labels/street_000001.txt").read_text().split()[1]) == pytest.approx(265 / 640, abs=1e-5)

@@ -99,7 +99,7 @@ def scene(tmp_path, monkeypatch):
 
 
 def test_every_format_has_a_sample():
-    of_videos = {"mot"}  # it cannot describe a photo, and has tests of its own
+    of_videos = {"mot"}  # it cannot describe a photo, so test_mot.py tries its roles
     assert {name.split()[0] for name in SAMPLES} == {row.name for row in FORMATS} - of_videos
 
 

@@ -6,14 +6,16 @@ No later export replaces or removes a copy, which may be the last of its photo. 
 import filecmp
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 from detpost.core.record import Record
-from detpost.core.suffixes import IMAGE_SUFFIXES
+from detpost.core.suffixes import IMAGE_SUFFIXES, is_video
 from detpost.core.text import first_few
 from detpost.core.walk import files_under
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
+from detpost.data.recorded_images import frame_keys
 from detpost.errors import UsageError
 from detpost.formats.table import writable
 from detpost.formats.writing import ImageKey
@@ -26,14 +28,17 @@ def files_to_copy(dataset: Dataset, survey: Survey) -> dict[ImageKey, Path]:
     """Return the file of each image that gets labels. Refuse now if there is one without."""
     files: dict[ImageKey, Path] = {}
     missing = []
+    root = dataset.source_root
+    images_of = cache(lambda video: {} if root is None else frame_keys(root.absolute(), video))
     for image, frame in survey.positions:
         if Record(image, frame=frame).title not in survey.sizes:
             continue
-        if frame is not None:
+        if frame is not None and is_video(image):
             raise UsageError(f"--copy-images copies files, and {image} is a video; detect on a folder of its frames")
-        path = dataset.source_path(image)
+        key = image if frame is None else images_of(image).get(frame)  # a MOTChallenge sequence has an image for each
+        path = None if key is None else dataset.source_path(key)
         if path is None or not Path(path).is_file():
-            missing.append(image)
+            missing.append(Record(image, frame=frame).title)
         else:
             files[image, frame] = Path(path)
     if missing:
