@@ -102,7 +102,7 @@ def test_tensors_do_not_vouch_for_a_later_photo():
     with pytest.raises(detpost.DetpostError, match="newer than its tensors"):
         detpost.select(detpost.post("dark.npy", **options), empty=True)
     detpost.export("run", "csv", "copy.csv")
-    with pytest.raises(detpost.DetpostError, match="could not prove an absence"):
+    with pytest.raises(detpost.DetpostError, match="describe other files"):
         detpost.select("copy.csv", images="photos", empty=True)
     Path("dark.npy").touch()
     assert len(detpost.select(detpost.post("dark.npy", **options), empty=True)) == 1

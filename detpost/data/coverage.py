@@ -220,7 +220,10 @@ class Coverage:
     def require_stated_limits(self) -> None:
         gap = self.limits_gap()
         if gap is not None:
-            raise UsageError(f"these results prove too little: {gap}; name a folder that `detect` wrote", code=gap.code)
+            raise UsageError(
+                f"these results cannot show that nothing else is there: {gap}; name a folder that `detect` wrote",
+                code=gap.code,
+            )
 
     def require_searched(self, class_ids: Collection[int], names: Mapping[int, str]) -> None:
         """Refuse a question about classes that were not looked for."""

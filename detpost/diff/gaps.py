@@ -32,6 +32,8 @@ def find_gaps(aligned: Alignment, rules: Rules, outcome: Outcome) -> Iterator[No
         yield from _omitted_images(aligned, side_index, outcome)
     if aligned.sides[0].coverage.region != aligned.sides[1].coverage.region:
         yield Notice(Gap.NOT_SEARCHED, "a side was exported with a --region that the other lacks; give both the same")
+    if aligned.sides[0].coverage.tracks_only and not aligned.sides[1].coverage.tracks_only:
+        yield Notice(Gap.TRACKS_ONLY, "A lacks the boxes that were in no track, so B may have lost those; name A's run")
     yield from _unstated_cap(aligned, outcome)
     yield from _unstated_classes(aligned, rules, outcome)
     yield from _failed_on_both_sides(aligned)

@@ -99,6 +99,11 @@ def unreliable_records(alignment: Alignment, subset: bool) -> list[Notice]:
     if changed:
         message = f"{some_images(changed)} changed after {results.path} was made; repeat its command"
         gaps.append(Notice(Gap.SOURCE_CHANGED, message))
+    if results.coverage.region not in ("", alignment.sides[1].coverage.region) and not subset:
+        message = (
+            "the results were exported with --region, which may hide false boxes; pass --subset if that is intended"
+        )
+        gaps.append(Notice(Gap.NOT_SEARCHED, message))
     for reason in _why_truth_is_incomplete(alignment, subset):
         gaps.append(Notice(EvidenceGap.INCOMPLETE_TRUTH, f"the run that serves as ground truth {reason}"))
     return gaps
@@ -117,8 +122,9 @@ def _why_truth_is_incomplete(alignment: Alignment, subset: bool) -> Iterator[str
         yield f"is older than {some_images(changed)}"
     if coverage.searched is not None and not subset:
         yield "was made with --classes; pass --subset if that is intended"
-    if coverage.region and not subset:
-        yield "was exported with --region; pass --subset if that is intended"
+    limits = coverage.limits_gap()
+    if limits is not None and not subset:
+        yield f"may lack objects: {limits}; pass --subset if that is intended"
 
 
 def _changed_images(alignment: Alignment, side: int) -> list[str]:

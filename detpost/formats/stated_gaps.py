@@ -14,7 +14,7 @@ from detpost.formats.table import FORMATS
 from detpost.runs.gaps_note import MARK, NOTE_FILE, GapsNote, read_note
 
 _LEFT_OUT = "it was left out of the export"
-_DOUBT = "they were exported from a run that could not prove an absence"
+_DOUBT = "the run that they were exported from may lack boxes, or describe other files"
 
 
 def note_place(path: Path) -> Path:

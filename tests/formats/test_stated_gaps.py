@@ -115,7 +115,7 @@ def test_nor_does_what_is_made_of_a_trackers_file(cli):
     detpost.export("tracked", "csv", "tracks.csv")
     for results in "boxes.csv", "tracked":
         assert_proves_no_absence(cli, results)
-    assert_proves_no_absence(cli, "tracks.csv", "a run that could not prove an absence")
+    assert_proves_no_absence(cli, "tracks.csv", "may lack boxes, or describe other files")
 
 
 @pytest.mark.parametrize(
@@ -256,3 +256,25 @@ def test_a_note_is_found_anywhere_in_any_text(offset, encoding):
     note = GapsNote(cut_off=["a.jpg", "b.jpg"])
     Path("note").write_text(" " * offset + note.to_text(), encoding)
     assert read_note(Path("note")) == note
+
+
+def test_ground_truth_that_hides_its_limits_passes_a_gate_only_as_a_subset():
+    make(*WHOLE)
+    Path("report.txt").write_text("".join(report_block(found) for found in detpost.read_run("run")))
+    assert not detpost.evaluate("run", "report.txt", min_ap=0.5).passed
+    assert detpost.evaluate("run", "report.txt", min_ap=0.5, subset=True).passed
+
+
+def test_results_of_a_region_pass_a_gate_only_as_a_subset():
+    make(*WHOLE)
+    detpost.export("run", "csv", "part.csv", region=[0, 0, 200, 100])
+    assert not detpost.evaluate("part.csv", "run", min_ap=0.5).passed
+    assert detpost.evaluate("part.csv", "run", min_ap=0.5, subset=True).passed
+
+
+def test_a_file_of_tracks_vouches_only_for_other_tracks():
+    make(*frames_with(SOFA, numbers=range(4)))
+    detpost.export(detpost.track("run", "tracked", no_images=True), "mot", "a.mp4.txt")
+    assert detpost.compare("a.mp4.txt", "a.mp4.txt", max_lost=0).passed
+    assert "tracks-only" in [gap["code"] for gap in detpost.compare("a.mp4.txt", "run").to_dict()["gaps"]]
+    assert not detpost.evaluate("run", "a.mp4.txt", min_ap=0).passed
