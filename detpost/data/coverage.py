@@ -177,6 +177,10 @@ class Coverage:
             )
         return None
 
+    def answers_down_to(self, lowest_score: float) -> float:
+        """Return the lowest threshold that the results can apply. `lowest_score` stands in for an unstated floor."""
+        return max(lowest_score if self.floor is None else self.floor, self.model_floor or -math.inf)
+
     def reaches(self, conf: float, records: Iterable[Record]) -> bool:
         """Tell whether the results can answer for a threshold under their own, as a run does down to its floor."""
         if self.floor is None:  # MegaDetector states its threshold, but not how far below it lists boxes

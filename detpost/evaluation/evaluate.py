@@ -94,9 +94,7 @@ class _Threshold(NamedTuple):
 
 def lowest_score(alignment: Alignment) -> float:
     """Return how far down the results go: their floor, or else their lowest score."""
-    coverage = alignment.sides[0].coverage
-    floor = float(alignment.labels.scores.min(initial=1)) if coverage.floor is None else coverage.floor
-    return max(floor, coverage.model_floor or floor)
+    return alignment.sides[0].coverage.answers_down_to(float(alignment.labels.scores.min(initial=1)))
 
 
 def evaluate(

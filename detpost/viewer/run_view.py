@@ -144,9 +144,7 @@ def _report(dataset: Dataset, box_filter: Filter, title: str, only_with_boxes: b
 def slider_settings(dataset: Dataset) -> dict[str, Any]:
     """Return the thresholds that the results were recorded with, and how far down the slider may go."""
     coverage = dataset.coverage
-    lowest = coverage.floor or 0
-    if coverage.threshold_gap(lowest) is not None:  # the model's own threshold is higher
-        lowest = min(coverage.model_floor or 0, coverage.conf or 1)
+    lowest = min(coverage.answers_down_to(0), coverage.conf or 1)
     return {"hasScores": coverage.has_scores, "recorded": coverage.conf, "floor": coverage.floor, "lowest": lowest}
 
 
