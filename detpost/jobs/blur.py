@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, islice
 from math import inf
@@ -22,7 +23,7 @@ from detpost.data.coverage import Coverage, Gap, Guess
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, FilterOptions, filter_for, require_proof
 from detpost.errors import ImageError, Notice, UsageError, log
-from detpost.media.headers import read_header
+from detpost.media.headers import read_header, starts_like_image
 from detpost.media.images import file_errors
 from detpost.runs.layout import BLURRED, CROPS, SCRATCH
 from detpost.runs.output_file import PAGE, has_mark
@@ -177,5 +178,16 @@ def _media_in(folder: Path) -> Iterator[str]:
         # What an interrupted command left, or a run set aside, is an image under another name.
         is_set_aside = SCRATCH in name.split("/") and name.endswith(ASIDE_IMAGE_SUFFIX)
         is_left_over = is_set_aside or name.endswith(PARTIAL_SUFFIX)
-        if kind == "file" and (is_drawing or is_page or is_left_over or is_image(name) or is_video(name)):
+        if kind == "file" and (is_drawing or is_page or is_left_over or _shows_pixels(Path(path))):
             yield name
+
+
+def _shows_pixels(path: Path) -> bool:
+    """Tell an image or a video also under a backup's name, and a camera's raw file, which starts as a TIFF does."""
+    if any(is_image(name) or is_video(name) for name in (path.name.rstrip("~"), path.name.removesuffix(".bak"))):
+        return True
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return starts_like_image(file)
+    return False

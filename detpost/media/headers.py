@@ -74,6 +74,11 @@ def read_header(file: BinaryIO, levels: Levels = Levels()) -> Header:
     raise ImageError(f"not an image in a known format ({', '.join(row[0] for row in _FORMATS)})")
 
 
+def starts_like_image(file: BinaryIO) -> bool:
+    start = file.read(64)
+    return any(re.match(signature, start, re.DOTALL) for _, signature, _ in _FORMATS)
+
+
 def holds_more_than_decoded(file: BinaryIO, header: Header, levels: Levels = Levels()) -> bool:
     """Return whether the file has frames, pages, bands or a video that decoding leaves out. Previews do not count."""
     if header.format == "JPEG":

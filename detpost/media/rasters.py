@@ -127,6 +127,17 @@ def holds_further_images(file: BinaryIO) -> bool:
     return any(not page.is_reduced and not page.is_mask for page in further)
 
 
+def transparency_mask(file: BinaryIO) -> Pixels | None:
+    """Return in 8 bits the mask that a TIFF may keep in a page of its own, as GDAL does."""
+    file.seek(0)
+    tiff: Any = tifffile.TiffFile(file, name="image.tif")
+    first = tiff.pages.first
+    for page in chain(islice(tiff.pages, 1, None), first.pages or ()):
+        if page.is_mask and page.shape == (first.imagelength, first.imagewidth):
+            return np.where(page.asarray(maxworkers=1), np.uint8(255), np.uint8(0))
+    return None
+
+
 def _is_stack(page: Any) -> bool:
     """Tell whether one page stands for several planes, as microscopes and ImageJ store a large stack."""
     if page.imagedepth > 1:

@@ -64,9 +64,12 @@ def _alpha_and_orientation(file: BinaryIO, levels: Levels) -> tuple[Pixels | Non
 def _file_alpha(file: BinaryIO, header: Header, levels: Levels) -> Pixels | None:
     if header.format == "PNG":  # its header's image has no pixels
         return _png_alpha(file)
-    if isinstance(header.image, Image):
-        return _pillow_alpha(header.image)
-    return header.image.alpha(levels)
+    alpha = _pillow_alpha(header.image) if isinstance(header.image, Image) else header.image.alpha(levels)
+    if header.format != "TIFF" or alpha is not None:
+        return alpha
+    from detpost.media.rasters import transparency_mask  # tifffile is slow to import
+
+    return transparency_mask(file)
 
 
 def _png_alpha(file: BinaryIO) -> Pixels | None:

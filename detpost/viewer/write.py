@@ -164,7 +164,7 @@ class _Writer:
         )
 
     def text(self, places: Mapping[str, Any]) -> str:
-        report = self._page.report
+        report = self._page.report.without_paths(self._roots) if self._is_shared else self._page.report
         data = {"report": _report_data(report), "panels": self.panels, "roots": self._root_data(), **places}
         title = shorten(f"{report.headline.text} · detpost {report.command}")
         return page_text(title, data, loads_files=self._folder is not None)
