@@ -1,7 +1,7 @@
 """Find the images that a dataset describes, for the keys and sizes that its format lacks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +12,11 @@ from detpost.core.boxes import pixels_from_fractions
 from detpost.core.joining import join_images
 from detpost.core.keys import key_problem
 from detpost.core.record import Record
-from detpost.core.suffixes import IMAGE_SUFFIXES
+from detpost.core.suffixes import IMAGE_SUFFIXES, is_image
 from detpost.core.text import counted
 from detpost.core.walk import files_under
 from detpost.data.dataset import Dataset
+from detpost.data.recorded_images import key_exists
 from detpost.data.shape_columns import geometry_of, shapes_in_pixels, with_geometry
 from detpost.errors import FormatError, ImageError, UsageError, log
 from detpost.formats.building import blank_record
@@ -25,11 +26,17 @@ from detpost.media.images import image_size
 from detpost.media.video import read_frame
 
 
-def _images_in(source: Path) -> tuple[list[str], Callable[[str], tuple[int, int]]]:
-    """Return the keys of a folder's or a COCO file's images, and a function that gives a key's size."""
+def _images_in(source: Path, wanted: Iterable[str]) -> tuple[list[str], Callable[[str], tuple[int, int]]]:
+    """Return the keys of a folder's or a COCO file's images, and a function that gives a key's size.
+
+    A folder that has all `wanted` keys as they are is not searched. It may be the root of the disk.
+    """
     if source.is_dir():
-        files = files_under(source, IMAGE_SUFFIXES, hidden_files=True)
-        return [file.relative_to(source).as_posix() for file in files], lambda key: image_size(source / key)
+        keys = list(wanted)
+        if not all(is_image(key) and key_exists(source, key) for key in keys):
+            files = files_under(source, IMAGE_SUFFIXES, hidden_files=True)
+            keys = [file.relative_to(source).as_posix() for file in files]
+        return keys, lambda key: image_size(source / key)
     sizes = {image.key: image.size for image in read_index(source).images}
     return list(sizes), sizes.__getitem__
 
@@ -54,7 +61,7 @@ def keyed_by_files(dataset: Dataset, folder: Path) -> Dataset:
     images = dict.fromkeys(record.image for record in dataset if record.frame is None)
     if not images:  # the frames of videos keep their keys, and may stay a stream
         return dataset
-    paired = join_images(images, _images_in(folder)[0])
+    paired = join_images(images, _images_in(folder, images)[0])
     return replace(
         dataset, records=[replace(record, image=paired.get(record.image, record.image)) for record in dataset]
     )
@@ -62,7 +69,7 @@ def keyed_by_files(dataset: Dataset, folder: Path) -> Dataset:
 
 def with_sizes(dataset: Dataset, source: Path) -> Dataset:
     """Give results without a size the key and size of their image, and turn fractions into pixels."""
-    keys, size_of = _images_in(source)
+    keys, size_of = _images_in(source, (record.title for record in dataset))
     paired = join_images([record.title for record in dataset], keys)
     videos = {record.image for record in dataset if record.frame is not None and record.title not in paired}
     video_sizes = {key: _video_size(source, key) for key in videos}
@@ -115,7 +122,7 @@ def ground_truth_in_pixels(dataset: Dataset, source: Path) -> Dataset:
 
     Otherwise the fractions stay, since no object may be dropped, and the results may still have the sizes.
     """
-    keys, size_of = _images_in(source)
+    keys, size_of = _images_in(source, (record.title for record in dataset))
     paired = join_images([record.title for record in dataset], keys)
     records, notes = [], Notes()
     for record in dataset:
