@@ -11,6 +11,7 @@ from detpost.arrays import BOX_DECIMALS, Bools, Floats, Ints
 from detpost.core import supervision
 from detpost.core.box_json import as_stored, box_entries, output_flags
 from detpost.core.boxes import EDGES
+from detpost.core.files import FileState
 from detpost.core.labels import class_ids_for
 from detpost.core.region import RegionLike, parse_region
 from detpost.core.text import aligned_table, counted, escape, html_table
@@ -28,13 +29,14 @@ class Search(NamedTuple):
     conf: float  # the threshold of the classes without their own
     floor: float  # the lowest threshold of any class
     classes: tuple[int, ...] | None  # None for all
+    file: FileState | None = None  # of an image that was given by its path
 
     def narrowed(self, classes: tuple[int, ...] | None, conf: float | None, class_confs: Sequence[float]) -> "Search":
         """Return what is left after a filter, so that the boxes that it dropped are not taken to be absent."""
         classes = classes or self.classes
         if conf is None:
-            return Search(self.conf, self.floor, classes)
-        return Search(max(self.conf, conf), max(self.floor, min([conf, *class_confs])), classes)
+            return self._replace(classes=classes)
+        return Search(max(self.conf, conf), max(self.floor, min([conf, *class_confs])), classes, self.file)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from detpost.settings import PathLike
 
@@ -47,3 +47,20 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("detpost", appauthor=False)
+
+
+class FileState(NamedTuple):
+    """What tells whether a file was written since."""
+
+    path: str  # absolute
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> "FileState | None":
+        """Return None for a file that cannot be reached."""
+        try:
+            status = os.stat(path)  # noqa: PTH116
+        except (OSError, ValueError):
+            return None
+        return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns)  # noqa: PTH100

@@ -76,6 +76,7 @@ _SOURCE_GAPS = {
 }
 _MORE_PAGES = Notice(Gap.MORE_PAGES, "only the first of its pages, frames or bands was run")
 _MORE_TRACKS = Notice(Gap.MORE_PAGES, "only the first of its video tracks was run")
+_TRACKS_ONLY = Notice(Gap.TRACKS_ONLY, "a file of tracks lacks the boxes that were in none")
 _SCORE_MARGIN = 0.01  # a recorded score this close to a threshold shows that the results reach down to it
 _CHANCE = 0.01  # that results without a higher threshold have no weaker box
 
@@ -104,6 +105,7 @@ class Coverage:
     every: int = 1  # only one in so many of a video's frames was run
     region: str = ""  # of an export that was cut down to one; equal regions have equal texts
     unlabelled: int = 0  # images of ground truth that have no label file, and are taken to hold no objects
+    drops_failed: bool = False  # ground truth that is made of results leaves out the images that failed
     guesses: tuple[Notice, ...] = ()  # each with a code from `Guess`
     hides_limits: bool = False  # a report on its own shows neither --classes, nor a cap, nor the boxes under conf
     tracks_only: bool = False  # the boxes that were in no track are left out
@@ -216,7 +218,7 @@ class Coverage:
         if self.region:
             return Notice(Gap.NOT_SEARCHED, "an export with --region lacks the boxes outside it")
         if self.tracks_only:
-            return Notice(Gap.TRACKS_ONLY, "a file of tracks lacks the boxes that were in none")
+            return _TRACKS_ONLY
         if self.doubt:
             return Notice(Gap.SOURCE_UNVERIFIED, self.doubt)
         return None
@@ -296,12 +298,19 @@ class Coverage:
             return Notice(Gap.SKIPPED_FRAMES, "the results hold only some of its frames")
         return None
 
+    def unseen_boxes_gap(self) -> Notice | None:
+        """Return why a video may hold objects of which no box was recorded, or None."""
+        return self.video_gap() or (_TRACKS_ONLY if self.tracks_only else None)
+
     def source_gap(self, key: str, path: PathLike) -> Notice | None:
         """Return why the record of `key` may not describe all of the file at `path` as it is now, or None if it does.
 
         Another tool's results record nothing of their files, so the user's pairing of the two is trusted.
         """
-        return self.identity_gap(key, path) or self.pages_gap(key, path)
+        gap = self.identity_gap(key, path) or self.pages_gap(key, path)
+        if gap is None and self.doubt and self.sources is not None and not self.second_hand:
+            return Notice(Gap.SOURCE_UNVERIFIED, self.doubt)  # its ledger has the files as `post` found them
+        return gap
 
     def proof_gap(
         self, key: str, path: PathLike, size_wh: tuple[int, int] = (0, 0), taken: str | None = None

@@ -16,7 +16,7 @@ from detpost.core.iterators import in_batches
 from detpost.core.record import Record
 from detpost.core.suffixes import is_video
 from detpost.core.text import counted
-from detpost.core.tracks import NO_TRACK
+from detpost.core.tracks import NO_TRACK, SAME_CLASS
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, centres_of
@@ -255,4 +255,6 @@ def _stored_boxes(found: Detections) -> list[_StoredBox]:
         return []
     tracks = [None if track == NO_TRACK else track for track in found.track_ids.tolist()]
     columns = found.boxes.tolist(), found.class_ids.tolist(), found.scores.tolist(), found.labels
-    return list(map(_StoredBox, *columns, tracks, found.interpolated.tolist()))
+    outvoted = [SAME_CLASS] * len(found) if found.tracks is None else found.tracks.detected_as.tolist()
+    detected_as = [None if class_id == SAME_CLASS else _StoredClass(class_id) for class_id in outvoted]
+    return list(map(_StoredBox, *columns, tracks, found.interpolated.tolist(), detected_as))

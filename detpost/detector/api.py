@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from detpost.arrays import Pixels
 from detpost.core.candidates import Kept, Selection
 from detpost.core.detections import Detections, Search
+from detpost.core.files import FileState
 from detpost.core.iterators import in_batches, in_order
 from detpost.core.keywords import public, typed_like
 from detpost.core.ort import onnxruntime
@@ -189,15 +190,17 @@ class Detector:
                 warn(notice)
         return dataclasses.replace(self.finisher, selection=selection)
 
-    def _confident(self, images: Sequence[Pixels], finisher: Finisher) -> list[Detections | ImageError]:
+    def _confident(
+        self, images: Sequence[Pixels], files: Sequence[FileState | None], finisher: Finisher
+    ) -> list[Detections | ImageError]:
         """Return each image's boxes above `conf`, with its size and what was looked for."""
         selection = finisher.selection
-        search = Search(selection.plain_conf, selection.conf, selection.wanted)
         results = self.find(images, finisher)
         for index, (pixels, found) in enumerate(zip(images, results, strict=True)):
             if isinstance(found, Detections):
                 warn_of_losses(found)
                 confident = found[selection.above(found.scores, found.class_ids)]
+                search = Search(selection.plain_conf, selection.conf, selection.wanted, files[index])
                 results[index] = dataclasses.replace(confident, image_wh=pixels.shape[1::-1], search=search)
         return results
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from detpost.arrays import Pixels
 from detpost.core.detections import Detections
+from detpost.core.files import FileState
 from detpost.core.iterators import in_batches, in_order
 from detpost.core.suffixes import is_video
 from detpost.errors import DetpostError, ImageError, UsageError
@@ -23,7 +24,7 @@ class Taken(NamedTuple):
 
 
 Decode = Callable[[HeldImage], Pixels]
-Find = Callable[[Sequence[Pixels]], Sequence[Detections | ImageError]]
+Find = Callable[[Sequence[Pixels], Sequence[FileState | None]], Sequence[Detections | ImageError]]
 
 
 def take_images(images: Iterable[ImageLike], decode: Decode) -> Generator[Taken, None, None]:
@@ -88,12 +89,14 @@ def with_detections(
 
     def work(taken: list[Taken]) -> list[tuple[HeldImage, Detections | DetpostError]]:
         decoded, errors = [], []
+        # Taken first: a file that changes while it is read must look changed later.
+        files = [FileState.of(image) if isinstance(image, str | os.PathLike) else None for image, _ in taken]
         try:
             for image, pixels in taken:
                 decoded.append(decode(image) if pixels is None else pixels)
         except DetpostError as error:
             errors.append(error)
-        return list(zip((image for image, _ in taken), [*find(decoded), *errors], strict=False))
+        return list(zip((image for image, _ in taken), [*find(decoded, files), *errors], strict=False))
 
     with closing(images), closing(in_order(work, in_batches(until_failure(), batch), threads)) as batches:
         for results in batches:

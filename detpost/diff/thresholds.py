@@ -212,8 +212,11 @@ def _unmet_request(aligned: Alignment, asked: Rules, chosen: Rules) -> Notice | 
 
 
 def _higher_threshold(aligned: Alignment, asked: Rules, chosen: Rules) -> HigherThreshold | None:
-    """Boxes under the default threshold do not count, since a run goes that low only to measure AP."""
-    lowest = DEFAULT_CONF if asked.threshold is None else asked.threshold
+    """Boxes under the default threshold count only if both sides asked for them: one may go that low just for AP."""
+    lowest = asked.threshold
+    if lowest is None:
+        a_conf, b_conf = (side.conf for side in aligned.sides)
+        lowest = DEFAULT_CONF if a_conf is None or a_conf != b_conf else min(a_conf, DEFAULT_CONF)
     wanted = replace(asked, threshold=lowest)
     for side_index, higher_side in enumerate("BA"):
         table = aligned.tables[side_index]

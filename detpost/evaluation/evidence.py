@@ -75,8 +75,9 @@ def _count_unlabelled(alignment: Alignment) -> int:
     """
     truth = alignment.sides[1]
     left_out = alignment.titles(Mismatch.ONLY_IN_A)
-    if truth.header:  # a run, which lacks the images that failed or that it was not given
-        return len(left_out)
+    # A run lacks the images that failed or that it was not given, and so may an export of one.
+    if truth.header or truth.coverage.drops_failed or truth.coverage.every > 1:
+        return len(left_out) + int(alignment.absent[:, 1].sum())
     count = int(alignment.absent[:, 1].sum()) + truth.coverage.unlabelled
     if truth.path.is_dir():
         # Images of other folders belong to other splits.

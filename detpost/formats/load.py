@@ -250,7 +250,8 @@ def _as_ground_truth(dataset: Dataset, images: Path | None) -> Dataset:
     if dataset.coverage.has_scores:
         notes.append(f"{dataset.path} holds a model's results; its listed boxes are taken for the ground truth")
         records = [_listed_boxes(record.as_detected(), dataset.further_are_detections) for record in records]
-    dataset = replace(dataset, records=records, notes=tuple(notes))
+    coverage = replace(dataset.coverage, drops_failed=failed > 0)
+    dataset = replace(dataset, records=records, coverage=coverage, notes=tuple(notes))
     dataset = replace(dataset, source_root=dataset.source_root or find_image_folder(dataset))
     images = images or dataset.source_root
     return ground_truth_in_pixels(dataset, images) if images and dataset.fractions else dataset

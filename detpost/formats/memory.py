@@ -11,6 +11,7 @@ import numpy as np
 
 from detpost.core.box_json import as_stored
 from detpost.core.detections import Detections
+from detpost.core.files import FileState
 from detpost.core.record import Record
 from detpost.data.coverage import Coverage, searched_classes
 from detpost.data.dataset import Dataset
@@ -34,14 +35,19 @@ def read(results: InMemory) -> Dataset:
     keys, root = _keys_and_root(list(map(str, results)))
     if len(set(keys)) < len(keys):
         raise UsageError("two keys of the results name the same image")
-    records = [
-        Record(key, *(found.image_wh or _file_size(root, key)), as_stored(found))
-        for key, found in zip(keys, results.values(), strict=True)
-    ]
+    records = [_record(key, found, root) for key, found in zip(keys, results.values(), strict=True)]
     parts = list(results.values())
     records.sort(key=lambda record: record.key)
     names = _names(parts)
     return Dataset(PATH, "Detections", records, names, _coverage(parts, names), source_root=root, bare_ids=True)
+
+
+def _record(key: str, found: Detections, root: Path | None) -> Record:
+    """Fail an image whose file was written after the detector read it, unless the results are keyed by a copy."""
+    file = found.search and found.search.file
+    if file and (root is None or root / key == Path(file.path)) and FileState.of(file.path) not in (None, file):
+        return Record(key, error="it has changed since the detector read it")
+    return Record(key, *(found.image_wh or _file_size(root, key)), as_stored(found))
 
 
 def _file_size(root: Path | None, key: str) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from detpost.formats.table import FORMATS
 from detpost.runs.gaps_note import MARK, NOTE_FILE, GapsNote, read_note
 
 _LEFT_OUT = "it was left out of the export"
-_DOUBT = "the run that they were exported from may lack boxes, or describe other files"
+_DOUBT = "this export may lack boxes of a class, or describe other files"
 
 
 def note_place(path: Path) -> Path:
@@ -52,6 +52,7 @@ def with_stated_gaps(dataset: Dataset) -> Dataset:
     if dataset.is_ground_truth:
         kept = [record for record in records if record.error is None]
         coverage = replace(coverage, finished=coverage.finished and (coverage.lists_empty or kept == records))
+        coverage = replace(coverage, drops_failed=coverage.drops_failed or bool(note.left_out))
         records = kept
     return replace(dataset, records=records, coverage=coverage)
 

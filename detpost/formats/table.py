@@ -35,6 +35,7 @@ class Format:
     needed_shapes: tuple[str, ...] = ()  # those that it writes in any case
     one_shape: bool = False  # an object can have only one kind
     drops_untracked: bool = False  # of results with tracks, it holds only the boxes in those
+    keeps_detected_classes: bool = False  # and the class that the model gave a box, where its track has another
     has_classes: bool = True
     needs_sizes: bool = False
     needs_ids: bool = False  # class ids are written, so made-up ones deserve a warning
@@ -175,6 +176,7 @@ FORMATS: list[Format] = [
         needs_ids=True,
         lists_failed=True,
         lists_times=True,
+        keeps_detected_classes=True,
     ),
     Format(
         "darknet",

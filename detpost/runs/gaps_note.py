@@ -32,7 +32,7 @@ class GapsNote:
     region: str = ""  # the corners of each --region that it was cut down to
     from_report: bool = False  # it was made of a report on its own, which hides what its run left out
     tracks_only: bool = False  # the boxes that were in no track are left out
-    doubted: bool = False  # its run could not prove an absence; see `RunHeader.doubt`
+    doubted: bool = False  # it may lack boxes of a class, or describe other files, in ways that it cannot list
 
     def to_text(self) -> str:
         """Return the note, or "" if nothing is lacking."""

@@ -115,7 +115,7 @@ def test_nor_does_what_is_made_of_a_trackers_file(cli):
     detpost.export("tracked", "csv", "tracks.csv")
     for results in "boxes.csv", "tracked":
         assert_proves_no_absence(cli, results)
-    assert_proves_no_absence(cli, "tracks.csv", "may lack boxes, or describe other files")
+    assert_proves_no_absence(cli, "tracks.csv", "may lack boxes of a class, or describe other files")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 
 from detpost.core.keywords import public
 from detpost.core.region import Region
-from detpost.core.text import counted, html_table
+from detpost.core.text import counted, first_few, html_table
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, filter_for, outside_every_image
@@ -85,7 +85,7 @@ class CountJob:
         dataset.coverage.require_region(box_filter.region)
         if question.needs_tracks:
             _check_tracks(dataset, box_filter, question)
-        self._region = box_filter.region
+        self._region, self._classes = box_filter.region, box_filter.classes
         is_by_region = "region" in question.by
         self.scan = Scan(dataset, box_filter, with_boxes=question.needs_tracks, by_region=is_by_region)
         self.layout = Layout(question)
@@ -101,13 +101,33 @@ class CountJob:
             subtotals = box_subtotals(records, self.scan.region_names)
         if question.needs_events:
             subtotals = event_subtotals(subtotals, question, self.scan.is_in_order)
+        video_gap = self._video_gap()
         if not question.by:
-            return by_class(subtotals)
+            return by_class(subtotals if video_gap is None else self._with_absent_classes(subtotals, video_gap))
         groups = grouped(subtotals, question)
-        video_gap = self._dataset.coverage.video_gap()
-        if video_gap is None or "frame" in question.by or not _GROUPS_OF_FILES & {*question.by}:
+        if video_gap is None or "frame" in question.by:
             return groups
         return ((names, self._with_video_gap(subtotal, video_gap)) for names, subtotal in groups)
+
+    def _video_gap(self) -> Notice | None:
+        """Return why a 0 for a video may be wrong. Tracks bridge skipped frames, so only their files are in doubt."""
+        coverage = self._dataset.coverage
+        if not self._question.needs_tracks:
+            return coverage.unseen_boxes_gap()
+        return coverage.video_gap() if _GROUPS_OF_FILES & {*self._question.by} else None
+
+    def _with_absent_classes(self, subtotals: Iterable[Subtotal], gap: Notice) -> Iterator[Subtotal]:
+        """Pass the subtotals on, and then report the classes that were asked for and not seen in any frame."""
+        seen: set[str] = set()
+        has_frames = False
+        for subtotal in subtotals:
+            seen.update(subtotal.counts)
+            has_frames |= subtotal.has_frames
+            yield subtotal
+        labels = [self._dataset.names.get(class_id, str(class_id)) for class_id in self._classes or ()]
+        absent = [label for label in labels if label not in seen]
+        if has_frames and (absent or not seen):
+            self.scan.report(gap, f"no {first_few(absent) if absent else 'object'} was counted, but there may be one")
 
     def _with_video_gap(self, subtotal: Subtotal, gap: Notice) -> Subtotal:
         if subtotal.has_frames and not subtotal.counts:

@@ -4,7 +4,7 @@ No later export replaces or removes a copy, which may be the last of its photo. 
 """
 
 import filecmp
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -53,7 +53,7 @@ class LabelledImages:
     dataset: Dataset
     subfolder: str
     stems: Mapping[ImageKey, str]  # filled in while the label files are made
-    titles: Container[str]  # of the images that get labels
+    sizes: Mapping[str, tuple[int, int]]  # by title, of the images that get labels
     to_copy: Mapping[ImageKey, Path]
 
     def missing_copies(self, folder: OutputFolder) -> dict[str, Path]:
@@ -69,7 +69,7 @@ class LabelledImages:
         label_folders = {target.folder for target in writable().values() if target.images == self.subfolder}
         parts = (name.partition("/") for name in outdated)
         changing = {_stem(label) for top, _, label in parts if top in label_folders}
-        keys = {stem: key for key, stem in self.stems.items() if Record(key[0], frame=key[1]).title in self.titles}
+        keys = {stem: key for key, stem in self.stems.items() if Record(key[0], frame=key[1]).title in self.sizes}
         stale = []
         for path in files_under(root, IMAGE_SUFFIXES, hidden_files=True):
             name = path.relative_to(root).as_posix()
@@ -89,7 +89,8 @@ class LabelledImages:
         source = self.dataset.source_path(image)
         if source is not None and Path(source).is_file():
             return not filecmp.cmp(source, path, shallow=False)
-        gap = self.dataset.coverage.identity_gap(image, path)
+        coverage = self.dataset.coverage
+        gap = coverage.identity_gap(image, path) or coverage.photo_gap(path, self.sizes[image], None)
         return gap is not None and gap.code == Gap.SOURCE_CHANGED
 
 

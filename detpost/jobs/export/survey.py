@@ -8,7 +8,7 @@ import numpy as np
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.text import counted, first_few
-from detpost.core.tracks import NO_TRACK
+from detpost.core.tracks import NO_TRACK, SAME_CLASS
 from detpost.data.coverage import Coverage, Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter
@@ -26,6 +26,8 @@ class Survey:
     names: dict[int, str]
     undoes_tracking: bool = False
     has_untracked: bool = False  # the results have tracks, and boxes that are in none
+    has_outvoted: bool = False  # some box has its track's class, and not the one that the model gave
+    has_newer_source: bool = False  # than another tool's results. The export will be newer still, which would hide that
     positions: dict[ImageKey, int] = field(default_factory=dict)  # of each image's last record
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # by title, of the images to write
     left_out: dict[str, Notice] = field(default_factory=dict)  # by title
@@ -60,6 +62,7 @@ class Survey:
     def gaps_note(self, source: Dataset, target: Format, box_filter: Filter) -> GapsNote:
         """Return what the export lacks. Ground truth that is cut down by the filter is a data set of its own."""
         coverage = source.coverage
+        keeps_outvoted = target.keeps_detected_classes and box_filter.classes is None
         return GapsNote(
             unfinished=not coverage.finished,
             cut_off=[title for title, gap in self.partial.items() if gap.code == Gap.CUT_OFF],
@@ -70,7 +73,7 @@ class Survey:
             region=_region_text(coverage, box_filter),
             from_report=coverage.hides_limits,
             tracks_only=coverage.tracks_only or (target.drops_untracked and self.has_untracked),
-            doubted=coverage.doubt is not None,
+            doubted=coverage.doubt is not None or self.has_newer_source or (self.has_outvoted and not keeps_outvoted),
         )
 
     def _only_classes(self, coverage: Coverage, box_filter: Filter) -> list[str]:
@@ -132,6 +135,7 @@ def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool, undo
         if record.image != source_key:
             source_key = record.image
             source_gap = _source_gap(dataset, source_key, states_absence)
+            survey.has_newer_source = survey.has_newer_source or _is_newer_source(dataset, source_key)
         passing = passing_boxes(dataset, record, any_class, undoes_tracking)
         chosen = passing if box_filter.classes is None else passing[np.isin(passing.class_ids, box_filter.classes)]
         record_gap = dataset.coverage.record_gap(record, conf)
@@ -145,6 +149,7 @@ def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool, undo
             survey.left_out[record.title] = reason
             continue
         survey.add(record, passing, chosen)
+        survey.has_outvoted |= passing.tracks is not None and bool((passing.tracks.detected_as != SAME_CLASS).any())
         survey.has_untracked |= dataset.has_tracks and NO_TRACK in chosen.track_ids
         if is_negative and source_gap is not None:
             survey.unchecked.append(record.title)
@@ -155,6 +160,12 @@ def take_survey(dataset: Dataset, box_filter: Filter, states_absence: bool, undo
     if repeated:
         log.warning("recorded more than once, and the last record counts: %s", first_few(repeated))
     return survey
+
+
+def _is_newer_source(dataset: Dataset, key: str) -> bool:
+    """Labels without scores are not asked: those of a data set are often unpacked before its images."""
+    files, path = dataset.coverage.files, dataset.source_path(key)
+    return dataset.coverage.has_scores and files is not None and path is not None and files.are_older_than(path)
 
 
 def _source_gap(dataset: Dataset, key: str, states_absence: bool) -> Notice | None:

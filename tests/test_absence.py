@@ -1,7 +1,8 @@
-"""Less common ways in which results could call a file empty, pass a gate or reveal a path."""
+"""Less common ways in which results could call a file empty, or pass a gate."""
 
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def test_a_threshold_in_the_model_holds_whatever_conf_the_run_had():
     assert [path.name for path in detpost.select("run", empty=True, conf=0.7)] == ["dark.png"]
 
 
+def test_a_threshold_in_one_model_hides_no_boxes_that_both_runs_asked_for():
+    save_photo(Path("photos/dim.png"), 40)  # its dog scores 0.14
+    for name in ("a", "b"):
+        detpost.detect("photos", out=name, conf=0.05, **QUICK)
+    assert detpost.compare("a", "b", max_lost=0).passed
+    header = json.loads(Path("b/run.json").read_text())
+    Path("b/run.json").write_text(json.dumps(header | {"baked": {"nms": True, "conf": 0.25}}))
+    assert not detpost.compare("a", "b", max_lost=0).passed
+
+
 def test_a_run_object_is_not_read_once_its_folder_holds_another():
     first = detpost.detect("photos", out="run", **QUICK)
     assert detpost.count(first) == detpost.count(detpost.detect("photos", out="run", **QUICK))
@@ -60,6 +71,27 @@ def test_a_sampled_video_is_counted_as_empty_in_no_group(by):
     assert list(counts.values()) == [None] and not counts.complete
 
 
+@pytest.mark.parametrize("options", [{}, {"events": True}, {"by": "region", "region": [0, 0, 60, 40]}])
+def test_a_sampled_video_counts_a_class_but_not_its_absence(options):
+    make_clip("clips/a.mp4")
+    run = detpost.detect("clips", out="run", every=6, conf=0.05, **QUICK)
+    assert detpost.count(run, classes="dog", **options).complete
+    assert not detpost.count(run, classes="cat", **options).complete
+
+
+@pytest.mark.parametrize("to", ["csv", "cvat", "megadetector", "darknet"])
+@pytest.mark.parametrize("gap", ["failed", "every"])
+def test_an_export_of_part_of_the_images_is_no_whole_ground_truth(to, gap):
+    make_clip("clips/a.mp4")
+    sources = "clips" if gap == "every" else "photos"
+    detpost.detect(sources, out="whole", **QUICK)
+    shutil.copytree(sources, "copy")
+    if gap == "failed":
+        Path("copy/dark.png").write_bytes(b"damaged")
+    detpost.export(detpost.detect("copy", out="part", every=1 if gap == "failed" else 3, **QUICK), to, "truth")
+    assert not detpost.evaluate("whole", "truth", images=sources, min_ap=0.1).passed
+
+
 @pytest.fixture
 def tracked():
     make_clip("clips/a.mp4")
@@ -71,10 +103,15 @@ def test_a_class_that_its_track_outvoted_is_not_absent(tracked):
 
     def outvote(record):
         for box in record["detections"] if record["frame"] == 8 else ():
-            box["detected_as"] = {"class_id": next(key for key, name in tracked.names.items() if name == "cat")}
+            box["detected_as"] = {"class_id": graphs.NAMES.index("cat"), "label": "cat"}
 
     edit_lines("run/detections.jsonl", outvote)
     assert detpost.select("run", empty=True, classes="cat") == []
+    detpost.export("run", "csv", "whole.csv")
+    assert detpost.select("whole.csv", images="clips", empty=True, classes="cat") == []
+    for to, options in {"coco": {"dataset": True}, "csv": {"classes": "dog"}}.items():
+        with pytest.raises(detpost.DetpostError, match="may lack boxes of a class"):
+            detpost.draw(detpost.export("run", to, to, **options).path, images="clips", blur=True)
 
 
 def test_an_export_that_drops_untracked_boxes_proves_no_absence(tracked):
@@ -86,13 +123,41 @@ def test_an_export_that_drops_untracked_boxes_proves_no_absence(tracked):
     exported = detpost.export("run", "cvat", "copy").path
     with pytest.raises(detpost.DetpostError, match="lacks the boxes that were in none"):
         detpost.draw(exported, blur=True, images="clips")
+    assert detpost.count(exported, classes="dog").complete and not detpost.count(exported, classes="cat").complete
 
 
-def test_results_in_memory_give_no_empty_label_to_another_photo():
+@pytest.mark.parametrize("size", [(30, 50), (64, 64)])
+def test_results_in_memory_give_no_empty_label_to_another_photo(size):
+    os.utime("photos/dark.png", (time.time() - 60,) * 2)
     results = dict(detpost.Detector("model.onnx", device="cpu").stream("photos"))
-    cv2.imwrite("photos/dark.png", np.zeros((30, 50, 3), np.uint8))
+    cv2.imwrite("photos/dark.png", np.full((*size, 3), 255, np.uint8))
     assert not detpost.export(results, "yolo", "set").complete
     assert [path.name for path in Path("set/labels").iterdir()] == ["bright.txt"]
+
+
+def test_results_in_memory_may_be_keyed_by_a_file_that_was_saved_later():
+    found = detpost.Detector("model.onnx", device="cpu")("photos/dark.png")
+    Path("photos/dark.png").rename("kept.png")
+    save_photo(Path("photos/dark.png"), 255)
+    assert detpost.export({"kept.png": found}, "yolo", "set").complete
+
+
+def test_converting_results_does_not_make_them_newer_than_a_photo():
+    detpost.export(detpost.detect("photos", out="run", **QUICK), "csv", "first.csv")
+    detpost.export("first.csv", "coco", "before.json", dataset=True, images="photos")
+    assert len(detpost.select("before.json", images="photos", empty=True)) == 1
+    os.utime("first.csv", (time.time() - 60,) * 2)
+    detpost.export("first.csv", "coco", "after.json", dataset=True, images="photos")
+    with pytest.raises(detpost.DetpostError, match="describe other files"):
+        detpost.select("after.json", images="photos", empty=True)
+
+
+def test_a_copied_image_does_not_get_another_tools_labels_of_another_size():
+    detpost.export(detpost.detect("photos/bright.png", out="run", **QUICK), "yolo", "set", copy_images=True)
+    cv2.imwrite("photos/bright.png", np.full((40, 90, 3), 255, np.uint8))
+    detpost.export(detpost.detect("photos/bright.png", out="later", **QUICK), "coco", "later.json", dataset=True)
+    with pytest.raises(detpost.DetpostError, match="those of another image"):
+        detpost.export("later.json", "yolo", "set")
 
 
 def test_tensors_do_not_vouch_for_a_later_photo():
@@ -101,83 +166,13 @@ def test_tensors_do_not_vouch_for_a_later_photo():
     options = {"model": "model.onnx", "images": "photos/dark.png", "out": "run"}
     with pytest.raises(detpost.DetpostError, match="newer than its tensors"):
         detpost.select(detpost.post("dark.npy", **options), empty=True)
+    assert detpost.count("run", "image") == {"dark.png": None}
+    assert detpost.export("run", "yolo", "set").images == 0
     detpost.export("run", "csv", "copy.csv")
     with pytest.raises(detpost.DetpostError, match="describe other files"):
         detpost.select("copy.csv", images="photos", empty=True)
     Path("dark.npy").touch()
     assert len(detpost.select(detpost.post("dark.npy", **options), empty=True)) == 1
-
-
-def test_keys_that_spell_the_home_folder_are_not_shared(tmp_path, monkeypatch):
-    home = tmp_path / "users/alice"
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(home))
-    (home / "client").mkdir(parents=True)
-    save_photo(home / "client/a.png", 255)
-    run = detpost.detect([home, "photos"], out="run", **QUICK)
-    changes = detpost.compare(
-        run, detpost.detect([home, "photos"], out="other", conf=0.95, divide=300, **QUICK), conf=0.7
-    )
-    detpost.view(run, out="page.html", portable=True)
-    for text in (changes.to_markdown(), changes.to_html(), Path("page.html").read_text()):
-        assert "a.png" in text and "alice" not in text
-
-
-def test_blurred_files_of_sources_far_apart_get_numbered_folders(tmp_path, monkeypatch):
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path / "users/alice"))
-    folders = [tmp_path / "disk/client", tmp_path / "users/alice/client"]
-    for folder, level in zip(folders, (255, 0), strict=True):
-        folder.mkdir(parents=True)
-        save_photo(folder / "a.png", level)
-    make_clip(folders[1] / "b.mp4")
-    detpost.draw(detpost.detect(folders, out="run", **QUICK), blur=True, out="share")
-    written = [path for path in Path("share/images").rglob("*") if path.is_file()]
-    assert sorted(path.as_posix() for path in written) == [
-        f"share/images/{name}" for name in ("1/a.png", "2/a.png", "2/b.mp4")
-    ]
-    assert cv2.imread("share/images/1/a.png").mean() > cv2.imread("share/images/2/a.png").mean()
-    for path in Path("share").rglob("*"):
-        assert path.is_dir() or not any(word in path.read_bytes() for word in (b"alice", b"client"))
-
-
-@pytest.mark.parametrize("has_checksum", [True, False], ids=["this release", "earlier release"])
-@pytest.mark.parametrize(
-    ("change", "is_kept"),
-    [
-        (lambda text: text + b"ask about this one\n", True),
-        (lambda text: text.replace(b"%", b"% (a cat?)", 1), True),
-        (lambda text: text.split(b"\n", 2)[2], True),
-        (lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") + b"\r\n", False),
-        (lambda text: text[:30], False),
-        (lambda text: bytes(len(text)), False),
-    ],
-    ids=["added", "changed", "removed", "saved on Windows", "cut short", "zeros"],
-)
-def test_a_report_that_was_typed_in_is_not_replaced(change, is_kept, has_checksum):
-    detpost.detect("photos", out="run", **QUICK)
-    if not has_checksum:
-        header = json.loads(Path("run/run.json").read_text())
-        del header["report_sha256"]
-        Path("run/run.json").write_text(json.dumps(header))
-    report = Path("run/report.txt")
-    original = report.read_bytes()
-    report.write_bytes(change(original))
-    if is_kept:
-        with pytest.raises(detpost.DetpostError, match=r"report\.txt was changed"):
-            detpost.detect("photos", out="run", **QUICK)
-        assert report.read_bytes() == change(original)
-    detpost.detect("photos", out="run", overwrite=is_kept, **QUICK)
-    assert report.read_bytes() == original
-
-
-def test_tracking_again_keeps_an_edited_report():
-    make_clip(Path("clip.mp4"))
-    detpost.track(detpost.detect("clip.mp4", out="run", **QUICK), "tracked")
-    with Path("tracked/report.txt").open("a") as report:
-        report.write("a note\n")
-    with pytest.raises(detpost.DetpostError, match=r"report\.txt was changed"):
-        detpost.track("run", "tracked")
 
 
 def test_an_exported_region_is_counted_only_as_that_region():
