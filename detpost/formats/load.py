@@ -20,7 +20,7 @@ from detpost.data.source_check import ResultFiles
 from detpost.errors import FormatError, UsageError, log, warn
 from detpost.formats import memory
 from detpost.formats.reading import NEEDS_HEADER, ReadRequest, several_sets
-from detpost.formats.run import in_memory, is_report_of_run, is_report_of_run_with_gaps
+from detpost.formats.run import has_gaps_beyond_report, in_memory, is_report_of_run
 from detpost.formats.stated_gaps import note_place, with_stated_gaps
 from detpost.formats.table import FORMATS, Format, one_of
 from detpost.runs.run import Run, path_of
@@ -79,13 +79,16 @@ def load(
     folder = images if images is not None and images.is_dir() else None
     annotation_file = None if folder else images
     path = source_name(source)
-    is_report = is_report_of_run(path) if role is Role.SOURCE else is_report_of_run_with_gaps(path)
-    if is_report:  # the text alone does not tell where detpost looked
+    is_report = is_report_of_run(path)
+    is_read_as_run = is_report and (role is Role.SOURCE or has_gaps_beyond_report(path.parent))
+    if is_read_as_run:  # the text alone does not tell where detpost looked
         path = path.parent
     if isinstance(source, Mapping):
         dataset = replace(memory.read(source), is_ground_truth=role is Role.GROUND_TRUTH)
     else:
         dataset = _read(ReadRequest(path, role is Role.GROUND_TRUTH, shapes, box_format, annotation_file))
+    if is_report:
+        dataset = replace(dataset, coverage=replace(dataset.coverage, hides_limits=False))
     dataset = replace(dataset, stated_root=dataset.source_root)
     if folder is not None:
         dataset = replace(dataset, source_root=folder)

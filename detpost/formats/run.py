@@ -74,13 +74,11 @@ def is_report_of_run(path: Path) -> bool:
     return False
 
 
-def is_report_of_run_with_gaps(path: Path) -> bool:
-    """As `is_report_of_run`, for a run that is tracked, or may lack boxes in ways that its report does not show."""
-    if not is_report_of_run(path):
-        return False
-    run = read_run(path.parent)
+def has_gaps_beyond_report(folder: Path) -> bool:
+    """Tell whether a run is tracked, or may lack boxes in ways that its report does not show."""
+    run = read_run(folder)
     coverage = Coverage.of_run(run)
-    if run.info.tracked or not coverage.finished or coverage.searched is not None:
+    if run.info.tracked or not coverage.finished or coverage.searched is not None or coverage.every > 1:
         return True
     return any(record.error is None and coverage.record_gap(record) is not None for record in run)
 
