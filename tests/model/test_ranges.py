@@ -7,9 +7,13 @@ import detpost
 from detpost.core.signature import Port, Signature
 from detpost.detector.probe import strongest_rows
 from detpost.graph.origins import Origins
+from detpost.model import catalog
+from detpost.model.card import Output
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
+from detpost.model.identify.parts import usual_resizing
+from detpost.model.identify.readings import Reading
 from detpost.model.sources import Layer
 from tests.model import blobs
 from tests.model.test_heuristics import find_rectangles, probe_image
@@ -86,3 +90,12 @@ def test_a_list_from_a_deformable_detr_gets_stretched_images(operators, resize):
 
     card = identified(head, [probe_image(known_objects=True)], Clues(operators=frozenset(operators))).card
     assert (card.layout, card.input.resize) == ("end2end", resize)
+
+
+@pytest.mark.parametrize(
+    ("coding", "second_anchor", "resize"),
+    [("prior", (32, 32), "letterbox"), ("prior", (32, 16), "stretch"), ("anchor-exp", (32, 32), "stretch")],
+)
+def test_a_head_of_no_family_keeps_the_aspect_ratio_if_its_priors_are_square(coding, second_anchor, resize):
+    output = Output(coding=coding, strides=(8,), anchors=(((16, 16), second_anchor),))
+    assert usual_resizing(Reading(catalog.CUSTOM, output, 0, 128, 1), frozenset())["resize"] == resize

@@ -94,13 +94,21 @@ def try_codings(subject: Subject, layout: Reading, table: Table, image: ProbeIma
         verdict.findings.unproven.append("no family has these parts")
         # Keypoints that are taken for class logits give the best rows many classes at once.
         if verdict.is_allowed and "many_labels" not in verdict.findings.marks:
-            tested.append(subject.tested(verdict, _usual_resizing(output) | table, image))
+            tested.append(subject.tested(verdict, table, image))
     return tested
 
 
-def _usual_resizing(output: Output) -> Table:
-    """Models that give fractions, or use SSD's or darknet's priors, are mostly trained on stretched images."""
-    if output.units in ("fraction", "centred") or (output.anchors and output.coding != "anchor"):
+def usual_resizing(reading: Reading, operators: frozenset[str]) -> Table:
+    """Return how such a model's images are mostly resized, for a reading whose family does not say."""
+    output = reading.output
+    if "GridSample" in operators:  # a DETR with deformable attention, whatever form an export gives its boxes
+        return {"resize": "stretch"}
+    if reading.family.name != catalog.CUSTOM.name:
+        return {}
+    # Darknet and SSD stretch. A head whose priors are all square, as for faces, is trained on undistorted crops.
+    has_oblong_priors = any(width != height for level in output.anchors for width, height in level)
+    is_ssd = output.coding == "prior" and has_oblong_priors
+    if is_ssd or output.coding == "anchor-exp" or output.units in ("fraction", "centred"):
         return {"resize": "stretch"}
     return {"resize": "letterbox", "pad": 0}
 

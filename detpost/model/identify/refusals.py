@@ -14,6 +14,7 @@ from detpost.model.card import Card, Table, as_table, parse_card
 from detpost.model.identify.evidence import Standing, Verdict
 from detpost.model.identify.experiment import Sample
 from detpost.model.identify.graph_text import axes_of, statements
+from detpost.model.identify.parts import usual_resizing
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import Reading
 from detpost.model.identify.structure import contradiction, head_of
@@ -177,9 +178,10 @@ def _draft_card(subject: Subject, reading: Reading | None, nearest: Proposal | N
     yield "draft card, to save beside the model as MODEL.toml once the lines marked UNKNOWN are right:"
     if nearest is not None and boxes_moved:
         yield "[input]"
+        tried = usual_resizing(nearest.reading, subject.clues.operators) | nearest.input
         for key in ("resize", "color", "divide", "mean", "std"):
-            if key in nearest.input:
-                yield f"{key} = {json.dumps(nearest.input[key])}{unknown}"
+            if key in tried:
+                yield f"{key} = {json.dumps(tried[key])}{unknown}"
     yield "[output]"
     if reading is None:
         names = islice(subject.sample.shapes.items(), _MOST_LISTED)

@@ -18,7 +18,7 @@ from detpost.model.identify.anchors import with_measured_anchors
 from detpost.model.identify.choose import choose
 from detpost.model.identify.evidence import Verdict, has_required_evidence, judge, verdicts_on
 from detpost.model.identify.experiment import Trial
-from detpost.model.identify.parts import search_parts, try_codings
+from detpost.model.identify.parts import search_parts, try_codings, usual_resizing
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import DENSE_ROWS
 from detpost.model.identify.views import ProbeImage
@@ -52,10 +52,8 @@ def find_reading(subject: Subject, layout: str | None, given: Table) -> Proposal
     if chosen is None:
         raise refusals.no_reading(subject, verdicts, proposals, family.name if family else None)
 
-    has_usual_input = "input" in chosen.reading.family.table or chosen.verdict.from_metadata
-    # The DETRs with deformable attention are trained on stretched images, whatever form an export gives their boxes.
-    if "GridSample" in subject.clues.operators and not has_usual_input:
-        chosen.input = chosen.input | {"resize": "stretch"}
+    if "input" not in chosen.reading.family.table and not chosen.verdict.from_metadata:
+        chosen.input = usual_resizing(chosen.reading, subject.clues.operators) | chosen.input
     if "nms" not in given and _is_unsuppressed_list(chosen, subject):
         reading = replace(chosen.reading, output=structs.replace(chosen.reading.output, nms=True))
         chosen.verdict = replace(chosen.verdict, reading=reading)
