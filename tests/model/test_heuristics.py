@@ -359,36 +359,6 @@ def test_fitted_anchors_that_fail_on_other_views_are_refused(monkeypatch):
     assert 'anchors = [[["?", "?"], ["?", "?"], ["?", "?"]], [["?"' in str(refusal.value)  # so it fails unedited
 
 
-def test_a_model_of_one_scale_gets_its_anchors_from_the_outlines_of_its_objects():
-    """It remembers each class's size instead of seeing it, so zooming shows nothing about its anchors."""
-    anchors = [[(12, 18), (30, 14), (19, 45)], [(80, 80), (130, 160), (300, 300)]]
-    sizes = np.array([(40, 20), (24, 44), (36, 30)])
-
-    def run(view, spec):
-        levels = [np.full((1, 3, 8, 320 // stride, 320 // stride), -9, "float32") for stride in (16, 32)]
-        for level in levels:
-            level[:, :, :4] = 0
-        for class_id, box in enumerate(find_rectangles(view.render())):
-            if not np.isnan(box).any():
-                cell, within = np.divmod(box[:2], 16)
-                row = levels[0][0, 1, :, int(cell[1]), int(cell[0])]
-                row[:4] = [*logit(within / 16), *np.log(sizes[class_id] / anchors[0][1])]
-                row[4] = row[5 + class_id] = 4
-        maps = {f"out{i}": level.reshape(1, 24, *level.shape[3:]) for i, level in enumerate(levels)}
-        return Sample(maps, view.size_wh, 1)
-
-    pixels = np.full((320, 320, 3), 20, np.uint8)
-    for channel, ((width, height), (left, top)) in enumerate(
-        zip(sizes, [(30, 50), (150, 200), (230, 70)], strict=True)
-    ):
-        pixels[top : top + height, left : left + width] = np.roll([255, 150, 150], channel)
-    images = [ProbeImage("ships", pixels)]
-    layers = [Layer({"layout": "darknet-raw", "input": {"size": 320, "divide": 255}}, "the card")]
-    identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter(images))
-    assert "outlines" in identity.facts["output.anchors"].evidence
-    assert np.allclose(identity.card.output.anchors[0][1], anchors[0][1], rtol=0.05)
-
-
 def test_one_bad_view_does_not_refuse_a_correct_model():
     """The model loses its objects' positions in one mirrored view, as a real one may with a single weak box."""
     calls = []

@@ -99,3 +99,19 @@ def test_a_list_from_a_deformable_detr_gets_stretched_images(operators, resize):
 def test_a_head_of_no_family_keeps_the_aspect_ratio_if_its_priors_are_square(coding, second_anchor, resize):
     output = Output(coding=coding, strides=(8,), anchors=(((16, 16), second_anchor),))
     assert usual_resizing(Reading(catalog.CUSTOM, output, 0, 128, 1), frozenset())["resize"] == resize
+
+
+@pytest.mark.parametrize("has_background", [True, False])
+def test_a_head_of_no_family_with_a_background_class_is_first_tried_with_a_mean(has_background):
+    def run(view, spec):
+        rows = np.zeros((1, 200, 7), np.float32)
+        rows[..., 0] = has_background
+        boxes = find_rectangles(view.render())
+        rows[0, :3, :3] = 0, 1, 0
+        rows[0, :3, 3:] = np.c_[boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2]
+        return Sample({"out": rows}, view.size_wh, 1)
+
+    experiment = Experiment(run, strongest_rows, lambda view, spec: Origins(spread=0.002))
+    image = probe_image(known_objects=True)
+    card = identify(Clues(), [Layer({"input": {"size": 320}}, "the card")], experiment, lambda: iter([image])).card
+    assert (card.layout, card.input.divide, any(card.input.mean)) == ("custom", 1, has_background)

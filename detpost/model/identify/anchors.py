@@ -7,7 +7,7 @@ Fitted anchors are used only if they hold on views or objects that they were not
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 
 import cv2
 import numpy as np
@@ -17,7 +17,7 @@ from detpost.arrays import Floats, Pixels
 from detpost.core.boxes import box_iou
 from detpost.model.card import Table
 from detpost.model.identify.choose import FIT_MARGIN
-from detpost.model.identify.experiment import BAD_IOU, CONFIDENT, ENOUGH_BOXES, FAIR_IOU, ScoredBoxes, Trial
+from detpost.model.identify.experiment import BAD_IOU, CONFIDENT, ENOUGH_BOXES, ScoredBoxes, Trial
 from detpost.model.identify.prior_sizes import SizeFit, anchor_numbers, confident_rows, fit_sizes
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.views import ProbeImage, View
@@ -29,6 +29,8 @@ _MOST_SCENES = 3  # images that anchors are fitted on
 _MOST_GUESSED = 0.1  # the share of the boxes that may come from anchors which could not be measured
 _SIZE_MARGIN = 0.03  # errors in log size that are closer than this count as equal
 _FEWEST_OUTLINES = 4
+_SHIFTS = ((5, 11), (-11, 5), (-5, -8))  # pixels; they put an object at other places in its cell
+_WIDEST_GAP = 8  # pixels between the parts of one outline
 _MOST_FOREGROUND = 0.1  # of an image with a plain background
 
 
@@ -47,9 +49,24 @@ def with_measured_anchors(chosen: Proposal | None, proposals: list[Proposal], su
     if chosen is not None and chosen.trial.confirmed:
         return chosen
 
-    ranges = subject.suitable_ranges()
-    outlined = (_fitted_to_outlines(proposal, values, subject) for proposal in likeliest for values in ranges)
-    return max(filter(None, outlined), key=lambda proposal: proposal.trial.strength, default=chosen)
+    if not likeliest:
+        return chosen
+    size_wh = subject.input_for({}).size_wh
+    images = list(subject.images())
+    views = _filling_views(images, size_wh, (0, 0))
+    outlined = _best_by_outlines(likeliest, views, subject)
+    examples = [image for image in images if not image.objects]
+    # One object says little of others. But where the user gave few images, theirs are all the objects that matter.
+    if outlined is None and chosen is None and len(examples) <= _MOST_SCENES:
+        views += [view for shift in _SHIFTS for view in _filling_views(examples, size_wh, shift)]
+        outlined = _best_by_outlines(likeliest, views, subject)
+    return outlined or chosen
+
+
+def _best_by_outlines(likeliest: list[Proposal], views: list[View], subject: Subject) -> Proposal | None:
+    attempts = product(likeliest, subject.suitable_ranges())
+    fits = (_fitted_to_outlines(proposal, values, views, subject) for proposal, values in attempts)
+    return max(filter(None, fits), key=lambda proposal: proposal.trial.strength, default=None)
 
 
 def _with_best_usual_set(chosen: Proposal, proposals: list[Proposal], subject: Subject) -> Proposal:
@@ -148,11 +165,19 @@ def _fitted_by_scales(proposal: Proposal, image: ProbeImage, objects: ScoredBoxe
     first = subject.tested(fitted.verdict, proposal.input, image)
     others = (subject.tested(fitted.verdict, proposal.input, other) for other in subject.images_and_variants())
     fitted.trials = next((tested for tested in chain([first], others) if tested.fits_well), first).trials
-    held_out = experiment.test_once(image.reframed, fitted.reading.output, spec).objects
-    if held_out is None or not fitted.trial.confirmed:
-        return None
-    check = fit_sizes(experiment, {image.reframed: held_out}, fitted.reading.output, spec)
-    return fitted if check is not None and check.holds else None
+    return fitted if fitted.trial.confirmed and _holds_on_other_views(fitted, image, subject) else None
+
+
+def _holds_on_other_views(fitted: Proposal, image: ProbeImage, subject: Subject) -> bool:
+    """Measure fitted anchors again, on the first other view that shows an object. A faint one vanishes in some."""
+    output = fitted.reading.output
+    spec = subject.input_for(fitted.input)
+    for other in (image.reframed, *image.variants):
+        objects = subject.experiment.test_once(other, output, spec).objects
+        check = None if objects is None else fit_sizes(subject.experiment, {other: objects}, output, spec)
+        if check is not None:
+            return check.holds
+    return False
 
 
 def _guessed_boxes(subject: Subject, image: ProbeImage, proposal: Proposal, fit: SizeFit) -> tuple[int, int]:
@@ -172,10 +197,12 @@ def _with_anchors(proposal: Proposal, fit: SizeFit, how: str) -> Proposal:
         proposal.reading, output=structs.replace(output, anchors=anchors, prior_sizes=()), assumes_anchors=True
     )
     evidence = f"no usual set fits, so {(fit.weights > 0).sum()} of {len(fit.weights)} were fitted {how}"
-    return replace(proposal, verdict=replace(proposal.verdict, reading=reading), priors=evidence)
+    sizes = chain.from_iterable(anchors)
+    unfitted = tuple(size for size, weight in zip(sizes, fit.weights, strict=True) if not weight)
+    return replace(proposal, verdict=replace(proposal.verdict, reading=reading), priors=evidence, unfitted=unfitted)
 
 
-def _fitted_to_outlines(proposal: Proposal, values: Table, subject: Subject) -> Proposal | None:
+def _fitted_to_outlines(proposal: Proposal, values: Table, views: list[View], subject: Subject) -> Proposal | None:
     """Fit the anchors to the outlines under the boxes' centres. Returns None unless the boxes then match them."""
     table = proposal.input | values
     output = proposal.reading.output
@@ -183,7 +210,7 @@ def _fitted_to_outlines(proposal: Proposal, values: Table, subject: Subject) -> 
     numbers = anchor_numbers(output, spec.size_wh)
     matched = []  # for each row that lies on an outline: the view and outline, its anchor, its score, and both boxes
     strays = 0
-    for view in _filling_views(subject):
+    for view in views:
         outlines = _outlines(view.render())
         if not len(outlines.boxes):
             continue
@@ -212,10 +239,10 @@ def _fitted_to_outlines(proposal: Proposal, values: Table, subject: Subject) -> 
     halves = found.sides * np.exp(ratios[anchors]) / 2
     ious = box_iou(np.hstack([found.centres - halves, found.centres + halves]), targets)[best]
     fit = float(np.average(ious, weights=scores[best]))
-    if fit < FAIR_IOU or len(best) < max(_FEWEST_OUTLINES, 2 * len(set(anchors[best]))):
+    if len(best) < max(_FEWEST_OUTLINES, 2 * len(set(anchors[best]))):
         return None
     # An object and its mirror image have the same outline's size, and are held out together.
-    objects = [(view.image, *(box[2:] - box[:2])) for (view, _), box in zip(places, targets, strict=True)]
+    objects = [(view.image, view.window, *(box[2:] - box[:2])) for (view, _), box in zip(places, targets, strict=True)]
     held_out = [_held_out_iou(row, objects, found, targets) for row in best]
     if np.average(held_out, weights=scores[best]) < BAD_IOU:
         return None
@@ -235,11 +262,9 @@ def _held_out_iou(row: int, objects: Sequence[object], found: ScoredBoxes, targe
     return float(box_iou(np.r_[found.centres[row] - half, found.centres[row] + half], targets[row]))
 
 
-def _filling_views(subject: Subject) -> list[View]:
+def _filling_views(images: list[ProbeImage], size_wh: tuple[int, int], shift: tuple[int, int]) -> list[View]:
     """Return each image and its mirror image at the scale that the model was trained on: filling the input."""
-    size_wh = subject.input_for({}).size_wh
-    images = subject.images()
-    return [View(image, kind, size_wh, (0, 0, *size_wh)) for image in images for kind in ("base", "mirrored")]
+    return [View(image, kind, size_wh, (*shift, *size_wh)) for image in images for kind in ("base", "mirrored")]
 
 
 def _outlines(pixels: Pixels) -> ScoredBoxes:
@@ -247,8 +272,10 @@ def _outlines(pixels: Pixels) -> ScoredBoxes:
     grey = cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)
     contrast = np.abs(grey - np.median(grey)).astype(np.uint8)
     _, foreground = cv2.threshold(contrast, 0, 1, cv2.THRESH_OTSU)
-    patches = cv2.morphologyEx(foreground, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))
+    # Growing the patches joins the bright parts of one object. The padding cancels the growth at the left and top.
+    patches = cv2.dilate(np.pad(foreground, _WIDEST_GAP // 2), np.ones((_WIDEST_GAP + 1,) * 2, np.uint8))
     stats = cv2.connectedComponentsWithStats(patches)[2][1:]
-    stats = stats[(stats[:, 2:4].max(axis=1) >= 12) & (patches.mean() < _MOST_FOREGROUND)]
-    boxes: Floats = np.hstack([stats[:, :2], stats[:, :2] + stats[:, 2:4]]).astype(float)
+    corners, sides = stats[:, :2], stats[:, 2:4] - _WIDEST_GAP
+    is_object = (sides.max(axis=1) >= 12) & (patches.mean() < _MOST_FOREGROUND)
+    boxes: Floats = np.hstack([corners, corners + sides])[is_object].astype(float)
     return ScoredBoxes(boxes, np.ones(len(boxes)), np.zeros(len(boxes), int))

@@ -89,6 +89,7 @@ def identify(
         message = f"{describe_input(card.input, 'range')} are far larger than its first layer was trained on"
         notices.append(Notice("range-too-wide", f"{message}, so expect false boxes; check --divide and --std"))
     is_measurable = clues.signature is not None and was_tested and status != "failed" and not is_settled
+    has_boxes = chosen.trial.objects is not None or bool(chosen.priors)
     return Identity(
         card=card,
         facts=facts,
@@ -98,7 +99,7 @@ def identify(
         blind=chosen.verdict.findings.blind,
         status=status,
         # Only a reading that the user gave can fail and still be used. It is cached with its warning.
-        doubtful=status == "assumed" and was_tested and chosen.trial.objects is not None,
+        doubtful=bool(chosen.unfitted) or (status == "assumed" and was_tested and has_boxes),
         alternatives=tuple(alternatives_to(card.input, facts, subject, reading.family)) if is_measurable else (),
         measured=("output.anchors",) if chosen.priors else (),
         spread=spread,
@@ -206,6 +207,13 @@ def _notices(chosen: Proposal, sample: Sample, shape: ShapeSpec | None) -> Itera
             f"the layout {chosen.reading.family.name} is used as given, but {chosen.verdict.findings.contradiction}"
         )
         yield Notice("graph-disagrees", message)
+    if chosen.unfitted:
+        sizes = first_few([f"{width:.0f}x{height:.0f}" for width, height in chosen.unfitted], 9)
+        message = (
+            f"no test object showed the size of some anchors, so these are guesses: {sizes}; any box that they give "
+            "may have the wrong size, so pass images with objects of such sizes, or --anchors"
+        )
+        yield Notice("unfitted-anchors", message)
     read = Card(output=output, shapes=shape).output_names
     unused = [f"the output {name}" for name in sample.arrays if name not in read]
     unused += [f"a column of {', '.join(tensor.names)}" for tensor in output.tensors if "unused" in tensor.columns]

@@ -184,7 +184,10 @@ def _with_score_rule(reading: Reading, subject: Subject, given: Table) -> Output
 
 def _ranges_with_objects(subject: Subject, layout: Reading, image: ProbeImage) -> Iterator[Table]:
     """Yield the value ranges in which a layout has a few confident rows, the most common range first."""
-    for table in subject.suitable_ranges():
+    ranges = subject.suitable_ranges()
+    if layout.output.background != "none":  # as in SSD and its descendants, which subtract a mean
+        ranges.sort(key=lambda table: not any(table["mean"]))
+    for table in ranges:
         spec = subject.input_for(table)
         # Values below 0 make a model that never saw any find false objects, on which some reading passes by luck.
         if subject.clues.origins.expects_negatives is False and any(spec.mean):

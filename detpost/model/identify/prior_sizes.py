@@ -23,6 +23,7 @@ _ZOOMS = (2.4, 1.8, 1.35, 1.0, 0.75, 0.55, 0.4, 0.28, 0.2)
 _FURTHER_ZOOMS = (4.0, 3.1, 0.24, 0.17, 0.14, 0.11)  # for fitting, which needs the outermost anchors too
 _MOST_OBJECTS = 4  # of each image
 _FEWEST_ROWS = 3  # for an anchor's size to count as measured
+_ROWS_FOR_SCALE = 12
 _FEWEST_CUTS = 3
 _OTHER_OBJECT = 64  # times an object's area: no wrong anchor gives such a box, so it is of the surroundings
 _OUTLIERS = 0.05  # the share of the evidence that is ignored: an anchor far from an object's size misjudges it
@@ -200,12 +201,14 @@ def _scale_from_offsets(rows: _Rows, ratios: Floats) -> float | None:
     offsets = (rows.centres - rows.cell_centres) * np.exp(ratios[rows.anchors])
     weights = (rows.scores * rows.zooms / np.exp(np.log(rows.sizes * rows.zooms[:, None]).mean(axis=1))) ** 2
     covariance = variance = 0.0
-    for index in np.unique(rows.objects):
+    # The few rows of a faint object in a crowd are partly those of its neighbours.
+    counts = np.bincount(rows.objects)
+    for index in np.flatnonzero(counts >= min(_ROWS_FOR_SCALE, counts.max() / 2)):
         own = rows.objects == index
         cell_spread = rows.cell_centres[own] - np.average(rows.cell_centres[own], axis=0, weights=weights[own])
         covariance -= float((weights[own, None] * cell_spread * offsets[own]).sum())
         variance += float((weights[own, None] * cell_spread**2).sum())
-    return float(np.log(variance / covariance)) if len(rows.scores) >= 12 and covariance > 0 else None
+    return float(np.log(variance / covariance)) if len(rows.scores) >= _ROWS_FOR_SCALE and covariance > 0 else None
 
 
 def _scales_from_cuts(

@@ -30,6 +30,7 @@ class Proposal:
     is_first_choice: bool = True  # of the ways to feed this reading, it is the first that suits the first layer
     trials: dict[ProbeImage, Trial] = field(default_factory=dict)
     priors: str = ""  # what measuring the priors' sizes showed
+    unfitted: tuple[tuple[float, float], ...] = ()  # the anchors that found nothing, while the others were fitted
 
     @property
     def reading(self) -> Reading:

@@ -1,0 +1,116 @@
+"""Anchors that are not in the file are fitted on as little as one object, and those that found none are reported."""
+
+import numpy as np
+import pytest
+
+from detpost.detector.probe import strongest_rows
+from detpost.errors import ModelError
+from detpost.model.identify.evidence import Clues
+from detpost.model.identify.experiment import Experiment, Sample
+from detpost.model.identify.identify import identify
+from detpost.model.identify.prior_sizes import _Rows, _scale_from_offsets
+from detpost.model.identify.views import ProbeImage
+from detpost.model.sources import Layer
+from tests.model.heads import logit
+from tests.model.test_heuristics import YOLOV5_ANCHORS, find_rectangles, identified, probe_image, raw_yolov5
+
+UNUSUAL_ANCHORS = np.array(YOLOV5_ANCHORS) * [[[1.5, 1.2]], [[0.7, 1.3]], [[1.1, 0.6]]]
+SHIP_ANCHOR = 30, 14
+SHIP_SIZES = np.array([(40, 20), (24, 44), (36, 30)])
+
+
+def ships(count):
+    pixels = np.full((320, 320, 3), 20, np.uint8)
+    for channel, (left, top) in enumerate([(30, 50), (150, 200), (230, 70)][:count]):
+        width, height = SHIP_SIZES[channel]
+        pixels[top : top + height, left : left + width] = np.roll([255, 150, 150], channel)
+    return ProbeImage("ships", pixels)
+
+
+def ship_detector(images, size_error=lambda centre: 0):
+    """Identify a model that remembers each class's size instead of seeing it, so that zooming shows nothing."""
+
+    def run(view, spec):
+        levels = [np.full((1, 3, 8, 320 // stride, 320 // stride), -9, "float32") for stride in (16, 32)]
+        for level in levels:
+            level[:, :, :4] = 0
+        for class_id, box in enumerate(find_rectangles(view.render())):
+            if box[2] > 0.7 * SHIP_SIZES[class_id, 0]:  # it was trained on none that are smaller
+                cell, within = np.divmod(box[:2], 16)
+                row = levels[0][0, 1, :, int(cell[1]), int(cell[0])]
+                row[:2] = logit(within.clip(0.1) / 16)
+                row[2:4] = np.log(SHIP_SIZES[class_id] / SHIP_ANCHOR) + size_error(box[:2])
+                row[4] = row[5 + class_id] = 4
+        maps = {f"out{i}": level.reshape(1, 24, *level.shape[3:]) for i, level in enumerate(levels)}
+        return Sample(maps, view.size_wh, 1)
+
+    layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
+    return identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter(images))
+
+
+@pytest.mark.parametrize("count", [3, 1])
+def test_a_model_of_one_scale_gets_its_anchors_from_the_outlines_of_its_objects(count):
+    identity = ship_detector([ships(count)])
+    assert "outlines" in identity.facts["output.anchors"].evidence
+    assert np.allclose(identity.card.output.anchors[0][1], SHIP_ANCHOR, rtol=0.05)
+
+
+def test_an_outline_spans_a_dark_gap_in_its_object():
+    image = ships(1)
+    image.pixels[:, 47:53] = 20
+    assert np.allclose(ship_detector([image]).card.output.anchors[0][1], SHIP_ANCHOR, rtol=0.05)
+
+
+def test_one_outline_does_not_set_the_anchors_for_many_images():
+    with pytest.raises(ModelError, match="anchors are not in the file"):
+        ship_detector([ships(1), *(ships(0) for _ in range(4))])
+
+
+def test_one_outline_does_not_set_the_anchors_if_the_size_changes_with_the_place():
+    with pytest.raises(ModelError, match="anchors are not in the file"):
+        ship_detector([ships(1)], size_error=lambda centre: (centre[1] % 16 - 8) / 8)
+
+
+def test_anchors_that_found_nothing_are_named_and_keep_the_verdict_out_of_the_cache():
+    identity = ship_detector([ships(3)])
+    (notice,) = (notice for notice in identity.notices if notice.code == "unfitted-anchors")
+    sizes = [f"{width:.0f}x{height:.0f}" for level in identity.card.output.anchors for width, height in level]
+    assert f"guesses: {', '.join(sizes[:1] + sizes[2:])};" in notice.message
+    assert identity.doubtful
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_confirmed_fit_is_doubtful_only_if_an_anchor_found_nothing(is_idle):
+    def head(boxes):
+        levels = raw_yolov5(UNUSUAL_ANCHORS)(boxes)
+        if is_idle:
+            levels[2][0, 2, ..., 4] = -12
+        return levels
+
+    identity = identified(head)
+    assert (identity.status, identity.doubtful) == ("passed", is_idle)
+    assert ("unfitted-anchors" in [notice.code for notice in identity.notices]) == is_idle
+
+
+def test_fitted_anchors_are_checked_on_a_close_up_if_the_objects_vanish_in_another_framing():
+    image = probe_image(known_objects=False)
+
+    def run(view, spec):
+        boxes = find_rectangles(view.render())
+        if view.image is image.reframed:
+            boxes[:] = np.nan
+        levels = raw_yolov5(UNUSUAL_ANCHORS)(boxes)
+        return Sample({f"out{i}": level.astype("float32") for i, level in enumerate(levels)}, view.size_wh, 1)
+
+    layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
+    identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image]))
+    assert np.allclose(identity.card.output.anchors[1], UNUSUAL_ANCHORS[1], rtol=0.1)
+
+
+def test_the_few_rows_of_a_face_in_a_crowd_do_not_bend_the_priors_scale():
+    """The priors are twice as large as assumed. The second object's rows each point to a neighbour of their own."""
+    cells = np.random.default_rng(0).uniform(-10, 10, (25, 2))
+    objects = np.repeat([0, 1], [20, 5])
+    centres = np.where(objects[:, None] == 0, cells / 2, cells)
+    rows = _Rows(objects, np.zeros(25, int), np.ones(25), centres, np.full((25, 2), 20.0), cells, np.ones(25))
+    assert np.exp(_scale_from_offsets(rows, np.zeros((1, 2)))) == pytest.approx(2)
