@@ -19,7 +19,7 @@ from detpost.core.candidates import Candidates, Kept, Selection
 from detpost.core.placement import Placement
 from detpost.core.suffixes import is_video
 from detpost.detector.engine import Prepared, host_feeds
-from detpost.detector.runner import Inference, InferenceBudget, Runner, open_edited_model
+from detpost.detector.runner import BudgetExhausted, Inference, InferenceBudget, Runner, open_edited_model
 from detpost.errors import ImageError, ModelError, log
 from detpost.graph.baked import baked_thresholds, replace_threshold
 from detpost.graph.origins import Origins
@@ -29,9 +29,10 @@ from detpost.media.images import read_image
 from detpost.media.video import read_frame
 from detpost.model.card import Input
 from detpost.model.identify.evidence import Clues
-from detpost.model.identify.experiment import CONFIDENT, Experiment, Sample, ScoredBoxes
+from detpost.model.identify.experiment import CONFIDENT, Experiment, OutOfInferences, Sample, ScoredBoxes
 from detpost.model.identify.identify import identify
 from detpost.model.identify.measure import Measurement
+from detpost.model.identify.refusals import SEARCH_LIMIT
 from detpost.model.identify.views import ProbeImage, View
 from detpost.model.identity import Identity
 from detpost.model.preprocess import resize
@@ -58,6 +59,8 @@ _LOW_THRESHOLD = Selection(floor=0.05)  # for a graph that takes its threshold a
 _MEASURED = Selection(0.1, 0.1, max_det=100, top_k=1)
 _MOST_TESTED = 8  # of the examples, to test a reading on
 _MOST_MEASURED = 32
+# A count, so that the result does not depend on the machine. Of 114 models, the hardest took about half as many.
+_MOST_INFERENCES = 400
 _QUIET_SECONDS = 3
 _MOST_COPIED_BYTES = 512 * 2**20  # tracing or editing a model holds several copies of the weights
 _MOST_HELD_BYTES = 256 * 2**20  # of raw outputs, which several readings ask for
@@ -92,10 +95,14 @@ def probe(
         yield from filter(None, map(read, examples[:: ceil(len(examples) / _MOST_TESTED) or 1]))
 
     budget = _progress(source.name)
+    budget.limit = _MOST_INFERENCES
 
     def identified_on(tested: Session) -> Identity:
         experiment = replace(experiment_for(tested, budget), trace=partial(_trace, session, model_key))
-        return identify(clues, layers, experiment, images)
+        try:
+            return identify(clues, layers, experiment, images)
+        except OutOfInferences as error:  # before or after the search, which drafts a card itself
+            raise ModelError(str(error), code=SEARCH_LIMIT) from error
 
     try:
         identity = _on_enough_rows(identified_on, session)
@@ -215,6 +222,9 @@ def experiment_for(session: Session, budget: InferenceBudget | None = None) -> E
             return runners[0].run(view, spec, _placement(view))
         except ModelError as error:
             raise ModelError(str(error), code=_INFERENCE_FAILED) from error
+        except BudgetExhausted as error:
+            message = f"the search for a reading stopped at its limit of {runners[0].budget.spent} test inferences"
+            raise OutOfInferences(message) from error
 
     return Experiment(run, strongest_rows)
 

@@ -1,6 +1,7 @@
 """Readings are tested by behaviour: right ones pass, broken ones are refused, untested ones are called assumed."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from detpost import Detector
 from detpost.core.boxes import box_iou
+from detpost.detector import probe
 from detpost.errors import ModelError
 from tests.model import blobs
 
@@ -52,6 +54,18 @@ def test_a_broken_model_is_refused_and_a_given_layout_is_obeyed(cli, tmp_path, p
     assert (refused.status, refused.out) == (2, "") and words in refused.err
     obeyed = cli(photo, "-m", model, "--layout", "yolov8", "-o", "out")
     assert obeyed.status == 0 and "fails its test" in obeyed.err and reading(tmp_path)["status"] == "failed"
+
+
+def test_a_long_search_shows_progress_and_ends_at_its_limit_with_a_draft(cli, tmp_path, photo, monkeypatch):
+    model = blobs.save(tmp_path / "m.onnx")
+    monkeypatch.setattr(probe, "_QUIET_SECONDS", -1)
+    with monkeypatch.context() as patch:
+        patch.setattr(probe, "_MOST_INFERENCES", 4)
+        refused = cli(photo, "-m", model)
+    assert (refused.status, refused.out) == (2, "")
+    assert re.findall(r"still identifying the model, after (\d+) test", refused.err) == ["1", "2", "3", "4"]
+    assert "its limit of 4 test inferences" in refused.err and 'coding = "cxcywh"  # UNKNOWN' in refused.err
+    assert cli(photo, "-m", model).status == 0  # the refusal was not cached
 
 
 def test_fractions_are_told_from_pixels(tmp_path, photo):

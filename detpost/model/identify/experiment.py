@@ -43,6 +43,10 @@ _SWAPPED = 1.15
 _SURELY_SWAPPED = 1.65
 
 
+class OutOfInferences(Exception):
+    """The experiment may run no more. It is no ModelError, which would only end the test of one reading."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """A model's outputs for one image, or as another runtime saved them."""
@@ -137,7 +141,7 @@ class _Consensus(NamedTuple):
 class Experiment:
     """Tests readings of one model."""
 
-    run: Callable[[View, Input], Sample]  # must cache, since every reading asks for the same views
+    run: Callable[[View, Input], Sample]  # must cache, since all readings share the views; may raise OutOfInferences
     strongest: Callable[[Candidates], Kept]  # of the first image, without NMS
     trace: Callable[[View, Input], Origins] = lambda _view, _spec: Origins()
     live: bool = True  # False for saved outputs, which are the same for every image

@@ -19,6 +19,7 @@ from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import Reading
 from detpost.model.identify.structure import contradiction, head_of
 
+SEARCH_LIMIT = "search-limit"
 _CARD_HINT = "describe them under [output] in a card"
 _MOST_LISTED = 16  # outputs
 _BOX_KEYS = ("coding", "units", "activation", "anchors", "prior_sizes", "variances", "cell_offset", "y_first")
@@ -110,6 +111,16 @@ def no_reading(
     lines += _learned(sample, subject.clues.origins)
     lines += _draft_card(subject, reading, nearest)
     return ModelError("\n  ".join(lines), code=cause.code)
+
+
+def unfinished(subject: Subject, verdicts: Sequence[Verdict], tested: Sequence[Proposal], why: str) -> ModelError:
+    """Return the error for a search that reached its limit, with a draft of the reading that had come furthest."""
+    nearest = _nearest(tested, subject.sample)
+    verdict = nearest.verdict if nearest else _likeliest(verdicts, subject)
+    lines = [f"{why}; pass a few images that show its objects clearly, or complete the card below"]
+    lines += _learned(subject.sample, subject.clues.origins)
+    lines += _draft_card(subject, verdict.reading if verdict else None, nearest)
+    return ModelError("\n  ".join(lines), code=SEARCH_LIMIT)
 
 
 def _refusal(cause: Notice, sample: Sample) -> ModelError:

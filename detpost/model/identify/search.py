@@ -17,7 +17,7 @@ from detpost.model.identify import refusals
 from detpost.model.identify.anchors import with_measured_anchors
 from detpost.model.identify.choose import choose
 from detpost.model.identify.evidence import Verdict, has_required_evidence, judge, verdicts_on
-from detpost.model.identify.experiment import Trial
+from detpost.model.identify.experiment import OutOfInferences, Trial
 from detpost.model.identify.parts import search_parts, try_codings, usual_resizing
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.readings import DENSE_ROWS
@@ -37,16 +37,10 @@ def find_reading(subject: Subject, layout: str | None, given: Table) -> Proposal
     family = catalog.family(layout or catalog.CUSTOM.name) if forced else None
     verdicts = _ranked_verdicts(family, given, subject)
     proposals = [proposal for verdict in _allowed(verdicts, forced) for proposal in _ways_to_feed(verdict, subject)]
-    named = [proposal for proposal in proposals if proposal.verdict.from_metadata]
-    _test_on_images(named, subject, weak_too=True)
-    chosen = choose(named, subject, forced)
-    if chosen is None:
-        proposals = _test_the_rest(proposals, subject, given, forced)
-        chosen = choose(proposals, subject, forced)
-    if chosen is not None and not forced:
-        chosen = _with_best_coding(chosen, subject, given)
-    if not given.keys() & {"anchors", "prior_sizes"}:
-        chosen = with_measured_anchors(chosen, proposals, subject)
+    try:
+        chosen = _search(proposals, subject, given, forced)
+    except OutOfInferences as error:
+        raise refusals.unfinished(subject, verdicts, proposals, str(error)) from error
     if forced and chosen is None and proposals:  # a given layout is used even though it failed
         chosen = proposals[0]
     if chosen is None:
@@ -58,6 +52,21 @@ def find_reading(subject: Subject, layout: str | None, given: Table) -> Proposal
         reading = replace(chosen.reading, output=structs.replace(chosen.reading.output, nms=True))
         chosen.verdict = replace(chosen.verdict, reading=reading)
     return chosen
+
+
+def _search(proposals: list[Proposal], subject: Subject, given: Table, forced: bool) -> Proposal | None:
+    """Return the best proposal, if any is good enough. Those that the search comes up with are added to the list."""
+    named = [proposal for proposal in proposals if proposal.verdict.from_metadata]
+    _test_on_images(named, subject, weak_too=True)
+    chosen = choose(named, subject, forced)
+    if chosen is None:
+        _test_the_rest(proposals, subject, given, forced)
+        chosen = choose(proposals, subject, forced)
+    if chosen is not None and not forced:
+        chosen = _with_best_coding(chosen, subject, given)
+    if given.keys() & {"anchors", "prior_sizes"}:
+        return chosen
+    return with_measured_anchors(chosen, proposals, subject)
 
 
 def _ranked_verdicts(family: catalog.Family | None, given: Table, subject: Subject) -> list[Verdict]:
@@ -99,8 +108,8 @@ def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
     return proposals
 
 
-def _test_the_rest(proposals: list[Proposal], subject: Subject, given: Table, forced: bool) -> list[Proposal]:
-    """Widen the search until a reading is confirmed. Returns all proposals, with those that it added."""
+def _test_the_rest(proposals: list[Proposal], subject: Subject, given: Table, forced: bool) -> None:
+    """Widen the search until a reading is confirmed, and add the further proposals to the list."""
     _test_on_images(proposals, subject)
     if not _any_confirmed(proposals):
         others = list(_in_other_ranges(proposals, subject))
@@ -108,12 +117,11 @@ def _test_the_rest(proposals: list[Proposal], subject: Subject, given: Table, fo
         # Among so many ranges, a confirmation with low scores may be luck.
         confirmed = [other for other in others if other.trial.confirmed and other.trial.high_scores]
         _test_beside(proposals, confirmed, subject)
-        proposals = proposals + confirmed
+        proposals += confirmed
     if not _any_confirmed(proposals) and not forced and subject.responds():
-        proposals = proposals + search_parts(subject, given)
+        proposals += search_parts(subject, given)
     if not _any_confirmed(proposals):
         _test_on_images([proposal for proposal in proposals if proposal.is_first_choice], subject, weak_too=True)
-    return proposals
 
 
 def _any_confirmed(proposals: list[Proposal]) -> bool:
