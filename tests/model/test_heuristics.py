@@ -214,6 +214,29 @@ def test_a_false_box_that_fills_the_input_does_not_refuse_a_model():
     assert identified(head, known_objects=False).status == "assumed"
 
 
+def test_a_decoding_that_failed_does_not_come_back_in_a_family_whose_range_shows_nothing():
+    """YOLOv5 and a decoded YOLOX have the same columns, but take 0..1 and 0..255."""
+
+    def head(boxes):
+        rows = np.tile(np.r_[160, 160, 30, 30, 0, 0.3, 0.1, 0.1], (2100, 1))
+        rows[: len(boxes), :4] = boxes[:, [1, 0, 2, 3]]
+        rows[: len(boxes), 4:6] = 0.9
+        return [rows[None]]
+
+    with pytest.raises(ModelError, match="0 of 3 boxes moved"):
+        identified(head, sees=lambda spec: spec.divide == 255 and not any(spec.mean))
+
+
+def test_strong_boxes_that_fail_are_not_passed_as_weak_ones_with_the_first_class_as_objectness():
+    def head(boxes):
+        (columns,) = yolov8(moved_right(25), class_ids=(0, 0, 0))(boxes)
+        columns[0, 5] = 0.02
+        return [columns[:, :8].transpose(0, 2, 1)]
+
+    with pytest.raises(ModelError, match="mirrored"):
+        identified(head)
+
+
 def test_a_model_without_any_row_asks_for_images_of_its_objects():
     with pytest.raises(ModelError, match="pass images that show its objects"):
         identified(lambda boxes: [np.zeros((0, 4)), np.zeros((0, 2, 2, 2))])

@@ -18,7 +18,7 @@ from detpost.model.catalog import CUSTOM
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import ScoredBoxes
 from detpost.model.identify.inputs import VALUE_RANGES
-from detpost.model.identify.measure import Measurement, alternatives_to
+from detpost.model.identify.measure import Measurement, _backing_of_range, alternatives_to
 from detpost.model.identity import Alternative, Fact, Identity
 from tests.model import blobs, conv_head
 
@@ -227,3 +227,9 @@ def test_an_interrupted_run_without_a_folder_resumes_with_its_card(cli, tmp_path
     shutil.rmtree(tmp_path / "runs/2")
     assert "continuing with the card stored in runs" in cli(*command).err
     assert json.loads(path.read_text())["card"] == header["card"] and not (tmp_path / "runs/2").exists()
+
+
+@pytest.mark.parametrize(("top", "is_backed"), [(2, True), (255, False)])
+def test_a_range_of_another_scale_has_no_backing_although_none_is_usual(top, is_backed):
+    """Pixels in 0..255 give confident noise in a model that was trained on 0..1."""
+    assert bool(_backing_of_range(np.linspace(0, 1), np.linspace(0, top), None, CUSTOM)) == is_backed

@@ -72,7 +72,7 @@ def _best_by_outlines(likeliest: list[Proposal], views: list[View], subject: Sub
 def _with_best_usual_set(chosen: Proposal, proposals: list[Proposal], subject: Subject) -> Proposal:
     """Choose among a family's sets of anchors that fit equally well: the first, unless another measures clearly better.
 
-    Sets that differ by a common factor fit all views alike, unless the objects' true boxes are known.
+    Sets that differ by a common factor fit all views alike.
     """
     image = chosen.image
     assert image is not None
@@ -85,7 +85,7 @@ def _with_best_usual_set(chosen: Proposal, proposals: list[Proposal], subject: S
         == (image, chosen.trial.status, chosen.trial.confirmed)
         and abs((other.trial.fit or 0) - (chosen.trial.fit or 0)) < FIT_MARGIN
     ]
-    if len(tied) < 2 or chosen.labels:
+    if len(tied) < 2:
         return chosen
     fits = [fit for fit in (_size_fit(other, subject) for other in tied) if fit is not None]
     if len(fits) < len(tied):

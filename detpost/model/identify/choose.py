@@ -26,9 +26,6 @@ def choose(proposals: list[Proposal], subject: Subject, forced: bool = False) ->
         return None
     best_fit = max(proposal.trial.fit or 0 for proposal in finalists)
     finalists = [proposal for proposal in finalists if (proposal.trial.fit or best_fit) >= best_fit - FIT_MARGIN]
-    # A family that has to leave its own preprocessing yields to one that decodes alike and does not.
-    listed = {proposal.decoding for proposal in finalists if proposal.is_listed}
-    finalists = [proposal for proposal in finalists if proposal.is_listed or proposal.decoding not in listed]
 
     best = max(finalists, key=_precedence)
     if best.trial.status == "failed":
@@ -67,17 +64,12 @@ def _works_well(trial: Trial, witness: Trial) -> bool:
     """Return whether a first choice stays. Another range may seem stronger through false or repeated boxes."""
     if trial.status != "passed" or trial.objects is None or witness.objects is None:
         return False
-    if trial.confirmed:
-        return trial.high_scores or trial.objects.best_score * _CLEARLY_STRONGER > witness.objects.best_score
-    return trial.objects.best_score > witness.objects.best_score
+    return trial.confirmed or trial.objects.best_score > witness.objects.best_score
 
 
 def _unconfirmed(proposals: list[Proposal], forced: bool) -> list[Proposal]:
     """Return the readings that show most, with those that failed: a likelier one's failure counts against the rest."""
     usable = [proposal for proposal in proposals if proposal.is_first_choice and (forced or _is_credible(proposal))]
-    # An unlikely reading that fails with boxes everywhere has found no objects, and says nothing of the others.
-    likeliest = max((proposal.verdict.standing for proposal in usable), default=None)
-    usable = [proposal for proposal in usable if proposal.verdict.standing == likeliest or not _is_noise(proposal)]
     # A decoding that failed must not come back in a family under whose preprocessing the model finds nothing.
     failed = [proposal for proposal in usable if proposal.trial.status == "failed"]
     refuted = {proposal.decoding for proposal in failed}
@@ -86,10 +78,6 @@ def _unconfirmed(proposals: list[Proposal], forced: bool) -> list[Proposal]:
     if any(proposal.trial.high_scores and proposal.trial.moved for proposal in failed):
         return []
     return [proposal for proposal in usable if proposal.trial.moved] or usable
-
-
-def _is_noise(proposal: Proposal) -> bool:
-    return proposal.trial.status == "failed" and all(trial.is_flood for trial in proposal.trials.values())
 
 
 def _is_credible(proposal: Proposal) -> bool:
@@ -104,7 +92,7 @@ def _is_credible(proposal: Proposal) -> bool:
 
 def _is_rival(rival: Proposal, best: Proposal) -> bool:
     """Return whether a reading is as well supported as the best one, and gives different results."""
-    if best.verdict.findings.blind or rival.decoding == best.decoding or rival.trial.status == "failed":
+    if rival.decoding == best.decoding or rival.trial.status == "failed":
         return False
     standing = rival.verdict.standing
     if not best.trial.confirmed:

@@ -91,8 +91,6 @@ class Verdict:
     @property
     def standing(self) -> Standing:
         traits = len(self.reasons.keys() - {"spelling"})
-        if "outputs" in self.reasons:  # each name is a trait
-            traits += len(self.reading.output.tensors) - 1
         return Standing(
             self.from_metadata, not self.reading.assumes_anchors, len(self.reading.claimed), traits, -self.departures
         )

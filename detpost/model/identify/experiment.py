@@ -26,7 +26,7 @@ CONFIDENT = 0.3  # from this score on, the model has found an object
 _FAIR_SCORE = 0.5  # below this, a box may be a false one, of any shape
 _HIGH_SCORE = 0.6  # from this score on, it should find the same object in every view
 _MOST_OBJECTS = 30
-ENOUGH_BOXES = 3  # to fail a reading although their scores are not high
+ENOUGH_BOXES = 3  # for what they show not to be chance
 # Shares of the boxes that move with the image. Between the two, the test is inconclusive.
 _FOLLOWING = 0.55
 _NOT_FOLLOWING = 0.35
@@ -35,8 +35,8 @@ _GOOD_IOU = 0.78
 FAIR_IOU = 0.68
 BAD_IOU = 0.59
 _BAD_IOU_IF_SMALL = 0.45  # small boxes overlap less even when they are right
-_LOOSELY_BOXED = ("face", "dining table")  # detectors differ on where these end
 _SMALL_SIDE = 32  # pixels of the input
+_LOOSELY_BOXED = ("face", "dining table")  # detectors differ on where these end
 # Limits on the result of `_widening`.
 _UNSQUEEZED = 0.85
 _SWAPPED = 1.15
@@ -115,11 +115,6 @@ class Trial:
         return self.status == "failed" and self.high_scores and bool(self.labels)
 
     @property
-    def is_flood(self) -> bool:
-        """Whether there are boxes everywhere, as when columns that hold no scores are taken for them."""
-        return self.objects is not None and len(self.objects.scores) == _MOST_OBJECTS
-
-    @property
     def moved(self) -> bool:
         """Whether the boxes moved with the image, whatever the other views showed."""
         return self.responds and (self.status == "passed" or self.fit is not None)
@@ -161,7 +156,7 @@ class Experiment:
             return replace(trial, status="open")
         # One box that comes and goes can fail a correct reading. A wrong one fails again.
         again = self.test_once(image.reframed, output, spec)
-        if again.confirmed or (again.status == "passed" and (again.fit or 0) >= FAIR_IOU):
+        if again.confirmed:
             return replace(again, objects=trial.objects)
         assert trial.objects is not None
         if trial.high_scores:
@@ -234,9 +229,8 @@ def _test_move(objects: ScoredBoxes, base_score: float, moved: ScoredBoxes, shif
     weak = base_score < CONFIDENT
     weights = None if weak else objects.scores
     share_following = float(np.average(follows, weights=weights))
-    share_staying = float(np.average(stays, weights=weights))
     count = f"{follows.sum()} of {len(follows)} {'weak boxes' if weak else 'boxes'} moved with {name}"
-    if share_following >= _FOLLOWING and share_staying <= share_following / 2:
+    if share_following >= _FOLLOWING:
         return Trial("passed", count)
 
     reason = f"only {count}"
@@ -257,13 +251,9 @@ def _judged(
     in_mirror = _best_ious(objects, mirrored)
     mirror_iou = float(np.average(in_mirror, weights=weights))
     known_ious, labels = _match_known_objects(objects, base)
-    ious = [mirror_iou, consensus]
+    squeezed_iou = float(np.average(_best_ious(objects, squeezed), weights=weights))
+    ious = [mirror_iou, squeezed_iou, consensus]
     widening = _widening(objects, _one_per_object(squeezed, 0.1))
-    # Corners that move with the image cannot have their sizes swapped. Such a model gives all its boxes one shape.
-    if output.coding in ("xyxy", "yxyx") and widening > _UNSQUEEZED:
-        widening = 1
-    else:
-        ious.append(float(np.average(_best_ious(objects, squeezed), weights=weights)))
     if known_ious:
         ious.append(float(np.mean(list(known_ious.values()))))
     fit = float(np.mean([iou for iou in ious if iou is not None]))
@@ -281,7 +271,7 @@ def _judged(
 
     keeps_shape = widening <= _SWAPPED
     views_agree = keeps_shape and min(fit, mirror_iou) >= FAIR_IOU
-    if views_agree and mirror_iou >= _GOOD_IOU and mirrored.best_score >= 0.2:
+    if views_agree and mirror_iou >= _GOOD_IOU:
         return replace(trial, reason=f"{trial.reason}; other views agree by an overlap of {fit:.2f}", confirmed=True)
     if keeps_shape and not on_grid and len(sized) > 1 and np.mean(sized) >= FAIR_IOU:
         return replace(trial, reason=f"{trial.reason}, and fit {len(sized)} of its known objects", confirmed=True)
@@ -297,10 +287,10 @@ def _failure(
     """Return why the views rule the reading out, if they do."""
     objects = trial.objects
     assert objects is not None
-    is_small = np.average(objects.sides.min(axis=1), weights=objects.scores**4) < _SMALL_SIDE
     is_sure = objects.best_score >= _FAIR_SCORE
-    if (is_sure or trial.labels) and widening > (_SWAPPED if trial.high_scores and not is_small else _SURELY_SWAPPED):
+    if is_sure and widening > (_SWAPPED if trial.high_scores else _SURELY_SWAPPED):
         return f"widths and heights are swapped when {name} is squeezed"
+    is_small = np.average(objects.sides.min(axis=1), weights=objects.scores**4) < _SMALL_SIDE
     least_consensus = _BAD_IOU_IF_SMALL if is_small else BAD_IOU
     if consensus is not None and consensus < least_consensus and objects.best_score >= _HIGH_SCORE:
         return f"neighbouring candidates disagree on their box (overlap {consensus:.2f})"
@@ -409,7 +399,7 @@ def _consensus(rows: ScoredBoxes) -> _Consensus | None:
     same = _concentric(rows.boxes[:, None], rows.boxes[None]) & (rows.class_ids[:, None] == rows.class_ids)
     strongest = same.argmax(axis=1)
     is_repeat = strongest < np.arange(len(strongest))
-    if is_repeat.sum() < 3:
+    if is_repeat.sum() < ENOUGH_BOXES:
         return None
     ious = box_iou(rows.boxes[is_repeat], rows.boxes[strongest[is_repeat]])
     return _Consensus(float(np.average(ious, weights=rows.scores[is_repeat])), bool(is_repeat.mean() > 0.5))

@@ -1,7 +1,7 @@
 """Measure the preprocessing that nothing states: the value range, the channel order, the size and the resizing.
 
 Each alternative is compared with the current choice, image by image, on the squared scores of the best boxes. A
-comparison ends once the alternative clearly leads, or can no longer get there.
+comparison ends early if the alternative can no longer reach a clear lead.
 
 Confidence alone needs many images, since a wrong range can give confident noise. The first layer's weights alone may
 date from pretraining in another order. Where the two agree, a few images will do.
@@ -172,8 +172,7 @@ class Measurement(Generic[_Image]):
             if count == _ROUND and max(before.sum(), after.sum()) < 0.25:
                 continue
             hope = _HOPE_ERRORS if on_probe else _HOPE_ERRORS * (1 - count / len(images))
-            is_certain = count >= 3 * _ROUND and _leads(result) and result.errors > _CLEAR_ERRORS + 1
-            if is_certain or _falls_short(result, other, hope):
+            if _falls_short(result, other, hope):
                 break
         return result
 
@@ -228,6 +227,4 @@ def _falls_short(result: InputComparison, other: Alternative, errors: float) -> 
 
 
 def _leads(result: InputComparison) -> bool:
-    if result.question == "range" and result.gain >= 2:  # with so large a gain, a few images will do
-        return result.errors >= _CLEAR_ERRORS / 2
     return result.errors >= _CLEAR_ERRORS and result.gain >= _CLEAR_GAIN[result.question]

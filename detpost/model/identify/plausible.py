@@ -12,6 +12,7 @@ from detpost.core.candidates import GRID_CODINGS, ON_LOGITS, WITH_SIGMOID, WITH_
 from detpost.core.labels import MAX_CLASSES
 from detpost.errors import Notice
 from detpost.model.card import Output
+from detpost.model.identify.experiment import CONFIDENT
 
 SCORE_SLACK = 0.01  # quantised and float16 scores overshoot a little
 _FEW_CLASSES = 91  # where a column of whole pixels could pass for class ids, small ids are more likely
@@ -57,9 +58,9 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
     _examine_boxes(boxes[boxes.any(axis=1)], output, size_wh, found)
     if output.levels and output.bins > 1 and _bins_stand_out(boxes, scores, output):
         found.marks.add("bins")
-    if candidates.class_ids is not None and (scores > 0.25).any():
+    if candidates.class_ids is not None and (scores > CONFIDENT).any():
         found.marks.add("object")
-        if output.coding in ("xyxy", "yxyx") and _share_ordered(boxes[scores[:, 0] > 0.25]) < 0.5:
+        if output.coding in ("xyxy", "yxyx") and _share_ordered(boxes[scores[:, 0] > CONFIDENT]) < 0.5:
             found.rule_out("box-order", "the confident boxes would end before they begin")
     return found
 
@@ -124,7 +125,7 @@ def _examine_score_range(scores: Floats, objectness: Floats | None, output: Outp
         found.rule_out("score-range", f"the objectness values run from {_span(objectness)}, outside 0..1")
     if (objectness == 1).all():
         found.marks.add("constant_objectness")
-    if activation == "none" and (objectness > 0.25).any() and not scores.any():
+    if activation == "none" and (objectness > CONFIDENT).any() and not scores.any():
         found.objections.append("there would be objects, and every class score would be 0")
 
 
@@ -155,7 +156,7 @@ def _examine_class_scores(scores: Floats, objectness: Floats | None, candidates:
         found.marks.add("many_labels")
     if len(best) >= _ENOUGH_ROWS and (best > 0.4).mean() > 0.5:
         found.objections.append("most rows would be confident detections")
-    elif (best > 0.25).any():
+    elif (best > CONFIDENT).any():
         found.marks.add("object")
 
 
@@ -194,19 +195,19 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
     if not len(boxes) or (output.coding == "distribution" and output.bins > 1):
         return
     ordered = _share_ordered(boxes)
-    if ordered > 0.98 and len(np.unique(boxes[:: len(boxes) // 200 + 1], axis=0)) >= _ENOUGH_ROWS:
-        if output.coding in ("xyxy", "yxyx"):
-            found.marks.add("corners")
-        elif output.coding not in GRID_CODINGS or output.variances != (1, 1):
-            found.objections.append("the boxes look like corners, not like centres and sizes")
-    elif ordered < 0.8 or _share_negative(boxes[:, 2:]) > 0.1:
+    if ordered < 0.8:
         found.marks.add("offsets")
+    is_varied = len(np.unique(boxes[:: len(boxes) // 200 + 1], axis=0)) >= _ENOUGH_ROWS
+    if ordered > 0.98 and is_varied and output.coding in ("xyxy", "yxyx"):
+        found.marks.add("corners")
 
     # A few rows of a real model are extreme, so a quantile stands for the size of the values.
     magnitude = float(np.quantile(np.abs(boxes).max(axis=1), 0.9))
     subject = f"the box values ({_span(boxes)})"
     if output.coding in GRID_CODINGS:
-        _examine_grid_offsets(boxes, magnitude, subject, output, size_wh, found)
+        limits = {"distribution": 100, "offset": 4 * max(size_wh or (4096,))}
+        if magnitude > limits.get(output.coding, 20):
+            found.rule_out("box-range", f"{subject} are too large for offsets from a grid")
         return
 
     if output.units != "centred" and ((boxes < 0).sum(axis=1) >= 3).mean() > 0.5:
@@ -215,23 +216,9 @@ def _examine_boxes(boxes: Floats, output: Output, size_wh: tuple[int, int] | Non
         if ordered < 0.8:
             message = f"{1 - ordered:.0%} of the boxes would end before they begin, as offsets from priors do"
             found.rule_out("box-order", message)
-    elif _share_negative(boxes[:, 2:]) > 0.1:
+    elif (boxes[:, 2:] < 0).any(axis=1).mean() > 0.1:
         found.rule_out("box-order", "many boxes would have a negative size")
     _examine_units(boxes, magnitude, subject, output, size_wh, found)
-
-
-def _examine_grid_offsets(
-    boxes: Floats, magnitude: float, subject: str, output: Output, size_wh: tuple[int, int] | None, found: Findings
-) -> None:
-    limits = {"distribution": 100, "offset": 4 * max(size_wh or (4096,))}
-    if magnitude > limits.get(output.coding, 20):
-        found.rule_out("box-range", f"{subject} are too large for offsets from a grid")
-    elif output.coding == "anchor" and output.activation not in WITH_SIGMOID and not within_one(boxes):
-        found.rule_out("box-range", f"{subject} are not the results of a sigmoid")
-    elif output.coding == "offset" and _share_negative(boxes[:, 2:]) > 0.6:
-        found.unproven.append(f"{subject} are mostly negative, unlike sizes")
-    elif output.coding == "distribution" and _share_negative(boxes) > 0.1:
-        found.unproven.append(f"{subject} are often negative, unlike distances from a cell")
 
 
 def _examine_units(
@@ -244,7 +231,7 @@ def _examine_units(
         found.rule_out("box-range", f"{subject} are too small for pixels")
     elif output.units == "input" and size_wh and magnitude > 4 * max(size_wh):
         found.rule_out("box-range", f"{subject} lie far outside the {size_wh[0]}x{size_wh[1]} input")
-    elif float(np.abs(boxes).max()) < 8:
+    elif float(np.abs(boxes).max()) < 8:  # as YOLOX's raw offsets are, and saved outputs have no graph to show it
         found.objections.append(f"{subject} are small for pixels")
 
 
@@ -261,11 +248,6 @@ def _bins_stand_out(boxes: Floats, scores: Floats, output: Output) -> bool:
 def _share_ordered(boxes: Floats) -> float:
     """Return the share of rows that could be corners."""
     return float(((boxes[:, 2] >= boxes[:, 0]) & (boxes[:, 3] >= boxes[:, 1])).mean())
-
-
-def _share_negative(values: Floats) -> float:
-    """Return the share of rows that hold a negative value."""
-    return float((values < 0).any(axis=1).mean())
 
 
 def within_one(values: Floats, slack: float = SCORE_SLACK) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
 from detpost.model.card import Anchors, Input, Output
-from detpost.model.identify.experiment import CONFIDENT, Experiment, ScoredBoxes
+from detpost.model.identify.experiment import CONFIDENT, ENOUGH_BOXES, Experiment, ScoredBoxes
 from detpost.model.identify.views import ProbeImage, View
 from detpost.model.layouts import read_candidates
 from detpost.model.priors import anchors_of, prior_table, row_places
@@ -22,9 +22,7 @@ from detpost.model.priors import anchors_of, prior_table, row_places
 _ZOOMS = (2.4, 1.8, 1.35, 1.0, 0.75, 0.55, 0.4, 0.28, 0.2)
 _FURTHER_ZOOMS = (4.0, 3.1, 0.24, 0.17, 0.14, 0.11)  # for fitting, which needs the outermost anchors too
 _MOST_OBJECTS = 4  # of each image
-_FEWEST_ROWS = 3  # for an anchor's size to count as measured
 _ROWS_FOR_SCALE = 12
-_FEWEST_CUTS = 3
 _OTHER_OBJECT = 64  # times an object's area: no wrong anchor gives such a box, so it is of the surroundings
 _OUTLIERS = 0.05  # the share of the evidence that is ignored: an anchor far from an object's size misjudges it
 # In log size. Measured on real heads, the right anchors are off by less, and those of another set by more.
@@ -103,7 +101,7 @@ def fit_sizes(
             found.append(of_view._replace(objects=of_view.objects + number * _MOST_OBJECTS))
     rows = _Rows(*map(np.concatenate, zip(*found, strict=True)))
     count = sum(map(len, anchors_of(output)))
-    measured = np.bincount(rows.anchors, minlength=count) >= _FEWEST_ROWS
+    measured = np.bincount(rows.anchors, minlength=count) >= ENOUGH_BOXES
     rows = rows.take(measured[rows.anchors])
     if not len(rows.scores):
         return None
@@ -121,7 +119,7 @@ def fit_sizes(
         image, objects = list(scenes.items())[index // _MOST_OBJECTS]
         target = objects.take([index % _MOST_OBJECTS])._replace(boxes=box[None])
         scales += _scales_from_cuts(experiment, View(image, "base", spec.size_wh), output, spec, target, ratios)
-    agree = len(scales) >= _FEWEST_CUTS and np.median(np.abs(np.array(scales) - np.median(scales))) < _CUT_SCATTER
+    agree = len(scales) >= ENOUGH_BOXES and np.median(np.abs(np.array(scales) - np.median(scales))) < _CUT_SCATTER
     return SizeFit(ratios, weights, float(np.median(scales)) if agree else None)
 
 

@@ -120,10 +120,7 @@ class Subject:
 
     def suitable_ranges(self) -> list[Table]:
         """List the distinct value ranges that suit the first layer, the likeliest first."""
-        # An SSD, which has a softmax over its classes and no bins, mostly takes -1..1.
-        is_ssd = self.clues.operators >= {"Softmax", "Exp"}
-        ranges = sorted(VALUE_RANGES, key=lambda table: not (is_ssd and table["divide"] == 127.5))
-        return self.distinct([table for table in ranges if self.suits(table)])
+        return self.distinct([table for table in VALUE_RANGES if self.suits(table)])
 
     def distinct(self, tables: list[Table]) -> list[Table]:
         """Drop the tables that feed the model as an earlier one does, as when a card states the range."""
