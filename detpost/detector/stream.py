@@ -13,7 +13,7 @@ from detpost.core.iterators import in_batches, in_order
 from detpost.core.suffixes import is_video
 from detpost.errors import DetpostError, ImageError, UsageError
 from detpost.media.given import HeldImage, ImageLike, held, is_one_image
-from detpost.settings import Levels
+from detpost.settings import Levels, PathLike
 
 
 class Taken(NamedTuple):
@@ -21,17 +21,26 @@ class Taken(NamedTuple):
 
     image: HeldImage  # what the caller gets back
     pixels: Pixels | None = None  # if they had to be taken at once
+    folder: str | None = None  # the working folder that a relative path was given in
+
+    def located(self) -> HeldImage:
+        """Return the image, with a relative path made absolute if the caller has changed folder since."""
+        return _located(self.image, self.folder) if isinstance(self.image, str | os.PathLike) else self.image
+
+
+def _located(path: PathLike, folder: str | None) -> PathLike:
+    return path if folder is None or Path(folder) == Path.cwd() else Path(folder, path)
 
 
 Decode = Callable[[HeldImage], Pixels]
 Find = Callable[[Sequence[Pixels], Sequence[FileState | None]], Sequence[Detections | ImageError]]
 
 
-def take_images(images: Iterable[ImageLike], decode: Decode) -> Generator[Taken, None, None]:
+def take_images(images: Iterable[ImageLike], decode: Decode, folder: str | None = None) -> Generator[Taken, None, None]:
     """Take each image, before its source goes on. Files are left for the threads to decode."""
     for image in map(held, images):
         is_file = isinstance(image, str | os.PathLike | bytes)
-        yield Taken(image, None if is_file else decode(image))
+        yield Taken(image, None if is_file else decode(image), folder)
 
 
 def take_frames(
@@ -48,17 +57,19 @@ def take_frames(
         source = (found.root / key for key in found.keys)
     elif is_one_image(source) or not isinstance(source, Iterable):
         raise UsageError(f"stream() takes a video, a folder or an iterable of images, not {type(source).__name__}")
-    return _frames_of(tuple(source) if isinstance(source, list) else source, decode, levels, max_pixels)  # type: ignore[arg-type]
+    if isinstance(source, list | tuple):
+        return _frames_of(tuple(source), decode, levels, max_pixels, str(Path.cwd()))
+    return _frames_of(source, decode, levels, max_pixels, None)  # type: ignore[arg-type]
 
 
 def _frames_of(
-    images: Iterable[ImageLike], decode: Decode, levels: Levels, max_pixels: int
+    images: Iterable[ImageLike], decode: Decode, levels: Levels, max_pixels: int, folder: str | None
 ) -> Generator[Taken, None, None]:
     for image in images:
         if isinstance(image, str | os.PathLike) and is_video(os.fspath(image)):
-            yield from _video_frames(Path(image), levels, max_pixels)
+            yield from _video_frames(Path(_located(image, folder)), levels, max_pixels)
         else:
-            yield from take_images([image], decode)
+            yield from take_images([image], decode, folder)
 
 
 def _video_frames(path: Path, levels: Levels, max_pixels: int) -> Iterator[Taken]:
@@ -89,14 +100,15 @@ def with_detections(
 
     def work(taken: list[Taken]) -> list[tuple[HeldImage, Detections | DetpostError]]:
         decoded, errors = [], []
+        located = [entry.located() for entry in taken]
         # Taken first: a file that changes while it is read must look changed later.
-        files = [FileState.of(image) if isinstance(image, str | os.PathLike) else None for image, _ in taken]
+        files = [FileState.of(image) if isinstance(image, str | os.PathLike) else None for image in located]
         try:
-            for image, pixels in taken:
-                decoded.append(decode(image) if pixels is None else pixels)
+            for image, entry in zip(located, taken, strict=True):
+                decoded.append(decode(image) if entry.pixels is None else entry.pixels)
         except DetpostError as error:
             errors.append(error)
-        return list(zip((image for image, _ in taken), [*find(decoded, files), *errors], strict=False))
+        return list(zip((entry.image for entry in taken), [*find(decoded, files), *errors], strict=False))
 
     with closing(images), closing(in_order(work, in_batches(until_failure(), batch), threads)) as batches:
         for results in batches:
