@@ -70,7 +70,10 @@ class OutputFlags(Protocol):
 
 
 _SOURCE_GAPS = {
-    SourceState.MISSING: Notice(Gap.SOURCE_MISSING, "the file is not there; --images names the images' folder"),
+    SourceState.MISSING: Notice(
+        Gap.SOURCE_MISSING,
+        "the file is not there; if it has moved, pass --images, and if you deleted it, repeat the run's command",
+    ),
     SourceState.CHANGED: Notice(Gap.SOURCE_CHANGED, "it has changed since the run"),
     SourceState.UNVERIFIED: Notice(Gap.SOURCE_UNVERIFIED, "the run does not show that this is the file it looked at"),
 }

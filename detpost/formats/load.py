@@ -23,6 +23,7 @@ from detpost.formats.reading import NEEDS_HEADER, ReadRequest, several_sets
 from detpost.formats.run import has_gaps_beyond_report, in_memory, is_report_of_run
 from detpost.formats.stated_gaps import note_place, with_stated_gaps
 from detpost.formats.table import FORMATS, Format, one_of
+from detpost.runs.layout import EXPORTED
 from detpost.runs.run import Run, path_of
 from detpost.settings import BOX_FORMATS, PathLike, optional_path
 from detpost.shapes.table import SHAPES
@@ -156,6 +157,9 @@ def _read(request: ReadRequest) -> Dataset:
     if dataset.run is None:
         has_many_files = row.folder is not None or row.per_video or row.name == "yolo-dataset"
         dataset = replace(dataset, gaps_file=note_place(request.path) if has_many_files else files[0])
+    if row.images and dataset.source_root is None and (request.path / EXPORTED).is_file():
+        copies = request.path / row.images  # where --copy-images puts them
+        dataset = replace(dataset, source_root=copies if copies.is_dir() else None)
     coverage = replace(dataset.coverage, guesses=tuple(request.guesses))
     if coverage.sources is None:
         coverage = replace(coverage, files=ResultFiles(files if dataset.run is None else [dataset.run.path]))

@@ -42,7 +42,10 @@ def files_to_copy(dataset: Dataset, survey: Survey) -> dict[ImageKey, Path]:
         else:
             files[image, frame] = Path(path)
     if missing:
-        raise UsageError(f"--copy-images: found no file for {first_few(missing)}; pass their folder as --images")
+        raise UsageError(
+            f"--copy-images: found no file for {first_few(missing)}; pass their folder as --images, "
+            "or if you deleted them, repeat the run's command"
+        )
     return files
 
 
