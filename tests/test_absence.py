@@ -92,6 +92,31 @@ def test_an_export_of_part_of_the_images_is_no_whole_ground_truth(to, gap):
     assert not detpost.evaluate("whole", "truth", images=sources, min_ap=0.1).passed
 
 
+def test_a_sampled_video_may_hide_an_individual_but_no_crossing():
+    make_clip("clips/a.mp4")
+    run = detpost.detect("clips", out="run", every=2, track=True, conf=0.05, **QUICK)
+    assert not detpost.count(run, classes="cat", tracks=True).complete
+    assert detpost.count(run, classes="cat", line=[2, 0, 2, 40]).complete
+
+
+@pytest.mark.parametrize("results", ["run", "copy.json"])
+def test_a_class_that_is_a_further_label_is_not_absent(results):
+    def add_label(record):
+        for box in record["detections"][:1]:
+            box["also"] = [{"class_id": graphs.NAMES.index("cat"), "label": "cat", "score": 0.4}]
+
+    detpost.detect("photos", out="run", **QUICK)
+    edit_lines("run/detections.jsonl", add_label)
+    Path("copy.json").write_text(f"[{','.join(Path('run/detections.jsonl').read_text().splitlines())}]")
+
+    def empty(**options):
+        return [path.name for path in detpost.select(results, images="photos", empty=True, classes="cat", **options)]
+
+    assert empty() == ["dark.png"]
+    if results == "run":
+        assert empty(conf=0.3) == ["dark.png"] and empty(conf=0.5) == ["bright.png", "dark.png"]
+
+
 @pytest.fixture
 def tracked():
     make_clip("clips/a.mp4")
@@ -201,3 +226,17 @@ def test_options_for_steps_that_the_model_does_itself_are_reported(tmp_path):
         "--multi-label",
         "--anchors",
     ]
+
+
+def test_an_export_finds_its_copied_images():
+    run = detpost.detect("photos", out="run", **QUICK)
+    detpost.export(run, "yolo", "set", copy_images=True)
+    assert detpost.count("set") == detpost.count(run)
+
+
+def test_a_stream_of_relative_paths_outlives_a_change_of_folder(monkeypatch):
+    stream = detpost.Detector("model.onnx", device="cpu").stream(["photos/bright.png"])
+    Path("other/photos").mkdir(parents=True)
+    save_photo(Path("other/photos/bright.png"), 0)
+    monkeypatch.chdir("other")
+    assert [(key, len(found)) for key, found in stream] == [("photos/bright.png", 2)]

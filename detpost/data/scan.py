@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, compress, pairwise
+from itertools import accumulate, chain, compress, pairwise, starmap
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from detpost.arrays import Floats
+from detpost.core.box_json import rows_with_further_labels
 from detpost.core.detections import Detections
 from detpost.core.documents import Count, Finite
 from detpost.core.iterators import in_batches
@@ -59,6 +60,10 @@ class _StoredClass(Struct, gc=False):
     class_id: Count
 
 
+class _StoredLabel(_StoredClass, gc=False):
+    score: Finite
+
+
 class _StoredBox(Struct, gc=False):
     box: tuple[Finite, Finite, Finite, Finite]
     class_id: Count
@@ -67,10 +72,11 @@ class _StoredBox(Struct, gc=False):
     track: Count | None = None
     interpolated: bool = False
     detected_as: _StoredClass | None = None
+    also: Sequence[_StoredLabel] | None = None
 
 
 class _ListedLine(Struct, gc=False):
-    """What a scan needs of a run's line. Skipping further labels, shapes and `below` halves the time to parse it."""
+    """What a scan needs of a run's line. Skipping shapes and `below` halves the time to parse it."""
 
     image: str
     detections: list[_StoredBox] | None = None
@@ -98,11 +104,11 @@ class Scan:
         box_filter: Filter,
         with_boxes: bool = False,
         by_region: bool = False,
-        outvoted_too: bool = False,
+        any_label: bool = False,
     ) -> None:
-        """With `outvoted_too`, a box also passes as the class that the model gave it, where its track has another."""
+        """With `any_label`, a box also passes by a further label, or by the model's class if its track has another."""
         self.dataset = dataset
-        self._outvoted_too = outvoted_too
+        self._any_label = any_label
         self._filter = box_filter
         self._conf = box_filter.lowest_applied
         self._with_boxes = with_boxes or by_region
@@ -213,9 +219,14 @@ class Scan:
         scores = np.array([box.score for box in boxes], float)
         listed = np.tile([True, False], len(sizes) // 2).repeat(sizes)
         passing = self._filter.passes_labels(scores, np.array([box.class_id for box in boxes], int), listed)
-        if self._outvoted_too:
+        if self._any_label:
             detected = np.array([(box.detected_as or box).class_id for box in boxes], int)
             passing = passing | self._filter.passes_labels(scores, detected, listed)
+            rows = np.array([row for row, box in enumerate(boxes) for _ in box.also or ()], int)
+            further = [label for box in boxes for label in box.also or ()]
+            scores = np.array([label.score for label in further], float)
+            class_ids = np.array([label.class_id for label in further], int)
+            passing[rows[self._filter.passes_labels(scores, class_ids, listed[rows])]] = True
         passes: list[bool] = passing.tolist()
         return passes
 
@@ -257,4 +268,7 @@ def _stored_boxes(found: Detections) -> list[_StoredBox]:
     columns = found.boxes.tolist(), found.class_ids.tolist(), found.scores.tolist(), found.labels
     outvoted = [SAME_CLASS] * len(found) if found.tracks is None else found.tracks.detected_as.tolist()
     detected_as = [None if class_id == SAME_CLASS else _StoredClass(class_id) for class_id in outvoted]
-    return list(map(_StoredBox, *columns, tracks, found.interpolated.tolist(), detected_as))
+    boxes = list(map(_StoredBox, *columns, tracks, found.interpolated.tolist(), detected_as))
+    for row in rows_with_further_labels(found):
+        boxes[row].also = list(starmap(_StoredLabel, found.also(row)))
+    return boxes

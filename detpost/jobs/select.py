@@ -65,7 +65,7 @@ class Selector:
         if self._empty:
             require_proof(self._dataset, box_filter)
             _check_can_be_empty(self._dataset, box_filter)
-        self.scan = Scan(self._dataset, box_filter, outvoted_too=self._empty)
+        self.scan = Scan(self._dataset, box_filter, any_label=self._empty)
 
         self._copy_to = optional_path(options.get("copy_to"))
         if self._copy_to is not None:

@@ -110,11 +110,13 @@ class CountJob:
         return ((names, self._with_video_gap(subtotal, video_gap)) for names, subtotal in groups)
 
     def _video_gap(self) -> Notice | None:
-        """Return why a 0 for a video may be wrong. Tracks bridge skipped frames, so only their files are in doubt."""
+        """Return why a 0 for a video may be wrong. Tracks bridge skipped frames, so no crossing hides there."""
         coverage = self._dataset.coverage
         if not self._question.needs_tracks:
             return coverage.unseen_boxes_gap()
-        return coverage.video_gap() if _GROUPS_OF_FILES & {*self._question.by} else None
+        if self._question.lines and not _GROUPS_OF_FILES & {*self._question.by}:
+            return None
+        return coverage.video_gap()
 
     def _with_absent_classes(self, subtotals: Iterable[Subtotal], gap: Notice) -> Iterator[Subtotal]:
         """Pass the subtotals on, and then report the classes that were asked for and not seen in any frame."""
