@@ -234,6 +234,19 @@ def test_an_export_finds_its_copied_images():
     assert detpost.count("set") == detpost.count(run)
 
 
+@pytest.mark.parametrize("to", ["yolo", "voc", "dota"])
+def test_an_export_vouches_for_its_copied_images_until_one_is_replaced(to, monkeypatch):
+    run = detpost.detect("photos", out="run", **QUICK)
+    copy = shutil.copyfile
+    # A file's time is only as fine as the kernel's tick.
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: (time.sleep(0.02), copy(*paths)))
+    detpost.export(run, to, "set", copy_images=True)
+    (empty,) = detpost.select("set", empty=True)
+    assert Path(empty).read_bytes() == Path(detpost.select(run, empty=True)[0]).read_bytes()
+    shutil.copyfile("photos/bright.png", empty)
+    assert not detpost.select("set", empty=True)
+
+
 def test_a_stream_of_relative_paths_outlives_a_change_of_folder(monkeypatch):
     stream = detpost.Detector("model.onnx", device="cpu").stream(["photos/bright.png"])
     Path("other/photos").mkdir(parents=True)

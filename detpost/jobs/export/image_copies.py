@@ -107,8 +107,10 @@ def save_labels(out: Path, texts: Iterable[tuple[str, str]], images: LabelledIma
         refuse_blurred_folder(out)
     with OutputFolder(out) as folder:
         files = FileSet(folder, EXPORTED, overwrite)
+        names = []
         for name, text in texts:
             files.add(name, text.encode())
+            names.append(name)
         copies = {}
         with folder.writing():
             if images is not None:
@@ -117,3 +119,7 @@ def save_labels(out: Path, texts: Iterable[tuple[str, str]], images: LabelledIma
             files.commit()
             for name, file in copies.items():
                 folder.copy(file, name)
+            if images is not None and images.to_copy:
+                # Labels go first, so that no image is ever without them. But readers distrust an image that is newer.
+                for name in names:
+                    (folder.root / name).touch()
