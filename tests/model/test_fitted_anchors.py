@@ -114,3 +114,53 @@ def test_the_few_rows_of_a_face_in_a_crowd_do_not_bend_the_priors_scale():
     centres = np.where(objects[:, None] == 0, cells / 2, cells)
     rows = _Rows(objects, np.zeros(25, int), np.ones(25), centres, np.full((25, 2), 20.0), cells, np.ones(25))
     assert np.exp(_scale_from_offsets(rows, np.zeros((1, 2)))) == pytest.approx(2)
+
+
+def retinaface(sides, variances):
+    """Return a head in which the cells around an object find it, with the square priors that are near its size."""
+    cells = [(x, y, stride) for stride in (8, 16, 32) for y, x in np.ndindex(320 // stride, 320 // stride)]
+    x, y, strides = np.repeat(cells, 2, axis=0).T
+    centres = (np.c_[x, y] + 0.5) * strides[:, None]
+    priors = np.array(sides)[np.log2(strides // 8).astype(int), np.arange(len(x)) % 2][:, None]
+
+    def head(boxes):
+        offsets = np.random.default_rng(0).normal(0, 0.1, (len(x), 4))
+        scores = np.full(len(x), 0.001)
+        for box in boxes:
+            sizes = np.log(box[2:] / priors)
+            finds = (np.abs(box[:2] - centres).max(axis=1) < strides) & (np.abs(sizes.mean(axis=1)) < 0.5)
+            offsets[finds] = np.c_[(box[:2] - centres) / priors / variances[0], sizes / variances[1]][finds]
+            scores[finds] = 0.9
+        return [offsets[None], np.c_[1 - scores, scores][None]]
+
+    return head
+
+
+@pytest.mark.parametrize("variances", [(0.1, 0.2), (1, 1)])
+def test_priors_are_fitted_with_the_variances_that_they_were_trained_with(variances):
+    sides = [[20, 30], [45, 70], [110, 170]]
+    output = identified(retinaface(sides, variances), known_objects=False).card.output
+    assert output.variances == variances
+    assert np.allclose(np.array(output.anchors)[1, :, 0], sides[1], rtol=0.1)
+
+
+def test_variances_in_a_card_are_kept():
+    head = retinaface([[20, 30], [45, 70], [110, 170]], (1, 1))
+    identity = identified(head, known_objects=False, layout="retinaface", output={"variances": [0.1, 0.2]})
+    assert identity.card.output.variances == (0.1, 0.2)
+
+
+def test_an_anchor_that_only_the_held_out_view_shows_is_fitted_too():
+    image = probe_image(known_objects=False)
+    anchors = UNUSUAL_ANCHORS.copy()
+    anchors[2, 0] = 60, 200
+
+    def run(view, spec):
+        levels = raw_yolov5(anchors)(find_rectangles(view.render()))
+        if view.image is image:
+            levels[2][0, 0, ..., 4] = -12
+        return Sample({f"out{i}": level.astype("float32") for i, level in enumerate(levels)}, view.size_wh, 1)
+
+    layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
+    identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image]))
+    assert np.allclose(identity.card.output.anchors[2][0], anchors[2, 0], rtol=0.1)

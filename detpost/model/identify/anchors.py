@@ -34,18 +34,20 @@ _WIDEST_GAP = 8  # pixels between the parts of one outline
 _MOST_FOREGROUND = 0.1  # of an image with a plain background
 
 
-def with_measured_anchors(chosen: Proposal | None, proposals: list[Proposal], subject: Subject) -> Proposal | None:
+def with_measured_anchors(
+    chosen: Proposal | None, proposals: list[Proposal], subject: Subject, given: Table
+) -> Proposal | None:
     """Check the chosen reading's anchors. If they fail, try the readings whose boxes at least move with the image."""
     if chosen is not None and not _is_measurable(chosen):
         return chosen
     likeliest = _best_of_each_decoding(proposals)[:_MOST_DECODINGS]
 
     if chosen is None:
-        measured = filter(None, (_measured_by_scales(proposal, subject) for proposal in likeliest))
+        measured = filter(None, (_measured_by_scales(proposal, subject, given) for proposal in likeliest))
         fitting = [proposal for proposal in measured if proposal.fits_well]
         chosen = max(fitting, key=lambda proposal: proposal.trial.fit or 0, default=None)
     else:
-        chosen = _measured_by_scales(_with_best_usual_set(chosen, proposals, subject), subject)
+        chosen = _measured_by_scales(_with_best_usual_set(chosen, proposals, subject), subject, given)
     if chosen is not None and chosen.trial.confirmed:
         return chosen
 
@@ -122,7 +124,7 @@ def _is_measurable(proposal: Proposal) -> bool:
     return proposal.has_priors and proposal.trial.moved and proposal.trial.fit is not None
 
 
-def _measured_by_scales(proposal: Proposal, subject: Subject) -> Proposal | None:
+def _measured_by_scales(proposal: Proposal, subject: Subject, given: Table) -> Proposal | None:
     """Return the proposal if its anchors hold, else one with fitted anchors. Returns None if neither can be used."""
     image = proposal.image
     assert image is not None and proposal.trial.objects is not None
@@ -133,21 +135,59 @@ def _measured_by_scales(proposal: Proposal, subject: Subject) -> Proposal | None
         return proposal
     if fit.holds:
         return proposal
-    fitted = _fitted_by_scales(proposal, image, proposal.trial.objects, subject)
+    to_fit = proposal if "variances" in given else _with_best_variances(proposal, fit, subject)
+    fitted = _fitted_by_scales(to_fit, image, proposal.trial.objects, subject)
     if fitted is None:
         reason = f"the anchors give one object different sizes at different scales of {image.name}"
         proposal.trials = {image: replace(proposal.trial, status="failed", reason=reason, confirmed=False)}
     return fitted
 
 
-def _fitted_by_scales(proposal: Proposal, image: ProbeImage, objects: ScoredBoxes, subject: Subject) -> Proposal | None:
-    """Fit the anchors, also on the images that need further ones. Returns None unless they hold on other views."""
-    experiment = subject.experiment
+def _with_best_variances(proposal: Proposal, fit: SizeFit, subject: Subject) -> Proposal:
+    """Drop SSD's variances for a head that was trained without them, as MXNet's RetinaFace was.
+
+    Its centres fit just as well with priors ten times too large. But its sizes then lag behind a zoom.
+    """
     output = proposal.reading.output
+    if output.coding != "prior" or fit.scale is None:
+        return proposal
+    reading = replace(proposal.reading, output=structs.replace(output, variances=(1.0, 1.0)))
+    plain = replace(proposal, verdict=replace(proposal.verdict, reading=reading))
+    other = _size_fit(plain, subject)
+    if other is None or other.scale is None:
+        return proposal
+    return plain if other.scatter < fit.scatter and abs(other.scale) < abs(fit.scale) else proposal
+
+
+def _fitted_by_scales(proposal: Proposal, image: ProbeImage, objects: ScoredBoxes, subject: Subject) -> Proposal | None:
+    """Fit the anchors. Returns None unless they hold on the next view that shows an object and is not in the fit."""
+    experiment = subject.experiment
     spec = subject.input_for(proposal.input)
     scenes = {image: objects}
+    fit = _fit_for_all_images(proposal, scenes, subject)
+    for view in (image.reframed, *image.variants):
+        if fit is None:
+            break
+        fitted = _with_anchors(proposal, fit, f"on {image.name}")
+        in_view = experiment.test_once(view, fitted.reading.output, spec).objects
+        check = None if in_view is None else fit_sizes(experiment, {view: in_view}, fitted.reading.output, spec)
+        if in_view is None or check is None:
+            continue
+        if check.holds:
+            return _if_confirmed(fitted, image, subject)
+        if not check.weights[fit.weights == 0].any():
+            break
+        scenes[view] = in_view  # it shows an anchor that had been guessed
+        fit = _fit_for_all_images(proposal, scenes, subject)
+    return None
+
+
+def _fit_for_all_images(proposal: Proposal, scenes: dict[ProbeImage, ScoredBoxes], subject: Subject) -> SizeFit | None:
+    """Fit the anchors on the scenes, to which the images that need further anchors are added."""
+    output = proposal.reading.output
+    spec = subject.input_for(proposal.input)
     while True:
-        fit = fit_sizes(experiment, scenes, output, spec, thorough=True)
+        fit = fit_sizes(subject.experiment, scenes, output, spec, thorough=True)
         if fit is None or fit.scale is None:
             return None
         guessed = {other: _guessed_boxes(subject, other, proposal, fit) for other in subject.images()}
@@ -155,29 +195,18 @@ def _fitted_by_scales(proposal: Proposal, image: ProbeImage, objects: ScoredBoxe
         neediest = max(guessed, key=lambda other: guessed[other][0])
         # A box or two that no other scale of their image shows again are false ones.
         if unmeasured <= _MOST_GUESSED * total or (neediest in scenes and unmeasured < ENOUGH_BOXES):
-            break
-        further = experiment.test_once(neediest, output, spec).objects
-        if further is None or neediest in scenes or len(scenes) == _MOST_SCENES:
+            return fit
+        further = subject.experiment.test_once(neediest, output, spec).objects
+        if further is None or neediest in scenes or len(scenes) >= _MOST_SCENES:
             return None
         scenes[neediest] = further
 
-    fitted = _with_anchors(proposal, fit, f"on {image.name}")
-    first = subject.tested(fitted.verdict, proposal.input, image)
-    others = (subject.tested(fitted.verdict, proposal.input, other) for other in subject.images_and_variants())
+
+def _if_confirmed(fitted: Proposal, image: ProbeImage, subject: Subject) -> Proposal | None:
+    first = subject.tested(fitted.verdict, fitted.input, image)
+    others = (subject.tested(fitted.verdict, fitted.input, other) for other in subject.images_and_variants())
     fitted.trials = next((tested for tested in chain([first], others) if tested.fits_well), first).trials
-    return fitted if fitted.trial.confirmed and _holds_on_other_views(fitted, image, subject) else None
-
-
-def _holds_on_other_views(fitted: Proposal, image: ProbeImage, subject: Subject) -> bool:
-    """Measure fitted anchors again, on the first other view that shows an object. A faint one vanishes in some."""
-    output = fitted.reading.output
-    spec = subject.input_for(fitted.input)
-    for other in (image.reframed, *image.variants):
-        objects = subject.experiment.test_once(other, output, spec).objects
-        check = None if objects is None else fit_sizes(subject.experiment, {other: objects}, output, spec)
-        if check is not None:
-            return check.holds
-    return False
+    return fitted if fitted.trial.confirmed else None
 
 
 def _guessed_boxes(subject: Subject, image: ProbeImage, proposal: Proposal, fit: SizeFit) -> tuple[int, int]:

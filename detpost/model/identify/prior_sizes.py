@@ -54,6 +54,7 @@ class SizeFit:
     ratios: Floats  # (anchors, 2) logarithms, up to a common scale; NaN for an anchor that found nothing
     weights: Floats  # (anchors,) the summed scores
     scale: float | None  # the logarithm of the common scale, if it could be measured
+    scatter: float = 0.0  # the median error in log size that the factors leave
 
     @property
     def mismatch(self) -> float:
@@ -106,10 +107,10 @@ def fit_sizes(
     if not len(rows.scores):
         return None
 
-    ratios = _ratios(rows, count)
+    ratios, scatter = _ratios(rows, count)
     weights = np.bincount(rows.anchors, rows.scores, count).astype(float)
     if output.coding == "prior":
-        return SizeFit(ratios, weights, _scale_from_offsets(rows, ratios))
+        return SizeFit(ratios, weights, _scale_from_offsets(rows, ratios), scatter)
     scales = []
     for index in np.unique(rows.objects)[:2]:
         of_object = rows.objects == index
@@ -120,7 +121,7 @@ def fit_sizes(
         target = objects.take([index % _MOST_OBJECTS])._replace(boxes=box[None])
         scales += _scales_from_cuts(experiment, View(image, "base", spec.size_wh), output, spec, target, ratios)
     agree = len(scales) >= ENOUGH_BOXES and np.median(np.abs(np.array(scales) - np.median(scales))) < _CUT_SCATTER
-    return SizeFit(ratios, weights, float(np.median(scales)) if agree else None)
+    return SizeFit(ratios, weights, float(np.median(scales)) if agree else None, scatter)
 
 
 def _zoomed_views(base: View, objects: ScoredBoxes, zooms: tuple[float, ...]) -> Iterator[View]:
@@ -176,8 +177,11 @@ def anchor_numbers(output: Output, size_wh: tuple[int, int]) -> Ints:
     return numbers
 
 
-def _ratios(rows: _Rows, count: int) -> Floats:
-    """Solve log size + anchor's factor = object's log size, by least squares that give outliers little weight."""
+def _ratios(rows: _Rows, count: int) -> tuple[Floats, float]:
+    """Solve log size + anchor's factor = object's log size, by least squares that give outliers little weight.
+
+    Returns the factors and the median error.
+    """
     objects = rows.objects.max() + 1
     design = np.hstack([np.eye(count)[rows.anchors], -np.eye(objects)[rows.objects]])
     # A slight pull towards the given anchors settles the common scale, also of groups that share no object.
@@ -191,7 +195,7 @@ def _ratios(rows: _Rows, count: int) -> Floats:
         weights = rows.scores / (1 + (errors / 0.1) ** 2)
     ratios: Floats = solution[:count] - np.average(solution[rows.anchors], axis=0, weights=rows.scores)
     ratios[np.bincount(rows.anchors, minlength=count) == 0] = np.nan
-    return ratios
+    return ratios, float(np.median(errors))
 
 
 def _scale_from_offsets(rows: _Rows, ratios: Floats) -> float | None:

@@ -66,7 +66,7 @@ def _search(proposals: list[Proposal], subject: Subject, given: Table, forced: b
         chosen = _with_best_coding(chosen, subject, given)
     if given.keys() & {"anchors", "prior_sizes"}:
         return chosen
-    return with_measured_anchors(chosen, proposals, subject)
+    return with_measured_anchors(chosen, proposals, subject, given)
 
 
 def _ranked_verdicts(family: catalog.Family | None, given: Table, subject: Subject) -> list[Verdict]:
