@@ -11,11 +11,12 @@ from detpost.graph.origins import Origins, ValueForm
 from detpost.model import catalog
 from detpost.model.card import Output, Tensor
 from detpost.model.identify.class_names import usual_names
-from detpost.model.identify.evidence import Clues
+from detpost.model.identify.evidence import Clues, Verdict
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
-from detpost.model.identify.plausible import examine
+from detpost.model.identify.plausible import Findings, examine
 from detpost.model.identify.prior_sizes import SizeFit
+from detpost.model.identify.proposals import Proposal
 from detpost.model.identify.readings import Reading
 from detpost.model.identify.views import ProbeImage, View
 from detpost.model.layouts import read_candidates
@@ -120,6 +121,27 @@ def test_little_evidence_neither_confirms_nor_refuses(head, status, evidence):
     identity = identified(head)
     assert (identity.status, identity.doubtful) == (status, status == "assumed")
     assert evidence in identity.facts["test"].evidence
+
+
+def test_loose_boxes_of_one_class_on_several_kinds_of_object_are_false_ones_and_refuse_no_model():
+    identity = identified(yolov8(lambda box, repeat: box * [1, 1, 0.65, 0.65], class_ids=(5, 5, 5)))
+    assert (identity.card.layout, identity.status) == ("yolov8", "passed")
+
+
+def test_a_family_is_confirmed_by_a_reading_that_differs_by_half_a_pixel():
+    def proposal(**keys):
+        reading = Reading(catalog.family("nanodet"), Output(**keys), 0, 2100, 1)
+        return Proposal(Verdict(reading, Findings(), {}, 0), {})
+
+    assert proposal(pixel_offset=-0.5).reads_as(proposal())
+    assert not proposal(cell_offset=0.5).reads_as(proposal())
+
+
+def test_negative_scores_are_no_percentages():
+    output = Output(tensors=(Tensor(name="out", axes="BNC", columns=("boxes", "scores")),), activation="percent")
+    rows = np.float32([[[160, 160, 50, 50, -0.2], [60, 60, 20, 20, 0.8]]])
+    findings = examine(read_candidates(output, {"out": rows}, (320, 320)), output, (320, 320))
+    assert [notice.code for notice in findings.impossible] == ["score-range"]
 
 
 def test_a_model_that_is_unsteady_on_some_objects_is_not_refused():

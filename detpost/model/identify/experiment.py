@@ -321,13 +321,15 @@ def _match_known_objects(objects: ScoredBoxes, view: View) -> tuple[dict[str, fl
     if not any(image.objects[index][0] in ("person", "face") for index in nearest[on_object]):
         on_object &= best >= BAD_IOU
 
+    rows = np.flatnonzero(on_object)
+    labels = tuple((image.objects[nearest[row]][0], int(objects.class_ids[row])) for row in rows)
+    # A class means one kind of object. On other kinds than the one that it fits best, its boxes are false ones.
+    kinds: dict[int, str] = {}
     ious: dict[str, float] = {}
-    labels = []
-    for row in np.flatnonzero(on_object):
-        label = image.objects[nearest[row]][0]
-        ious[label] = max(ious.get(label, 0.0), float(best[row]))
-        labels.append((label, int(objects.class_ids[row])))
-    return ious, tuple(labels)
+    for overlap, (label, class_id) in sorted(zip(best[rows].tolist(), labels, strict=True), reverse=True):
+        if kinds.setdefault(class_id, label) == label:
+            ious.setdefault(label, overlap)
+    return ious, labels
 
 
 def _strong(rows: ScoredBoxes, share: float) -> ScoredBoxes:

@@ -28,6 +28,7 @@ from detpost.model.identity import Fact, Identity, Status, describe_input
 from detpost.model.sources import FLAGS, Layer, known_layers, merge_layers
 
 _NAME_KEYS = ("names", "class_names", "classes", "labels", "id2label", "character", "label_list", "categories")
+_TESTED_INPUT_KEYS = ("color", "divide", "mean", "std", "extra")  # the experiment places the image itself
 
 
 def identify(
@@ -240,8 +241,8 @@ def _facts(chosen: Proposal, test: Fact, layers: Sequence[Layer]) -> dict[str, F
     facts = {"layout": Fact(test.known, reasons), "test": test}
     usual_input = family.table.get("input", {})
     for key in Input.__struct_fields__:
-        evidence = usual if chosen.input.get(key) == usual_input.get(key) else "it suits the model best"
-        facts[f"input.{key}"] = Fact(False, evidence)
+        was_chosen = key in _TESTED_INPUT_KEYS and chosen.input.get(key) != usual_input.get(key)
+        facts[f"input.{key}"] = Fact(False, "it suits the model best" if was_chosen else usual)
     if "grid" in chosen.verdict.findings.marks:
         facts["output.units"] = Fact(True, "in these units, the boxes lie on the grid that the graph adds")
     if not chosen.verdict.from_metadata:

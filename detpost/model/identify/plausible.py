@@ -48,7 +48,9 @@ def examine(candidates: Candidates, output: Output, size_wh: tuple[int, int] | N
     boxes = candidates.boxes[real].astype(np.float32)
     objectness = None if candidates.objectness is None else candidates.objectness[real].astype(np.float32)
     if output.activation == "percent":
-        if within_one(scores):
+        if scores.min() < -SCORE_SLACK:
+            found.rule_out("score-range", f"the scores run from {_span(scores)}, and none can be negative")
+        elif within_one(scores):
             found.objections.append("the scores lie within 0..1, so they are no percentages")
         scores = scores / 100
         objectness = None if objectness is None else objectness / 100

@@ -69,9 +69,10 @@ class Proposal:
         return self.reading.assumes_anchors or (output.coding == "prior" and output.variances != (1, 1))
 
     def reads_as(self, other: "Proposal") -> bool:
-        """Return whether both read the outputs alike, in whatever order they list them."""
+        """Return whether both read the outputs alike, in whatever order they list them. No test sees half a pixel."""
         ours, theirs = self.reading.output, other.reading.output
-        return {*ours.tensors} == {*theirs.tensors} and structs.replace(ours, tensors=theirs.tensors) == theirs
+        alike = structs.replace(ours, tensors=theirs.tensors, pixel_offset=theirs.pixel_offset)
+        return {*ours.tensors} == {*theirs.tensors} and alike == theirs
 
     @property
     def decoding(self) -> tuple[object, ...]:
