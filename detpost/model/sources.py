@@ -166,13 +166,16 @@ def flag_layer(settings: Settings) -> Layer:
 
 
 def parse_anchors(given: str | Sequence[Any]) -> list[list[list[float]]]:
-    """Read widths and heights, finest stride first: three pairs a stride, unless "/" or nested lists group them."""
+    """Read widths and heights, finest stride first. "/" or nested lists group them.
+
+    Otherwise a stride has three pairs, or else there is only one stride.
+    """
     is_nested = not isinstance(given, str) and np.ndim(given[:1]) > 1
     text = "/".join(map(str, given)) if is_nested else str(given)
     groups = [[float(number) for number in re.findall(r"[0-9]*\.?[0-9]+", part)] for part in re.split("[/;]", text)]
     if len(groups) == 1:
-        groups = _split_evenly(groups[0], 6)
-    levels = [_split_evenly(group, 2) for group in groups]
+        groups = _split_evenly(groups[0], 6) or groups
+    levels = [_split_evenly(group, 2) for group in groups if group]
     if not levels or not all(levels) or "-" in text:
         raise UsageError(
             f"--anchors takes widths and heights, three pairs a stride or with / between strides, not {given!r}"

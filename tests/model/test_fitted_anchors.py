@@ -1,16 +1,18 @@
 """Anchors that are not in the file are fitted on as little as one object, and those that found none are reported."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from detpost.detector.probe import strongest_rows
-from detpost.errors import ModelError
+from detpost.errors import ModelError, UsageError
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
-from detpost.model.identify.prior_sizes import _Rows, _scale_from_offsets
+from detpost.model.identify.prior_sizes import _Rows, _scale_from_offsets, fit_sizes
 from detpost.model.identify.views import ProbeImage
-from detpost.model.sources import Layer
+from detpost.model.sources import Layer, parse_anchors
 from tests.model.heads import logit
 from tests.model.test_heuristics import YOLOV5_ANCHORS, find_rectangles, identified, probe_image, raw_yolov5
 
@@ -27,7 +29,7 @@ def ships(count):
     return ProbeImage("ships", pixels)
 
 
-def ship_detector(images, size_error=lambda centre: 0):
+def ship_detector(images, size_error=lambda centre: 0, **card):
     """Identify a model that remembers each class's size instead of seeing it, so that zooming shows nothing."""
 
     def run(view, spec):
@@ -44,7 +46,7 @@ def ship_detector(images, size_error=lambda centre: 0):
         maps = {f"out{i}": level.reshape(1, 24, *level.shape[3:]) for i, level in enumerate(levels)}
         return Sample(maps, view.size_wh, 1)
 
-    layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
+    layers = [Layer({"input": {"size": 320, "divide": 255}} | card, "the card")]
     return identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter(images))
 
 
@@ -53,6 +55,14 @@ def test_a_model_of_one_scale_gets_its_anchors_from_the_outlines_of_its_objects(
     identity = ship_detector([ships(count)])
     assert "outlines" in identity.facts["output.anchors"].evidence
     assert np.allclose(identity.card.output.anchors[0][1], SHIP_ANCHOR, rtol=0.05)
+
+
+def test_a_model_of_one_scale_takes_its_own_anchors_and_no_others():
+    anchors = [[[10, 13], list(SHIP_ANCHOR), [33, 23]], [[150, 75], [100, 100], [75, 150]]]
+    identity = ship_detector([ships(3)], output={"anchors": anchors})
+    assert identity.status == "passed" and np.array_equal(identity.card.output.anchors, anchors)
+    with pytest.raises(ModelError, match="the given anchors"):
+        ship_detector([ships(3)], output={"anchors": np.multiply(anchors, 2).tolist()})
 
 
 def test_an_outline_spans_a_dark_gap_in_its_object():
@@ -164,3 +174,38 @@ def test_an_anchor_that_only_the_held_out_view_shows_is_fitted_too():
     layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
     identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([image]))
     assert np.allclose(identity.card.output.anchors[2][0], anchors[2, 0], rtol=0.1)
+
+
+def test_the_widths_and_heights_of_anchors_get_scales_of_their_own():
+    anchors = UNUSUAL_ANCHORS * [1.5, 0.7]
+    fitted = identified(raw_yolov5(anchors), known_objects=False).card.output.anchors
+    assert np.allclose(fitted[1], anchors[1], rtol=0.1)
+
+
+def test_a_scale_that_no_other_view_confirms_is_refused(monkeypatch):
+    def blind_unless_fitting(*arguments, thorough=False):
+        fit = fit_sizes(*arguments, thorough=thorough)
+        return fit if thorough or fit is None else replace(fit, scale=None)
+
+    monkeypatch.setattr("detpost.model.identify.anchors.fit_sizes", blind_unless_fitting)
+    with pytest.raises(ModelError, match="anchors are not in the file"):
+        identified(raw_yolov5(UNUSUAL_ANCHORS))
+
+
+def test_given_anchors_that_disagree_with_one_another_fail_the_test():
+    stale = np.array(YOLOV5_ANCHORS) * np.reshape([1, 1.2, 0.85], (3, 1, 1))
+    identity = identified(raw_yolov5(YOLOV5_ANCHORS), layout="yolov5-raw", output={"anchors": stale.tolist()})
+    assert identity.status == "failed" and "the given anchors" in identity.facts["test"].evidence
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"), [("1,2," * 5, [5]), ("1,2," * 6, [3, 3]), ("1,2," * 6 + "/", [6]), ("1,2/3,4,5,6", [1, 2])]
+)
+def test_anchors_are_grouped_by_stride(text, counts):
+    assert list(map(len, parse_anchors(text))) == counts
+
+
+@pytest.mark.parametrize("text", ["", "/", "1,2,3", "1,2/3", "1,-2"])
+def test_anchors_that_are_no_pairs_of_sizes_are_refused(text):
+    with pytest.raises(UsageError, match="--anchors takes"):
+        parse_anchors(text)

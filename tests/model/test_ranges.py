@@ -42,6 +42,7 @@ def test_a_family_that_fails_in_its_other_ranges_is_still_tested_on_the_users_im
             boxes = find_rectangles(view.render()) * (1 if is_right else np.array([1, 1, 0.65, 0.65]))
             rows[:12, :4] = boxes.repeat(4, axis=0)
             rows[:12, 4] = 0.9
+            rows[:12, 5:] = 0.9 * np.eye(3).repeat(4, axis=0)
         return [rows[None]]
 
     card = identified(head, [probe, photo]).card

@@ -18,7 +18,7 @@ from detpost.core.boxes import box_iou
 from detpost.model.card import Table
 from detpost.model.identify.choose import FIT_MARGIN
 from detpost.model.identify.experiment import BAD_IOU, CONFIDENT, ENOUGH_BOXES, ScoredBoxes, Trial
-from detpost.model.identify.prior_sizes import SizeFit, anchor_numbers, confident_rows, fit_sizes
+from detpost.model.identify.prior_sizes import SCALE_ERROR, SizeFit, anchor_numbers, confident_rows, fit_sizes
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.views import ProbeImage, View
 from detpost.model.priors import anchors_of
@@ -63,6 +63,44 @@ def with_measured_anchors(
         views += [view for shift in _SHIFTS for view in _filling_views(examples, size_wh, shift)]
         outlined = _best_by_outlines(likeliest, views, subject)
     return outlined or chosen
+
+
+def with_given_anchors(
+    chosen: Proposal | None, proposals: list[Proposal], subject: Subject, given: Table
+) -> Proposal | None:
+    """Check the user's anchors, which a repository's config often gives stale. They are never replaced."""
+    if chosen is None:
+        return _confirmed_by_a_fit(proposals, subject, given)
+    is_measurable = chosen.reading.output.anchors and chosen.trial.moved and chosen.trial.objects is not None
+    fit = _size_fit(chosen, subject) if is_measurable else None
+    # Where sizes do not follow a zoom, they are no ruler. And the common scale is too rough to contradict the user.
+    if fit is not None and fit.follows_zoom and not replace(fit, scale=None).holds:
+        _fail_anchors(chosen, "the given anchors")
+    return chosen
+
+
+def _confirmed_by_a_fit(proposals: list[Proposal], subject: Subject, given: Table) -> Proposal | None:
+    """Accept given anchors that fitting arrives at too. A model of one scale fails the views even with its own."""
+    assumed = [
+        replace(proposal, verdict=replace(proposal.verdict, reading=replace(proposal.reading, assumes_anchors=True)))
+        for proposal in proposals
+        if proposal.reading.output.anchors
+    ]
+    fitted = with_measured_anchors(None, assumed, subject, given)
+    if fitted is None:
+        return None
+    original = next(proposal for proposal in proposals if proposal.decoding == fitted.decoding)
+    ours, theirs = (np.concatenate(proposal.reading.output.anchors) for proposal in (fitted, original))
+    if np.abs(np.log(ours / theirs)).mean() > SCALE_ERROR:
+        return None
+    return replace(fitted, verdict=original.verdict, priors="", unfitted=())
+
+
+def _fail_anchors(proposal: Proposal, anchors: str) -> None:
+    image = proposal.image
+    assert image is not None
+    reason = f"{anchors} give one object different sizes at different scales of {image.name}"
+    proposal.trials = {image: replace(proposal.trial, status="failed", reason=reason, confirmed=False)}
 
 
 def _best_by_outlines(likeliest: list[Proposal], views: list[View], subject: Subject) -> Proposal | None:
@@ -138,8 +176,7 @@ def _measured_by_scales(proposal: Proposal, subject: Subject, given: Table) -> P
     to_fit = proposal if "variances" in given else _with_best_variances(proposal, fit, subject)
     fitted = _fitted_by_scales(to_fit, image, proposal.trial.objects, subject)
     if fitted is None:
-        reason = f"the anchors give one object different sizes at different scales of {image.name}"
-        proposal.trials = {image: replace(proposal.trial, status="failed", reason=reason, confirmed=False)}
+        _fail_anchors(proposal, "the anchors")
     return fitted
 
 
@@ -160,7 +197,7 @@ def _with_best_variances(proposal: Proposal, fit: SizeFit, subject: Subject) -> 
 
 
 def _fitted_by_scales(proposal: Proposal, image: ProbeImage, objects: ScoredBoxes, subject: Subject) -> Proposal | None:
-    """Fit the anchors. Returns None unless they hold on the next view that shows an object and is not in the fit."""
+    """Fit the anchors. Returns None unless they hold on the next view that shows their sizes and is not in the fit."""
     experiment = subject.experiment
     spec = subject.input_for(proposal.input)
     scenes = {image: objects}
@@ -171,7 +208,7 @@ def _fitted_by_scales(proposal: Proposal, image: ProbeImage, objects: ScoredBoxe
         fitted = _with_anchors(proposal, fit, f"on {image.name}")
         in_view = experiment.test_once(view, fitted.reading.output, spec).objects
         check = None if in_view is None else fit_sizes(experiment, {view: in_view}, fitted.reading.output, spec)
-        if in_view is None or check is None:
+        if in_view is None or check is None or (check.holds and check.scale is None):
             continue
         if check.holds:
             return _if_confirmed(fitted, image, subject)

@@ -74,6 +74,8 @@ def identify(
     shape, shape_facts = _shape(chosen, subject, requested_shapes, notices)
     notices += _notices(chosen, sample, shape)
     facts = _facts(chosen, Fact(status == "passed", test_evidence), layers) | shape_facts
+    if clues.signature is not None and clues.signature.image.channels == 1:
+        facts["input.color"] = Fact(True, "the input has one channel, so the order does not matter")
     table = _card_table(chosen, stated, shape, clues.signature)
     was_tested = experiment.live and chosen.trial.responds
     # A card that lists the outputs describes the whole model: the keys that it leaves out have their defaults.

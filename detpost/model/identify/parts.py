@@ -79,9 +79,10 @@ def search_parts(subject: Subject, given: Table) -> list[Proposal]:
 
 def try_codings(subject: Subject, layout: Reading, table: Table, image: ProbeImage, given: Table) -> list[Proposal]:
     """Test each way to decode the boxes of a layout."""
-    sample = subject.experiment.sample(image, subject.input_for(table))
+    spec = subject.input_for(table)
+    sample = subject.experiment.sample(image, spec)
     tested = []
-    for keys in _box_parts(layout.output):
+    for keys in _box_parts(layout.output, spec.size_wh):
         if keys.keys() & given.keys() - {"anchors"}:
             continue
         output = structs.replace(layout.output, **keys)
@@ -220,7 +221,7 @@ def _sized(output: Output, side: float | None) -> tuple[tuple[float, ...], ...]:
     return tuple((side or float(stride),) * count for stride, count in zip(output.strides, counts, strict=True))
 
 
-def _box_parts(output: Output) -> Iterator[Table]:
+def _box_parts(output: Output, size_wh: tuple[int, int]) -> Iterator[Table]:
     """Yield the keys of each box coding, with its units and priors."""
     if not output.strides:
         for coding, units in product(("xyxy", "yxyx", "cxcywh", "xywh"), ("input", "fraction")):
@@ -259,8 +260,11 @@ def _box_parts(output: Output) -> Iterator[Table]:
             yield sized | {"coding": "anchor"}
             yield sized | {"coding": "anchor-exp"}
         else:
+            ssd = sized | {"coding": "prior", "cell_offset": 0.5, "variances": (0.1, 0.2)}
             for y_first in (False, True):
-                yield sized | {"coding": "prior", "cell_offset": 0.5, "variances": (0.1, 0.2), "y_first": y_first}
+                yield ssd | {"y_first": y_first}
+                if any(side % max(output.strides) for side in size_wh):
+                    yield ssd | {"y_first": y_first, "even_cells": not output.even_cells}
 
 
 def _anchor_sets(strides: tuple[int, ...], counts: tuple[int, ...]) -> list[Anchors]:

@@ -7,6 +7,7 @@ units of the prior, and a box that the canvas cuts off is twice as wide as its c
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -23,11 +24,12 @@ _ZOOMS = (2.4, 1.8, 1.35, 1.0, 0.75, 0.55, 0.4, 0.28, 0.2)
 _FURTHER_ZOOMS = (4.0, 3.1, 0.24, 0.17, 0.14, 0.11)  # for fitting, which needs the outermost anchors too
 _MOST_OBJECTS = 4  # of each image
 _ROWS_FOR_SCALE = 12
+_MOST_CUT_ROUNDS = 4
 _OTHER_OBJECT = 64  # times an object's area: no wrong anchor gives such a box, so it is of the surroundings
 _OUTLIERS = 0.05  # the share of the evidence that is ignored: an anchor far from an object's size misjudges it
 # In log size. Measured on real heads, the right anchors are off by less, and those of another set by more.
 _MISMATCH = 0.1
-_SCALE_ERROR = 0.2
+SCALE_ERROR = 0.2
 _CUT_SCATTER = 0.12  # the most by which the cut boxes may typically differ in log scale
 
 
@@ -67,9 +69,13 @@ class SizeFit:
         return float(np.sqrt(np.average(errors[worst_first], weights=weights * counted)))
 
     @property
+    def follows_zoom(self) -> bool:
+        return self.scatter < _MISMATCH
+
+    @property
     def holds(self) -> bool:
         """Whether the anchors are right as they are."""
-        return self.mismatch < _MISMATCH and abs(self.scale or 0) < _SCALE_ERROR
+        return self.mismatch < _MISMATCH and abs(self.scale or 0) < SCALE_ERROR
 
     def applied_to(self, anchors: Anchors) -> Anchors:
         """Return the corrected anchors. One that found nothing is scaled like those nearest to it in area."""
@@ -111,7 +117,39 @@ def fit_sizes(
     weights = np.bincount(rows.anchors, rows.scores, count).astype(float)
     if output.coding == "prior":
         return SizeFit(ratios, weights, _scale_from_offsets(rows, ratios), scatter)
-    scales = []
+    cuts = partial(_cuts_of_objects, experiment, scenes, output, spec, rows)
+    if not thorough:
+        return SizeFit(ratios, weights, _agreed(cuts(ratios)), scatter)
+
+    # An object is cut where its box is thought to be, so a box that is far too large is only partly corrected.
+    correction = np.zeros(2)
+    for _ in range(_MOST_CUT_ROUNDS):
+        scales = cuts(ratios + correction)
+        step = np.array([np.median(of_axis) if of_axis else np.log(0.5) for of_axis in scales])
+        correction += step
+        if np.abs(step).max() < SCALE_ERROR and _agreed(scales) is not None:
+            return SizeFit(ratios + correction - correction.mean(), weights, float(correction.mean()), scatter)
+    return SizeFit(ratios, weights, None, scatter)
+
+
+def _agreed(by_axis: list[list[float]]) -> float | None:
+    """Return the log scale that the cut boxes imply, if they agree on one."""
+    scales = np.concatenate(by_axis)
+    if len(scales) < ENOUGH_BOXES or np.median(np.abs(scales - np.median(scales))) >= _CUT_SCATTER:
+        return None
+    return float(np.median(scales))
+
+
+def _cuts_of_objects(
+    experiment: Experiment,
+    scenes: Mapping[ProbeImage, ScoredBoxes],
+    output: Output,
+    spec: Input,
+    rows: _Rows,
+    ratios: Floats,
+) -> list[list[float]]:
+    """Return the log scales of the widths and of the heights, from cutting the first two objects."""
+    by_axis: list[list[float]] = [[], []]
     for index in np.unique(rows.objects)[:2]:
         of_object = rows.objects == index
         size = np.median(rows.sizes[of_object] * np.exp(ratios[rows.anchors[of_object]]), axis=0)
@@ -119,9 +157,10 @@ def fit_sizes(
         box = np.r_[centre - size / 2, centre + size / 2]
         image, objects = list(scenes.items())[index // _MOST_OBJECTS]
         target = objects.take([index % _MOST_OBJECTS])._replace(boxes=box[None])
-        scales += _scales_from_cuts(experiment, View(image, "base", spec.size_wh), output, spec, target, ratios)
-    agree = len(scales) >= ENOUGH_BOXES and np.median(np.abs(np.array(scales) - np.median(scales))) < _CUT_SCATTER
-    return SizeFit(ratios, weights, float(np.median(scales)) if agree else None, scatter)
+        base = View(image, "base", spec.size_wh)
+        for axis, scale in _scales_from_cuts(experiment, base, output, spec, target, ratios):
+            by_axis[axis].append(scale)
+    return by_axis
 
 
 def _zoomed_views(base: View, objects: ScoredBoxes, zooms: tuple[float, ...]) -> Iterator[View]:
@@ -215,12 +254,11 @@ def _scale_from_offsets(rows: _Rows, ratios: Floats) -> float | None:
 
 def _scales_from_cuts(
     experiment: Experiment, base: View, output: Output, spec: Input, target: ScoredBoxes, ratios: Floats
-) -> list[float]:
-    """Move an object partly off each edge of the canvas, and return the log scale that each cut box implies."""
+) -> Iterator[tuple[int, float]]:
+    """Move an object partly off each edge of the canvas, and yield the axis and the log scale of each cut box."""
     centre = target.centres[0]
     size = target.sides[0]
     anchors = anchor_numbers(output, spec.size_wh)
-    scales = []
     for axis, far_edge in product((0, 1), (False, True)):
         place = np.divide(spec.size_wh, 2)
         place[axis] = spec.size_wh[axis] - 0.2 * size[axis] if far_edge else 0.2 * size[axis]
@@ -231,5 +269,4 @@ def _scales_from_cuts(
         near = (np.abs(found.centres - place) < 0.5 * size).all(axis=1) & (class_ids == target.class_ids[0])
         is_cut = near & (lengths < 0.9 * size[axis]) & (depths > 0)
         if is_cut.any():
-            scales.append(float(np.average(np.log(2 * depths[is_cut] / lengths[is_cut]), weights=scores[is_cut])))
-    return scales
+            yield axis, float(np.average(np.log(2 * depths[is_cut] / lengths[is_cut]), weights=scores[is_cut]))

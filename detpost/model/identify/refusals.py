@@ -22,7 +22,17 @@ from detpost.model.identify.structure import contradiction, head_of
 SEARCH_LIMIT = "search-limit"
 _CARD_HINT = "describe them under [output] in a card"
 _MOST_LISTED = 16  # outputs
-_BOX_KEYS = ("coding", "units", "activation", "anchors", "prior_sizes", "variances", "cell_offset", "y_first")
+_BOX_KEYS = (
+    "coding",
+    "units",
+    "activation",
+    "anchors",
+    "prior_sizes",
+    "variances",
+    "cell_offset",
+    "even_cells",
+    "y_first",
+)
 _CLASSIFIER = Notice("classifier", "this model is a classifier, not a detector: it gives no boxes")
 _MAPS = Notice(
     "image-maps",
@@ -106,7 +116,8 @@ def no_reading(
         cause = Notice("unknown-layout", f"{_NO_LAYOUT}; if it is a detector, {_CARD_HINT}")
 
     lines = [cause.message]
-    if subject.clues.operators & QUANTISED and verdicts:
+    lacks_anchors = nearest is not None and nearest.has_priors and nearest.trial.fit is not None
+    if subject.clues.operators & QUANTISED and verdicts and not lacks_anchors:
         lines.append(_QUANTISED)
     lines += _learned(sample, subject.clues.origins)
     lines += _draft_card(subject, reading, nearest)
@@ -142,6 +153,8 @@ def _failed_test(nearest: Proposal) -> Notice:
     fix = _CARD_HINT
     if nearest.has_priors and nearest.trial.fit is not None:
         fix = "its anchors are not in the file and could not be measured, so put them into the card below"
+    elif nearest.reading.output.anchors and nearest.trial.fit is not None:
+        fix = "the given anchors may not be those that it was trained with, so try without them"
     if not nearest.trial.labels:  # the boxes may be false ones, or those of a hard image
         fix += ", or pass more images that show its objects clearly"
     detail = f"read as {_name_of(nearest.verdict)}, {nearest.trial.reason}"

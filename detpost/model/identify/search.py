@@ -14,7 +14,7 @@ from detpost.errors import ModelError
 from detpost.model import catalog
 from detpost.model.card import Table
 from detpost.model.identify import refusals
-from detpost.model.identify.anchors import with_measured_anchors
+from detpost.model.identify.anchors import with_given_anchors, with_measured_anchors
 from detpost.model.identify.choose import choose
 from detpost.model.identify.evidence import Verdict, has_required_evidence, judge, verdicts_on
 from detpost.model.identify.experiment import OutOfInferences, Trial
@@ -65,7 +65,8 @@ def _search(proposals: list[Proposal], subject: Subject, given: Table, forced: b
     if chosen is not None and not forced:
         chosen = _with_best_coding(chosen, subject, given)
     if given.keys() & {"anchors", "prior_sizes"}:
-        return chosen
+        # A whole card, as a run stores it, is not measured again.
+        return chosen if "tensors" in given else with_given_anchors(chosen, proposals, subject, given)
     return with_measured_anchors(chosen, proposals, subject, given)
 
 
