@@ -249,8 +249,8 @@ def test_a_batch_holds_no_whole_image_that_is_not_drawn(detect, write_image, mon
 @pytest.mark.skipif(sys.platform != "linux", reason="needs signals")
 def test_a_second_ctrl_c_ends_at_once_and_quietly(detect, interruptible):
     stuck = (
-        "import sys, threading; from detpost.cli.main import main; from detpost.pipeline import stages\n"
-        "stages.read_photo = lambda *_: print(flush=True) or threading.Event().wait()\n"
+        "import os, sys, threading; from detpost.cli.main import main; from detpost.pipeline import stages\n"
+        "stages.read_photo = lambda *_: (os.write(1, b'\\n'), threading.Event().wait())\n"
         "sys.argv[1:] = 'photos -m model.onnx --workers 2'.split(); main()"
     )
     with subprocess.Popen([sys.executable, "-c", stuck], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
