@@ -105,7 +105,12 @@ def check_gates(comparison: Comparison, gates: Sequence[Gate], min_count: int = 
             results.append(_with_evidence(_judge(gate, comparison, None, totals), gate, totals))
         elif gate.label == _EACH_CLASS:
             judged = [_judge(gate, comparison, label, counts) for label, counts in of_classes.items()]
-            results += [_with_evidence(result, gate, totals) for result in _worst_classes(judged, gate, min_count)]
+            for result in _worst_classes(judged, gate, min_count):
+                if result.passed and result.spared and not _judge(gate, comparison, None, totals).passed:
+                    reason = "all classes together are over the limit, but each has too few changes to judge"
+                    results.append(replace(result, passed=False, inconclusive=(reason,)))
+                else:
+                    results.append(_with_evidence(result, gate, totals))
         else:
             label = _find_class(gate, gate.label, comparison)
             counts = of_classes.get(label, Counter())

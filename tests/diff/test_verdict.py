@@ -68,3 +68,9 @@ def test_one_lost_toaster_fails_no_share_for_each_class(save, lost, limit, optio
     save(a=cats + [[(2, [0, 0, 50, 50], 0.9)]] * lost, b=cats + [[]] * lost)
     changes = detpost.compare("a.jsonl", "b.jsonl", max_lost=limit, **options)
     assert changes.passed == passed == ("not judged: <b>toaster" in str(changes))
+
+
+def test_a_share_for_each_class_is_undecided_if_rare_classes_hide_a_loss_of_the_whole_run(cli, save):
+    save(a=[[(class_id, [0, 0, 50, 50], 0.9)] for class_id in range(3)], b=[[]] * 3)
+    done = cli("diff", "a.jsonl", "b.jsonl", "--max-lost", "*=20%")
+    assert done.status == 1 and done.out.startswith("INCONCLUSIVE: all classes together")
