@@ -380,7 +380,7 @@ class _Redraw:
         if not self.blur:
             return ((record, []) for record in selected)
         clip = list(selected)
-        return zip(clip, gap_boxes([record.detections for record in clip], self.dataset.coverage.every), strict=True)
+        return zip(clip, gap_boxes(clip, self.dataset.coverage.every), strict=True)
 
     def _selected(self, record: Record) -> Detections:
         found = blurring.boxes_to_hide(record, self.dataset.coverage, self.filter) if self.blur else self.filter(record)

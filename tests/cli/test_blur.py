@@ -201,6 +201,26 @@ def test_a_moving_object_stays_hidden_where_the_model_misses_it(blur, lefts, mis
     assert len(frames) == len(lefts) and max(contrast) < 128
 
 
+def is_hidden_throughout(path="out/images/v.mp4"):
+    return all(np.abs(np.diff(pixels.astype(int), axis=1)).max() < 128 for _, pixels in played(path))
+
+
+def test_an_object_that_turns_back_within_a_gap_stays_hidden(blur):
+    lefts = [round(300 - 0.7 * (number - 20) ** 2) for number in range(41)]
+    assert blur(moving_face(lefts, range(4, 37))).status == 0 and is_hidden_throughout()
+
+
+@pytest.mark.parametrize(("rate", "track", "is_hidden"), [(25, None, False), (120, None, True), (25, 1, True)])
+def test_a_gap_is_measured_in_time_and_has_no_limit_within_a_track(blur, rate, track, is_hidden):
+    records = moving_face([100] * 90, range(3, 87))
+    for line in records:
+        line["time"] = line["frame"] / rate
+        for box in line["detections"] if track else ():
+            box["track"] = track
+    blur(records)
+    assert is_hidden_throughout() == is_hidden
+
+
 def test_a_gap_is_covered_although_the_label_changes(blur):
     records = moving_face([100] * 30, range(3, 27))
     for late in records[27:]:
