@@ -13,6 +13,7 @@ import pytest
 import detpost
 from tests import graphs
 from tests.clips import make_clip
+from tests.model import blobs
 from tests.model.exports import FAMILIES
 from tests.test_coverage import save_photo
 
@@ -253,3 +254,68 @@ def test_a_stream_of_relative_paths_outlives_a_change_of_folder(monkeypatch):
     save_photo(Path("other/photos/bright.png"), 0)
     monkeypatch.chdir("other")
     assert [(key, len(found)) for key, found in stream] == [("photos/bright.png", 2)]
+
+
+def test_results_in_memory_stay_with_their_file_after_a_change_of_folder(monkeypatch):
+    dark = Path("photos/dark.png").absolute()
+    results = {"photos/dark.png": detpost.Detector("model.onnx", device="cpu")("photos/dark.png")}
+    Path("other/photos").mkdir(parents=True)
+    save_photo(Path("other/photos/dark.png"), 255)
+    monkeypatch.chdir("other")
+    assert list(detpost.select(results, empty=True)) == [dark]
+
+
+def test_a_run_whose_model_sees_only_in_another_range_proves_no_absence_until_it_finds_something():
+    blobs.save("blobs.onnx")
+    Path("blobs").mkdir()
+    blobs.photo("blobs/a.png")
+    options = QUICK | {"model": "blobs.onnx", "layout": "yolov8", "divide": 4, "out": "run"}
+    run = detpost.detect("blobs", **options)
+    with pytest.raises(detpost.DetpostError, match="another input range"):
+        detpost.select(run, empty=True)
+    assert not detpost.count(run).complete
+    pixels = np.zeros((256, 256, 3), np.uint8)
+    pixels[50:100, 50:100] = 3, 0, 3
+    cv2.imwrite("blobs/b.png", pixels)
+    assert len(detpost.select(detpost.detect("blobs", **options), empty=True)) == 1
+
+
+@pytest.mark.parametrize(("row", "is_empty"), [("nan,nan,nan,nan,nan,cat", False), ("nan,nan,nan,nan,nan,nan", True)])
+def test_a_box_of_nan_is_no_absence(row, is_empty):
+    Path("r.csv").write_text(f"image,x1,y1,x2,y2,score,class\nbright.png,1,1,9,9,0.9,cat\ndark.png,{row}\n")
+    selected = detpost.select("r.csv", images="photos", empty=True)
+    assert (len(selected), selected.complete) == (is_empty, is_empty)
+
+
+def cvat_with(element):
+    return f"""<annotations><meta><task><labels><label><name>cat</name></label>
+    <label><name>night</name><type>tag</type></label></labels></task></meta>
+    <image name="dark.png" width="64" height="64">{element}</image></annotations>"""
+
+
+POINT = {"type": "keypointlabels", "original_width": 64, "original_height": 64}
+POINT["value"] = {"x": 5, "y": 5, "keypointlabels": ["cat"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_empty"),
+    [
+        ("a.xml", cvat_with('<polyline label="cat" points="1,1;9,9"/>'), False),
+        ("a.xml", cvat_with('<points label="cat" points="1,1"/>'), False),
+        ("a.xml", cvat_with('<tag label="cat"/>'), False),
+        ("a.xml", cvat_with('<tag label="night"/>'), True),
+        ("dark.xml", "<annotation><filename>dark.png</filename><object><name>cat</name></object></annotation>", False),
+        ("dark.json", {"imagePath": "dark.png", "shapes": [{"shape_type": "point", "points": [[1, 1]]}]}, False),
+        ("a.json", [{"data": {"image": "dark.png"}, "annotations": [{"result": [POINT]}]}], False),
+    ],
+)
+def test_an_image_that_is_labelled_without_a_box_is_not_empty(name, text, is_empty):
+    Path(name).write_text(text if isinstance(text, str) else json.dumps(text))
+    selected = detpost.select(name, images="photos", empty=True)
+    assert (len(selected), selected.complete) == (is_empty, is_empty)
+
+
+def test_a_threshold_of_one_for_every_class_is_refused():
+    run = detpost.detect("photos", out="run", **QUICK)
+    with pytest.raises(detpost.DetpostError, match="no box can pass"):
+        detpost.select(run, empty=True, conf=dict.fromkeys(run.names.values(), 1))

@@ -229,10 +229,9 @@ class Coverage:
     def require_stated_limits(self) -> None:
         gap = self.limits_gap()
         if gap is not None:
-            raise UsageError(
-                f"these results cannot show that nothing else is there: {gap}; name a folder that `detect` wrote",
-                code=gap.code,
-            )
+            is_first_hand = self.sources is not None and not self.second_hand  # then its doubt gives the advice
+            advice = "" if is_first_hand else "; name a folder that `detect` wrote"
+            raise UsageError(f"these results cannot show that nothing else is there: {gap}{advice}", code=gap.code)
 
     def require_searched(self, class_ids: Collection[int], names: Mapping[int, str]) -> None:
         """Refuse a question about classes that were not looked for."""

@@ -135,7 +135,9 @@ def require_proof(dataset: Dataset, box_filter: Filter) -> None:
     gap, _ = dataset.coverage.unstated_floor_gap(box_filter.lowest, dataset)
     if gap is not None:
         raise UsageError(gap.message, code=gap.code)
-    if dataset.coverage.has_scores and box_filter.lowest_applied == 1:
+    # Without --classes, a threshold for each class of the results has the same effect as one for all.
+    of_each = [box_filter.by_class.get(class_id) for class_id, name in dataset.names.items() if name != "background"]
+    if dataset.coverage.has_scores and (box_filter.lowest_applied == 1 or {*of_each} == {1}):
         raise UsageError(
             "no score lies above --conf 1, so no box can pass (for 1%, write 0.01)", code=Gap.NOTHING_PASSES
         )

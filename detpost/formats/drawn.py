@@ -48,6 +48,7 @@ class DrawnImage(NamedTuple):
     width: int
     height: int
     objects: list[DrawnObject]
+    is_marked: bool = False  # an object is annotated on it, if only by a point or a line
 
 
 def polygon(points: Floats) -> DrawnObject:
@@ -101,13 +102,16 @@ def drawn_dataset(
     blanks: dict[str, Record] = {}
     owners: list[int] = []
     objects: list[DrawnObject] = []
-    for key, width, height, parts in sorted(images, key=lambda image: image.key):
+    for key, width, height, parts, is_marked in sorted(images, key=lambda image: image.key):
         if key in blanks:
             raise FormatError(f"{path} describes {key} twice; keep one of the two")
         for merged in _merged_parts(parts, f"{path}, {key}", request.notes):
             objects.append(merged)
             owners.append(len(blanks))
         blanks[key] = blank_record(key, width, height) if min(width, height) > 0 else blank_record(key)
+        if is_marked and not parts and not request.is_ground_truth:
+            blanks[key] = replace(blanks[key], error="it is labelled, but has no box")
+            request.notes.add("image", "with a label but no box, not taken for empty", key)
 
     scores = _scores(request, path, objects)
     ids, names = number_labels([*declared, *(drawn.label for drawn in objects)])

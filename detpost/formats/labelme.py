@@ -91,7 +91,7 @@ def _read_image(request: ReadRequest, file: Path) -> DrawnImage:
             owners[str(shape.group_id)][shape.name] = [*shape.points[0], HIDDEN if shape.difficult else VISIBLE]
         else:
             request.notes.add("point shape", "in no object's group, left out", place)
-    return DrawnImage(key_for(request, file, document.image_path or ""), *size_wh, objects)
+    return DrawnImage(key_for(request, file, document.image_path or ""), *size_wh, objects, bool(document.shapes))
 
 
 def _read_object(request: ReadRequest, shape: _Shape, size_wh: tuple[int, int], place: str) -> DrawnObject | None:

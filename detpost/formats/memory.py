@@ -32,7 +32,7 @@ def read(results: InMemory) -> Dataset:
             raise UsageError(f"the boxes or scores of {key!r} hold NaN or infinity")
     if not results:
         raise UsageError("there are no results: the dictionary is empty")
-    keys, root = _keys_and_root(list(map(str, results)))
+    keys, root = _keys_and_root([_as_read(str(key), found) for key, found in results.items()])
     if len(set(keys)) < len(keys):
         raise UsageError("two keys of the results name the same image")
     records = [_record(key, found, root) for key, found in zip(keys, results.values(), strict=True)]
@@ -40,6 +40,15 @@ def read(results: InMemory) -> Dataset:
     records.sort(key=lambda record: record.key)
     names = _names(parts)
     return Dataset(PATH, "Detections", records, names, _coverage(parts, names), source_root=root, bare_ids=True)
+
+
+def _as_read(name: str, found: Detections) -> str:
+    """Return the file that the detector read under a relative name, which may lead to another after a chdir."""
+    file = found.search and found.search.file
+    parts = Path(name).parts
+    if file and os.path.isfile(name) and Path(file.path).parts[-len(parts) :] == parts:  # noqa: PTH113 (never raises)
+        return file.path
+    return name
 
 
 def _record(key: str, found: Detections, root: Path | None) -> Record:

@@ -51,7 +51,7 @@ def _read_image(request: ReadRequest, file: Path) -> DrawnImage:
     elements = [*root.findall("object"), *root.findall("objects/object")]
     kept = [element for element in elements if element.findtext("deleted", "").strip() != "1"]
     objects = (_read_object(request, element, place_of(file, element)) for element in kept)
-    return DrawnImage(key, width, height, list(filter(None, objects)))
+    return DrawnImage(key, width, height, list(filter(None, objects)), bool(kept))
 
 
 def _read_object(request: ReadRequest, element: Element, place: str) -> DrawnObject | None:

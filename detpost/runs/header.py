@@ -164,7 +164,8 @@ class RunHeader(_Section, frozen=True):
     report_sha256: str | None = None  # of a finished run's report, as it was written
     tracked: bool = False  # the boxes of its videos are joined into tracks
     tracked_from: str | None = None  # what `track` made this run of, seen from the run's folder
-    doubt: str | None = None  # why those results, or saved tensors, cannot prove that a file holds nothing more
+    # Why those results, saved tensors or a model that finds nothing cannot prove that a file holds nothing more.
+    doubt: str | None = None
 
     @property
     def has_tracks(self) -> bool:

@@ -342,3 +342,9 @@ def test_a_box_in_any_region_counts_once(cli, write):
 def test_refuses(cli, write, words):
     done = cli(*words.split())
     assert (done.status, done.out) == (2, "") and words.split()[2] in done.err
+
+
+def test_a_sampled_video_without_boxes_may_be_a_further_event(cli, write):
+    write([record("a.mp4", box(1), frame=0), record("b.mp4", frame=0)], {"every": 5})
+    done = cli("count", "run", "--events")
+    assert done.status == 1 and done.err.count("b.mp4 is not counted as empty") == 1

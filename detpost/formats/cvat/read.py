@@ -75,7 +75,9 @@ def _images(path: Path, root: Element, shapes: ShapeReader) -> list[DrawnImage]:
             key = f"{image.get('subset')}/{key}"
         width, height = (parse_side(image.get(side), side, place) for side in ("width", "height"))
         objects = (shapes.read(element, element, (width, height)) for element in image)
-        images.append(DrawnImage(key, width, height, list(filter(None, objects))))
+        # A tag may describe the scene, as "night" does, unless its label is that of objects.
+        is_marked = any(element.tag != "tag" or element.get("label") in shapes.classes for element in image)
+        images.append(DrawnImage(key, width, height, list(filter(None, objects)), is_marked))
     return images
 
 

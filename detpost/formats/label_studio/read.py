@@ -108,7 +108,9 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
         if regions is not None:
             sizes = ((int(region.original_width or 0), int(region.original_height or 0)) for region in regions)
             size_wh = next(filter(all, sizes), (0, 0))
-            images.append(DrawnImage(_address(task, place), *size_wh, _objects(regions, size_wh, place, request.notes)))
+            objects = _objects(regions, size_wh, place, request.notes)
+            is_marked = any(_is_placed(region.value) for region in regions)
+            images.append(DrawnImage(_address(task, place), *size_wh, objects, is_marked))
     orders = (task.data.get(POINT_NAMES) for task in tasks)
     point_names = [str(name) for order in orders if isinstance(order, list) for name in order]
     return drawn_dataset(request, path, "Label Studio JSON", _without_upload_prefixes(images), point_names=point_names)

@@ -156,6 +156,10 @@ class Rows:
         fields, values = self._box_values(row, place)
         score, has_score = fields.value(row, "score"), "score" in fields.roles
         if all(map(is_null, values)) and is_null(score):
+            # A join of tables leaves the class missing too. With a class, the NaN is the model's.
+            has_class = not all(is_null(row[key]) for key in _class_keys(row))
+            if has_class and {str(value).strip().lower() for value in values} == {"nan"}:
+                self.blanks[image] = replace(self.blanks[image], error="one of its boxes is NaN")
             return
         if len(values) != (8 if fields.form == "quad" else 4):
             raise FormatError(f"{place}: expected a box of four numbers, found {len(values)} in {fields.box[0]!r}")

@@ -102,6 +102,8 @@ class CountJob:
         if question.needs_events:
             subtotals = event_subtotals(subtotals, question, self.scan.is_in_order)
         video_gap = self._video_gap()
+        if video_gap is not None and question.events and not {"image", "event"} & {*question.by}:
+            subtotals = (self._with_video_gap(subtotal, video_gap) for subtotal in subtotals)  # it may be one more
         if not question.by:
             return by_class(subtotals if video_gap is None else self._with_absent_classes(subtotals, video_gap))
         groups = grouped(subtotals, question)
@@ -132,7 +134,7 @@ class CountJob:
             self.scan.report(gap, f"no {first_few(absent) if absent else 'object'} was counted, but there may be one")
 
     def _with_video_gap(self, subtotal: Subtotal, gap: Notice) -> Subtotal:
-        if subtotal.has_frames and not subtotal.counts:
+        if subtotal.has_frames and not subtotal.counts and not subtotal.is_partial:
             subtotal.is_partial = True
             self.scan.report(gap, f"{subtotal.image} is not counted as empty")
         return subtotal

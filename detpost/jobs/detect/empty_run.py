@@ -49,6 +49,16 @@ def explain_empty_run(detector: Detector, images: Sequence[Pixels], best_recorde
     return Notice("empty", f"{text}. No other input range showed objects either")
 
 
+def doubt_from(cause: Notice, detector: Detector) -> str | None:
+    """Return why the run proves no absence, if the cause lies with the model and not with the images."""
+    advice = "if the images are empty, add one that shows an object to the run"
+    if cause.code == "empty-range":
+        return f"the model found nothing, but does in another input range; {advice}"
+    if cause.code == "empty-quantised" and detector.identity.status != "passed":
+        return f"the model found nothing, and quantisation may have collapsed its scores; {advice}"
+    return None
+
+
 def _score_runner(detector: Detector, images: Sequence[Pixels]) -> Runner[int, float]:
     """Return a runner that gives an image's best score, however low it is."""
     best_only = replace(detector.selection, conf=0, floor=0, max_det=1, multi_label=False)

@@ -78,8 +78,6 @@ def run_job(job: Job, detector: Detector, tally: Tally, progress: Progress) -> P
     tally.warn_of_losses(detector.selection.max_det)
     if job.recipe.every > 1 and tally.frames:
         log.warning("only one video frame in %d was run, as --every asks", job.recipe.every)
-    if tally.found_nothing:
-        _explain_empty_run(job, detector, tally)
     # The path as it was given names the run in reports, but the working directory may have changed since.
     return journal.folder if journal.folder.resolve() == journal.path.resolve() else journal.path
 
@@ -104,8 +102,9 @@ def _reported(
                 journal.report(with_texts)
             tally.add(with_texts)
             yield with_texts
+    doubt = _explain_empty_run(job, detector, tally) if tally.found_nothing else None
     with timed("write"):
-        journal.finish(_header(job, earlier if tally.reused else None), job.prune)
+        journal.finish(replace(_header(job, earlier if tally.reused else None), doubt=doubt), job.prune)
     tally.seconds.update(timed.taken())
 
 
@@ -236,15 +235,19 @@ def _check_bands(bands: Bands, header: RunHeader, is_continued: bool) -> None:
     log.warning("%s, and may be wrong", problem)
 
 
-def _explain_empty_run(job: Job, detector: Detector, tally: Tally) -> None:
-    from detpost.jobs.detect.empty_run import explain_empty_run
+def _explain_empty_run(job: Job, detector: Detector, tally: Tally) -> str | None:
+    """Warn of the cause, and return it if the run then cannot show that its images are empty."""
+    from detpost.jobs.detect.empty_run import doubt_from, explain_empty_run
 
     with suppress(OutOfMemory):
         images = []
         for key in job.sources.keys[:: ceil(len(job.sources) / _EXPLAINED_SOURCES)]:
             with suppress(ImageError):
                 images.append(detector.prepare(_first_image(job, key, detector)).pixels)
-        warn(explain_empty_run(detector, images, tally.best_below))
+        cause = explain_empty_run(detector, images, tally.best_below)
+        warn(cause)
+        return doubt_from(cause, detector)
+    return None
 
 
 def _first_image(job: Job, key: str, detector: Detector) -> Pixels:
