@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -31,6 +32,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "corpus" in item.fixturenames:
             item.add_marker("corpus")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, as when a detector closes, would walk through thousands of collected tests
 
 
 @pytest.fixture(autouse=True)
