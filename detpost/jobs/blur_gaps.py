@@ -25,6 +25,7 @@ _LONGEST_GAP = 60  # frames
 _SPEED_ERROR = 0.1  # so a box on a curve grows by this share of its distance from the straight way
 _FARTHEST = 8  # box sizes, across a gap; one box size a frame at most
 _SIZE_RATIO = 2.5  # between two boxes of one object
+_GROWTH = 0.1  # what each frame of a gap adds to that ratio, for an object that comes nearer or moves away
 
 
 class _End(NamedTuple):
@@ -54,7 +55,7 @@ def gap_boxes(records: Sequence[Record], every: int) -> list[list[Floats]]:
         way = _way(last.box, first.box)
         for frame in range(last.frame + 1, first.frame):
             extra[frame] += way
-        for frame, box in _curve(last, first):
+        for frame, box in chain(_curve(last, first), _sharp_turn(last, first)):
             extra[frame].append(box)
     return extra
 
@@ -140,15 +141,19 @@ def _likeliest(end: _End, candidates: Sequence[_End], every: int) -> _End | None
     is_other_class = np.array([other.class_id != end.class_id for other in candidates])
     costs = np.minimum(from_place, from_course) + elapsed / _LONGEST_GAP + is_other_class
     costs[~is_reachable] = np.inf
-    return candidates[int(costs.argmin())] if is_reachable.any() else None
+    if is_reachable.any():
+        return candidates[int(costs.argmin())]
+    # Only as a last resort, since any large box lies near a small one when measured by its own size.
+    is_grown = (_distances(end.box, boxes, _SIZE_RATIO + _GROWTH * elapsed * every) <= 1) & ~is_other_class
+    return candidates[int(np.where(is_grown, elapsed, np.inf).argmin())] if is_grown.any() else None
 
 
-def _distances(boxes: Floats, others: Floats) -> Floats:
+def _distances(boxes: Floats, others: Floats, size_ratio: float | Floats = _SIZE_RATIO) -> Floats:
     """Return the distance of the centres in box sizes, or infinity if the sizes are too different for one object."""
     sizes, other_sizes = _sizes(boxes), _sizes(others)
     larger = np.maximum(sizes, other_sizes)
     distances = np.linalg.norm(_shift(boxes, others)[..., :2], axis=-1) / larger
-    return np.where(larger <= _SIZE_RATIO * np.minimum(sizes, other_sizes), distances, np.inf)
+    return np.where(larger <= size_ratio * np.minimum(sizes, other_sizes), distances, np.inf)
 
 
 def _sizes(boxes: Floats) -> Floats:
@@ -171,6 +176,20 @@ def _curve(last: _End, first: _End) -> Iterator[tuple[int, Floats]]:
     boxes = weights @ controls
     swing = np.abs(boxes - (last.box + share * (first.box - last.box))).max(axis=1, keepdims=True)
     return enumerate(boxes + _SPEED_ERROR * swing * [-1, -1, 1, 1], last.frame + 1)
+
+
+def _sharp_turn(last: _End, first: _End) -> Iterator[tuple[int, Floats]]:
+    """Yield a box for each frame of a gap along the straight courses of its ends, if those meet within it."""
+    frames = first.frame - last.frame
+    elapsed = np.arange(1, frames)[:, None]
+    onward, backward = last.box + last.outward * elapsed, first.box + first.outward * (frames - elapsed)
+    distances = _distances(onward, backward)
+    if distances.min(initial=np.inf) > 1:
+        return iter(())
+    turn = distances.argmin()
+    boxes = np.where(elapsed <= elapsed[turn], onward, backward)
+    error = np.abs(_shift(onward[turn], backward[turn])).max()
+    return enumerate(boxes + error * np.array([-1, -1, 1, 1]), last.frame + 1)
 
 
 def _way(start: Floats, end: Floats) -> list[Floats]:

@@ -210,6 +210,21 @@ def test_an_object_that_turns_back_within_a_gap_stays_hidden(blur):
     assert blur(moving_face(lefts, range(4, 37))).status == 0 and is_hidden_throughout()
 
 
+@pytest.mark.parametrize("turn", [14, 20])
+def test_an_object_that_bounces_within_a_gap_stays_hidden(blur, turn):
+    lefts = [350 - 12 * abs(number - turn) for number in range(41)]
+    assert blur(moving_face(lefts, range(4, 37))).status == 0 and is_hidden_throughout()
+
+
+@pytest.mark.parametrize(("side", "is_hidden"), [(150, True), (390, False)])
+def test_an_object_that_comes_nearer_within_a_gap_stays_hidden(blur, side, is_hidden):
+    records = moving_face([100] * 40, range(3, 37))
+    for late in records[37:]:
+        late["detections"][0]["box"] = [0, 0, side, 96]
+    blur(records)
+    assert is_hidden_throughout() == is_hidden
+
+
 @pytest.mark.parametrize(("rate", "track", "is_hidden"), [(25, None, False), (120, None, True), (25, 1, True)])
 def test_a_gap_is_measured_in_time_and_has_no_limit_within_a_track(blur, rate, track, is_hidden):
     records = moving_face([100] * 90, range(3, 87))
