@@ -9,8 +9,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 
 import detpost
+from detpost.data.result_files import ResultFiles
 from tests import graphs
 from tests.clips import make_clip
 from tests.model import blobs
@@ -319,3 +321,105 @@ def test_a_threshold_of_one_for_every_class_is_refused():
     run = detpost.detect("photos", out="run", **QUICK)
     with pytest.raises(detpost.DetpostError, match="no box can pass"):
         detpost.select(run, empty=True, conf=dict.fromkeys(run.names.values(), 1))
+
+
+@pytest.mark.parametrize("to", ["voc", "yolo"])
+def test_saving_another_label_does_not_vouch_for_a_replaced_photo(monkeypatch, to):
+    monkeypatch.setattr("detpost.data.result_files._LONGEST_PAUSE_NS", 10**8)
+    save_photo(Path("photos/brighter.png"), 255)
+    detpost.export(detpost.detect("photos", out="run", **QUICK), to=to, out="set", copy_images=True)
+    labels = {path.stem: path for path in Path("set").rglob("*") if path.suffix in (".xml", ".txt")}
+    photo = next(Path("set").rglob("dark.png"))
+    assert len(detpost.select("set", images=photo.parent, empty=True)) == 1
+    time.sleep(0.2)
+    save_photo(photo, 255)
+    labels["bright"].touch()
+    assert not len(detpost.select("set", images=photo.parent, empty=True))
+
+
+def test_a_photo_is_compared_with_the_label_in_its_own_subset_or_else_with_a_typical_one():
+    labels = [Path("labels", name) for name in ("train/1.txt", "train/2.txt", "val/1.txt")]
+    photos = [Path("images", name) for name in ("train/1.png", "val/1.png", "val/unlabelled.png")]
+    for path, seconds in zip(photos + labels, [200, 200, 200, 100, 100, 300], strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.utime(path, (seconds, seconds))
+    assert list(map(ResultFiles(labels).are_older_than, photos)) == [True, False, True]
+
+
+def test_labels_that_were_copied_among_their_images_vouch_for_them():
+    detpost.export(detpost.detect("photos", out="run", **QUICK), to="voc", out="set")
+    Path("copy").mkdir()
+    for name in "dark.xml", "dark.png", "bright.png", "bright.xml":
+        shutil.copy(next(Path("set" if name.endswith("xml") else "photos").rglob(name)), "copy")
+        time.sleep(0.02)
+    assert [path.name for path in detpost.select("copy", images="copy", empty=True)] == ["dark.png"]
+
+
+def test_results_of_an_image_that_pil_opened_fail_if_its_file_is_replaced():
+    with Image.open("photos/dark.png") as image:
+        results = {"photos/dark.png": detpost.Detector("model.onnx", device="cpu")(image)}
+    assert len(detpost.select(results, empty=True)) == 1
+    time.sleep(0.02)
+    save_photo(Path("photos/dark.png"), 255)
+    assert not len(detpost.select(results, empty=True))
+
+
+def cvat_images(label):
+    box = '<box label="{}" xtl="1" ytl="1" xbr="9" ybr="9"/>'.format
+    return {
+        "a.xml": f"""<annotations><image name="bright.png" width="64" height="64">{box("cat")}</image>
+        <image name="dark.png" width="64" height="64">{box("dog")}<points label="{label}" points="1,1"/></image>
+        </annotations>"""
+    }
+
+
+def labelme_flags(label):
+    def document(name, boxed, flags):
+        shape = {"label": boxed, "shape_type": "rectangle", "points": [[1, 1], [9, 9]]}
+        return json.dumps({"imagePath": f"{name}.png", "flags": flags, "shapes": [shape]})
+
+    flags = {"cat": False} | {label: True}
+    return {"bright.json": document("bright", "cat", {}), "dark.json": document("dark", "dog", flags)}
+
+
+def label_studio_choices(label):
+    box = POINT | {"type": "rectanglelabels"}
+    box["value"] = {"x": 1, "y": 1, "width": 9, "height": 9, "rectanglelabels": ["cat"]}
+    regions = {"bright.png": box, "dark.png": {"type": "choices", "value": {"choices": [label]}}}
+    tasks = [{"data": {"image": name}, "annotations": [{"result": [each]}]} for name, each in regions.items()]
+    return {"a.json": json.dumps(tasks)}
+
+
+@pytest.mark.parametrize("files", [cvat_images, labelme_flags, label_studio_choices])
+@pytest.mark.parametrize(("label", "is_empty"), [("cat", False), ("night", True)])
+def test_an_image_is_not_empty_of_a_class_that_marks_it_without_a_box(files, label, is_empty):
+    Path("labels").mkdir()
+    for name, text in files(label).items():
+        Path("labels", name).write_text(text)
+    selected = detpost.select("labels", images="photos", empty=True, classes="cat")
+    assert (len(selected), selected.complete) == (is_empty, is_empty)
+
+
+FOUND = [{"box": [1, 1, 9, 9], "score": 0.9, "class": "cat"}]
+
+
+def listed(key, **results):
+    return [{"image": f"{name}.png", key: found} for name, found in results.items()]
+
+
+@pytest.mark.parametrize(
+    ("document", "counted"),
+    [
+        ({"a.png": FOUND, "b.png": None}, {}),
+        ({"a.png": FOUND, "b.png": None, "c.png": []}, None),
+        (listed("detections", a=FOUND, b=None), {}),
+        (listed("detections", a=FOUND, b=None, c=[]), None),
+        (listed("boxes", a=FOUND, b=None, c=[]), None),
+        ([*listed("detections", a=FOUND), {"image": "b.png", "detections": [], "success": False}], None),
+        ([*listed("detections", a=FOUND), {"image": "b.png", "detections": [], "success": True}], {}),
+    ],
+)
+def test_a_script_s_failure_is_no_absence(cli, document, counted):
+    Path("r.json").write_text(json.dumps(document))
+    assert json.loads(cli("count", "r.json", "--by", "image", "--json").out)["b.png"] == counted

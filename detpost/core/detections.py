@@ -29,7 +29,7 @@ class Search(NamedTuple):
     conf: float  # the threshold of the classes without their own
     floor: float  # the lowest threshold of any class
     classes: tuple[int, ...] | None  # None for all
-    file: FileState | None = None  # of an image that was given by its path
+    file: FileState | None = None  # of an image that was given by its path, or opened with PIL
 
     def narrowed(self, classes: tuple[int, ...] | None, conf: float | None, class_confs: Sequence[float]) -> "Search":
         """Return what is left after a filter, so that the boxes that it dropped are not taken to be absent."""

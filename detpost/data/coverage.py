@@ -14,7 +14,8 @@ from detpost.core.joining import canonical_label
 from detpost.core.record import Record
 from detpost.core.region import Region
 from detpost.core.text import first_few
-from detpost.data.source_check import Fingerprint, ResultFiles, SourceCheck, SourceState, is_another_photo
+from detpost.data.result_files import ResultFiles
+from detpost.data.source_check import Fingerprint, SourceCheck, SourceState, is_another_photo
 from detpost.errors import Notice, UsageError, warn
 from detpost.media.pages import has_more_frames, has_more_pages, has_more_tracks
 from detpost.runs.layout import LEDGER
@@ -326,7 +327,7 @@ class Coverage:
         if gap is not None:
             return gap
         if self.files is not None and self.files.are_older_than(path):
-            message = f"it is newer than the results (if it was only copied, touch {self.files.first})"
+            message = f"it is newer than the results (if it was only copied, touch {self.files.describing(path)})"
             return Notice(Gap.SOURCE_UNVERIFIED, message)
         return self.source_gap(key, path)
 

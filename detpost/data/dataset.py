@@ -135,9 +135,12 @@ class Dataset:
             root = self.info.sources.likeliest_root(self.run.path.parent)
         return None if root is None else root.absolute()
 
-    def warn_if_empty_omitted(self) -> None:
+    def omits_empty(self) -> bool:
         """Labels such as YOLO's may lack the empty images, but do not if they list one."""
-        if not self.coverage.lists_empty and all(len(record.detections) or record.error for record in self):
+        return not self.coverage.lists_empty and all(len(record.detections) or record.error for record in self)
+
+    def warn_if_empty_omitted(self) -> None:
+        if self.omits_empty():
             message = f"{self.path} ({self.format}) leaves out images without any box, so they are missing here"
             warn(Notice(Gap.OMITS_EMPTY, message))
 

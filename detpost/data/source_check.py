@@ -1,11 +1,7 @@
-"""Check that a source file is the one that results describe: by a run's ledger, or else by the files' times."""
+"""Check that a source file is the one that results describe: by a run's ledger, or else by the file's header."""
 
-import os
-import time
-from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,28 +71,6 @@ class SourceCheck:
             entry.key: Fingerprint(size_in(entry.stamp) if entry.stamp else None, entry.digest)
             for entry in read_ledger(self._ledger)
         }
-
-
-class ResultFiles:
-    """The files of results that have no ledger. All that they show of their sources is when they were written."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        self.first = files[0]  # as the user gave it
-        self._files = [file.absolute() for file in files]
-
-    @cached_property
-    def _times(self) -> tuple[int, int]:
-        statuses = [file.stat() for file in self._files]
-        return max(status.st_mtime_ns for status in statuses), max(status.st_ctime_ns for status in statuses)
-
-    def are_older_than(self, source: PathLike) -> bool:
-        """Tell whether a source was written or put in its place after the results."""
-        with suppress(OSError):
-            modified, changed = self._times
-            status = os.stat(source)  # noqa: PTH116
-            # A copy from a memory card may keep its old mtime, and a camera's clock may lie in the future.
-            return status.st_ctime_ns > changed or modified < status.st_mtime_ns <= time.time_ns()
-        return False
 
 
 def is_another_photo(path: PathLike, size_wh: tuple[int, int], taken: str | None) -> bool:

@@ -86,6 +86,12 @@ def _video_frames(path: Path, levels: Levels, max_pixels: int) -> Iterator[Taken
         raise ImageError(f"{path}: {video.damage}")
 
 
+def _file_state(image: HeldImage) -> FileState | None:
+    """Return the state of the file that a path names, or that PIL opened."""
+    path = image if isinstance(image, str | os.PathLike) else getattr(image, "filename", None)
+    return FileState.of(path) if path else None
+
+
 def with_detections(
     images: Generator[Taken, None, None], decode: Decode, find: Find, batch: int, threads: int
 ) -> Generator[tuple[HeldImage, Detections], None, None]:
@@ -102,7 +108,7 @@ def with_detections(
         decoded, errors = [], []
         located = [entry.located() for entry in taken]
         # Taken first: a file that changes while it is read must look changed later.
-        files = [FileState.of(image) if isinstance(image, str | os.PathLike) else None for image in located]
+        files = list(map(_file_state, located))
         try:
             for image, entry in zip(located, taken, strict=True):
                 decoded.append(decode(image) if entry.pixels is None else entry.pixels)

@@ -1,7 +1,7 @@
 """The objects of a labelling tool's file, which names its classes, and the dataset that they make."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from detpost.core.boxes import box_corners
 from detpost.core.detections import Detections
 from detpost.core.joining import split_title
 from detpost.core.record import Record
+from detpost.core.text import first_few
 from detpost.core.tracks import NO_TRACK
 from detpost.data.coverage import Coverage, Guess
 from detpost.data.dataset import Dataset
@@ -49,6 +50,7 @@ class DrawnImage(NamedTuple):
     height: int
     objects: list[DrawnObject]
     is_marked: bool = False  # an object is annotated on it, if only by a point or a line
+    labels: Collection[str] = ()  # of all its annotations, those without a box too
 
 
 def polygon(points: Floats) -> DrawnObject:
@@ -102,15 +104,19 @@ def drawn_dataset(
     blanks: dict[str, Record] = {}
     owners: list[int] = []
     objects: list[DrawnObject] = []
-    for key, width, height, parts, is_marked in sorted(images, key=lambda image: image.key):
+    boxed_labels = {drawn.label for image in images for drawn in image.objects}
+    for key, width, height, parts, is_marked, labels in sorted(images, key=lambda image: image.key):
         if key in blanks:
             raise FormatError(f"{path} describes {key} twice; keep one of the two")
         for merged in _merged_parts(parts, f"{path}, {key}", request.notes):
             objects.append(merged)
             owners.append(len(blanks))
         blanks[key] = blank_record(key, width, height) if min(width, height) > 0 else blank_record(key)
-        if is_marked and not parts and not request.is_ground_truth:
-            blanks[key] = replace(blanks[key], error="it is labelled, but has no box")
+        # Only a label that has boxes elsewhere is a class of objects, unlike a tag such as "night".
+        unboxed = sorted(boxed_labels.intersection(labels) - {part.label for part in parts})
+        if (unboxed or (is_marked and not parts)) and not request.is_ground_truth:
+            label = f" as {first_few(unboxed)}" if unboxed else ""
+            blanks[key] = replace(blanks[key], error=f"it is labelled{label}, but that label has no box")
             request.notes.add("image", "with a label but no box, not taken for empty", key)
 
     scores = _scores(request, path, objects)

@@ -49,6 +49,7 @@ class _Shape(msgspec.Struct):
 
 class _File(msgspec.Struct, rename="camel"):
     shapes: list[_Shape]
+    flags: Any = None
     image_path: str | None = None
     image_width: Finite | None = None
     image_height: Finite | None = None
@@ -86,12 +87,16 @@ def _read_image(request: ReadRequest, file: Path) -> DrawnImage:
         if shape.group_id is not None and str(shape.group_id) not in owners:
             drawn = drawn._replace(named_points=owners.setdefault(str(shape.group_id), {}))
         objects.append(drawn)
+    flags = document.flags if isinstance(document.flags, dict) else {}
+    labels = {name for name, is_set in flags.items() if is_set}
+    labels |= {shape.name for shape in document.shapes if shape.kind != "point" or str(shape.group_id) not in owners}
     for shape, place in points:
         if str(shape.group_id) in owners:
             owners[str(shape.group_id)][shape.name] = [*shape.points[0], HIDDEN if shape.difficult else VISIBLE]
         else:
             request.notes.add("point shape", "in no object's group, left out", place)
-    return DrawnImage(key_for(request, file, document.image_path or ""), *size_wh, objects, bool(document.shapes))
+    key = key_for(request, file, document.image_path or "")
+    return DrawnImage(key, *size_wh, objects, bool(document.shapes), labels)
 
 
 def _read_object(request: ReadRequest, shape: _Shape, size_wh: tuple[int, int], place: str) -> DrawnObject | None:

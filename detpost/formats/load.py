@@ -15,8 +15,8 @@ from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted
 from detpost.data.class_names import with_ids_from_zero, with_names
 from detpost.data.dataset import Dataset
+from detpost.data.result_files import ResultFiles
 from detpost.data.shape_columns import as_labelled_geometry, with_shape_columns
-from detpost.data.source_check import ResultFiles
 from detpost.errors import FormatError, UsageError, log, warn
 from detpost.formats import memory
 from detpost.formats.reading import NEEDS_HEADER, ReadRequest, several_sets

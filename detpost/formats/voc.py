@@ -51,7 +51,8 @@ def _read_image(request: ReadRequest, file: Path) -> DrawnImage:
     elements = [*root.findall("object"), *root.findall("objects/object")]
     kept = [element for element in elements if element.findtext("deleted", "").strip() != "1"]
     objects = (_read_object(request, element, place_of(file, element)) for element in kept)
-    return DrawnImage(key, width, height, list(filter(None, objects)), bool(kept))
+    labels = {element.findtext("name", "").strip() for element in kept}
+    return DrawnImage(key, width, height, list(filter(None, objects)), bool(kept), labels)
 
 
 def _read_object(request: ReadRequest, element: Element, place: str) -> DrawnObject | None:

@@ -56,7 +56,7 @@ def blur_filter(dataset: Dataset, options: FilterOptions) -> Filter:
     require_proof(dataset, box_filter)
     if box_filter.conf is None:
         box_filter = replace(box_filter, conf=-inf)
-    if not coverage.lists_empty:
+    if dataset.omits_empty():
         log.warning("%s lists only images with boxes, so the others are not written", dataset.path)
     _warn_of_visible_boxes(dataset, box_filter)
     return box_filter

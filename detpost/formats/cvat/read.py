@@ -77,7 +77,8 @@ def _images(path: Path, root: Element, shapes: ShapeReader) -> list[DrawnImage]:
         objects = (shapes.read(element, element, (width, height)) for element in image)
         # A tag may describe the scene, as "night" does, unless its label is that of objects.
         is_marked = any(element.tag != "tag" or element.get("label") in shapes.classes for element in image)
-        images.append(DrawnImage(key, width, height, list(filter(None, objects)), is_marked))
+        labels = {element.get("label", "").strip() for element in image}
+        images.append(DrawnImage(key, width, height, list(filter(None, objects)), is_marked, labels))
     return images
 
 

@@ -110,7 +110,7 @@ def read(request: ReadRequest, files: Sequence[Path]) -> Dataset:
             size_wh = next(filter(all, sizes), (0, 0))
             objects = _objects(regions, size_wh, place, request.notes)
             is_marked = any(_is_placed(region.value) for region in regions)
-            images.append(DrawnImage(_address(task, place), *size_wh, objects, is_marked))
+            images.append(DrawnImage(_address(task, place), *size_wh, objects, is_marked, _labels(regions)))
     orders = (task.data.get(POINT_NAMES) for task in tasks)
     point_names = [str(name) for order in orders if isinstance(order, list) for name in order]
     return drawn_dataset(request, path, "Label Studio JSON", _without_upload_prefixes(images), point_names=point_names)
@@ -187,6 +187,15 @@ def _with_outlines_in_parents(
             parents[0] = parents[0]._replace(geometry=parents[0].geometry._replace(outline=outline))
             del objects[region_id]
     return [drawn for labelled in objects.values() for drawn in labelled]
+
+
+def _labels(regions: list[_Region]) -> set[str]:
+    """Return the labels of the regions that are no part of another, and the choices for the whole image."""
+    labels = {label.strip() for region in regions if region.parent_id is None for label in region.value.all_labels}
+    for region in regions:
+        if isinstance(region.value.choices, list) and not _is_placed(region.value):
+            labels.update(map(str, region.value.choices))
+    return labels
 
 
 def _is_placed(value: _Value) -> bool:

@@ -41,6 +41,9 @@ def _add_file(rows: Rows, path: Path, default_image: str) -> bool:
         documents = list(_documents(read_text(path, MAX_TEXT_BYTES)))
         before = rows.image_count
         reader.read(documents[0] if len(documents) == 1 else documents, None, str(path))
+    if reader.has_empty_list:  # otherwise null is how this script says "nothing found", as YOLOX does
+        for image in reader.null_images:
+            rows.fail(image, "its result is null, whereas an image without boxes has []")
     if not documents:
         rows.notes.add("file", "empty, left out", path)
     elif documents == [[]]:
@@ -64,8 +67,13 @@ class _Reader:
     def __init__(self, rows: Rows, path: Path, default_image: str) -> None:
         self.rows, self.path, self.default_image = rows, path, default_image
         self.unnamed = ""  # the place of the first box without an image
+        self.null_images: list[int] = []
+        self.has_empty_list = False  # as the boxes of an image
 
     def read(self, value: Any, image: int | None, place: str) -> None:
+        if image is not None and value is None:
+            self.null_images.append(image)
+        self.has_empty_list |= image is not None and value == []
         if isinstance(value, str) and value.lstrip().startswith("["):  # to_json() gives text, which was saved as such
             value = json.loads(value)
         if isinstance(value, dict):
@@ -99,16 +107,20 @@ class _Reader:
             self._read_by_image(value, place)
         elif image is None or any(map(_may_be_a_box, value.keys(), value.values())):
             raise FormatError(f"{place}: {_EXPECTED}, found the keys {first_few(value, 8)}")
+        elif any(item is None and _LISTS.fullmatch(key) for key, item in value.items()):
+            self.null_images.append(image)
 
     def _read_boxes(self, value: dict[str, Any], box_keys: tuple[str, ...], image: int | None, place: str) -> None:
         """Read one box, or parallel lists of boxes, scores and classes."""
         columns = _columns(value, box_keys, place)
         if columns is None:
             self._add(value, image, place)
+            if value[box_keys[0]] is None and _LISTS.fullmatch(box_keys[0]):
+                self.read(None, self.rows.image_of(value, place, image), place)
             return
         shared = {key: item for key, item in value.items() if key not in columns}
         if not any(columns.values()):
-            self.rows.image_of(shared, place, image)  # lists the image as empty
+            self.read([], self.rows.image_of(shared, place, image), place)  # lists the image as empty
         for number, cells in enumerate(zip(*columns.values(), strict=True), 1):
             self._add(shared | dict(zip(columns, cells, strict=True)), image, f"{place}, box {number}")
 

@@ -20,6 +20,7 @@ _SPELLINGS = {
     "image width": "imagewidth imgwidth imagew imgw",
     "image height": "imageheight imgheight imageh imgh",
     "status": "status",
+    "success": "success succeeded ok",
     "error": "error",
     "left": "x1 xmin left minx xtl tlx xleft leftx startx xstart topleftx originx",
     "top": "y1 ymin top miny ytl tly ytop topy starty ystart toplefty originy",

@@ -148,8 +148,12 @@ class Rows:
     def _note_failure(self, index: int, row: Mapping[str, Any], fields: Fields) -> None:
         status, error = fields.value(row, "status"), fields.value(row, "error")
         failed = str(status).strip().lower() in ("failed", "error") or (isinstance(error, str) and not is_null(error))
+        failed = failed or str(fields.value(row, "success")).strip().lower() in ("false", "0")
         if failed and all(is_null(row[key]) for key in fields.box):
-            self.blanks[index] = replace(self.blanks[index], error=str(error or ""))
+            self.fail(index, str(error or ("" if self.exported else "the script gives no reason")))
+
+    def fail(self, image: int, reason: str) -> None:
+        self.blanks[image] = replace(self.blanks[image], error=self.blanks[image].error or reason)
 
     def box(self, row: Mapping[str, Any], image: int, place: str) -> None:
         """Add a row's box. A row without one only lists its image."""
@@ -159,7 +163,7 @@ class Rows:
             # A join of tables leaves the class missing too. With a class, the NaN is the model's.
             has_class = not all(is_null(row[key]) for key in _class_keys(row))
             if has_class and {str(value).strip().lower() for value in values} == {"nan"}:
-                self.blanks[image] = replace(self.blanks[image], error="one of its boxes is NaN")
+                self.fail(image, "one of its boxes is NaN")
             return
         if len(values) != (8 if fields.form == "quad" else 4):
             raise FormatError(f"{place}: expected a box of four numbers, found {len(values)} in {fields.box[0]!r}")
