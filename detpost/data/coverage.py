@@ -139,6 +139,11 @@ class Coverage:
             sources=SourceCheck(run.path.parent / LEDGER) if has_ledger else None,
         )
 
+    @property
+    def _is_first_hand(self) -> bool:
+        """Whether this is a run whose ledger was made together with its boxes."""
+        return self.sources is not None and not self.second_hand
+
     def unsearched(self, class_ids: Collection[int]) -> list[int]:
         """Return those of the classes that were not looked for."""
         if self.searched is None:
@@ -230,8 +235,7 @@ class Coverage:
     def require_stated_limits(self) -> None:
         gap = self.limits_gap()
         if gap is not None:
-            is_first_hand = self.sources is not None and not self.second_hand  # then its doubt gives the advice
-            advice = "" if is_first_hand else "; name a folder that `detect` wrote"
+            advice = "" if self._is_first_hand else "; name a folder that `detect` wrote"  # a run's doubt has its own
             raise UsageError(f"these results cannot show that nothing else is there: {gap}{advice}", code=gap.code)
 
     def require_searched(self, class_ids: Collection[int], names: Mapping[int, str]) -> None:
@@ -294,7 +298,7 @@ class Coverage:
             return Notice(Gap.UNFINISHED, "the run is unfinished, and may lack some of its frames")
         if self.every > 1:
             return Notice(Gap.SKIPPED_FRAMES, f"the run looked at only one frame in {self.every} (--every)")
-        if not frames or (self.sources is not None and not self.second_hand):
+        if not frames or self._is_first_hand:
             return None
         is_unbroken = min(frames) <= 1 and 0 < max(frames) - min(frames) < len(frames)
         if not is_unbroken or (path is not None and has_more_frames(path, len(set(frames)))):
@@ -311,7 +315,7 @@ class Coverage:
         Another tool's results record nothing of their files, so the user's pairing of the two is trusted.
         """
         gap = self.identity_gap(key, path) or self.pages_gap(key, path)
-        if gap is None and self.doubt and self.sources is not None and not self.second_hand:
+        if gap is None and self.doubt and self._is_first_hand:
             return Notice(Gap.SOURCE_UNVERIFIED, self.doubt)  # its ledger has the files as `post` found them
         return gap
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from statistics import median_low
 
 from detpost.settings import PathLike
 
@@ -26,7 +25,7 @@ class _Times:
         ordered = sorted(self._times)
         self._batch_ends = [each for each, later in pairwise(ordered) if later - each > _LONGEST_PAUSE_NS]
         self._batch_ends.append(ordered[-1])
-        self._typical = median_low(ordered)
+        self._typical = ordered[(len(ordered) - 1) // 2]
 
     def written(self, index: int | None) -> int:
         """Return the time of the file at `index`, or for None that of a typical file."""
@@ -59,7 +58,8 @@ class ResultFiles:
             return 0
         path = Path(source).absolute()
         named = self._by_stem.get(path.name) or self._by_stem.get(path.stem, [])
-        return max(named, key=lambda index: len({*path.parts} & {*self._files[index].parts}), default=None)
+        folders = set(path.parts)
+        return max(named, key=lambda index: len(folders.intersection(self._files[index].parts)), default=None)
 
     def describing(self, source: PathLike) -> str:
         """Name for a message what a source is compared with."""

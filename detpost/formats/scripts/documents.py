@@ -71,9 +71,7 @@ class _Reader:
         self.has_empty_list = False  # as the boxes of an image
 
     def read(self, value: Any, image: int | None, place: str) -> None:
-        if image is not None and value is None:
-            self.null_images.append(image)
-        self.has_empty_list |= image is not None and value == []
+        self._note_if_empty(value, image)
         if isinstance(value, str) and value.lstrip().startswith("["):  # to_json() gives text, which was saved as such
             value = json.loads(value)
         if isinstance(value, dict):
@@ -92,6 +90,15 @@ class _Reader:
         elif value is not None:
             raise FormatError(f"{place}: {_EXPECTED}, found {json.dumps(value)[:60]}")
 
+    def _note_if_empty(self, boxes: Any, image: int | None) -> None:
+        """Remember whether an image's boxes are null or [], since the whole file decides what null means."""
+        if image is None:
+            return
+        if boxes is None:
+            self.null_images.append(image)
+        elif boxes == []:
+            self.has_empty_list = True
+
     def _read_object(self, value: dict[str, Any], image: int | None, place: str) -> None:
         fields = fields_of(value)
         lists = [key for key in value if _LISTS.fullmatch(key) and isinstance(value[key], list | dict | str)]
@@ -108,7 +115,7 @@ class _Reader:
         elif image is None or any(map(_may_be_a_box, value.keys(), value.values())):
             raise FormatError(f"{place}: {_EXPECTED}, found the keys {first_few(value, 8)}")
         elif any(item is None and _LISTS.fullmatch(key) for key, item in value.items()):
-            self.null_images.append(image)
+            self._note_if_empty(None, image)
 
     def _read_boxes(self, value: dict[str, Any], box_keys: tuple[str, ...], image: int | None, place: str) -> None:
         """Read one box, or parallel lists of boxes, scores and classes."""
@@ -116,11 +123,11 @@ class _Reader:
         if columns is None:
             self._add(value, image, place)
             if value[box_keys[0]] is None and _LISTS.fullmatch(box_keys[0]):
-                self.read(None, self.rows.image_of(value, place, image), place)
+                self._note_if_empty(None, self.rows.image_of(value, place, image))
             return
         shared = {key: item for key, item in value.items() if key not in columns}
         if not any(columns.values()):
-            self.read([], self.rows.image_of(shared, place, image), place)  # lists the image as empty
+            self._note_if_empty([], self.rows.image_of(shared, place, image))  # lists the image as empty
         for number, cells in enumerate(zip(*columns.values(), strict=True), 1):
             self._add(shared | dict(zip(columns, cells, strict=True)), image, f"{place}, box {number}")
 
