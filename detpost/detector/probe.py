@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +57,7 @@ _CLOSE_UP = 60, 0, 260, 200  # of the face, for models with small inputs
 _LONGEST_SIDE = 1600  # of a user's image
 _LOW_THRESHOLD = Selection(floor=0.05)  # for a graph that takes its threshold as an input
 _MEASURED = Selection(0.1, 0.1, max_det=100, top_k=1)
-_MOST_TESTED = 8  # of the examples, to test a reading on
-_MOST_MEASURED = 32
+_MOST_EXAMPLES = 32
 # A count, so that the result does not depend on the machine. Of 114 models, the hardest took about half as many.
 _MOST_INFERENCES = 400
 _QUIET_SECONDS = 3
@@ -93,7 +91,7 @@ def probe(
         nonlocal asked_for_examples
         yield from built_in
         asked_for_examples = True
-        yield from filter(None, map(read, examples[:: ceil(len(examples) / _MOST_TESTED) or 1]))
+        yield from filter(None, map(read, _spread(examples)))
 
     budget = _progress(source.name)
     budget.limit = _MOST_INFERENCES
@@ -176,9 +174,13 @@ def measure_input(
 
     if not examples:
         return Measurement(find, _probe_parts()).screened(identity)
-    # Any order would do, but a folder's first images are often alike.
-    order = np.argsort(np.arange(len(examples)) * 0.618 % 1)[:_MOST_MEASURED]
-    return Measurement(find, [examples[index] for index in order]).applied_to(identity)
+    return Measurement(find, _spread(examples)).applied_to(identity)
+
+
+def _spread(examples: Sequence[Path]) -> list[Path]:
+    """Return the examples so that the first few come from all over, since a folder's neighbours are often alike."""
+    order = np.argsort(np.arange(len(examples)) * 0.618 % 1)[:_MOST_EXAMPLES]
+    return [examples[index] for index in order]
 
 
 def _progress(name: str) -> InferenceBudget:

@@ -169,7 +169,10 @@ def test_a_vague_object_does_not_overrule_usual_priors_that_a_clear_one_confirms
 
     def run(view, spec):
         offsets, scores = head(find_rectangles(view.render()))
-        offsets[..., :2] *= 1 if view.image is clear else 0.7
+        if view.image not in (clear, clear.reframed):
+            offsets[..., :2] *= 0.7
+            scores[..., 1] *= 0.8
+            scores[..., 0] = 1 - scores[..., 1]
         return Sample({"loc": offsets.astype("float32"), "conf": scores.astype("float32")}, view.size_wh, 1)
 
     layers = [Layer({"input": {"size": 320}}, "the card")]
@@ -245,7 +248,7 @@ def test_a_scale_that_no_other_view_confirms_is_refused(monkeypatch):
         fit = fit_sizes(*arguments, thorough=thorough)
         return fit if thorough or fit is None else replace(fit, scale=None)
 
-    monkeypatch.setattr("detpost.model.identify.anchors.fit_sizes", blind_unless_fitting)
+    monkeypatch.setattr("detpost.model.identify.anchor_fit.fit_sizes", blind_unless_fitting)
     with pytest.raises(ModelError, match="anchors are not in the file"):
         identified(raw_yolov5(UNUSUAL_ANCHORS))
 

@@ -397,7 +397,7 @@ def test_fitted_anchors_that_fail_on_other_views_are_refused(monkeypatch):
     right = SizeFit.applied_to
 
     def a_fifth_too_large(fit, given):
-        return right(SizeFit(fit.ratios, fit.weights, fit.scale + 0.22), given)
+        return right(SizeFit(fit.ratios, fit.weights, (fit.scale or 0) + 0.22), given)
 
     monkeypatch.setattr(SizeFit, "applied_to", a_fifth_too_large)
     with pytest.raises(ModelError, match="anchors are not in the file") as refusal:

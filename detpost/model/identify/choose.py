@@ -13,7 +13,7 @@ from detpost.model.identify.experiment import Trial, results_differ
 from detpost.model.identify.proposals import Proposal, Subject
 
 FIT_MARGIN = 0.035  # fits closer than this count as equal
-_CLEARLY_STRONGER = 1.25  # a preprocessing must be, to replace one that is listed earlier
+CLEARLY_STRONGER = 1.25  # a preprocessing must be, to replace one that is listed earlier
 
 
 def choose(proposals: list[Proposal], subject: Subject, forced: bool = False) -> Proposal | None:
@@ -27,7 +27,7 @@ def choose(proposals: list[Proposal], subject: Subject, forced: bool = False) ->
     best_fit = max(proposal.trial.fit or 0 for proposal in finalists)
     finalists = [proposal for proposal in finalists if (proposal.trial.fit or best_fit) >= best_fit - FIT_MARGIN]
 
-    best = max(finalists, key=_precedence)
+    best = max(finalists, key=precedence)
     if best.trial.status == "failed":
         return None
     for rival in finalists:
@@ -36,7 +36,7 @@ def choose(proposals: list[Proposal], subject: Subject, forced: bool = False) ->
     return best
 
 
-def _precedence(proposal: Proposal) -> tuple[object, ...]:
+def precedence(proposal: Proposal) -> tuple[object, ...]:
     """After the standing, a family's rank settles the preprocessing, and the fit settles the anchors."""
     return proposal.verdict.standing, -proposal.reading.family.match.rank, proposal.trial.fit or 0
 
@@ -49,7 +49,7 @@ def _confirmed(proposals: list[Proposal], subject: Subject, forced: bool) -> lis
         image = witness.image
         assert image is not None
         rivals = (other for other in confirmed if other.image is image and other.decoding == witness.decoding)
-        needed = max(other.trial.strength for other in rivals) / _CLEARLY_STRONGER
+        needed = max(other.trial.strength for other in rivals) / CLEARLY_STRONGER
         for proposal in proposals:
             trial = proposal.trials.get(image, Trial())
             is_preferred = proposal.is_first_choice and not subject.is_opposed(proposal.input)

@@ -20,21 +20,37 @@ from detpost.model.priors import anchors_of
 _FEWEST_OUTLINES = 4
 _WIDEST_GAP = 8  # pixels between the parts of one outline
 _MOST_FOREGROUND = 0.1  # of an image with a plain background
+_SHIFTS = ((5, 11), (-11, 5), (-5, -8))  # pixels; they put an object at other places in its cell
 
 
-def best_by_outlines(likeliest: list[Proposal], views: list[View], subject: Subject) -> Proposal | None:
+def fitted_to_outlines(likeliest: list[Proposal], subject: Subject, is_last_resort: bool) -> Proposal | None:
     """Return the reading and value range whose boxes match most outlines, once its anchors are fitted to them."""
+    if not likeliest:
+        return None
+    size_wh = subject.input_for({}).size_wh
+    images = list(subject.images())
+    views = _filling_views(images, size_wh, (0, 0))
+    best = _best_on(views, likeliest, subject)
+    examples = [image for image in images if not image.objects]
+    # One object says little of others. But where the user gave few images, theirs are all the objects that matter.
+    if best is None and is_last_resort and len(examples) < _FEWEST_OUTLINES:
+        views += [view for shift in _SHIFTS for view in _filling_views(examples, size_wh, shift)]
+        best = _best_on(views, likeliest, subject)
+    return best
+
+
+def _best_on(views: list[View], likeliest: list[Proposal], subject: Subject) -> Proposal | None:
     attempts = product(likeliest, subject.suitable_ranges())
-    fits = (_fitted_to_outlines(proposal, values, views, subject) for proposal, values in attempts)
+    fits = (_fitted(proposal, values, views, subject) for proposal, values in attempts)
     return max(filter(None, fits), key=lambda proposal: proposal.trial.strength, default=None)
 
 
-def filling_views(images: list[ProbeImage], size_wh: tuple[int, int], shift: tuple[int, int]) -> list[View]:
+def _filling_views(images: list[ProbeImage], size_wh: tuple[int, int], shift: tuple[int, int]) -> list[View]:
     """Return each image and its mirror image at the scale that the model was trained on: filling the input."""
     return [View(image, kind, size_wh, (*shift, *size_wh)) for image in images for kind in ("base", "mirrored")]
 
 
-def _fitted_to_outlines(proposal: Proposal, values: Table, views: list[View], subject: Subject) -> Proposal | None:
+def _fitted(proposal: Proposal, values: Table, views: list[View], subject: Subject) -> Proposal | None:
     """Fit the anchors to the outlines under the boxes' centres. Returns None unless the boxes then match them."""
     table = proposal.input | values
     output = proposal.reading.output

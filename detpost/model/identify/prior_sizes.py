@@ -5,7 +5,7 @@ fixes the anchors' ratios. Their common scale comes from the centres, which are 
 units of the prior, and a box that the canvas cuts off is twice as wide as its centre is far from the edge.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, product
@@ -18,7 +18,7 @@ from detpost.arrays import Bools, Floats, Ints
 from detpost.model.card import Anchors, Input, Output
 from detpost.model.identify.experiment import Experiment
 from detpost.model.identify.proposals import Proposal
-from detpost.model.identify.scored_boxes import CONFIDENT, ENOUGH_BOXES, ScoredBoxes
+from detpost.model.identify.scored_boxes import CONFIDENT, ENOUGH_BOXES, ScoredBoxes, one_per_object
 from detpost.model.identify.views import ProbeImage, View
 from detpost.model.layouts import read_candidates
 from detpost.model.priors import anchors_of, prior_table, row_places
@@ -32,8 +32,24 @@ _OTHER_OBJECT = 64  # times an object's area: no wrong anchor gives such a box, 
 _OUTLIERS = 0.05  # the share of the evidence that is ignored: an anchor far from an object's size misjudges it
 # In log size. Measured on real heads, the right anchors are off by less, and those of another set by more.
 _MISMATCH = 0.15
-SCALE_ERROR = 0.2
+_SCALE_ERROR = 0.2
 _SCATTER = 0.12  # the most by which one object's log size may typically vary between zooms, or between cuts
+
+
+class Scene(NamedTuple):
+    """An image, and the point of its base view to zoom in on. Readings that share a scene share its inferences."""
+
+    image: ProbeImage
+    focus: Floats
+
+    def objects(self, experiment: Experiment, output: Output, spec: Input) -> ScoredBoxes:
+        """Return the object at the focus, and then the strongest others."""
+        found = one_per_object(experiment.boxes(self.image, output, spec, "base"))
+        if not len(found.scores):
+            return found
+        nearest = np.abs(found.centres - self.focus).sum(axis=1).argmin()
+        others = np.delete(np.arange(len(found.scores)), nearest)
+        return found.take([nearest, *others[: _MOST_OBJECTS - 1]])
 
 
 class _Rows(NamedTuple):
@@ -58,7 +74,7 @@ class SizeFit:
     ratios: Floats  # (anchors, 2) logarithms, up to a common scale; NaN for an anchor that found nothing
     weights: Floats  # (anchors,) the summed scores
     scale: float | None  # the logarithm of the common scale, if it could be measured
-    scatter: float = 0.0  # the median error in log size that the factors leave
+    scatter: float = 0.0  # the mean error in log size that the factors leave
 
     @property
     def mismatch(self) -> float:
@@ -77,12 +93,21 @@ class SizeFit:
     @property
     def holds(self) -> bool:
         """Whether the anchors are right as they are."""
-        return self.mismatch < _MISMATCH and abs(self.scale or 0) < SCALE_ERROR
+        return self.mismatch < _MISMATCH and abs(self.scale or 0) < _SCALE_ERROR
+
+    @property
+    def shows_sizes(self) -> bool:
+        """Whether it compares two anchors, or else contradicts the scale of one."""
+        return bool(np.count_nonzero(self.weights) > 1) or (self.scale is not None and not self.holds)
 
     @property
     def confirms_most(self) -> bool:
         """Whether they hold, with their scale and at least half of them measured."""
         return self.holds and self.scale is not None and bool(np.mean(self.weights > 0) >= 0.5)
+
+    def with_scales(self, scales_xy: Floats) -> "SizeFit":
+        """Return the fit with these log scales of the widths and of the heights."""
+        return replace(self, ratios=self.ratios + scales_xy - scales_xy.mean(), scale=float(scales_xy.mean()))
 
     def applied_to(self, anchors: Anchors) -> Anchors:
         """Return the corrected anchors. One that found nothing is scaled like those nearest to it in area."""
@@ -92,7 +117,8 @@ class SizeFit:
         seen = seen[np.argsort(log_areas[seen])]
         guesses = np.interp(log_areas, log_areas[seen], self.ratios[seen].mean(axis=1))
         factors = np.where(np.isnan(self.ratios), guesses[:, None], self.ratios)
-        if (given[:, 0] == given[:, 1]).all() and np.abs(factors[:, 0] - factors[:, 1]).max() < 0.2:
+        oblong = np.sqrt(np.average((factors[:, 0] - factors[:, 1]) ** 2, weights=self.weights))
+        if (given[:, 0] == given[:, 1]).all() and oblong < _SCALE_ERROR:
             factors = factors.mean(axis=1, keepdims=True)  # square priors stay square
         sizes = iter((given * np.exp(factors + (self.scale or 0))).clip(0.1, 1e5).round(1).tolist())
         return tuple(tuple(tuple(next(sizes)) for _ in level) for level in anchors)
@@ -111,47 +137,57 @@ def with_fitted_anchors(proposal: Proposal, fit: SizeFit, how: str) -> Proposal:
 
 
 def fit_sizes(
-    experiment: Experiment,
-    scenes: Mapping[ProbeImage, ScoredBoxes],
-    output: Output,
-    spec: Input,
-    thorough: bool = False,
+    experiment: Experiment, scenes: Sequence[Scene], output: Output, spec: Input, thorough: bool = False
 ) -> SizeFit | None:
-    """Measure the anchors on the objects of some images. Returns None if too few candidates find them."""
-    zooms = (*_ZOOMS, *_FURTHER_ZOOMS) if thorough else _ZOOMS
-    found = []
-    for number, (image, objects) in enumerate(scenes.items()):
-        objects = objects.take(slice(_MOST_OBJECTS))
-        for view in _zoomed_views(View(image, "base", spec.size_wh), objects, zooms):
-            of_view = _rows_on_objects(experiment, view, output, spec, objects)
-            found.append(of_view._replace(objects=of_view.objects + number * _MOST_OBJECTS))
-    rows = _Rows(*map(np.concatenate, zip(*found, strict=True)))
-    count = sum(map(len, anchors_of(output)))
-    measured = np.bincount(rows.anchors, minlength=count) >= ENOUGH_BOXES
-    rows = rows.take(measured[rows.anchors])
+    """Measure the anchors on the objects of some scenes. Returns None if too few candidates find them."""
+    rows = _rows_of(experiment, scenes, output, spec, thorough)
     if not len(rows.scores):
         return None
-
-    ratios, scatter = _ratios(rows, count)
-    weights = np.bincount(rows.anchors, rows.scores, count).astype(float)
+    fit = _fit_without_cuts(rows, output)
     if output.coding == "prior":
-        scales_xy = _scales_from_offsets(rows, ratios)
-        if scales_xy is None:
-            return SizeFit(ratios, weights, None, scatter)
-        return SizeFit(ratios + scales_xy - scales_xy.mean(), weights, float(scales_xy.mean()), scatter)
+        return fit
     cuts = partial(_cuts_of_objects, experiment, scenes, output, spec, rows)
     if not thorough:
-        return SizeFit(ratios, weights, _agreed(cuts(ratios)), scatter)
+        return replace(fit, scale=_agreed(cuts(fit.ratios)))
 
     # An object is cut where its box is thought to be, so a box that is far too large is only partly corrected.
     correction = np.zeros(2)
     for _ in range(_MOST_CUT_ROUNDS):
-        scales = cuts(ratios + correction)
+        scales = cuts(fit.ratios + correction)
         step = np.array([np.median(of_axis) if of_axis else np.log(0.5) for of_axis in scales])
         correction += step
-        if np.abs(step).max() < SCALE_ERROR and _agreed(scales) is not None:
-            return SizeFit(ratios + correction - correction.mean(), weights, float(correction.mean()), scatter)
-    return SizeFit(ratios, weights, None, scatter)
+        if np.abs(step).max() < _SCALE_ERROR and _agreed(scales) is not None:
+            return fit.with_scales(correction)
+    return fit
+
+
+def rough_fit(experiment: Experiment, scene: Scene, output: Output, spec: Input) -> SizeFit | None:
+    """Fit without the cuts, which depend on the reading. Further readings then need no further inference."""
+    rows = _rows_of(experiment, [scene], output, spec, thorough=True)
+    return _fit_without_cuts(rows, output) if len(rows.scores) else None
+
+
+def _rows_of(experiment: Experiment, scenes: Sequence[Scene], output: Output, spec: Input, thorough: bool) -> _Rows:
+    """Return the rows that find the scenes' objects at any scale, of the anchors that have enough of them."""
+    zooms = (*_ZOOMS, *_FURTHER_ZOOMS) if thorough else _ZOOMS
+    found = [_Rows(np.zeros(0, int), np.zeros(0, int), np.zeros(0), *np.zeros((3, 0, 2)))]
+    for number, scene in enumerate(scenes):
+        objects = scene.objects(experiment, output, spec)
+        if not len(objects.scores):
+            continue
+        for view in _zoomed_views(View(scene.image, "base", spec.size_wh), scene.focus, zooms):
+            of_view = _rows_on_objects(experiment, view, output, spec, objects)
+            found.append(of_view._replace(objects=of_view.objects + number * _MOST_OBJECTS))
+    rows = _Rows(*map(np.concatenate, zip(*found, strict=True)))
+    return rows.take(np.bincount(rows.anchors)[rows.anchors] >= ENOUGH_BOXES)
+
+
+def _fit_without_cuts(rows: _Rows, output: Output) -> SizeFit:
+    count = sum(map(len, anchors_of(output)))
+    ratios, scatter = _ratios(rows, count)
+    fit = SizeFit(ratios, np.bincount(rows.anchors, rows.scores, count).astype(float), None, scatter)
+    scales_xy = _scales_from_offsets(rows, ratios) if output.coding == "prior" else None
+    return fit if scales_xy is None else fit.with_scales(scales_xy)
 
 
 def _agreed(by_axis: list[list[float]]) -> float | None:
@@ -164,7 +200,7 @@ def _agreed(by_axis: list[list[float]]) -> float | None:
 
 def _cuts_of_objects(
     experiment: Experiment,
-    scenes: Mapping[ProbeImage, ScoredBoxes],
+    scenes: Sequence[Scene],
     output: Output,
     spec: Input,
     rows: _Rows,
@@ -177,17 +213,16 @@ def _cuts_of_objects(
         size = np.median(rows.sizes[of_object] * np.exp(ratios[rows.anchors[of_object]]), axis=0)
         centre = np.median(rows.centres[of_object], axis=0)
         box = np.r_[centre - size / 2, centre + size / 2]
-        image, objects = list(scenes.items())[index // _MOST_OBJECTS]
-        target = objects.take([index % _MOST_OBJECTS])._replace(boxes=box[None])
-        base = View(image, "base", spec.size_wh)
+        scene = scenes[index // _MOST_OBJECTS]
+        target = scene.objects(experiment, output, spec).take([index % _MOST_OBJECTS])._replace(boxes=box[None])
+        base = View(scene.image, "base", spec.size_wh)
         for axis, scale in _scales_from_cuts(experiment, base, output, spec, target, ratios):
             by_axis[axis].append(scale)
     return by_axis
 
 
-def _zoomed_views(base: View, objects: ScoredBoxes, zooms: tuple[float, ...]) -> Iterator[View]:
-    """Yield views of each scale. The strongest object stays near the middle, at another place in its cell each time."""
-    focus = objects.centres[0]
+def _zoomed_views(base: View, focus: Floats, zooms: tuple[float, ...]) -> Iterator[View]:
+    """Yield views of each scale. The focus stays near the middle, at another place in its cell each time."""
     for step, zoom in enumerate(zooms):
         nudge = np.array([step * 7 % 23, step * 11 % 19]) - 10
         middle = np.divide(base.size_wh, 2)
@@ -240,7 +275,7 @@ def anchor_numbers(output: Output, size_wh: tuple[int, int]) -> Ints:
 def _ratios(rows: _Rows, count: int) -> tuple[Floats, float]:
     """Solve log size + anchor's factor = object's log size, by least squares that give outliers little weight.
 
-    Returns the factors and the median error.
+    Returns the factors, and the mean error of the strong rows.
     """
     objects = rows.objects.max() + 1
     design = np.hstack([np.eye(count)[rows.anchors], -np.eye(objects)[rows.objects]])
@@ -251,11 +286,11 @@ def _ratios(rows: _Rows, count: int) -> tuple[Floats, float]:
     for _ in range(4):
         weighted = design.T * weights
         solution = np.linalg.solve(weighted @ design + pull, weighted @ targets)
-        errors = np.abs(design @ solution - targets).max(axis=1)
-        weights = rows.scores / (1 + (errors / 0.1) ** 2)
+        errors = np.abs(design @ solution - targets)
+        weights = rows.scores / (1 + (errors.max(axis=1) / 0.1) ** 2)
     ratios: Floats = solution[:count] - np.average(solution[rows.anchors], axis=0, weights=rows.scores)
     ratios[np.bincount(rows.anchors, minlength=count) == 0] = np.nan
-    return ratios, float(np.median(errors))
+    return ratios, float(np.average(errors.mean(axis=1), weights=rows.scores**2))
 
 
 def _scales_from_offsets(rows: _Rows, ratios: Floats) -> Floats | None:

@@ -1,6 +1,6 @@
 """The model that is being identified, and the readings that are proposed for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -14,10 +14,14 @@ from detpost.model.identify.evidence import Clues, Verdict
 from detpost.model.identify.experiment import Experiment, Sample, Trial
 from detpost.model.identify.inputs import VALUE_RANGES, range_suits
 from detpost.model.identify.readings import Reading
+from detpost.model.identify.scored_boxes import CONFIDENT, ENOUGH_BOXES
 from detpost.model.identify.views import ProbeImage
 
 _CLOSE_FIT = 0.8  # that a reading needs if no family vouches for it, and anchors to count as confirmed
 _ENOUGH_IMAGES = 7  # of the user's, with their variants
+_MOST_IMAGES = 10  # with the probe's two
+_MOST_PICKED = 3
+_CLEAR_SCORE = 0.85
 
 
 @dataclass(eq=False)
@@ -39,11 +43,24 @@ class Proposal:
     @property
     def image(self) -> ProbeImage | None:
         """The image of the trial that shows most."""
-        return max(self.trials, key=lambda image: self.trials[image].weight, default=None)
+        images = (image for image in self.trials if not self._is_outvoted(self.trials[image]))
+        return max(images, key=lambda image: self.trials[image].weight, default=None)
 
     @property
     def trial(self) -> Trial:
-        return max(self.trials.values(), key=lambda trial: trial.weight, default=Trial())
+        image = self.image
+        return Trial() if image is None else self.trials[image]
+
+    def _is_outvoted(self, trial: Trial) -> bool:
+        """Return whether a failure rests on a box or two, while the reading has stood all tests on other images."""
+        if trial.status != "failed" or trial.decisive:
+            return False
+        failed = [each for each in self.trials.values() if each.status == "failed"]
+        boxes = sum(ENOUGH_BOXES if each.objects is None else len(each.objects.scores) for each in failed)
+        others = [
+            each for image, each in self.trials.items() if each.fit and each not in failed and not image.is_variant
+        ]
+        return boxes < ENOUGH_BOXES and len(others) > len(failed)
 
     @property
     def labels(self) -> tuple[tuple[str, int], ...]:
@@ -75,12 +92,16 @@ class Proposal:
         return {*ours.tensors} == {*theirs.tensors} and alike == theirs
 
     @property
+    def columns(self) -> frozenset[object]:
+        """What each output's columns hold."""
+        return frozenset((tensor.names, tensor.columns) for tensor in self.reading.output.tensors)
+
+    @property
     def decoding(self) -> tuple[object, ...]:
         """A value that is equal for readings that decode the same columns in the same way, anchors apart."""
         output = self.reading.output
-        columns = frozenset((tensor.names, tensor.columns) for tensor in output.tensors)
         boxes = output.coding, output.y_first, output.units, output.anchor_major
-        return columns, self.reading.rows, boxes, output.activation, output.background, output.nms
+        return self.columns, self.reading.rows, boxes, output.activation, output.background, output.nms
 
 
 @dataclass
@@ -88,11 +109,37 @@ class Subject:
     """The model that is being identified, and the images that it can be tested on."""
 
     experiment: Experiment
-    images: Callable[[], Iterator[ProbeImage]]
+    all_images: Callable[[], Iterator[ProbeImage]]  # the probe's, and then the user's in any order
     # Turns a family's [input] into the one to test with. What a card or a config states overrides it.
     input_for: Callable[[Table], Input]
     sample: Sample  # of the first image
     clues: Clues
+    _picked: list[ProbeImage] = field(default_factory=list)
+
+    def images(self) -> Iterator[ProbeImage]:
+        """Yield the images to test on. Each takes several inferences, so of many, only the first few are used."""
+        yield from islice(self.all_images(), _MOST_IMAGES)
+        yield from self._picked
+
+    def pick_clearer_images(self, proposal: Proposal) -> bool:
+        """Add those of the unused images in which a reading finds the clearest objects. Returns whether any is."""
+        further = list(islice(self.all_images(), _MOST_IMAGES, None))
+        if not further:
+            return False
+        clearest = self.by_clarity(proposal, self.all_images())[:_MOST_PICKED]
+        self._picked = [image for image in clearest if image in further]
+        return bool(self._picked)
+
+    def by_clarity(self, proposal: Proposal, images: Iterable[ProbeImage]) -> list[ProbeImage]:
+        """Return the images in which a reading finds an object, by their best score. Clear ones keep their order."""
+        spec = self.input_for(proposal.input)
+        scores = {
+            image: self.experiment.boxes(image, proposal.reading.output, spec, "base").best_score for image in images
+        }
+        return sorted(
+            (image for image in scores if scores[image] >= CONFIDENT),
+            key=lambda image: -min(scores[image], _CLEAR_SCORE),
+        )
 
     def images_and_variants(self) -> Iterator[ProbeImage]:
         """Yield the images. If the user gave few, variants follow, so that no result hangs on one view of one box."""

@@ -14,7 +14,7 @@ from detpost.errors import ModelError
 from detpost.model import catalog
 from detpost.model.card import Table
 from detpost.model.identify import refusals
-from detpost.model.identify.anchors import with_given_anchors, with_measured_anchors
+from detpost.model.identify.anchors import with_given_anchors, with_measured_anchors, with_own_anchors
 from detpost.model.identify.choose import choose
 from detpost.model.identify.evidence import Verdict, has_required_evidence, judge, verdicts_on
 from detpost.model.identify.experiment import OutOfInferences, Trial
@@ -63,12 +63,18 @@ def _search(proposals: list[Proposal], subject: Subject, given: Table, forced: b
     named = [proposal for proposal in proposals if proposal.verdict.from_metadata]
     _test_on_images(named, subject, weak_too=True)
     chosen = choose(named, subject, forced)
+    has_anchors = bool(given.keys() & {"anchors", "prior_sizes"})
     if chosen is None:
+        _test_families(proposals, subject)
+        # Training mostly gives a model anchors of its own. No other range or reading makes up for those.
+        fitted = None if has_anchors or _any_confirmed(proposals) else with_own_anchors(proposals, subject, given)
+        if fitted is not None:
+            return fitted
         _test_the_rest(proposals, subject, given, forced)
         chosen = choose(proposals, subject, forced)
     if chosen is not None and not forced:
         chosen = _with_best_coding(chosen, subject, given)
-    if given.keys() & {"anchors", "prior_sizes"}:
+    if has_anchors:
         # A whole card, as a run stores it, is not measured again.
         return chosen if "tensors" in given else with_given_anchors(chosen, proposals, subject, given)
     return with_measured_anchors(chosen, proposals, subject, given)
@@ -113,9 +119,15 @@ def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
     return proposals
 
 
+def _test_families(proposals: list[Proposal], subject: Subject) -> None:
+    _test_on_images(proposals, subject)
+    undecided = _undecided(proposals)
+    if undecided and not _any_confirmed(proposals) and subject.pick_clearer_images(undecided[0]):
+        _test_on_images(proposals, subject)
+
+
 def _test_the_rest(proposals: list[Proposal], subject: Subject, given: Table, forced: bool) -> None:
     """Widen the search until a reading is confirmed, and add the further proposals to the list."""
-    _test_on_images(proposals, subject)
     if any(_has_wrong_sizes(proposal, given) for proposal in proposals):
         return  # another reading would only pass on an image that shows less
     if not _any_confirmed(proposals):
