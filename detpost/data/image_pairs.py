@@ -12,6 +12,7 @@ from detpost.core.suffixes import videos_by_stem
 from detpost.data.dataset import Dataset
 from detpost.errors import UsageError
 
+NOTHING_IN_COMMON = "nothing-in-common"  # the code of the error for two sides without a common image
 _MOST_WARNINGS = 5
 _Candidate: TypeAlias = tuple[Record | None, Record | None]
 
@@ -182,7 +183,7 @@ def _refuse_unrelated(a: Dataset, b: Dataset) -> None:
         return
     examples = f"{a.path} has {a_title or 'none'}, and {b.path} has {b_title or 'none'}"
     if not b.is_ground_truth:
-        raise UsageError(f"the two sides have no image in common: {examples}")
+        raise UsageError(f"the two sides have no image in common: {examples}", code=NOTHING_IN_COMMON)
     if any(record.frame is not None for record in a):
         examples += "; the ground truth for frame 12 of clip.mp4 is named clip_000012 or clip/frame_000012"
-    raise UsageError(f"no image is in common: {examples}")
+    raise UsageError(f"no image is in common: {examples}", code=NOTHING_IN_COMMON)

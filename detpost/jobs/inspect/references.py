@@ -6,29 +6,26 @@ from pathlib import Path
 
 import numpy as np
 
-from detpost.core.joining import join_images, join_labels
+from detpost.core.joining import join_labels
 from detpost.core.record import Record
 from detpost.core.text import first_few
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
-from detpost.errors import ImageError, Notice, UsageError, warn
+from detpost.data.image_pairs import NOTHING_IN_COMMON, pair_images
+from detpost.errors import ImageError, Notice, UsageError, log, warn
 from detpost.media.images import image_size
 
 
 def references_for(paths: Sequence[Path], results: Dataset) -> dict[Path, Record]:
-    """Pair each image with the record whose key is the longest tail of its path, or else as `diff` would."""
-    by_key = {record.image: record for record in results}
-    joined = join_images([path.absolute().as_posix() for path in paths], by_key)
+    """Return the record of each image, paired as `diff` and `eval` pair them."""
+    tried = {path: Record(_key_of(path, results.source_root)) for path in paths}
+    partners = _partners(results, list(tried.values()))
     paired = {}
     for path in paths:
-        spellings = path.absolute().parts, path.resolve().parts
-        tails = ("/".join(parts[start:]) for parts in spellings for start in range(len(parts)))
-        key = next((tail for tail in tails if tail in by_key), joined.get(path.absolute().as_posix()))
-        record = Record(path.name) if key is None else by_key[key]
-        if record.error is not None or (key is None and results.coverage.lists_empty):
+        record = partners.get(tried[path])
+        if record is None:
             raise UsageError(f"{results.path} has no result for {path}; give --try the images of that run")
-        if key is not None:
-            _check_record(results, record, path)
+        _check_record(results, record, path)
         paired[path] = _in_pixels(record, path) if results.fractions else record
     if not any(len(record.detections) for record in paired.values()):
         raise UsageError(f"{results.path} has no boxes in these images, so there is nothing to agree with")
@@ -38,11 +35,34 @@ def references_for(paths: Sequence[Path], results: Dataset) -> dict[Path, Record
     return paired
 
 
+def _key_of(path: Path, root: Path | None) -> str:
+    """Return the path from the results' folder of images, if the file lies there, or else its whole path."""
+    if root is not None:
+        for file, folder in ((path.absolute(), root.absolute()), (path.resolve(), root.resolve())):
+            if file.is_relative_to(folder):
+                return file.relative_to(folder).as_posix()
+    return path.absolute().as_posix()
+
+
+def _partners(results: Dataset, tried: Sequence[Record]) -> dict[Record, Record]:
+    """Return the result for each tried image that has one. An image that failed has none."""
+    try:
+        images = pair_images(results, Dataset(Path("--try"), "images", tried))
+    except UsageError as error:
+        if error.code != NOTHING_IN_COMMON:
+            raise
+        return {}
+    for note in images.notes:
+        log.warning("%s", note)
+    return {image: record for record, image in images.pairs}
+
+
 def _check_record(results: Dataset, record: Record, path: Path) -> None:
     """Refuse a record of another version of the file, and warn of one that may lack boxes."""
-    gap = results.coverage.known_source_gap(record.image, path)
-    if gap is not None and gap.code == Gap.SOURCE_CHANGED:
-        raise UsageError(f"{path}: {gap}; leave it out of --try", code=gap.code)
+    if record.frame is None:  # a saved frame is not the video that was run
+        gap = results.coverage.known_source_gap(record.image, path)
+        if gap is not None and gap.code == Gap.SOURCE_CHANGED:
+            raise UsageError(f"{path}: {gap}; leave it out of --try", code=gap.code)
     gap = results.coverage.record_gap(record)
     if gap is not None:
         warn(Notice(gap.code, f"agreement on {record.title} may be too low, since in {results.path} {gap}"))
