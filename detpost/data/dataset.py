@@ -84,7 +84,7 @@ class Dataset:
 
     @cached_property
     def info(self) -> RunHeader:
-        return parse_header(self.header)
+        return parse_header(self.header) if self.run is None else self.run.info
 
     @cached_property
     def used_ids(self) -> set[int]:

@@ -22,7 +22,6 @@ from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.filter import Filter, centres_of
 from detpost.errors import FormatError, Notice, log, warn
-from detpost.runs.migration import needs_migration
 from detpost.runs.records import parse_line, read_lines
 
 _BATCH = 128
@@ -166,8 +165,10 @@ class Scan:
 
     def _with_frames_together(self) -> Iterator[ScannedRecord]:
         run = self.dataset.run
-        lines: Iterator[_ListedLine] = map(_as_line, self.dataset)
-        if run is not None and not needs_migration(run.info):
+        lines: Iterator[_ListedLine]
+        if run is None or run.info.needs_migration:
+            lines = map(_as_line, self.dataset)
+        else:
             lines = read_lines(run.path, self._parse, not run.finished)
         records = chain.from_iterable(map(self._scanned, in_batches(lines, _BATCH)))
         return records if self.is_in_order else _videos_last(records)
@@ -180,7 +181,8 @@ class Scan:
                 return line
         except (ValueError, RecursionError, msgspec.DecodeError):
             pass
-        # The full parser reads names that are not UTF-8, and says what is wrong with any other line.
+        # msgspec refuses the lone surrogates of a name that is not UTF-8. The full parser reads those, and says what
+        # is wrong with any other line.
         return msgspec.convert(parse_line(text), _WholeLine, from_attributes=True)
 
     def _scanned(self, lines: list[Any]) -> list[ScannedRecord]:

@@ -81,20 +81,17 @@ def load(
     annotation_file = None if folder else images
     path = source_name(source)
     is_report = is_report_of_run(path)
-    is_read_as_run = is_report and (role is Role.SOURCE or has_gaps_beyond_report(path.parent))
-    if is_read_as_run:  # the text alone does not tell where detpost looked
-        path = path.parent
+    if is_report and (role is Role.SOURCE or has_gaps_beyond_report(path.parent)):
+        path = path.parent  # the text alone does not tell where detpost looked
     if isinstance(source, Mapping):
         dataset = replace(memory.read(source), is_ground_truth=role is Role.GROUND_TRUTH)
     else:
         dataset = _read(ReadRequest(path, role is Role.GROUND_TRUTH, shapes, box_format, annotation_file))
     if is_report:
         dataset = replace(dataset, coverage=replace(dataset.coverage, hides_limits=False))
-    dataset = replace(dataset, stated_root=dataset.source_root)
-    if folder is not None:
-        dataset = replace(dataset, source_root=folder)
-    elif dataset.run is not None:
-        dataset = replace(dataset, source_root=dataset.run.source_root)
+    if folder is None:
+        folder = dataset.source_root if dataset.run is None else dataset.run.source_root
+    dataset = replace(dataset, source_root=folder, stated_root=dataset.source_root)
 
     if role is Role.SOURCE and dataset.run is not None:
         _check_streamed_run(dataset, images, None if is_report else names)

@@ -16,7 +16,6 @@ from detpost.core.record import Record
 from detpost.data.coverage import Coverage, searched_classes
 from detpost.data.dataset import Dataset
 from detpost.errors import ImageError, UsageError
-from detpost.media.images import image_size
 
 InMemory: TypeAlias = Mapping[Any, Detections]  # by each image's name or path
 
@@ -61,6 +60,8 @@ def _record(key: str, found: Detections, root: Path | None) -> Record:
 
 def _file_size(root: Path | None, key: str) -> tuple[int, int]:
     """Return the width and height of the image that a key names, or zeros. Another library's results lack them."""
+    from detpost.media.images import image_size  # loads the image libraries, which a run does not need
+
     if root is not None:
         with suppress(ImageError):
             return image_size(root / key)

@@ -185,6 +185,11 @@ class RunHeader(_Section, frozen=True):
     def needs_nms(self) -> bool:
         return self.card.output.get("nms") is not False
 
+    @property
+    def needs_migration(self) -> bool:
+        """Whether 0.1.0 made the run, with a model that selects its own boxes. See `runs/migration.py`."""
+        return self.versions.get("detpost") == "0.1.0" and not self.needs_nms
+
     def to_dict(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))
 

@@ -27,7 +27,7 @@ from detpost.runs import claim
 from detpost.runs.header import FORMAT, RunHeader, parse_header
 from detpost.runs.layout import LEDGER
 from detpost.runs.ledger import Entry, digest_of, digest_of_bytes, ledger_lines, lost_entries, read_ledger
-from detpost.runs.migration import migrate_file, needs_migration
+from detpost.runs.migration import migrate_file
 from detpost.runs.output_folder import OutputFolder, refuse_blurred_folder
 from detpost.runs.pending import PENDING, Pending, checksum_of, read_pending
 from detpost.runs.records import parse_record, record_line
@@ -66,7 +66,7 @@ class Journal:
                     claim.refuse_other_settings(self.folder, self._stored, header)
                     claim.refuse_edited_report(self.folder, self._stored)
                 self.earlier = parse_header(self._stored or {})
-                if needs_migration(self.earlier) and not overwrite and (self.path / RECORDS).exists():
+                if self.earlier.needs_migration and not overwrite and (self.path / RECORDS).exists():
                     migrate_file(self.path / RECORDS, self.earlier, self.scratch)
                 self._aside = Aside(self.path, self.scratch)
                 self._read_earlier()

@@ -15,11 +15,6 @@ from detpost.runs.records import parse_record, record_line
 _USUAL_LIMITS = (10, 20, 25, 30, 40, 50, 100, 200, 300)
 
 
-def needs_migration(header: RunHeader) -> bool:
-    """Tell whether that release made the run, with a model that selects its own boxes."""
-    return header.versions.get("detpost") == "0.1.0" and not header.needs_nms
-
-
 def migrated(record: Record, header: RunHeader) -> Record:
     """Mark a record as cut off if it has as many boxes as a usual limit allows, in all or of one class."""
     found = record.detections

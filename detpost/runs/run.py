@@ -13,7 +13,6 @@ from detpost.core.record import Record
 from detpost.core.text import counted
 from detpost.errors import FormatError, UsageError, log
 from detpost.runs.header import RunHeader, parse_header, read_header
-from detpost.runs.migration import migrated, needs_migration
 from detpost.runs.records import count_records, read_records
 from detpost.runs.table import box_columns, summary_html
 from detpost.settings import PathLike
@@ -42,7 +41,11 @@ class Run:
     def __iter__(self) -> Iterator[Record]:
         _check_unreplaced(self)
         records = read_records(self.path, may_be_torn=not self.finished)
-        return (migrated(record, self.info) for record in records) if needs_migration(self.info) else records
+        if not self.info.needs_migration:
+            return records
+        from detpost.runs.migration import migrated  # loads post-processing, which no other run needs
+
+        return (migrated(record, self.info) for record in records)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -96,11 +99,11 @@ class Run:
     @cached_property
     def source_root(self) -> Path | None:
         """The folder that the keys are relative to, also if it has moved together with the run."""
-        first = ""
-        with suppress(FormatError), closing(read_records(self.path)) as records:
-            first = next((record.image for record in records), "")
-        roots = self.info.sources.roots(self.path.parent, first)
+        roots = self.info.sources.roots(self.path.parent)
         if len(roots) > 1:
+            with suppress(FormatError), closing(read_records(self.path)) as records:
+                first = next((record.image for record in records), "")
+                roots = self.info.sources.roots(self.path.parent, first)
             log.warning("taking the run's images from %s, not from %s; --images chooses", *roots)
         return next(iter(roots), None)
 
