@@ -12,6 +12,7 @@ import detpost
 from detpost import Detector
 from detpost.core.bands import read_bands
 from detpost.core.files import sha256_of
+from detpost.runs.migration import migrate_file
 from detpost.runs.output_file import BANDS, PAGE, SUMMARY, save_output
 from detpost.runs.records import record_line
 from detpost.runs.report import report_block
@@ -193,6 +194,11 @@ def test_a_model_that_ran_out_of_room_in_the_first_release_proves_no_absence(cli
     header.write_text(header.read_text().replace(f'"{detpost.__version__}"', '"0.1.0"'))
     stored = json.loads(records.read_text())
     records.write_text(json.dumps({key: stored[key] for key in stored if key not in ("capped", "cut_off_at")}) + "\n")
+
+    shutil.copy(records, "copy.jsonl")
+    file_id = Path("copy.jsonl").stat().st_ino
+    migrate_file(Path("copy.jsonl"), read_run("run").info, Path())
+    assert (Path("copy.jsonl").stat().st_ino != file_id) == is_full  # written again only if a record needs its mark
 
     for _ in ("as stored", "once continued"):
         assert read_run("run").records[0].detections.capped == is_full

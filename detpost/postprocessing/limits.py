@@ -1,10 +1,11 @@
 """Notices when a model that selects its own boxes has run out of room for them."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Container, Set
 from dataclasses import replace
 
 import numpy as np
 
+from detpost.arrays import Floats, Ints
 from detpost.core.candidates import Candidates, Kept, Selection
 
 
@@ -33,16 +34,21 @@ def with_model_limits(
 
 
 def _with_limits(kept: Kept, of_all_classes: Kept, limits: Set[int], selection: Selection) -> Kept:
-    count = len(of_all_classes.boxes)
-    if count < min(limits) or of_all_classes.capped:  # then --max-det ended the count, and is flagged itself
+    if len(of_all_classes.boxes) < min(limits) or of_all_classes.capped:  # --max-det is flagged itself
         return kept
-    scores = of_all_classes.scores[:, 0]
-    weakest = scores[-1] if count in limits else np.float32(0)
-    # ONNX's NMS has its limit for each class.
-    class_ids = of_all_classes.class_ids[:, 0]
-    for class_id, boxes in zip(*np.unique(class_ids, return_counts=True), strict=True):
-        if int(boxes) in limits and (selection.wanted is None or class_id in selection.wanted):
-            weakest = max(weakest, scores[class_ids == class_id][-1])
+    weakest = cut_off_score(of_all_classes.scores[:, 0], of_all_classes.class_ids[:, 0], limits, selection.wanted)
     if not weakest:
         return kept
-    return replace(kept, capped=kept.capped or bool(weakest > selection.conf32), cut_off_at=float(weakest))
+    return replace(kept, capped=kept.capped or weakest > float(selection.conf32), cut_off_at=weakest)
+
+
+def cut_off_score(scores: Floats, class_ids: Ints, limits: Set[int], classes: Container[int] | None) -> float:
+    """Return the score under which boxes may be missing since their number is one of the limits, or else 0.
+
+    ONNX's NMS has its limit for each class, so each of `classes` is also counted by itself. None stands for all.
+    """
+    weakest = float(scores.min()) if len(scores) and len(scores) in limits else 0.0
+    for class_id, count in zip(*np.unique(class_ids, return_counts=True), strict=True):
+        if int(count) in limits and (classes is None or class_id in classes):
+            weakest = max(weakest, float(scores[class_ids == class_id].min()))
+    return weakest

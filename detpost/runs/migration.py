@@ -8,11 +8,12 @@ import numpy as np
 
 from detpost.core.files import atomic_writer
 from detpost.core.record import Record
+from detpost.postprocessing.limits import cut_off_score
 from detpost.runs.header import RunHeader
 from detpost.runs.records import parse_record, record_line
 
 # Its runs do not state the model's limit either, so any of the usual ones may be it.
-_USUAL_LIMITS = (10, 20, 25, 30, 40, 50, 100, 200, 300)
+_USUAL_LIMITS = frozenset({10, 20, 25, 30, 40, 50, 100, 200, 300})
 
 
 def migrated(record: Record, header: RunHeader) -> Record:
@@ -24,10 +25,7 @@ def migrated(record: Record, header: RunHeader) -> Record:
     parts = found, record.below
     scores = np.concatenate([part.top_scores[part.top_classes >= 0] for part in parts])
     class_ids = np.concatenate([part.top_classes[part.top_classes >= 0] for part in parts])
-    groups = [scores]
-    if header.baked.nms:  # ONNX's NMS has its limit for each class
-        groups += [scores[class_ids == class_id] for class_id in np.unique(class_ids)]
-    weakest = max((float(group.min()) for group in groups if len(group) in _USUAL_LIMITS), default=0.0)
+    weakest = cut_off_score(scores, class_ids, _USUAL_LIMITS, classes=None if header.baked.nms else ())
     if not weakest:
         return record
     return replace(record, detections=replace(found, capped=weakest > (header.settings.conf or 0), cut_off_at=weakest))
@@ -35,6 +33,9 @@ def migrated(record: Record, header: RunHeader) -> Record:
 
 def migrate_file(records: Path, header: RunHeader, scratch: Path) -> None:
     """Store the marks, before a continued run gets a header that no longer shows which release made its records."""
+    with records.open("rb") as old:
+        if all(_migrated_line(line, header) == line for line in old):
+            return
     with atomic_writer(records, scratch) as new, records.open("rb") as old:
         for line in old:
             new.write(_migrated_line(line, header))
