@@ -13,14 +13,16 @@ PARTIAL_SUFFIX = ".detpost-partial"
 
 
 @contextmanager
-def atomic_writer(path: PathLike, scratch: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_writer(path: PathLike, scratch: Path | None = None, prefix: str = ".") -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error.
 
-    Until then it lies beside `path`, or in the folder `scratch` on the same file system.
+    Until then it lies beside `path`, or in the folder `scratch` on the same file system. Its name starts with
+    `prefix`.
     """
     # The name is short and unrelated to the target's, which may already be as long as a name can be.
     # Strings, since pathlib would take as long as the writing.
-    partial = os.path.join(scratch or os.path.dirname(path), f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}")  # noqa: PTH118, PTH120
+    name = f"{prefix}{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
+    partial = os.path.join(scratch or os.path.dirname(path), name)  # noqa: PTH118, PTH120
     try:
         with open(partial, "xb") as file:  # noqa: PTH123
             yield file

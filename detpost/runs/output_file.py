@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from detpost.core import cache
-from detpost.core.files import PARTIAL_SUFFIX, sha256_of
+from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, sha256_of
 from detpost.errors import UsageError
 from detpost.runs.output_folder import refuse_blurred_folder
 from detpost.runs.run import HEADER, RECORDS, REPORT
@@ -113,21 +113,17 @@ def _replace(path: Path, content: Content, objection: str | None, keeps_checksum
     prefix = "." + hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]
     for leftover in list(target.parent.glob(f"{prefix}*{PARTIAL_SUFFIX}")):
         leftover.unlink(missing_ok=True)
-    partial = target.with_name(f"{prefix}{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
-    try:
-        with partial.open("xb") as file:
-            _write(file, content)
+    with atomic_writer(target, prefix=prefix) as file:
+        _write(file, content)
+        file.flush()
+        partial = Path(file.name)
         if target.exists():
             if objection and target.stat().st_size and not filecmp.cmp(partial, target, shallow=False):
                 raise UsageError(f"{path} {objection}")
             shutil.copymode(target, partial)
         if keeps_checksum:  # the old content's too, in case this is interrupted
-            checksums = [sha256_of(file) for file in (partial, target) if file.exists()]
+            checksums = [sha256_of(version) for version in (partial, target) if version.exists()]
             cache.remember(_CHECKSUMS, str(target), checksums)
-        partial.replace(target)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
 
 
 def _write(file: BinaryIO, content: Content) -> None:
