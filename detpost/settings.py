@@ -294,6 +294,12 @@ class Settings:
         return float(conf), float(floor)
 
 
+def check_one_conf(value: Conf, command: str) -> None:
+    """Refuse thresholds for single classes, where a command has none."""
+    if parse_conf(value)[1]:
+        raise UsageError(f"{command} takes one --conf for all classes; give the lowest that you will use")
+
+
 def parse_conf(value: Conf) -> tuple[float | None, list[tuple[str | int, float]]]:
     """Return the plain threshold, which is the last one given, and those for a class's name or id."""
     plain: Any = None

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args
 import click
 
 from detpost.cli.command import MANY_PATHS, GroupedOption
-from detpost.errors import UsageError, log
-from detpost.settings import BOX_FORMATS, DEFAULT_MODEL, MAX_PIXELS, Conf, Settings, flag_name, parse_conf
+from detpost.errors import log
+from detpost.settings import (
+    BOX_FORMATS,
+    DEFAULT_MODEL,
+    MAX_PIXELS,
+    Conf,
+    Settings,
+    check_one_conf,
+    flag_name,
+    parse_conf,
+)
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -67,8 +76,7 @@ def _thresholds(_context: click.Context, _parameter: click.Parameter, words: tup
 
 
 def _one_threshold(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> Conf:
-    if parse_conf(words)[1]:
-        raise UsageError(f"{context.info_name} takes one --conf for all classes; give the lowest that you will use")
+    check_one_conf(words, str(context.info_name))
     return _thresholds(context, parameter, words)
 
 

@@ -30,7 +30,7 @@ from detpost.model import bundled
 from detpost.model.preprocess import resize
 from detpost.model.sources import find_model
 from detpost.runs.sources import collect, given_paths
-from detpost.settings import MAX_CONFIDENT, Conf, PathLike, parse_conf
+from detpost.settings import MAX_CONFIDENT, Conf, PathLike, check_one_conf
 
 LEAST_AGREEMENT = 0.95
 DISAGREES = "bundle-disagrees"  # the code of the error for a failed check
@@ -109,8 +109,7 @@ def bundle(
     """
     if out is None:
         raise UsageError("bundle needs the file to write, such as out='app.onnx'")
-    if parse_conf(options.get("conf"))[1]:
-        raise UsageError("a bundle has one --conf for all classes; give the lowest, and filter its outputs by class")
+    check_one_conf(options.get("conf"), "bundle")
     path = Path(out).expanduser()
     source = find_model(model, options.get("card"))
     check_model_output(path, "bundle", source.path)
