@@ -17,7 +17,7 @@ from detpost.data.class_names import with_digit_names
 from detpost.data.dataset import Dataset
 from detpost.data.image_pairs import Mismatch, Problem, pair_images
 from detpost.errors import UsageError
-from detpost.shapes.table import SHAPES
+from detpost.shapes.table import SHAPES, box_like
 
 NOMINAL_SIDE = 1000  # what fractions are scaled by where neither side knows an image's size
 
@@ -197,7 +197,7 @@ def _side_by_side(
     def table_of(index: int, side: Dataset) -> BoxTable:
         table = _with_common_classes(_in_pixels(BoxTable.of(records[index], shapes), side, sizes), classes, index)
         # The upright box around a rotated one is a by-product, which decoders clip or not as they please.
-        if a.clipped != b.clipped or table.rotated is not None:
+        if a.clipped != b.clipped or any(box_like(table.shapes)):
             table = _clipped(table, sizes)
         # A fixed order, so that the order within a file decides no tie.
         return table[np.lexsort((table.further, table.classes, -table.scores, *table.boxes.T[::-1], table.image))]

@@ -12,8 +12,7 @@ from detpost.core.boxes import areas, box_iou, touching_pairs
 from detpost.core.detections import Detections
 from detpost.core.record import Record, Thresholds
 from detpost.shapes.geometry import NO_GEOMETRY, Annotations
-from detpost.shapes.rotated import rotated_iou, sides_of
-from detpost.shapes.table import SHAPES
+from detpost.shapes.table import box_like, stacks_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +43,8 @@ class BoxTable:
         first_labels = depths.cumsum() - depths
         box_rows = np.searchsorted(first_labels, labels, "right") - 1
         image, is_below = np.divmod(np.arange(len(parts)).repeat(box_counts)[box_rows], 2)
-        stacks = {
-            name: SHAPES[name].stack([found.shapes.get(name) for found in parts], box_counts)[box_rows]
-            for name in shapes
-        }
+        stacks = stacks_of(shapes, [found.shapes for found in parts], box_counts)
+        stacks = {name: stack[box_rows] for name, stack in stacks.items()}
         annotations = _annotations(parts)[box_rows] if annotated else None
         ids, rank = class_ids[labels], labels - first_labels[box_rows]
         ignored = np.zeros(len(labels), bool)
@@ -86,10 +83,6 @@ class BoxTable:
     def areas(self) -> Floats:
         return np.where(np.isnan(self.stated_areas), areas(self.boxes), self.stated_areas)
 
-    @property
-    def rotated(self) -> Floats | None:
-        return self.shapes.get("rotated")
-
     def with_shapes(self, **stacks: NDArray[Any]) -> "BoxTable":
         return replace(self, shapes={**self.shapes, **stacks})
 
@@ -126,22 +119,12 @@ def overlapping(a: BoxTable, b: BoxTable, least: float) -> tuple[Ints, Ints, Flo
     found: list[tuple[Any, Any, Any]] = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
     for i, j in touching_pairs(a.image, a.boxes, b.image, b.boxes):
         iou = _forgiving_iou(a.boxes[i], b.boxes[j])
-        if a.rotated is not None and b.rotated is not None:
-            iou = _slanted_iou(a.rotated[i], b.rotated[j], iou)
+        for name, as_box in box_like(a.shapes, b.shapes):
+            iou = as_box.pairing_iou(a.shapes[name][i], b.shapes[name][j], iou)
         close = (iou >= least) & (iou > 0)
         found.append((i[close], j[close], iou[close]))
     i, j, iou = map(np.concatenate, zip(*found, strict=True))
     return i, j, iou
-
-
-def _slanted_iou(a: Floats, b: Floats, upright: Floats) -> Floats:
-    """Return the rotated IoU, since slanted neighbours share most of their upright boxes.
-
-    Boxes about one centre are one object even at another angle, and keep their upright IoU if that is higher.
-    """
-    width = np.minimum(sides_of(a)[0][:, 1], sides_of(b)[0][:, 1])
-    apart = np.linalg.norm(a.mean(axis=1) - b.mean(axis=1), axis=1) > np.maximum(width / 2, 1)
-    return np.maximum(rotated_iou(a, b), np.where(apart, 0, upright))
 
 
 def _forgiving_iou(a: Floats, b: Floats) -> Floats:

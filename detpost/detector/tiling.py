@@ -1,19 +1,19 @@
 """Cut a large image into overlapping tiles, and merge what is found across their seams."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import ceil
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detpost.arrays import Bools, Floats, Ints
 from detpost.core.boxes import areas, box_iou, shared_areas, touching_pairs
 from detpost.core.candidates import Selection
 from detpost.core.detections import Detections
 from detpost.core.record import concatenate
-from detpost.shapes.rotated import rotated_iou, upright_around
-from detpost.shapes.table import SHAPES
+from detpost.shapes.table import SHAPES, box_like, stacks_of
 
 Window: TypeAlias = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -43,8 +43,11 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
         part.with_shapes_moved((1, 1), place[:2]) if any(place[:2]) else part
         for part, place in zip(parts, places, strict=True)
     ]
-    found = concatenate([part.with_shapes(masks=None) for part in parts])
-    source = np.arange(len(parts)).repeat([len(part) for part in parts])
+    box_counts = [len(part) for part in parts]
+    found = concatenate([part.without_shapes() for part in parts])
+    # Stacks, since a column holds the shapes of only one size of image.
+    stacks = stacks_of({name for part in parts for name in part.shapes}, [part.shapes for part in parts], box_counts)
+    source = np.arange(len(parts)).repeat(box_counts)
     seen = np.array(places, np.float32)[source]
     boxes = found.boxes + np.tile(seen[:, :2], 2)
     margins = _CUT_MARGIN * np.tile(seen[:, 2:] - seen[:, :2], 2)
@@ -53,7 +56,8 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     above = selection.above(found.scores, found.class_ids)
 
     tile_height = places[1][3] - places[1][1]
-    groups = _groups(*_links(found, boxes, seen, cut, source, selection, blur, tile_height), source, whole, above)
+    links = _links(found, stacks, boxes, seen, cut, source, selection, blur, tile_height)
+    groups = _groups(*links, source, whole, above)
     # Within a group: boxes above the threshold decide, and an uncut one gives the place; a tile's is the sharper.
     labelled = _firsts(groups, np.argsort(-found.scores, kind="stable"))
     placed = _firsts(groups, np.lexsort((-found.scores, source == 0, ~whole, ~above)))
@@ -65,17 +69,19 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     np.maximum.at(merged[:, 2:], slots[pieces], boxes[pieces, 2:])
 
     result = found[labelled].with_boxes(merged)
-    if any(part.shapes for part in parts):
+    if stacks:
         members = [[row] for row in placed.tolist()]
         for row in np.flatnonzero(pieces).tolist():
-            members[slots[row]].append(row)
-        result = result.with_shapes(**_joined_shapes(parts, members, places[0][2:]))
+            if row != placed[slots[row]]:
+                members[slots[row]].append(row)
+        shapes = {name: SHAPES[name].merge(stack, members, places[0][2:]) for name, stack in stacks.items()}
+        result = result.with_shapes(**shapes)
     overview = np.zeros(len(placed), np.float32)
     of_whole_pass = deciding & (source == 0)
     overview[slots[of_whole_pass]] = found.scores[of_whole_pass]
     result = result[~_fragments(result, ~whole[placed], overview, selection, blur, tile_height)]
-    if result.rotated is not None:
-        result = result.with_boxes(upright_around(result.rotated).clip(0, places[0][2:] * 2).astype(np.float32))
+    for name, as_box in box_like(result.shapes):
+        result = result.with_boxes(as_box.bounds(result.shapes[name]).clip(0, places[0][2:] * 2).astype(np.float32))
     order = np.argsort(-result.scores, kind="stable")
     confident = selection.above(result.scores, result.class_ids)[order]
     fits = np.arange(len(order)) < selection.max_det
@@ -85,18 +91,9 @@ def merge(parts: Sequence[Detections], places: Sequence[Window], selection: Sele
     return replace(result[order[fits]], capped=capped).in_report_order()
 
 
-def _joined_shapes(parts: Sequence[Detections], members: list[list[int]], size_wh: tuple[int, int]) -> dict[str, Any]:
-    """Return a shape for each list of rows, which count through the parts in turn. A list is mostly one row."""
-    groups = [list(dict.fromkeys(rows)) for rows in members]
-    joined = {}
-    for name in {name for part in parts for name in part.shapes}:
-        stack = SHAPES[name].stack([part.shapes.get(name) for part in parts], list(map(len, parts)))
-        joined[name] = SHAPES[name].merge(stack, groups, size_wh)
-    return joined
-
-
 def _links(
     found: Detections,
+    stacks: Mapping[str, NDArray[Any]],
     boxes: Floats,
     seen: Floats,
     cut: Bools,
@@ -117,8 +114,8 @@ def _links(
     both_whole = ~cut[i].any(axis=1) & ~cut[j].any(axis=1)
     in_common = box_iou(np.clip(stretched[i], low, high), np.clip(stretched[j], low, high))
     agreement = np.where(both_whole, box_iou(boxes[i], boxes[j]), in_common)
-    if found.rotated is not None:  # side by side at a slant, two boxes have nearly the same upright one
-        agreement[both_whole] = rotated_iou(found.rotated[i[both_whole]], found.rotated[j[both_whole]])
+    for name, as_box in box_like(stacks):  # side by side at a slant, two boxes have nearly the same upright one
+        agreement[both_whole] = as_box.iou(stacks[name][i[both_whole]], stacks[name][j[both_whole]])
     linked = agreement > np.where(both_whole, min(selection.iou, _SAME_OBJECT), _SAME_OBJECT)
     # A small object is a blur to the whole pass, too coarse for IoU.
     linked |= (source[i] == 0) & (np.abs(boxes[i] - boxes[j]).max(axis=1, initial=0) <= 1.5 * blur)

@@ -12,7 +12,7 @@ from detpost.arrays import Bools, Floats, Ints
 from detpost.core.boxes import box_iou
 from detpost.data.box_table import BoxTable, overlapping
 from detpost.data.match import best_pairs
-from detpost.shapes.rotated import rotated_iou
+from detpost.shapes.table import box_like
 
 _NMS_MARGIN = 0.07  # an overlap this close under the NMS threshold may land on either side of it
 _MOST_SWAPS = 0.15  # as a share of the pairs; more are a drift
@@ -150,8 +150,8 @@ class _Matcher:
         self.i, self.j, self.iou = self._find_edges()
         self.score_gaps = np.abs(a.scores[self.i] - b.scores[self.j])
         self.weights = 1 + self.iou - np.minimum(self.score_gaps, 1) / 4
-        if a.rotated is not None and b.rotated is not None:  # two boxes that cross have the same upright one
-            self.weights += rotated_iou(a.rotated[self.i], b.rotated[self.j]) / 2
+        for name, as_box in box_like(a.shapes, b.shapes):  # two boxes that cross have the same upright one
+            self.weights += as_box.iou(a.shapes[name][self.i], b.shapes[name][self.j]) / 2
         self.kinds = np.full(len(self.i), -1)  # of the edges that were taken
         self.taken: list[Ints] = []
 
@@ -247,10 +247,9 @@ def _narrowly_kept(side: BoxTable, rows: Ints, paired: Bools, rules: Rules) -> B
         return narrow
     lone, others = side[rows], side[paired]
     i, j, _ = overlapping(lone, others, rules.nms_iou - _NMS_MARGIN)
-    if lone.rotated is not None and others.rotated is not None:
-        iou = rotated_iou(lone.rotated[i], others.rotated[j])
-    else:
-        iou = box_iou(lone.boxes[i], others.boxes[j])
+    iou = box_iou(lone.boxes[i], others.boxes[j])
+    for name, as_box in box_like(side.shapes):
+        iou = as_box.iou(lone.shapes[name][i], others.shapes[name][j])
     could_suppress = (lone.classes[i] == others.classes[j]) & (lone.scores[i] <= others.scores[j])
     narrow[i[could_suppress & (iou <= rules.nms_iou + 0.005)]] = True
     return narrow

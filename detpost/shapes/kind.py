@@ -56,6 +56,15 @@ class Decoding(NamedTuple):
     in_image: Callable[[Any, Callable[[Floats], Floats], tuple[int, int]], Any]
 
 
+class AsBox(NamedTuple):
+    """How a kind of shape stands in for the upright box, where boxes are paired or merged."""
+
+    iou: Callable[[NDArray[Any], NDArray[Any]], Floats]  # of two stacks, row by row
+    # The IoU that decides whether two boxes may be one object, given their stacks and the IoU of their upright boxes.
+    pairing_iou: Callable[[NDArray[Any], NDArray[Any], Floats], Floats]
+    bounds: Callable[[Any], Floats]  # the upright boxes around a column
+
+
 class ShapeKind(Struct, frozen=True):
     """One kind of shape.
 
@@ -93,6 +102,8 @@ class ShapeKind(Struct, frozen=True):
     report_line: Callable[[Any], str | None]  # of a shape, in report.txt
     draw: Callable[[Any, Pen], None]  # a shape
     svg: Callable[[Any], dict[str, Any]]  # a shape's paths, as `Shapes` in the viewer's types.d.ts has them
+
+    as_box: AsBox | None = None  # None where the upright box says which object it is
 
 
 def fixed_point(points: Floats) -> NDArray[np.int32]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from detpost.arrays import BOX_DECIMALS, Floats
 from detpost.shapes import points as point_arrays
-from detpost.shapes.kind import SHIFT, Decoding, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
+from detpost.shapes.kind import SHIFT, AsBox, Decoding, MatchedBoxes, Pen, ShapeKind, fixed_point, svg_path
 from detpost.shapes.points import Coordinate
 
 _Corner = tuple[Coordinate, Coordinate]
@@ -99,6 +99,16 @@ def _area_left_of(x0: Floats, y0: Floats, x1: Floats, y1: Floats) -> Floats:
     return np.where(start == end, 0, np.where(high > low, summed / (high - low), enters) * (end - start))
 
 
+def _pairing_iou(a: Floats, b: Floats, upright: Floats) -> Floats:
+    """Return the rotated IoU, since slanted neighbours share most of their upright boxes.
+
+    Boxes about one centre are one object even at another angle, and keep their upright IoU if that is higher.
+    """
+    width = np.minimum(sides_of(a)[0][:, 1], sides_of(b)[0][:, 1])
+    apart = np.linalg.norm(a.mean(axis=1) - b.mean(axis=1), axis=1) > np.maximum(width / 2, 1)
+    return np.maximum(rotated_iou(a, b), np.where(apart, 0, upright))
+
+
 def _similarity(a: Floats, b: Floats, _matched: MatchedBoxes) -> tuple[Floats, Floats]:
     distances = np.abs(a[:, :, None] - b[:, None]).max(axis=3)  # corners come in any order
     pixels = np.maximum(distances.min(axis=1), distances.min(axis=2)).max(axis=1)
@@ -168,4 +178,5 @@ ROTATED = ShapeKind(
     report_line=_report_line,
     draw=_draw,
     svg=_svg,
+    as_box=AsBox(rotated_iou, _pairing_iou, upright_around),
 )

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from detpost.shapes import points
-from detpost.shapes.kind import Decoding, ShapeKind, svg_path
+from detpost.shapes.kind import AsBox, Decoding, ShapeKind, svg_path
 from detpost.shapes.table import SHAPES
 
 
@@ -96,6 +96,18 @@ def use_it():
 
     tiled = merge([found[:0], found], [(0, 0, 200, 80), (100, 0, 200, 80)], Selection())
     assert tiled.shapes["arrows"].tolist() == [[[125, 35], [155, 45]]]
+
+    def same_tip(a, b, _upright=None):
+        return (a[:, 1] == b[:, 1]).all(axis=1).astype(float)
+
+    other = detpost.read_run("b.jsonl").records[0].detections
+    twice = [found, other], [(0, 0, 100, 80), (0, 0, 100, 80)], Selection(), -1  # no blur excuses a difference
+    assert len(merge(*twice)) == 1
+    with pytest.MonkeyPatch.context() as patch:  # now arrows with different tips are different objects
+        as_box = AsBox(same_tip, same_tip, lambda arrows: np.sort(arrows, axis=1).reshape(-1, 4))
+        patch.setitem(SHAPES, "arrows", msgspec.structs.replace(SHAPES["arrows"], as_box=as_box))
+        assert sorted(merge(*twice).boxes.tolist()) == [[25, 25, 55, 35], [25, 35, 55, 45]]
+        assert "1 lost" in str(detpost.compare("a.jsonl", "b.jsonl"))
 
 
 def detect_it(device):
