@@ -15,6 +15,10 @@ def areas(boxes: Floats) -> Floats:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
+def centres_of(boxes: Floats) -> Floats:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2
+
+
 def box_corners(boxes: Floats) -> Floats:
     """Return upright boxes as rotated ones."""
     return boxes[..., CORNERS]
@@ -43,6 +47,10 @@ def cxcywh_to_xyxy(boxes: Floats) -> Floats:
 
 def xywh_to_xyxy(boxes: Floats) -> Floats:
     return np.concatenate([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], axis=-1)
+
+
+def xyxy_to_xywh(boxes: Floats) -> Floats:
+    return np.concatenate([boxes[..., :2], boxes[..., 2:] - boxes[..., :2]], axis=-1)
 
 
 def touching_pairs(a_image: Ints, a: Floats, b_image: Ints, b: Floats) -> Iterator[tuple[Ints, Ints]]:

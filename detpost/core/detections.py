@@ -10,7 +10,7 @@ import numpy as np
 from detpost.arrays import BOX_DECIMALS, Bools, Floats, Ints
 from detpost.core import supervision
 from detpost.core.box_json import as_stored, box_entries, output_flags
-from detpost.core.boxes import EDGES
+from detpost.core.boxes import EDGES, centres_of
 from detpost.core.files import FileState
 from detpost.core.labels import class_ids_for
 from detpost.core.region import RegionLike, parse_region
@@ -225,7 +225,7 @@ class Detections:
         if self.search and plain_conf is not None and plain_conf < self.search.floor:
             log.warning("no box under %g was kept; pass conf=%g to the detector", self.search.floor, plain_conf)
         if region is not None:
-            keep &= parse_region(region).holds((self.boxes[:, :2] + self.boxes[:, 2:]) / 2)
+            keep &= parse_region(region).holds(centres_of(self.boxes))
         search = self.search and self.search.narrowed(class_ids, plain_conf, [conf for _, conf in class_confs])
         return replace(self[keep], search=search)
 

@@ -8,6 +8,7 @@ from typing import TypedDict
 import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
+from detpost.core.boxes import centres_of
 from detpost.core.detections import Detections
 from detpost.core.labels import class_ids_for, thresholds_for, unused_thresholds
 from detpost.core.record import Record, Thresholds
@@ -83,10 +84,6 @@ class Filter:
         if self.classes is not None:
             passing = passing & np.isin(class_ids, self.classes)
         return passing
-
-
-def centres_of(boxes: Floats) -> Floats:
-    return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
 def filter_for(

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from detpost.arrays import Floats
 from detpost.core.box_json import rows_with_further_labels
+from detpost.core.boxes import centres_of
 from detpost.core.detections import Detections
 from detpost.core.documents import Count, Finite
 from detpost.core.iterators import in_batches
@@ -20,7 +21,7 @@ from detpost.core.text import counted
 from detpost.core.tracks import NO_TRACK, SAME_CLASS
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
-from detpost.data.filter import Filter, centres_of
+from detpost.data.filter import Filter
 from detpost.errors import FormatError, Notice, log, warn
 from detpost.runs.records import parse_line, read_lines
 

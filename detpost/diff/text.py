@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
+from detpost.core.boxes import EDGES
 from detpost.core.local_paths import hide_local_paths
 from detpost.core.text import aligned_table, counted, escape
 from detpost.diff import summary
@@ -177,7 +178,7 @@ def _change_line(change: Change, has_scores: bool) -> DiffLine:
     elif has_scores and f"{a.score:.0%}" != f"{b.score:.0%}":
         before.append(f"{a.score:.0%}")
     if change.kind not in (Kind.RESCORED, Kind.RESHAPED):
-        edges = zip(("left", "top", "right", "bottom"), a.box, b.box, strict=True)
+        edges = zip(EDGES, a.box, b.box, strict=True)
         before += [f"{name} {round(old)}" for name, old, new in edges if abs(new - old) > 2]
     remarks = [change.kind.word]
     if change.reshaping:

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from detpost.arrays import Floats, Pixels
+from detpost.core.boxes import centres_of
 from detpost.core.detections import Detections
 from detpost.core.record import Record
 from detpost.core.region import Line, Region
@@ -50,7 +51,7 @@ class Annotator:
         """Remember a frame, and return the recent centres of each track that is in it."""
         found = record.detections
         time = (record.frame or 0) / _USUAL_FPS if record.time is None else record.time
-        centres = dict(zip(found.track_ids.tolist(), (found.boxes[:, :2] + found.boxes[:, 2:]) / 2, strict=True))
+        centres = dict(zip(found.track_ids.tolist(), centres_of(found.boxes), strict=True))
         centres.pop(NO_TRACK, None)
         self._recent.append((time, centres))
         while len(self._recent) > _LEAST_TRAIL and time - self._recent[0][0] > _TRAIL_SECONDS:

@@ -48,7 +48,7 @@ def within_cap(alignment: Alignment, detections: Bools, cap: int = CAP) -> Bools
 def coco_scores(alignment: Alignment, detections: Bools) -> CocoScores:
     # hotcoco would hold every box's IoU with every object, even for boxes past the cap.
     labels = alignment.labels[within_cap(alignment, detections)]
-    table = np.column_stack([labels.image + 1, xyxy_to_xywh(labels.boxes), labels.scores, labels.classes + 1])
+    table = np.column_stack([labels.image + 1, coco_boxes(labels.boxes), labels.scores, labels.classes + 1])
     return run_hotcoco(alignment, object_annotations(alignment), table, "bbox", [(1, 1)] * len(alignment.pairs))
 
 
@@ -76,7 +76,7 @@ def object_annotations(alignment: Alignment) -> list[dict[str, Any]]:
     return annotations_of(
         image_id=objects.image + 1,
         category_id=objects.classes + 1,
-        bbox=xyxy_to_xywh(objects.boxes),
+        bbox=coco_boxes(objects.boxes),
         area=np.where(objects.ignored, IGNORED_AREA, np.minimum(objects.areas, _LARGEST_AREA)),
         iscrowd=objects.crowd.astype(int),
     )
@@ -121,6 +121,6 @@ def run_hotcoco(
     return CocoScores(figures, np.where(precision < 0, np.nan, precision))
 
 
-def xyxy_to_xywh(boxes: Floats) -> Floats:
+def coco_boxes(boxes: Floats) -> Floats:
     # Rounding gives back the very width that a COCO file held, so that an IoU at a threshold stays there.
     return np.hstack([boxes[:, :2], np.round(boxes[:, 2:] - boxes[:, :2], 9)])

@@ -84,7 +84,7 @@ class _Scene:
         return coco.annotations_of(
             image_id=self.labels.image + 1,
             category_id=self.labels.classes + 1,
-            bbox=coco.xyxy_to_xywh(self.labels.boxes),
+            bbox=coco.coco_boxes(self.labels.boxes),
             score=self.labels.scores,
             area=areas(self.labels.boxes),
         )

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from detpost.arrays import Floats
-from detpost.core.boxes import xywh_to_xyxy
+from detpost.core.boxes import xywh_to_xyxy, xyxy_to_xywh
 from detpost.core.detections import Detections
 from detpost.core.documents import Count, Finite, parse_json
 from detpost.core.record import Record
@@ -298,6 +298,6 @@ def _failure_entry(key: str, reason: str | None) -> dict[str, Any]:
 def _detection_entries(record: Record) -> list[dict[str, Any]]:
     found = record.detections
     corners = np.clip(found.boxes / ((record.width, record.height) * 2), 0, 1).round(_DECIMALS)
-    ltwh = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(_DECIMALS)
+    ltwh = xyxy_to_xywh(corners).round(_DECIMALS)
     rows = zip(found.class_ids.tolist(), found.scores.tolist(), ltwh.tolist(), strict=True)
     return [{"category": str(class_id + 1), "conf": score, "bbox": box} for class_id, score, box in rows]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detpost.arrays import Floats
+from detpost.core.boxes import centres_of
 from detpost.core.detections import Detections
 from detpost.core.record import Record, concatenate
 from detpost.core.tracks import NO_TRACK
@@ -162,8 +163,7 @@ def _sizes(boxes: Floats) -> Floats:
 
 def _shift(start: Floats, end: Floats) -> Floats:
     """Return how far the centre moves, as an offset for all four edges."""
-    moved = end - start
-    return np.tile((moved[..., :2] + moved[..., 2:]) / 2, 2)
+    return np.tile(centres_of(end - start), 2)
 
 
 def _curve(last: _End, first: _End) -> Iterator[tuple[int, Floats]]:

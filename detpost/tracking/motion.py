@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detpost.arrays import Floats, Ints
+from detpost.core.boxes import centres_of
 
 # Standard deviations: of the centre's x and y, and of the width and the height.
 JITTER = np.array([0.06, 0.06, 0.15, 0.08])  # of a detector's box
@@ -69,7 +70,7 @@ class Motion(NamedTuple):
 
 def places_of(boxes: Floats) -> Floats:
     sizes = np.maximum(boxes[:, 2:] - boxes[:, :2], 1)
-    return np.concatenate([(boxes[:, :2] + boxes[:, 2:]) / 2, np.log(sizes)], axis=1)
+    return np.concatenate([centres_of(boxes), np.log(sizes)], axis=1)
 
 
 def units_of(places: Floats) -> Floats:

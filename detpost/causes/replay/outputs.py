@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from detpost.causes.replay.hypothesis import Hypothesis, RawRows
-from detpost.core.boxes import areas, xywh_to_xyxy
+from detpost.core.boxes import areas, xywh_to_xyxy, xyxy_to_xywh
 from detpost.core.text import counted
 
 # Scripts that round boxes before NMS decide close calls either way, as a threshold this near would.
@@ -60,7 +60,7 @@ def with_boxes_for_nms(rows: RawRows, hypothesis: Hypothesis) -> RawRows:
     elif truncated == "inclusive":
         boxes = boxes + np.array([0, 0, 1, 1])
     elif truncated == "sizes":
-        boxes = xywh_to_xyxy(np.trunc(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])))
+        boxes = xywh_to_xyxy(np.trunc(xyxy_to_xywh(boxes)))
     if handed == "centres":
         boxes = boxes @ _AS_CENTRE_AND_SIZE
     elif handed is not None:

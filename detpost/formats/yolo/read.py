@@ -23,7 +23,7 @@ from detpost.formats.building import annotated, fill_records, real_names, score_
 from detpost.formats.reading import MAX_LABEL_BYTES, SUBSETS, ReadRequest, key_of
 from detpost.formats.yolo import layout as layouts
 from detpost.formats.yolo.poses import BOX_ADVICE, find_pose, split_pose
-from detpost.shapes.geometry import Geometry
+from detpost.shapes.geometry import Geometry, bounds
 from detpost.shapes.outlines import Outline
 
 _LARGEST_FRACTION = 2  # a number further from 0 is a pixel count
@@ -232,8 +232,7 @@ def _parse_row(words: list[str], place: str) -> list[float]:
             )
     if len(values) > 5:  # a polygon
         end = len(values) // 2 * 2
-        xs, ys = values[0:end:2], values[1:end:2]
-        left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+        left, top, right, bottom = bounds(values[0:end:2], values[1:end:2])
         values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, *values[end:]]
     # With a score in second place, the third value is a centre.
     if min(values[3:] if len(values) == 5 else values[2:]) < 0:

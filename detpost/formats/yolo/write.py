@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from detpost.arrays import Floats
-from detpost.core.boxes import box_corners
+from detpost.core.boxes import box_corners, centres_of
 from detpost.core.labels import MAX_CLASSES
 from detpost.core.record import Record
 from detpost.core.text import escape
@@ -73,7 +73,7 @@ def _values(record: Record, request: WriteRequest) -> Iterator[list[float]]:
     found, size_wh = record.detections, (record.width, record.height)
     # Trainers discard a whole image for one value outside 0..1.
     edges = np.clip(found.boxes / (size_wh * 2), 0, 1)
-    cxcywh = np.hstack([(edges[:, :2] + edges[:, 2:]) / 2, edges[:, 2:] - edges[:, :2]])
+    cxcywh = np.hstack([centres_of(edges), edges[:, 2:] - edges[:, :2]])
     for box, corners, row in zip(cxcywh.tolist(), box_corners(found.boxes), objects_of(record), strict=True):
         if "keypoints" in request.shapes:
             yield box + _pose_values(row, size_wh, request).tolist()
