@@ -86,6 +86,11 @@ class Dataset:
     def info(self) -> RunHeader:
         return parse_header(self.header) if self.run is None else self.run.info
 
+    @property
+    def class_count(self) -> int | None:
+        """The number of classes that a run's model has, if its header names them."""
+        return len(self.info.card.names or ()) or None
+
     @cached_property
     def used_ids(self) -> set[int]:
         class_ids = [found.top_classes.ravel() for found in self._parts() if len(found)]

@@ -166,7 +166,7 @@ def _with_class_ids(dataset: Dataset, options: FilterOptions) -> Filter:
     plain = Filter(dataset.thresholds, conf, region=None if region is None else parse_region(region))
     if classes is None and not named_thresholds:
         return plain
-    class_count = len(dataset.info.card.names or ()) or None
+    class_count = dataset.class_count
 
     def resolved(names: Mapping[int, str]) -> Filter:
         class_ids = None if classes is None else class_ids_for(classes, names, class_count)

@@ -73,13 +73,19 @@ def duplicates(comparison: Comparison) -> Bools:
     return is_duplicate
 
 
-def ranked_images(comparison: Comparison) -> Ints:
-    """Return the images with a change that counts, the worst first: a confident box weighs more than a faint one."""
+def confidences(comparison: Comparison) -> Floats:
+    """Return the higher score of each entry of the outcome: a confident box weighs more than a faint one."""
     outcome = comparison.outcome
     a, b = comparison.aligned.tables
-    weights = np.array([_WEIGHTS[kind] if kind in comparison.differing_kinds else 0 for kind in Kind])
-    scores = np.maximum(np.append(a.scores, 0)[outcome.a], np.append(b.scores, 0)[outcome.b]).clip(0.01, 1)
-    badness = np.bincount(comparison.column("image"), weights[outcome.kinds] * scores, len(comparison.aligned.pairs))
+    scores: Floats = np.maximum(np.append(a.scores, 0)[outcome.a], np.append(b.scores, 0)[outcome.b])
+    return scores.clip(0.01, 1)
+
+
+def ranked_images(comparison: Comparison) -> Ints:
+    """Return the images with a change that counts, the worst first."""
+    by_kind = np.array([_WEIGHTS[kind] if kind in comparison.differing_kinds else 0 for kind in Kind])
+    weights = by_kind[comparison.outcome.kinds] * confidences(comparison)
+    badness = np.bincount(comparison.column("image"), weights, len(comparison.aligned.pairs))
     return np.argsort(-badness.round(9), kind="stable")[: np.count_nonzero(badness)]
 
 

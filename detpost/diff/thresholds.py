@@ -79,7 +79,7 @@ def _by_class_index(aligned: Alignment, class_confs: ClassConfs) -> dict[int, fl
     # B's ids are made negative, so that they can be found only by name.
     indices = a_indices | {-1 - class_id: index for class_id, index in b_indices.items()}
     names = {**a.names, **{-1 - class_id: name for class_id, name in b.names.items()}}
-    by_id = thresholds_for(class_confs, names, len(a.info.card.names or ()) or None)
+    by_id = thresholds_for(class_confs, names, a.class_count)
     return {indices[class_id]: conf for class_id, conf in by_id.items() if class_id in indices}
 
 

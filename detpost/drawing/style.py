@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from detpost.errors import UsageError, log
-from detpost.settings import PathLike, optional_path
+from detpost.settings import PathLike, flag_name, optional_path
 
 MAX_STYLE_PIXELS = 1000
 
@@ -42,7 +42,7 @@ def style_of(options: Mapping[str, Any]) -> Style:
     if not style.captions:
         for name in ("font", "font_size", "no_scores"):
             if options.get(name):
-                log.warning("--%s has no effect with --no-captions", name.replace("_", "-"))
+                log.warning("%s has no effect with --no-captions", flag_name(name))
     check_style(style)
     return style
 

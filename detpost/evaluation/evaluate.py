@@ -184,7 +184,7 @@ def _threshold(alignment: Alignment, asked: Conf) -> _Threshold:
     if not names:
         names = {class_id: alignment.class_names[index] for class_id, index in alignment.class_of_id[0].items()}
     conf, named = parse_conf(asked)
-    by_class = thresholds_for(named, names, len(results.info.card.names or ()) or None)
+    by_class = thresholds_for(named, names, results.class_count)
     for value in (conf, *by_class.values()):
         results.coverage.require_threshold(value)
     recorded = results.thresholds

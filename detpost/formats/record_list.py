@@ -19,7 +19,7 @@ from detpost.runs.records import checked_fields, record_from
 
 
 def sniff(request: ReadRequest) -> list[Path]:
-    head = "" if request.is_folder else request.head
+    head = request.head
     is_list = head.startswith("[") and has_keys(head, "image", "detections") and has_list(head, "below|also")
     return [request.path] if is_list else []
 

@@ -30,6 +30,7 @@ from detpost.runs.output_file import PAGE, has_mark
 from detpost.runs.output_folder import FileSet, OutputFolder
 from detpost.runs.run import IMAGES
 from detpost.runs.work import ASIDE_IMAGE_SUFFIX
+from detpost.settings import flag_name
 
 # These move no box.
 _HARMLESS_GUESSES = Guess.NO_SCORE_COLUMN, Guess.NO_CLASS_COLUMN, Guess.POSE_LAYOUT, Guess.PERCENTAGES
@@ -41,7 +42,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise UsageError("--crops would save what --blur hides; use them in two commands, with two --out folders")
     for name in ("line", "line_width", "font_size", "font"):
         if options.get(name) is not None:
-            raise UsageError(f"--{name.replace('_', '-')} does not go with --blur, which draws no lines or captions")
+            raise UsageError(f"{flag_name(name)} does not go with --blur, which draws no lines or captions")
 
 
 def blur_filter(dataset: Dataset, options: FilterOptions) -> Filter:

@@ -155,8 +155,11 @@ def _draw_run(source: Run | PathLike, style: Style, options: RedrawOptions) -> D
     dataset = load_with(source, options)
     root = images_folder(dataset)
     is_blur = options.get("blur", False)
-    box_filter = blurring.blur_filter(dataset, options) if is_blur else filter_for(dataset, options)
-    dataset.coverage.require_searched(box_filter.classes or (), dataset.names)
+    if is_blur:
+        box_filter = blurring.blur_filter(dataset, options)
+    else:
+        box_filter = filter_for(dataset, options, needs_classes=True)
+
     keys, sequences, total, is_sorted = _survey(dataset, root)
     records: Iterable[Record] = dataset
     if not is_sorted:

@@ -10,6 +10,7 @@ from detpost.errors import FormatError, Notice, UsageError, warn
 from detpost.model.identity import Identity
 from detpost.runs.header import parse_header, read_header
 from detpost.runs.run import HEADER
+from detpost.settings import flag_name
 
 
 def without_shapes(out: Path | None, overwrite: bool, shapes: bool, no_shapes: bool) -> bool:
@@ -37,7 +38,7 @@ def warn_of_shapes(identity: Identity, shapes: bool, no_shapes: bool) -> None:
 
 
 def warn_of_no_effect(option: str, reason: str) -> None:
-    warn(Notice("no-effect", f"--{option.replace('_', '-')} has no effect: {reason}"))
+    warn(Notice("no-effect", f"{flag_name(option)} has no effect: {reason}"))
 
 
 def warn_of_unused_style(options: Mapping[str, Any], reason: str) -> None:

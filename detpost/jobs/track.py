@@ -92,7 +92,7 @@ def track(
     tally.folder = journal.folder
     tally.warn_of_losses(header.settings.max_det or 0)
     tally.log_summary()
-    return read_run(journal.folder if journal.folder.resolve() == journal.path.resolve() else journal.path)
+    return read_run(journal.current_name)
 
 
 class _Source(NamedTuple):

@@ -78,6 +78,11 @@ class Journal:
     def __exit__(self, *exception: object) -> None:
         self._held.close()
 
+    @property
+    def current_name(self) -> Path:
+        """The folder as the user gave it, which names the run in reports, unless the working directory has changed."""
+        return self.folder if self.folder.resolve() == self.path.resolve() else self.path
+
     def writing(self) -> AbstractContextManager[None]:
         """Write only to the folder that the run started in, and turn a failure into advice."""
         return self._output.writing()

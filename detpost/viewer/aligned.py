@@ -8,6 +8,7 @@ import numpy as np
 
 from detpost.arrays import Floats, Ints
 from detpost.data.align import NOMINAL_SIDE, Alignment
+from detpost.data.box_table import rank_by_score
 from detpost.data.shape_columns import shapes_in_pixels, with_shape_columns
 from detpost.errors import FormatError
 from detpost.viewer.model import Mark
@@ -100,9 +101,8 @@ def priorities(images: Ints, groups: Ints, weights: Floats, count: int) -> list[
     """
     pairs, pair_of_fault = np.unique(groups * count + images, return_inverse=True)
     pair_groups, pair_images = np.divmod(pairs, max(count, 1))
-    order = np.lexsort((-np.bincount(pair_of_fault, weights), pair_groups))
-    turns = np.arange(len(order)) - np.searchsorted(pair_groups[order], pair_groups[order])
-    first_turn = np.full(count, len(order))
-    np.minimum.at(first_turn, pair_images[order], turns)
+    turns = rank_by_score(pair_groups, np.bincount(pair_of_fault, weights).astype(float))
+    first_turn = np.full(count, len(turns))
+    np.minimum.at(first_turn, pair_images, turns)
     ranked = np.lexsort((-np.bincount(images, weights, count), first_turn))
     return list(np.argsort(ranked).tolist())

@@ -43,11 +43,11 @@ class _Changes:
 
 def diff_page(
     comparison: Comparison,
-    images: Path | None = None,
-    gates: Sequence[GateResult] = (),
-    truth_lines: Sequence[str] = (),
-    judged: Sequence[Judged] = (),
-    local_paths: Sequence[Path] = (),
+    images: Path | None,
+    gates: Sequence[GateResult],
+    truth_lines: Sequence[str],
+    judged: Sequence[Judged],
+    local_paths: Sequence[Path],
 ) -> Page:
     """Images are looked for in `images`, then in the sides' folders. `judged` are the fixes and regressions."""
     paths = [*summary.input_paths(comparison), *local_paths]
@@ -171,10 +171,8 @@ def _uncompared_entries(comparison: Comparison) -> Iterator[ImageResults]:
 
 
 def _priorities(comparison: Comparison) -> list[int]:
-    outcome = comparison.outcome
-    a, b = comparison.aligned.tables
-    counts = np.isin(outcome.kinds, comparison.differing_kinds)
-    scores = np.maximum(np.append(a.scores, 0)[outcome.a], np.append(b.scores, 0)[outcome.b]).clip(0.01, 1)
+    counts = np.isin(comparison.outcome.kinds, comparison.differing_kinds)
+    scores = changes.confidences(comparison)
     images, classes = comparison.column("image"), comparison.column("classes")
     return priorities(images[counts], classes[counts], scores[counts], len(comparison.aligned.pairs))
 

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from detpost.core.iterators import in_batches
 from detpost.core.local_paths import SharedNames, hide_local_paths
+from detpost.core.record import title_of
 from detpost.core.text import counted, escape
 from detpost.drawing.colors import class_color
 from detpost.errors import log
@@ -174,7 +175,7 @@ class _Writer:
         name, key = record.image, record.image if source is None else source.key
         if self._is_shared:
             name, key = map(self._shared_names.name_of, (name, key))
-        title = escape(name if record.frame is None else f"{name}#{record.frame}")
+        title = escape(title_of(name, record.frame))
         if preview.problem is not None:
             self.problems[record.title] = preview.problem
         root = panel.finder.folder_of(record.image) if source is None else source.folder

@@ -12,6 +12,7 @@ from detpost.causes.table import causes_between, replayed_causes
 from detpost.core.signature import ImagePort
 from detpost.model.card import Input
 from detpost.model.preprocess import value_tables
+from detpost.settings import flag_name
 
 GRID_KEYS = ("color", "divide", "mean", "std", "resize")
 _SWITCHES = {"agnostic": "--agnostic-nms", "multi_label": "--multi-label"}
@@ -60,5 +61,5 @@ def flags_of(found: Hypothesis, *others: Hypothesis) -> list[str]:
     flags += [flag for key, flag in _SWITCHES.items() if found.get(key)]
     changed_keys = {key for other in others for cause in causes_between(found, other) for key in cause.keys}
     for key in sorted((changed_keys & SELECTION_KEYS) - _SWITCHES.keys()):
-        flags += [f"--{key.replace('_', '-')}", value_text(found.get(key))]
+        flags += [flag_name(key), value_text(found.get(key))]
     return flags

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from detpost.core.record import title_of
 from detpost.core.suffixes import is_video
 from detpost.data.dataset import Dataset
 from detpost.errors import FormatError
@@ -154,7 +155,10 @@ def _frames(
         if not all(is_outside(by_frame[frame]) for frame in starts_of_gaps):
             request.notes.add("track", "with frames missing, where the object counts as absent", place)
     for (video, frame), found in objects.items():
-        key = f"{video.prefix}#{frame}" if is_video(video.prefix) else f"{video.prefix}/{frame_name(frame)}".lstrip("/")
+        if is_video(video.prefix):
+            key = title_of(video.prefix, frame)
+        else:
+            key = f"{video.prefix}/{frame_name(frame)}".lstrip("/")
         yield DrawnImage(key, *video.size_wh, found)
 
 

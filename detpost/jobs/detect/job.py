@@ -78,8 +78,7 @@ def run_job(job: Job, detector: Detector, tally: Tally, progress: Progress) -> P
     tally.warn_of_losses(detector.selection.max_det)
     if job.recipe.every > 1 and tally.frames:
         log.warning("only one video frame in %d was run, as --every asks", job.recipe.every)
-    # The path as it was given names the run in reports, but the working directory may have changed since.
-    return journal.folder if journal.folder.resolve() == journal.path.resolve() else journal.path
+    return journal.current_name
 
 
 def _expected_records(job: Job) -> int | None:
