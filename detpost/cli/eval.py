@@ -44,7 +44,8 @@ def evaluate(runs: tuple[Path, ...], as_json: bool, **keywords: Any) -> int:
     from detpost.jobs import evaluate as job
 
     result = job.evaluate(runs[0], **keywords) if len(runs) == 1 else job.evaluate(runs, **keywords)
-    console.result(f"{json.dumps(result.to_dict()) if as_json else result}\n")
+    text = json.dumps(result.to_dict()) if as_json else str(result)
+    console.result(text + "\n")
     if as_json:  # a script may pick out the figure alone
         for caveat in result.caveats:
             console.note(f"warning: {caveat}")

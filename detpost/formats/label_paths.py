@@ -57,7 +57,9 @@ def _inside(path: str) -> str:
 
 def _short(part: str) -> str:
     raw = os.fsencode(part)
-    return part if len(raw) <= _MOST_BYTES else f"{part[:40]}~{hashlib.sha256(raw).hexdigest()[:16]}{part[-4:]}"
+    if len(raw) <= _MOST_BYTES:
+        return part
+    return f"{part[:40]}~{hashlib.sha256(raw).hexdigest()[:16]}{part[-4:]}"
 
 
 def _folded(path: str) -> str:

@@ -93,6 +93,6 @@ def _coverage(parts: Sequence[Detections], names: Mapping[int, str]) -> Coverage
         return Coverage()
     coverage = Coverage(conf=max(search.conf for search in searches), floor=max(search.floor for search in searches))
     limited = [frozenset(search.classes) for search in searches if search.classes is not None]
-    return (
-        replace(coverage, searched=searched_classes(frozenset.intersection(*limited), names)) if limited else coverage
-    )
+    if not limited:
+        return coverage
+    return replace(coverage, searched=searched_classes(frozenset.intersection(*limited), names))

@@ -69,7 +69,9 @@ def _read_object(request: ReadRequest, element: Element, place: str) -> DrawnObj
     if difficult not in FLAGS:
         raise FormatError(f"{place}: <difficult> must be 0 or 1, found {difficult[:40]!r}")
     score_text = element.findtext("score", element.findtext("confidence"))
-    score = None if score_text is None or request.is_ground_truth else parse_number(score_text, "<score>", place)
+    score = None
+    if score_text is not None and not request.is_ground_truth:
+        score = parse_number(score_text, "<score>", place)
     label = checked_label(element.findtext("name"), place)
     return drawn._replace(label=label, difficult=FLAGS[difficult], score=score, attributes=attributes)
 

@@ -386,9 +386,12 @@ class _Redraw:
         return zip(clip, gap_boxes(clip, self.dataset.coverage.every), strict=True)
 
     def _selected(self, record: Record) -> Detections:
-        found = blurring.boxes_to_hide(record, self.dataset.coverage, self.filter) if self.blur else self.filter(record)
-        if record.frame is not None and not self.blur and self.dataset.has_tracks:
-            found = only_tracked(found)
+        if self.blur:
+            found = blurring.boxes_to_hide(record, self.dataset.coverage, self.filter)
+        else:
+            found = self.filter(record)
+            if record.frame is not None and self.dataset.has_tracks:
+                found = only_tracked(found)
         return found.without_shapes() if self.no_shapes else found
 
     def _check_source(self, key: str, path: Path, taken: str | None = None) -> None:

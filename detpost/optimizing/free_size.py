@@ -224,12 +224,12 @@ class _NodeList:
         return self._add("Reshape", result, self._shape(axes))
 
     def _shape(self, axes: list[_Axis]) -> str:
-        lengths = [
-            self._add("Reshape", self._length(axis), self._constant([1]))
-            if _varies(axis)
-            else self._constant([_size(axis)])
-            for axis in axes
-        ]
+        lengths = []
+        for axis in axes:
+            if _varies(axis):
+                lengths.append(self._add("Reshape", self._length(axis), self._constant([1])))
+            else:
+                lengths.append(self._constant([_size(axis)]))
         return self._add("Concat", *lengths, axis=0)
 
     def _compute_length(self, axis: _Axis) -> str:

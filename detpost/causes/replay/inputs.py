@@ -122,7 +122,9 @@ def _resizing(spec: Input) -> str:
 
 def describe_crop(b: Hypothesis, _: Hypothesis) -> str:
     what = "feeds only the middle of the image"
-    return what if b.get("crop") == "undone" else f"{what}, and scales the boxes back as if it had fed all of it"
+    if b.get("crop") == "undone":
+        return what
+    return f"{what}, and scales the boxes back as if it had fed all of it"
 
 
 def sizes(_: Hypothesis, port: ImagePort) -> list[dict[str, Any]]:

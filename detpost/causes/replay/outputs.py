@@ -16,7 +16,9 @@ _AS_CENTRE_AND_SIZE = np.kron([[0.5, -0.5], [0.5, 1.5]], np.eye(2))
 
 
 def describe_agnostic(b: Hypothesis, _: Hypothesis) -> str:
-    return "lets boxes of different classes suppress each other" if b.selection.agnostic else "runs NMS by class"
+    if b.selection.agnostic:
+        return "lets boxes of different classes suppress each other"
+    return "runs NMS by class"
 
 
 def has_other_iou(b: Hypothesis, a: Hypothesis) -> bool:

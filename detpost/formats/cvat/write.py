@@ -78,7 +78,9 @@ def _only_video(images: list[Record]) -> str | None:
 def _point_names(request: WriteRequest, label: str) -> tuple[str, ...]:
     """A model's points are numbered, as those of a new skeleton in CVAT are."""
     stated = request.skeletons.get(label, Skeleton())
-    return stated.names if len(stated.names) == request.point_count else Skeleton.numbered(request.point_count).names
+    if len(stated.names) == request.point_count:
+        return stated.names
+    return Skeleton.numbered(request.point_count).names
 
 
 def _declare_labels(listed: Element, request: WriteRequest) -> None:

@@ -80,9 +80,18 @@ def _mixes_in_a_score(edges: list[Floats]) -> bool:
 
 
 def _values(cells: Sequence[Any]) -> Floats:
-    texts = (str(cell if isinstance(cell, str) else +cell) if is_number(cell) else "0" for cell in cells)
-    texts = (text.strip().replace(",", ".") for text in texts)
-    return np.nan_to_num([float(text[:-1]) / 100 if text.endswith("%") else float(text) for text in texts])
+    return np.nan_to_num([_value(cell) for cell in cells])
+
+
+def _value(cell: Any) -> float:
+    """Return a cell's number, or 0 if it has none. Text may have a decimal comma, or be a percentage."""
+    if not is_number(cell):
+        return 0.0
+    text = cell if isinstance(cell, str) else str(+cell)  # the plus turns a Boolean into a number
+    text = text.strip().replace(",", ".")
+    if text.endswith("%"):
+        return float(text[:-1]) / 100
+    return float(text)
 
 
 def _score_and_class(numbers: dict[int, Floats], start: int, highest: float) -> Iterator[tuple[int | None, int | None]]:
