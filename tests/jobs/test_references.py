@@ -40,6 +40,13 @@ def test_the_folder_of_the_results_tells_images_of_one_name_apart(write_image, t
     assert [references_for([tried], results)[tried].image for tried in (path, link)] == [key, key]
 
 
+@pytest.mark.parametrize("key", ["a.png", "sub/a.png"])
+def test_results_that_name_no_folder_still_tell_images_of_one_name_apart(write_image, key):
+    results = results_of(Record("a.png", 128, 96, DOG), Record("sub/a.png", 128, 96, DOG))
+    path = write_image(f"photos/{key}")
+    assert references_for([path], results)[path].image == key
+
+
 def test_a_saved_frame_is_paired_with_the_frame_of_its_video(cli, write_image, tmp_path):
     model = graphs.brightness_model(tmp_path / "m.onnx")
     frame = write_image("clip_000002.png")

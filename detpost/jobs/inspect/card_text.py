@@ -62,6 +62,7 @@ def model_card(source: ModelSource, identity: Identity, conf: float | None = Non
         f"# A card for {escape(source.name)}. Use it with -m CARD.toml, or save it beside the model as MODEL.toml.",
         "# What a card states counts as known, so check the lines marked ASSUMED.",
     ]
+    head += [f"# Note: {notice.message}." for notice in identity.notices if notice.code == "unfitted-anchors"]
     if any("\ud800" <= letter <= "\udfff" for letter in model):
         head.append("# TOML cannot hold the model's path, so pass the model with -m and this card with --card.")
         return _text(head, table, identity.facts)

@@ -18,7 +18,8 @@ from detpost.media.images import image_size
 
 def references_for(paths: Sequence[Path], results: Dataset) -> dict[Path, Record]:
     """Return the record of each image, paired as `diff` and `eval` pair them."""
-    tried = {path: Record(_key_of(path, results.source_root)) for path in paths}
+    root = results.source_root or _folder_of(paths, results)
+    tried = {path: Record(_key_of(path, root)) for path in paths}
     partners = _partners(results, list(tried.values()))
     paired = {}
     for path in paths:
@@ -33,6 +34,13 @@ def references_for(paths: Sequence[Path], results: Dataset) -> dict[Path, Record
         message = f"{results.path} was made with --classes, so boxes of other classes count as disagreement"
         warn(Notice(Gap.NOT_SEARCHED, message))
     return paired
+
+
+def _folder_of(paths: Sequence[Path], results: Dataset) -> Path | None:
+    """Return the outermost folder from which each image's path is a key of the results, if there is one."""
+    keys = {record.image for record in results}
+    folders = reversed(paths[0].absolute().parents) if paths else ()
+    return next((folder for folder in folders if all(_key_of(path, folder) in keys for path in paths)), None)
 
 
 def _key_of(path: Path, root: Path | None) -> str:

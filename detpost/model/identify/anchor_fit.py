@@ -46,10 +46,14 @@ def best_codings(proposals: Sequence[Proposal], scene: Scene, subject: Subject, 
     options: dict[object, Proposal] = {}
     for proposal in chain(alike, *(_in_other_codings(each, subject, given) for each in alike)):
         options.setdefault((proposal.decoding, proposal.reading.output.variances), proposal)
-    scatters = {}
+    fits = {}
     for proposal in options.values():
         fit = rough_fit(subject.experiment, scene, proposal.reading.output, subject.input_for(proposal.input))
-        scatters[proposal] = np.inf if fit is None else fit.scatter
+        if fit is not None:
+            fits[proposal] = fit
+    # A coding that puts most rows off their objects leaves few, which may scatter little.
+    most = max((fit.weights.sum() for fit in fits.values()), default=0)
+    scatters = {proposal: fit.scatter for proposal, fit in fits.items() if fit.weights.sum() > most / 2}
 
     def is_near_best(proposal: Proposal) -> bool:
         # Swapped axes follow a zoom just as well, so only the views can tell those apart.
@@ -57,7 +61,7 @@ def best_codings(proposals: Sequence[Proposal], scene: Scene, subject: Subject, 
         least = min(scatter for other, scatter in scatters.items() if other.reading.output.y_first == y_first)
         return scatters[proposal] <= least / _LESS_SCATTER + 0.001  # exact heads differ by rounding alone
 
-    return list(filter(is_near_best, scatters))
+    return list(filter(is_near_best, scatters)) or alike[:1]
 
 
 def _in_other_codings(proposal: Proposal, subject: Subject, given: Table) -> Iterator[Proposal]:

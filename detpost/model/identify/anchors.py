@@ -93,20 +93,21 @@ def _clearest_scenes(proposal: Proposal, subject: Subject) -> Iterator[Scene]:
     """A confirmation with high scores is clear enough, which mostly spares a look at the user's images."""
     first = [proposal.image] if proposal.image and proposal.trial.confirmed and proposal.trial.high_scores else []
     yield from scenes_of(proposal, subject, first)
-    others = (image for image in subject.images_and_variants() if image not in first and not image.is_variant)
-    clearest = subject.by_clarity(proposal, others)
-    if proposal.image and proposal.image.is_variant and not first:
-        clearest.append(proposal.image)
-    yield from scenes_of(proposal, subject, clearest)
+    yield from (scene for scene in _scenes_by_clarity(proposal, subject) if scene.image not in first)
+
+
+def _scenes_by_clarity(proposal: Proposal, subject: Subject) -> Iterator[Scene]:
+    images = subject.by_clarity(proposal, subject.images())
+    if proposal.image is not None and proposal.image.is_variant:
+        images.append(proposal.image)
+    return scenes_of(proposal, subject, images)
 
 
 def _fitted_by_scales(proposals: list[Proposal], subject: Subject, given: Table) -> Proposal | None:
     """Return the reading that explains the boxes best, with anchors that are fitted and confirmed."""
     if not proposals:
         return None
-    leader = proposals[0]
-    images = subject.by_clarity(leader, subject.images()) or [leader.image]
-    scenes = list(scenes_of(leader, subject, list(filter(None, images))))
+    scenes = list(_scenes_by_clarity(proposals[0], subject))
     if not scenes:
         return None
     for proposal in best_codings(proposals, scenes[0], subject, given):

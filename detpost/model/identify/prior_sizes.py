@@ -26,6 +26,7 @@ from detpost.model.priors import anchors_of, prior_table, row_places
 _ZOOMS = (2.4, 1.8, 1.35, 1.0, 0.75, 0.55, 0.4, 0.28, 0.2)
 _FURTHER_ZOOMS = (4.0, 3.1, 0.24, 0.17, 0.14, 0.11)  # for fitting, which needs the outermost anchors too
 _MOST_OBJECTS = 4  # of each image
+_ENOUGH_SCORE = 0.75  # summed over an anchor's rows, for it to count as measured
 _ROWS_FOR_SCALE = 12
 _MOST_CUT_ROUNDS = 4
 _OTHER_OBJECT = 64  # times an object's area: no wrong anchor gives such a box, so it is of the surroundings
@@ -44,12 +45,12 @@ class Scene(NamedTuple):
 
     def objects(self, experiment: Experiment, output: Output, spec: Input) -> ScoredBoxes:
         """Return the object at the focus, and then the strongest others."""
-        found = one_per_object(experiment.boxes(self.image, output, spec, "base"))
-        if not len(found.scores):
-            return found
-        nearest = np.abs(found.centres - self.focus).sum(axis=1).argmin()
-        others = np.delete(np.arange(len(found.scores)), nearest)
-        return found.take([nearest, *others[: _MOST_OBJECTS - 1]])
+        rows = experiment.boxes(self.image, output, spec, "base")
+        rows = rows.take(rows.scores >= CONFIDENT)
+        # In a crowd, the object at the focus may be one of the weakest.
+        at_focus = np.flatnonzero((np.abs(rows.centres - self.focus) < rows.sides / 4).all(axis=1))
+        rows = rows.take(np.r_[at_focus[:1], : len(rows.scores)])
+        return one_per_object(rows, share=0).take(slice(_MOST_OBJECTS))
 
 
 class _Rows(NamedTuple):
@@ -179,7 +180,7 @@ def _rows_of(experiment: Experiment, scenes: Sequence[Scene], output: Output, sp
             of_view = _rows_on_objects(experiment, view, output, spec, objects)
             found.append(of_view._replace(objects=of_view.objects + number * _MOST_OBJECTS))
     rows = _Rows(*map(np.concatenate, zip(*found, strict=True)))
-    return rows.take(np.bincount(rows.anchors)[rows.anchors] >= ENOUGH_BOXES)
+    return rows.take(np.bincount(rows.anchors, rows.scores)[rows.anchors] >= _ENOUGH_SCORE)
 
 
 def _fit_without_cuts(rows: _Rows, output: Output) -> SizeFit:
