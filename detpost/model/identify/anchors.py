@@ -18,6 +18,7 @@ from detpost.model.identify.choose import CLEARLY_STRONGER, FIT_MARGIN, preceden
 from detpost.model.identify.outlines import fitted_to_outlines
 from detpost.model.identify.prior_sizes import Scene, SizeFit, fit_sizes
 from detpost.model.identify.proposals import Proposal, Subject
+from detpost.model.identify.views import ProbeImage
 from detpost.model.priors import anchors_of
 
 _MOST_DECODINGS = 3
@@ -72,9 +73,9 @@ def _checked(chosen: Proposal, likeliest: list[Proposal], subject: Subject, give
     if fit.holds:
         return chosen
     _fail(chosen, "the anchors give one object different sizes at different scales")
-    # A family's reading keeps its preprocessing. One of no family has passed with anchors that were near by luck.
-    rivals = [*likeliest, chosen] if chosen.reading.family.name == CUSTOM.name else [chosen, *likeliest]
-    return _fitted_by_scales(rivals, subject, given)
+    # A reading of no family may have passed only because its anchors were nearer. A family knows its preprocessing.
+    alike = [chosen, *(other for other in likeliest if other.columns == chosen.columns)]
+    return _fitted_by_scales(sorted(alike, key=lambda other: other.reading.family.name == CUSTOM.name), subject, given)
 
 
 def _measurement(proposal: Proposal, subject: Subject) -> SizeFit | None:
@@ -216,24 +217,28 @@ def _with_best_usual_set(chosen: Proposal, proposals: list[Proposal], subject: S
 
 
 def _best_of_each_decoding(proposals: list[Proposal], with_given: bool = False) -> list[Proposal]:
-    """Return the likeliest decodings, each in its family's own preprocessing unless another finds clearly more.
-
-    Wrong anchors spoil the fit in any value range, so the scores choose the range.
-    """
-
-    def strength(proposal: Proposal) -> float:
-        return max((trial.strength for trial in proposal.trials.values()), default=0)
-
+    """Return a proposal for each of the likeliest decodings."""
     by_decoding: dict[object, list[Proposal]] = {}
     for proposal in proposals:
         if with_given or _is_measurable(proposal):
             by_decoding.setdefault(proposal.decoding, []).append(proposal)
-    best = []
-    for alike in by_decoding.values():
-        needed = max(map(strength, alike)) / CLEARLY_STRONGER
-        strong = [proposal for proposal in alike if strength(proposal) >= needed]
-        best.append(max(strong, key=lambda proposal: (proposal.is_first_choice, precedence(proposal))))
-    return sorted(best, key=precedence, reverse=True)[:_MOST_DECODINGS]
+    return sorted(map(_best_fed, by_decoding.values()), key=precedence, reverse=True)[:_MOST_DECODINGS]
+
+
+def _best_fed(alike: list[Proposal]) -> Proposal:
+    """Choose a family's own preprocessing, unless another finds clearly more. Wrong anchors spoil the fit in any."""
+
+    def strength(proposal: Proposal) -> float:
+        by_image: dict[ProbeImage, float] = {}
+        for other in (other for other in alike if other.input == proposal.input):
+            for image, trial in other.trials.items():
+                by_image[image] = max(by_image.get(image, 0), trial.strength)
+        return sum(by_image.values())
+
+    strongest = max(alike, key=lambda proposal: (strength(proposal), precedence(proposal)))
+    needed = strength(strongest) / CLEARLY_STRONGER
+    usual = (proposal for proposal in alike if proposal.is_first_choice and strength(proposal) >= needed)
+    return max(usual, key=precedence, default=strongest)
 
 
 def _is_measurable(proposal: Proposal) -> bool:
