@@ -1,19 +1,22 @@
 """Anchors that are not in the file are fitted on as little as one object, and those that found none are reported."""
 
+import tomllib
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 
 from detpost.detector.probe import strongest_rows
 from detpost.errors import ModelError, UsageError
+from detpost.jobs.inspect.card_text import model_card
 from detpost.model import catalog
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
 from detpost.model.identify.prior_sizes import _Rows, _scales_from_offsets, fit_sizes
 from detpost.model.identify.views import ProbeImage
-from detpost.model.sources import Layer, parse_anchors
+from detpost.model.sources import Layer, ModelSource, parse_anchors
 from tests.model.heads import logit
 from tests.model.test_heuristics import YOLOV5_ANCHORS, find_rectangles, identified, probe_image, raw_yolov5
 
@@ -201,6 +204,47 @@ def test_anchors_are_measured_on_a_further_image_if_the_first_shows_only_one():
     layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
     identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([first, second]))
     assert np.allclose(identity.card.output.anchors[1], UNUSUAL_ANCHORS[1], rtol=0.1)
+
+
+def identified_on(images, head):
+    @cache
+    def run(view):
+        outputs = head(find_rectangles(view.render()))
+        return Sample({f"out{i}": array.astype("float32") for i, array in enumerate(outputs)}, view.size_wh, 1)
+
+    layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
+    return identify(Clues(), layers, Experiment(lambda view, spec: run(view), strongest_rows), lambda: iter(images))
+
+
+def test_anchors_are_fitted_on_the_one_image_of_many_that_shows_an_object():
+    empty = [ProbeImage("empty", np.full((90, 120, 3), 60, np.uint8)) for _ in range(20)]
+    identity = identified_on([*empty, probe_image(known_objects=False)], raw_yolov5(UNUSUAL_ANCHORS))
+    assert identity.status == "passed"
+    assert np.allclose(identity.card.output.anchors[1], UNUSUAL_ANCHORS[1], rtol=0.1)
+
+
+def test_the_coding_under_which_sizes_follow_a_zoom_is_chosen():
+    """Darknet's coding of sizes, in YOLOv5's shapes. Near an anchor, the two nearly agree."""
+
+    def head(boxes):
+        levels = raw_yolov5(UNUSUAL_ANCHORS)(boxes)
+        for level in levels:
+            doubled = 2 / (1 + np.exp(-level[..., :4]))
+            level[..., :2] = logit((doubled[..., :2] - 0.5).clip(0.01, 0.99))
+            level[..., 2:4] = 2 * np.log(doubled[..., 2:])
+        return levels
+
+    output = identified(head, known_objects=False, layout="yolov5-raw").card.output
+    assert output.coding == "anchor-exp"
+    assert np.allclose(output.anchors[1], UNUSUAL_ANCHORS[1], rtol=0.15)
+
+
+def test_a_printed_card_names_the_guessed_anchors(tmp_path):
+    identity = ship_detector([ships(3)])
+    width, height = identity.card.output.anchors[0][0]
+    text = model_card(ModelSource(tmp_path / "m.onnx", "m.onnx"), identity)
+    assert f"these are guesses: {width:.0f}x{height:.0f}" in text.split("\n\n")[0]
+    assert tomllib.loads(text)["output"]["anchors"][0][0] == [width, height]
 
 
 def test_the_corners_of_number_plates_are_not_taken_for_classes():

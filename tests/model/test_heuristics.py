@@ -12,12 +12,13 @@ from detpost.model import catalog
 from detpost.model.card import Output, Tensor
 from detpost.model.identify.class_names import usual_names
 from detpost.model.identify.evidence import Clues, Verdict
-from detpost.model.identify.experiment import Experiment, Sample
+from detpost.model.identify.experiment import Experiment, Sample, Trial
 from detpost.model.identify.identify import identify
 from detpost.model.identify.plausible import Findings, examine
 from detpost.model.identify.prior_sizes import SizeFit
 from detpost.model.identify.proposals import Proposal
 from detpost.model.identify.readings import Reading
+from detpost.model.identify.scored_boxes import ScoredBoxes
 from detpost.model.identify.views import ProbeImage, View
 from detpost.model.layouts import read_candidates
 from detpost.model.sources import FLAGS, Layer
@@ -416,6 +417,15 @@ def test_one_bad_view_does_not_refuse_a_correct_model():
         return yolov8()(boxes + np.array([30, 0, 0, 0]) * is_first_mirror)
 
     assert identified(head, known_objects=False).status == "passed"
+
+
+@pytest.mark.parametrize(("boxes", "others", "status"), [(2, 2, "open"), (3, 2, "failed"), (2, 1, "failed")])
+def test_other_images_outvote_a_failure_that_rests_on_a_box_or_two(boxes, others, status):
+    objects = ScoredBoxes(np.zeros((boxes, 4)), np.full(boxes, 0.9), np.zeros(boxes, int))
+    trials = [Trial("failed", high_scores=True, fit=0.5, objects=objects), *(Trial(fit=0.65) for _ in range(others))]
+    reading = Reading(catalog.family("yolox"), Output(), 0, 2100, 1)
+    proposal = Proposal(Verdict(reading, Findings(), {}, 0), {}, trials={probe_image(False): each for each in trials})
+    assert proposal.trial.status == status
 
 
 def test_a_size_that_the_graph_cannot_take_is_rounded_up():
