@@ -11,6 +11,7 @@ from detpost.detector.probe import strongest_rows
 from detpost.errors import ModelError, UsageError
 from detpost.jobs.inspect.card_text import model_card
 from detpost.model import catalog
+from detpost.model.identify import anchor_fit
 from detpost.model.identify.evidence import Clues
 from detpost.model.identify.experiment import Experiment, Sample
 from detpost.model.identify.identify import identify
@@ -223,7 +224,7 @@ def test_anchors_are_fitted_on_the_one_image_of_many_that_shows_an_object():
     assert np.allclose(identity.card.output.anchors[1], UNUSUAL_ANCHORS[1], rtol=0.1)
 
 
-def test_the_coding_under_which_sizes_follow_a_zoom_is_chosen():
+def test_anchors_are_fitted_only_for_the_coding_under_which_sizes_follow_a_zoom(monkeypatch):
     """Darknet's coding of sizes, in YOLOv5's shapes. Near an anchor, the two nearly agree."""
 
     def head(boxes):
@@ -234,8 +235,16 @@ def test_the_coding_under_which_sizes_follow_a_zoom_is_chosen():
             level[..., 2:4] = 2 * np.log(doubled[..., 2:])
         return levels
 
+    tried = []
+
+    def fitted(proposal, *arguments):
+        tried.append(proposal.reading.output.coding)
+        return anchor_fit.fitted(proposal, *arguments)
+
+    # Among a real model's loose boxes, the wrong coding would pass every later test.
+    monkeypatch.setattr("detpost.model.identify.anchors.fitted", fitted)
     output = identified(head, known_objects=False, layout="yolov5-raw").card.output
-    assert output.coding == "anchor-exp"
+    assert tried == [output.coding] == ["anchor-exp"]
     assert np.allclose(output.anchors[1], UNUSUAL_ANCHORS[1], rtol=0.15)
 
 
