@@ -419,13 +419,22 @@ def test_one_bad_view_does_not_refuse_a_correct_model():
     assert identified(head, known_objects=False).status == "passed"
 
 
+def with_trials(trials):
+    reading = Reading(catalog.family("yolox"), Output(), 0, 2100, 1)
+    return Proposal(Verdict(reading, Findings(), {}, 0), {}, trials={probe_image(False): each for each in trials})
+
+
 @pytest.mark.parametrize(("boxes", "others", "status"), [(2, 2, "open"), (3, 2, "failed"), (2, 1, "failed")])
 def test_other_images_outvote_a_failure_that_rests_on_a_box_or_two(boxes, others, status):
     objects = ScoredBoxes(np.zeros((boxes, 4)), np.full(boxes, 0.9), np.zeros(boxes, int))
     trials = [Trial("failed", high_scores=True, fit=0.5, objects=objects), *(Trial(fit=0.65) for _ in range(others))]
-    reading = Reading(catalog.family("yolox"), Output(), 0, 2100, 1)
-    proposal = Proposal(Verdict(reading, Findings(), {}, 0), {}, trials={probe_image(False): each for each in trials})
-    assert proposal.trial.status == status
+    assert with_trials(trials).trial.status == status
+
+
+@pytest.mark.parametrize(("score", "status"), [(0.4, "passed"), (0.55, "failed")])
+def test_faint_boxes_that_do_not_move_yield_to_weak_rows_that_do(score, status):
+    objects = ScoredBoxes(np.zeros((5, 4)), np.full(5, score), np.zeros(5, int))
+    assert with_trials([Trial("failed", objects=objects), Trial("passed")]).trial.status == status
 
 
 def test_a_size_that_the_graph_cannot_take_is_rounded_up():

@@ -48,7 +48,10 @@ def with_own_anchors(proposals: list[Proposal], subject: Subject, given: Table) 
     """Return a reading with fitted anchors, if its strong boxes move with the image and the usual ones do not hold."""
     likeliest = _best_of_each_decoding([proposal for proposal in proposals if proposal.trial.high_scores])
     fit = _measurement(likeliest[0], subject) if likeliest else None
-    return None if fit is None or fit.holds else _fitted_by_scales(likeliest, subject, given)
+    if fit is None or fit.holds:
+        return None
+    with_own = _fitted_by_scales(likeliest, subject, given)
+    return with_own if with_own is not None and with_own.trial.confirmed else None
 
 
 def with_given_anchors(
@@ -105,7 +108,7 @@ def _scenes_by_clarity(proposal: Proposal, subject: Subject) -> Iterator[Scene]:
 
 
 def _fitted_by_scales(proposals: list[Proposal], subject: Subject, given: Table) -> Proposal | None:
-    """Return the reading that explains the boxes best, with anchors that are fitted and confirmed."""
+    """Return the reading that explains the boxes best, with anchors that are fitted and tested."""
     if not proposals:
         return None
     scenes = list(_scenes_by_clarity(proposals[0], subject))
@@ -113,23 +116,23 @@ def _fitted_by_scales(proposals: list[Proposal], subject: Subject, given: Table)
         return None
     for proposal in best_codings(proposals, scenes[0], subject, given):
         result = fitted(proposal, scenes, subject)
-        if result is not None:
-            confirmed = _if_confirmed(*result, scenes[0], subject)
-            if confirmed is not None:
-                return confirmed if _differ(confirmed, proposal) else _with_anchors_of(proposal, confirmed)
+        passed = None if result is None else _if_it_passes(*result, scenes[0], subject)
+        if passed is not None:
+            return passed if _differ(passed, proposal) else _with_anchors_of(proposal, passed)
     return None
 
 
-def _if_confirmed(proposal: Proposal, check: SizeFit, scene: Scene, subject: Subject) -> Proposal | None:
+def _if_it_passes(proposal: Proposal, check: SizeFit, scene: Scene, subject: Subject) -> Proposal | None:
     """Test fitted anchors in the views. A weak model's boxes are loose there, so most anchors must then have held."""
-    confirmed = None
+    trials = {}
     for image in dict.fromkeys(chain([scene.image], subject.images_and_variants())):
         tested = subject.tested(proposal.verdict, proposal.input, image)
         if tested.fits_well:
             return replace(proposal, trials=tested.trials)
-        if confirmed is None and tested.trial.confirmed and check.confirms_most:
-            confirmed = replace(proposal, trials=tested.trials)
-    return confirmed
+        trials |= tested.trials
+    loose = replace(proposal, trials=trials)
+    is_vouched_for = loose.trial.confirmed or proposal.reading.family.name != CUSTOM.name
+    return loose if check.confirms_most and is_vouched_for and loose.trial.status != "failed" else None
 
 
 def _differ(ours: Proposal, theirs: Proposal) -> bool:

@@ -21,6 +21,7 @@ from detpost.model.card import Input, Output
 from detpost.model.identify.scored_boxes import (
     CONFIDENT,
     ENOUGH_BOXES,
+    FAIR_SCORE,
     ScoredBoxes,
     best_ious,
     concentric,
@@ -33,7 +34,6 @@ from detpost.model.identify.scored_boxes import (
 from detpost.model.identify.views import ProbeImage, View, ViewKind, shift_for
 from detpost.model.layouts import read_candidates
 
-_FAIR_SCORE = 0.5  # below this, a box may be a false one, of any shape
 _HIGH_SCORE = 0.6  # from this score on, it should find the same object in every view
 # Shares of the boxes that move with the image. Between the two, the test is inconclusive.
 _FOLLOWING = 0.55
@@ -297,7 +297,7 @@ def _failure(
     """Return why the views rule the reading out, if they do."""
     objects = trial.objects
     assert objects is not None
-    is_sure = objects.best_score >= _FAIR_SCORE
+    is_sure = objects.best_score >= FAIR_SCORE
     if is_sure and widening > (_SWAPPED if trial.high_scores else _SURELY_SWAPPED):
         return f"widths and heights are swapped when {name} is squeezed"
     is_small = np.average(objects.sides.min(axis=1), weights=objects.scores**4) < _SMALL_SIDE

@@ -14,7 +14,7 @@ from detpost.model.identify.evidence import Clues, Verdict
 from detpost.model.identify.experiment import Experiment, Sample, Trial
 from detpost.model.identify.inputs import VALUE_RANGES, range_suits
 from detpost.model.identify.readings import Reading
-from detpost.model.identify.scored_boxes import CONFIDENT, ENOUGH_BOXES
+from detpost.model.identify.scored_boxes import CONFIDENT, ENOUGH_BOXES, FAIR_SCORE
 from detpost.model.identify.views import ProbeImage
 
 _CLOSE_FIT = 0.8  # that a reading needs if no family vouches for it, and anchors to count as confirmed
@@ -52,15 +52,15 @@ class Proposal:
         return Trial() if image is None else self.trials[image]
 
     def _is_outvoted(self, trial: Trial) -> bool:
-        """Return whether a failure rests on a box or two, while the reading has stood all tests on other images."""
-        if trial.status != "failed" or trial.decisive:
+        """Return whether a failure rests on too little to stand against what the other images show."""
+        if trial.status != "failed" or trial.decisive or trial.objects is None:
             return False
-        failed = [each for each in self.trials.values() if each.status == "failed"]
-        boxes = sum(ENOUGH_BOXES if each.objects is None else len(each.objects.scores) for each in failed)
-        others = [
-            each for image, each in self.trials.items() if each.fit and each not in failed and not image.is_variant
-        ]
-        return boxes < ENOUGH_BOXES and len(others) > len(failed)
+        if not trial.moved and trial.objects.best_score < FAIR_SCORE:  # false boxes come and go as the image moves
+            return any(other.status == "passed" for other in self.trials.values())
+        failed = [other for other in self.trials.values() if other.status == "failed"]
+        boxes = sum(len(other.objects.scores) for other in failed if other.objects is not None)
+        judged = sum(other.fit is not None for image, other in self.trials.items() if not image.is_variant)
+        return boxes < ENOUGH_BOXES and judged > 2 * len(failed)
 
     @property
     def labels(self) -> tuple[tuple[str, int], ...]:

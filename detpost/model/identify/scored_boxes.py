@@ -10,6 +10,7 @@ from detpost.model.identify.views import SQUEEZE_XY
 from detpost.ops.cpu_nms import suppress
 
 CONFIDENT = 0.3  # from this score on, the model has found an object
+FAIR_SCORE = 0.5  # below this, a box may be a false one, of any shape
 _MOST_OBJECTS = 30
 ENOUGH_BOXES = 3  # for what they show not to be chance
 
