@@ -312,6 +312,13 @@ def test_given_anchors_that_disagree_with_one_another_fail_the_test():
     assert identity.status == "failed" and "the given anchors" in identity.facts["test"].evidence
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1.2, "passed"), (2, "failed")])
+def test_given_anchors_for_another_input_size_fail_the_test(factor, status):
+    scaled = np.multiply(YOLOV5_ANCHORS, factor).tolist()
+    identity = identified(raw_yolov5(YOLOV5_ANCHORS), known_objects=False, output={"anchors": scaled})
+    assert identity.status == status
+
+
 @pytest.mark.parametrize(
     ("text", "counts"), [("1,2," * 5, [5]), ("1,2," * 6, [3, 3]), ("1,2," * 6 + "/", [6]), ("1,2/3,4,5,6", [1, 2])]
 )

@@ -10,8 +10,8 @@ from msgspec import structs
 from detpost.model.card import Table
 from detpost.model.identify.evidence import judge
 from detpost.model.identify.prior_sizes import (
-    Scene,
     SizeFit,
+    ZoomScene,
     anchor_numbers,
     confident_rows,
     fit_sizes,
@@ -28,16 +28,16 @@ _MOST_GUESSED = 0.1  # the share of the boxes that may come from anchors which c
 _LESS_SCATTER = 0.92  # with the right coding, real heads leave at most this share of a wrong one's scatter
 
 
-def scenes_of(proposal: Proposal, subject: Subject, images: Sequence[ProbeImage]) -> Iterator[Scene]:
+def scenes_of(proposal: Proposal, subject: Subject, images: Sequence[ProbeImage]) -> Iterator[ZoomScene]:
     """Yield a scene around the strongest object of each image that has one."""
     spec = subject.input_for(proposal.input)
     for image in images:
         objects = one_per_object(subject.experiment.boxes(image, proposal.reading.output, spec, "base"))
         if objects.best_score >= CONFIDENT:
-            yield Scene(image, objects.centres[0])
+            yield ZoomScene(image, objects.centres[0])
 
 
-def best_codings(proposals: Sequence[Proposal], scene: Scene, subject: Subject, given: Table) -> list[Proposal]:
+def best_codings(proposals: Sequence[Proposal], scene: ZoomScene, subject: Subject, given: Table) -> list[Proposal]:
     """Return the codings of the first proposal's columns under which an object's size follows a zoom best.
 
     Fitted anchors hide a wrong coding from every test at a single scale.
@@ -79,7 +79,7 @@ def _in_other_codings(proposal: Proposal, subject: Subject, given: Table) -> Ite
             yield replace(proposal, verdict=replace(proposal.verdict, reading=reading))
 
 
-def fitted(proposal: Proposal, scenes: Sequence[Scene], subject: Subject) -> tuple[Proposal, SizeFit] | None:
+def fitted(proposal: Proposal, scenes: Sequence[ZoomScene], subject: Subject) -> tuple[Proposal, SizeFit] | None:
     """Return the proposal with fitted anchors, and their check on a held-out view. Returns None if none pass it.
 
     It starts with the first scene, and whatever stands in the way brings one more: an unmeasured scale the next of
@@ -113,7 +113,9 @@ def fitted(proposal: Proposal, scenes: Sequence[Scene], subject: Subject) -> tup
     return None
 
 
-def _check(proposal: Proposal, held_out: Iterator[ProbeImage], subject: Subject) -> tuple[Scene | None, SizeFit | None]:
+def _check(
+    proposal: Proposal, held_out: Iterator[ProbeImage], subject: Subject
+) -> tuple[ZoomScene | None, SizeFit | None]:
     """Measure the anchors on the next of the images that says anything of them."""
     spec = subject.input_for(proposal.input)
     for image in held_out:
@@ -124,7 +126,9 @@ def _check(proposal: Proposal, held_out: Iterator[ProbeImage], subject: Subject)
     return None, None
 
 
-def _scene_of_guessed_anchors(proposal: Proposal, fit: SizeFit, used: list[Scene], subject: Subject) -> Scene | None:
+def _scene_of_guessed_anchors(
+    proposal: Proposal, fit: SizeFit, used: list[ZoomScene], subject: Subject
+) -> ZoomScene | None:
     """Return a scene around a box whose anchor was not measured, if too many of the images' boxes are such."""
     output = proposal.reading.output
     spec = subject.input_for(proposal.input)
@@ -137,7 +141,7 @@ def _scene_of_guessed_anchors(proposal: Proposal, fit: SizeFit, used: list[Scene
         total += len(best)
         for row in best:
             if not fit.weights[numbers[rows[row]]]:
-                guessed.append((scores[row], Scene(image, (boxes[row, :2] + boxes[row, 2:]) / 2)))
+                guessed.append((scores[row], ZoomScene(image, (boxes[row, :2] + boxes[row, 2:]) / 2)))
     if len(guessed) <= _MOST_GUESSED * total:
         return None
     # A box or two that no other scale of their image shows again are false ones.

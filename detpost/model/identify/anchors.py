@@ -16,7 +16,7 @@ from detpost.model.catalog import CUSTOM
 from detpost.model.identify.anchor_fit import MOST_SCENES, best_codings, fitted, scenes_of
 from detpost.model.identify.choose import CLEARLY_STRONGER, FIT_MARGIN, precedence
 from detpost.model.identify.outlines import fitted_to_outlines
-from detpost.model.identify.prior_sizes import Scene, SizeFit, fit_sizes
+from detpost.model.identify.prior_sizes import SizeFit, ZoomScene, fit_sizes
 from detpost.model.identify.proposals import Proposal, Subject
 from detpost.model.identify.views import ProbeImage
 from detpost.model.priors import anchors_of
@@ -62,9 +62,8 @@ def with_given_anchors(
         return _confirmed_by_measuring(proposals, subject, given)
     is_measurable = chosen.reading.output.anchors and chosen.trial.moved and chosen.trial.objects is not None
     fit = _measurement(chosen, subject) if is_measurable else None
-    # Where sizes do not follow a zoom, they are no ruler. And the common scale is too rough to contradict the user.
-    if fit is not None and fit.follows_zoom and not replace(fit, scale=None).holds:
-        _fail(chosen, "the given anchors give one object different sizes at different scales")
+    if fit is not None and fit.contradicts:
+        _fail(chosen, "the given anchors give an object the wrong size as it is zoomed and cut off")
     return chosen
 
 
@@ -93,14 +92,14 @@ def _measurement(proposal: Proposal, subject: Subject) -> SizeFit | None:
     return None
 
 
-def _clearest_scenes(proposal: Proposal, subject: Subject) -> Iterator[Scene]:
+def _clearest_scenes(proposal: Proposal, subject: Subject) -> Iterator[ZoomScene]:
     """A confirmation with high scores is clear enough, which mostly spares a look at the user's images."""
     first = [proposal.image] if proposal.image and proposal.trial.confirmed and proposal.trial.high_scores else []
     yield from scenes_of(proposal, subject, first)
     yield from (scene for scene in _scenes_by_clarity(proposal, subject) if scene.image not in first)
 
 
-def _scenes_by_clarity(proposal: Proposal, subject: Subject) -> Iterator[Scene]:
+def _scenes_by_clarity(proposal: Proposal, subject: Subject) -> Iterator[ZoomScene]:
     images = subject.by_clarity(proposal, subject.images())
     if proposal.image is not None and proposal.image.is_variant:
         images.append(proposal.image)
@@ -122,7 +121,7 @@ def _fitted_by_scales(proposals: list[Proposal], subject: Subject, given: Table)
     return None
 
 
-def _if_it_passes(proposal: Proposal, check: SizeFit, scene: Scene, subject: Subject) -> Proposal | None:
+def _if_it_passes(proposal: Proposal, check: SizeFit, scene: ZoomScene, subject: Subject) -> Proposal | None:
     """Test fitted anchors in the views. A weak model's boxes are loose there, so most anchors must then have held."""
     trials = {}
     for image in dict.fromkeys(chain([scene.image], subject.images_and_variants())):

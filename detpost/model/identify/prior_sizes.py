@@ -37,7 +37,7 @@ _SCALE_ERROR = 0.2
 _SCATTER = 0.12  # the most by which one object's log size may typically vary between zooms, or between cuts
 
 
-class Scene(NamedTuple):
+class ZoomScene(NamedTuple):
     """An image, and the point of its base view to zoom in on. Readings that share a scene share its inferences."""
 
     image: ProbeImage
@@ -88,13 +88,15 @@ class SizeFit:
         return float(np.sqrt(np.average(errors[worst_first], weights=weights * counted)))
 
     @property
-    def follows_zoom(self) -> bool:
-        return self.scatter < _SCATTER
-
-    @property
     def holds(self) -> bool:
         """Whether the anchors are right as they are."""
         return self.mismatch < _MISMATCH and abs(self.scale or 0) < _SCALE_ERROR
+
+    @property
+    def contradicts(self) -> bool:
+        """Whether it shows given anchors to be wrong. The common scale is rough, so only a large error counts."""
+        follows_zoom = self.scatter < _SCATTER  # or else sizes are no ruler
+        return follows_zoom and (self.mismatch >= _MISMATCH or abs(self.scale or 0) >= 2 * _SCALE_ERROR)
 
     @property
     def shows_sizes(self) -> bool:
@@ -138,7 +140,7 @@ def with_fitted_anchors(proposal: Proposal, fit: SizeFit, how: str) -> Proposal:
 
 
 def fit_sizes(
-    experiment: Experiment, scenes: Sequence[Scene], output: Output, spec: Input, thorough: bool = False
+    experiment: Experiment, scenes: Sequence[ZoomScene], output: Output, spec: Input, thorough: bool = False
 ) -> SizeFit | None:
     """Measure the anchors on the objects of some scenes. Returns None if too few candidates find them."""
     rows = _rows_of(experiment, scenes, output, spec, thorough)
@@ -162,13 +164,13 @@ def fit_sizes(
     return fit
 
 
-def rough_fit(experiment: Experiment, scene: Scene, output: Output, spec: Input) -> SizeFit | None:
+def rough_fit(experiment: Experiment, scene: ZoomScene, output: Output, spec: Input) -> SizeFit | None:
     """Fit without the cuts, which depend on the reading. Further readings then need no further inference."""
     rows = _rows_of(experiment, [scene], output, spec, thorough=True)
     return _fit_without_cuts(rows, output) if len(rows.scores) else None
 
 
-def _rows_of(experiment: Experiment, scenes: Sequence[Scene], output: Output, spec: Input, thorough: bool) -> _Rows:
+def _rows_of(experiment: Experiment, scenes: Sequence[ZoomScene], output: Output, spec: Input, thorough: bool) -> _Rows:
     """Return the rows that find the scenes' objects at any scale, of the anchors that have enough of them."""
     zooms = (*_ZOOMS, *_FURTHER_ZOOMS) if thorough else _ZOOMS
     found = [_Rows(np.zeros(0, int), np.zeros(0, int), np.zeros(0), *np.zeros((3, 0, 2)))]
@@ -201,7 +203,7 @@ def _agreed(by_axis: list[list[float]]) -> float | None:
 
 def _cuts_of_objects(
     experiment: Experiment,
-    scenes: Sequence[Scene],
+    scenes: Sequence[ZoomScene],
     output: Output,
     spec: Input,
     rows: _Rows,
