@@ -7,6 +7,7 @@ import pytest
 
 from detpost.core.detections import Detections
 from detpost.core.record import Record
+from detpost.data.coverage import Coverage
 from detpost.data.dataset import Dataset
 from detpost.errors import UsageError
 from detpost.jobs.inspect.references import references_for
@@ -40,11 +41,23 @@ def test_the_folder_of_the_results_tells_images_of_one_name_apart(write_image, t
     assert [references_for([tried], results)[tried].image for tried in (path, link)] == [key, key]
 
 
-@pytest.mark.parametrize("key", ["a.png", "sub/a.png"])
-def test_results_that_name_no_folder_still_tell_images_of_one_name_apart(write_image, key):
+@pytest.mark.parametrize("suffix", [".png", ""])
+@pytest.mark.parametrize("tried", [["a"], ["sub/a", "sub/b"], ["a", "b", "sub/a", "sub/b"]])
+def test_results_that_name_no_folder_still_tell_images_of_one_name_apart(write_image, suffix, tried):
+    """The results leave out sub/b, which is empty."""
+    files = {name: write_image(f"photos/{name}.png") for name in ("a", "b", "sub/a", "sub/b")}
+    records = {name: Record(name + suffix, 128, 96, DOG) for name in ("a", "b", "sub/a")}
+    results = Dataset(Path("results"), "csv", list(records.values()), coverage=Coverage(lists_empty=False))
+    paired = references_for([files[name] for name in tried], results)
+    assert [record if len(record.detections) else None for record in paired.values()] == list(map(records.get, tried))
+
+
+def test_a_link_to_an_image_gets_the_record_of_its_target(write_image, tmp_path):
+    link = tmp_path / "link.png"
+    link.symlink_to(write_image("photos/sub/a.png"))
     results = results_of(Record("a.png", 128, 96, DOG), Record("sub/a.png", 128, 96, DOG))
-    path = write_image(f"photos/{key}")
-    assert references_for([path], results)[path].image == key
+    write_image("photos/a.png")
+    assert references_for([link], results)[link].image == "sub/a.png"
 
 
 def test_a_saved_frame_is_paired_with_the_frame_of_its_video(cli, write_image, tmp_path):

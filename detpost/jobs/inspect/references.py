@@ -1,6 +1,6 @@
 """The results given as --like, brought onto the images and the classes of the model that is tried."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,15 +12,23 @@ from detpost.core.text import first_few
 from detpost.data.coverage import Gap
 from detpost.data.dataset import Dataset
 from detpost.data.image_pairs import NOTHING_IN_COMMON, pair_images
+from detpost.data.recorded_images import key_exists
 from detpost.errors import ImageError, Notice, UsageError, log, warn
 from detpost.media.images import image_size
+
+_MOST_KEYS = 200  # to look for in each folder
 
 
 def references_for(paths: Sequence[Path], results: Dataset) -> dict[Path, Record]:
     """Return the record of each image, paired as `diff` and `eval` pair them."""
-    root = results.source_root or _folder_of(paths, results)
+    suffixes = ("", *{path.suffix for path in paths})  # the keys of label files have none
+    root = results.source_root or _folder_of(paths, results, suffixes)
     tried = {path: Record(_key_of(path, root)) for path in paths}
-    partners = _partners(results, list(tried.values()))
+    # An image that the results leave out as empty must not get the record of an untried one with its name.
+    stems = {Path(record.image).stem for record in tried.values()}
+    namesakes = (record.image for record in results if not stems.isdisjoint(_names_of(record.image)))
+    untried = _files_of(namesakes, root, suffixes) - {record.image for record in tried.values()} if root else set()
+    partners = _partners(results, [*tried.values(), *map(Record, sorted(untried))])
     paired = {}
     for path in paths:
         record = partners.get(tried[path])
@@ -36,11 +44,26 @@ def references_for(paths: Sequence[Path], results: Dataset) -> dict[Path, Record
     return paired
 
 
-def _folder_of(paths: Sequence[Path], results: Dataset) -> Path | None:
-    """Return the outermost folder from which each image's path is a key of the results, if there is one."""
-    keys = {record.image for record in results}
-    folders = reversed(paths[0].absolute().parents) if paths else ()
-    return next((folder for folder in folders if all(_key_of(path, folder) in keys for path in paths)), None)
+def _folder_of(paths: Sequence[Path], results: Dataset, suffixes: Sequence[str]) -> Path | None:
+    """Return the folder above all the paths that holds most of the results' images, if any holds one."""
+    keys = list(dict.fromkeys(record.image for record in results))
+    sample = keys[:: len(keys) // _MOST_KEYS + 1]
+    above = dict.fromkeys([*paths[0].absolute().parents, *paths[0].resolve().parents])
+    held = {
+        folder: len(_files_of(sample, folder, suffixes))
+        for folder in above
+        if not any(Path(_key_of(path, folder)).is_absolute() for path in paths)
+    }
+    return max(filter(held.__getitem__, held), key=held.__getitem__, default=None)
+
+
+def _names_of(key: str) -> tuple[str, str]:
+    return Path(key).name, Path(key).stem
+
+
+def _files_of(keys: Iterable[str], folder: Path, suffixes: Sequence[str]) -> set[str]:
+    """Return the paths from a folder of the files there that these keys name."""
+    return {key + suffix for key in keys for suffix in suffixes if key_exists(folder, key + suffix)}
 
 
 def _key_of(path: Path, root: Path | None) -> str:
