@@ -90,6 +90,6 @@ def _merge_notice(selection: Selection, names: Mapping[int, str]) -> Notice | No
 
 def warn_of_losses(found: Detections) -> None:
     if found.capped:
-        log.warning("--max-det or the model's own limit cut boxes off; raise --max-det, or use --tile")
+        log.warning("--max-det or the model's own limit cut boxes off; raise it, or use a small --tile")
     if found.invalid:
         log.warning("%s of the model's output held NaN or infinity", counted(found.invalid, "row"))

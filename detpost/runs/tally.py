@@ -31,6 +31,8 @@ class Tally:
     boxes: Counter[str] = field(default_factory=Counter)
     tracks: Counter[str] = field(default_factory=Counter)
     capped: int = 0
+    most_boxes: int = 0  # of one record
+    has_model_limit: bool = False
     invalid_rows: int = 0
     invalid_images: int = 0
     folder: Path | None = None
@@ -55,6 +57,8 @@ class Tally:
             self._add_tracks(record)
         self.empty += not len(found)
         self.capped += found.capped
+        self.most_boxes = max(self.most_boxes, len(found))
+        self.has_model_limit |= found.cut_off_at > 0
         self.invalid_rows += found.invalid
         self.invalid_images += found.invalid > 0
         if not self.boxes:
@@ -74,12 +78,11 @@ class Tally:
         return self.empty > 0 and not self.boxes
 
     def warn_of_losses(self, max_det: int) -> None:
-        if self.capped:
-            log.warning(
-                "--max-det or the model's own limit cut boxes off in %s; raise --max-det above %d, or use --tile",
-                counted(self.capped, "image"),
-                max_det,
-            )
+        capped = counted(self.capped, "image")
+        if self.capped and self.has_model_limit and self.most_boxes < max_det:
+            log.warning("the model's own limit cut boxes off in %s; raise it, or use a small --tile", capped)
+        elif self.capped:
+            log.warning("--max-det cut boxes off in %s; raise it above %d", capped, max(max_det, self.most_boxes))
         if self.invalid_rows:
             rows = counted(self.invalid_rows, "row")
             images = counted(self.invalid_images, "image")

@@ -88,6 +88,14 @@ def test_full_slots_are_noticed(device, tmp_path, classes, last, capped, cut_off
     assert (found.capped, found.cut_off_at) == (capped, pytest.approx(cut_off_at))
 
 
+@pytest.mark.parametrize(
+    ("flags", "warning"), [([], "the model's own limit cut boxes off"), (["--max-det", "3"], "raise it above 3")]
+)
+def test_the_warning_names_the_limit_that_was_reached(cli, tmp_path, write_image, flags, warning):
+    path = graphs.constant_model(tmp_path / "m.onnx", {"output0": slots([0.9] * 8)})
+    assert warning in cli(write_image(), "-m", path, "--layout", "end2end", *flags).err
+
+
 def test_post_notices_full_slots_too(cli, tmp_path):
     rows = slots([0.9] * 8)
     np.save(tmp_path / "a.npy", rows)
