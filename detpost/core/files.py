@@ -12,6 +12,11 @@ from detpost.settings import PathLike
 PARTIAL_SUFFIX = ".detpost-partial"
 
 
+def real_path(path: PathLike) -> Path:
+    """Follow a path's links. `Path.resolve` raises for a loop, which the code that opens the path explains better."""
+    return Path(os.path.realpath(path))
+
+
 @contextmanager
 def atomic_writer(path: PathLike, scratch: Path | None = None, prefix: str = ".") -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error.

@@ -16,6 +16,7 @@ from PIL import Image
 
 from detpost.arrays import Floats, Pixels
 from detpost.core.detections import Detections
+from detpost.core.files import real_path
 from detpost.core.iterators import in_order
 from detpost.core.keywords import public
 from detpost.core.record import Record
@@ -265,7 +266,7 @@ class _Redraw:
             if os.path.lexists(self.out / DRAWN) and not self.sequences:
                 require_some_source(self.dataset)
             return
-        refuse_blurred_folder(self.out.resolve().parent)
+        refuse_blurred_folder(real_path(self.out).parent)
         if os.path.lexists(self.out / BLURRED):
             if not self.overwrite:
                 raise UsageError(

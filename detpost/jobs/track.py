@@ -14,6 +14,7 @@ from typing import NamedTuple, Unpack
 from msgspec import structs
 
 from detpost.core.box_json import as_stored
+from detpost.core.files import real_path
 from detpost.core.keys import key_problem
 from detpost.core.keywords import public
 from detpost.core.record import Record
@@ -147,7 +148,7 @@ def _check(source: _Source, out: Path | None, fps: float | None) -> None:
     elif fps is not None and source.has_all_times:
         warn_of_no_effect("fps", "the frames have their own times")
     origin = _folder_or_file(dataset).resolve()
-    if out is not None and origin in (out.resolve(), out.resolve() / RECORDS):
+    if out is not None and origin in (real_path(out), real_path(out) / RECORDS):
         raise UsageError(f"{out} is what would be tracked, and is never changed; choose another --out")
 
 

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from detpost.core.files import sha256_of
+from detpost.core.files import real_path, sha256_of
 from detpost.errors import DetpostError, FormatError, UsageError
 from detpost.runs.header import NewerFormat, RunHeader, differences, parse_header, read_header
 from detpost.runs.layout import LEDGER, SCRATCH
@@ -86,7 +86,7 @@ def is_blank(path: Path) -> bool:
 
 def refuse_sources_inside(images: Path, sources: Sources) -> None:
     """Refuse to write images into a folder that holds sources."""
-    target, root = Path(os.path.realpath(images)), Path(os.path.realpath(sources.root))
+    target, root = real_path(images), real_path(sources.root)
     below_root = target.is_relative_to(root) and sources.has_folder(target.relative_to(root).as_posix())
     if below_root or any(path.is_relative_to(target) for path in (root, *sources.linked)):
         raise UsageError(f"sources lie in {images}, where the annotated images would go; choose another --out")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from detpost.core import cache
-from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, sha256_of
+from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, real_path, sha256_of
 from detpost.errors import UsageError
 from detpost.runs.output_folder import refuse_blurred_folder
 from detpost.runs.run import HEADER, RECORDS, REPORT
@@ -107,7 +107,7 @@ def _why_it_must_stay(path: Path, signature: FileMark | None, overwrite: bool) -
 
 
 def _replace(path: Path, content: Content, objection: str | None, keeps_checksum: bool) -> None:
-    target = Path(os.path.realpath(path))
+    target = real_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     # The prefix finds what a killed attempt left. It is a hash, as the target's name may be as long as a name can be.
     prefix = "." + hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]

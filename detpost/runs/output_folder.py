@@ -18,7 +18,7 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, sha256_of, write_atomically
+from detpost.core.files import PARTIAL_SUFFIX, atomic_writer, real_path, sha256_of, write_atomically
 from detpost.core.keys import key_problem
 from detpost.errors import UsageError, log
 from detpost.runs.layout import BLURRED, SCRATCH
@@ -54,7 +54,7 @@ class OutputFolder:
             raise UsageError(f"{self.path} is a file, where a folder has to go; choose another --out")
         with self.writing(), ExitStack() as cleanup:
             self.scratch.mkdir(parents=True, exist_ok=True)
-            self._real_root = Path(os.path.realpath(self.root))
+            self._real_root = real_path(self.root)
             cleanup.callback(self._remove_scratch)
             self._lock(cleanup)
             # While the lock file is open no other file can get its inode number, so it identifies the folder.
@@ -123,7 +123,7 @@ class OutputFolder:
         """Tell whether a name stays inside the folder, also once the links on its way are followed."""
         if key_problem(self.root, name) is not None:
             return False
-        return Path(os.path.realpath((self.root / name).parent)).is_relative_to(self._real_root)
+        return real_path((self.root / name).parent).is_relative_to(self._real_root)
 
     def check_place(self, name: str) -> Path:
         """Return where a file goes, or refuse a name that cannot be a file in this folder."""
@@ -299,7 +299,7 @@ class FileSet:
 
 def refuse_blurred_folder(path: Path) -> None:
     """Refuse to put sharp images at `path` if it is, or lies in, a folder of blurred images, which may be shared."""
-    real = Path(os.path.realpath(path))
+    real = real_path(path)
     for folder in (real, *real.parents):
         if os.path.lexists(folder / BLURRED):
             raise UsageError(f"{folder} holds blurred images for sharing, and these would be sharp; write elsewhere")

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path, PurePath
 from typing import TypeVar
 
+from detpost.core.files import real_path
 from detpost.core.keys import check_key
 from detpost.core.suffixes import is_image, is_video
 from detpost.core.text import counted, read_stream, read_text
@@ -178,7 +179,7 @@ class _Finder:
         if path.startswith("//"):  # abspath keeps two leading slashes, and commonpath does not
             path = path[1:]
         if os.path.islink(path):
-            self._link_targets.append(Path(os.path.realpath(path)))
+            self._link_targets.append(real_path(path))
         if os.path.isdir(path):
             self._folders.add(path)
             self._descend(path)

@@ -18,6 +18,7 @@ import numpy as np
 from PIL.Image import Image
 
 from detpost.arrays import Pixels
+from detpost.core.files import real_path
 from detpost.core.iterators import in_order
 from detpost.core.record import Record
 from detpost.core.text import escape
@@ -172,7 +173,7 @@ class Previews:
         """A single file is written unattended and passed on, so it follows no link to a file that no run has read."""
         if not isinstance(self.store, EmbeddedStore) or source.is_verified:
             return
-        if not Path(os.path.realpath(source.path)).is_relative_to(os.path.realpath(source.folder)):
+        if not real_path(source.path).is_relative_to(os.path.realpath(source.folder)):
             raise ImageError("the file lies outside the images' folder")
 
     def _name(self, entry: ImageResults, content_id: str | None) -> str:

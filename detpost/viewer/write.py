@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from detpost.core.files import real_path
 from detpost.core.iterators import in_batches
 from detpost.core.local_paths import SharedNames, hide_local_paths
 from detpost.core.record import title_of
@@ -250,7 +251,7 @@ class _Writer:
         """Return where the page looks for the sources: at their old place, and moved together with the page."""
         if self._folder is None or self._is_shared:
             return []
-        page_folder = self._folder.page.parent.resolve()
+        page_folder = real_path(self._folder.page.parent)
         roots = []
         for root in self._roots:
             relative = None

@@ -15,6 +15,7 @@ from detpost.runs import output_file
 from detpost.runs.output_file import check_output, save_output
 from detpost.runs.output_folder import FileSet, FolderBusy, OutputFolder
 from detpost.runs.sources import source_path
+from tests import graphs
 from tests.runs.folders import contents
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links and POSIX file modes")
@@ -194,3 +195,12 @@ def test_the_temporary_folder_of_a_killed_process_is_removed_by_the_next(tmp_pat
     with temporary_folder() as first, temporary_folder() as second:
         assert first.is_dir() and second.is_dir()
     assert not list(tmp_path.glob("detpost-work-*"))
+
+
+@posix
+@pytest.mark.parametrize("command", [["export", "--to", "csv"], ["export", "--to", "yolo"], ["draw"]])
+def test_a_link_to_itself_is_refused_as_an_output(cli, tmp_path, write_image, command):
+    cli(write_image(), "-m", graphs.brightness_model(tmp_path / "m.onnx"), "-o", "run")
+    (tmp_path / "loop").symlink_to("loop")
+    done = cli(*command, "run", "-o", "loop")
+    assert done.status == 2 and "loop" in done.err and "unexpected" not in done.err

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from detpost.core.files import real_path
 from detpost.core.keys import key_problem
 from detpost.core.keywords import public
 from detpost.core.record import Record
@@ -269,7 +270,7 @@ def _protect_inputs(source: Dataset, survey: Survey, out: Path, target: Format, 
     files = [path, *filter(os.path.isfile, other_inputs)]
     if source.header:
         files += [path.parent / name for name in (HEADER, RECORDS, REPORT)]
-    resolved = out.resolve()
+    resolved = real_path(out)
     is_input = any(resolved == file.resolve() for file in files)
     if source.header:
         is_input |= resolved.is_relative_to((path.parent / IMAGES).resolve())
