@@ -15,6 +15,7 @@ from detpost.model.card import Table
 from detpost.model.catalog import CUSTOM
 from detpost.model.identify.anchor_fit import MOST_SCENES, best_codings, fitted, scenes_of
 from detpost.model.identify.choose import CLEARLY_STRONGER, FIT_MARGIN, precedence
+from detpost.model.identify.experiment import Trial
 from detpost.model.identify.outlines import fitted_to_outlines
 from detpost.model.identify.prior_sizes import SizeFit, ZoomScene, fit_sizes
 from detpost.model.identify.proposals import Proposal, Subject
@@ -123,7 +124,7 @@ def _fitted_by_scales(proposals: list[Proposal], subject: Subject, given: Table)
 
 def _if_it_passes(proposal: Proposal, check: SizeFit, scene: ZoomScene, subject: Subject) -> Proposal | None:
     """Test fitted anchors in the views. A weak model's boxes are loose there, so most anchors must then have held."""
-    trials = {}
+    trials: dict[ProbeImage, Trial] = {}
     for image in dict.fromkeys(chain([scene.image], subject.images_and_variants())):
         tested = subject.tested(proposal.verdict, proposal.input, image)
         if tested.fits_well:
