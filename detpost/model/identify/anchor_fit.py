@@ -93,7 +93,9 @@ def fitted(proposal: Proposal, scenes: Sequence[ZoomScene], subject: Subject) ->
     if rough is not None:
         proposal = with_fitted_anchors(proposal, rough, "")
     used = [first]
-    held_out = iter((first.image.reframed, *first.image.variants))
+    # The probe's objects may be false ones to this model, so anchors from there must hold on one of the user's too.
+    of_user = [scene.image for scene in unused if not scene.image.objects][:1] if first.image.objects else []
+    held_out = iter((*of_user, first.image.reframed, *first.image.variants))
     while len(used) <= MOST_SCENES:
         fit = fit_sizes(experiment, used, proposal.reading.output, spec, thorough=True)
         if fit is None or fit.scale is None:

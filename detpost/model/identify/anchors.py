@@ -63,6 +63,11 @@ def with_given_anchors(
         return _confirmed_by_measuring(proposals, subject, given)
     is_measurable = chosen.reading.output.anchors and chosen.trial.moved and chosen.trial.objects is not None
     fit = _measurement(chosen, subject) if is_measurable else None
+    if fit is not None and fit.scale is None and not chosen.labels:  # boxes that are far too large hide the cuts
+        scenes = list(islice(_clearest_scenes(chosen, subject), 1))
+        spec = subject.input_for(chosen.input)
+        thorough = fit_sizes(subject.experiment, scenes, chosen.reading.output, spec, thorough=True)
+        fit = replace(fit, scale=thorough.scale if thorough else None)
     if fit is not None and fit.contradicts:
         _fail(chosen, "the given anchors give an object the wrong size as it is zoomed and cut off")
     return chosen

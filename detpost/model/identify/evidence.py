@@ -19,7 +19,7 @@ from detpost.model.identify.inputs import fills_for, matches
 from detpost.model.identify.plausible import Findings, examine
 from detpost.model.identify.readings import Reading, readings, spelled_family
 from detpost.model.identify.shapes import ROTATED, column_options, shape_options
-from detpost.model.identify.structure import contradiction, lies_on_grid, stated_bins
+from detpost.model.identify.structure import contradiction, has_softmax_on_classes, lies_on_grid, stated_bins
 from detpost.model.layouts import named_columns, read_candidates
 from detpost.model.priors import strides_giving
 
@@ -141,7 +141,7 @@ def judge(reading: Reading, sample: Sample, clues: Clues) -> Verdict:
     elif "small_ids" not in findings.marks:  # a column of whole pixels could pass for class ids in any order of columns
         departures += len(reading.family.alternatives)
     verdict = Verdict(reading, findings, reasons, departures)
-    findings.unproven += _open_points(verdict, sample, clues.signature)
+    findings.unproven += _open_points(verdict, sample, clues)
     return verdict
 
 
@@ -194,10 +194,11 @@ def _are_points(medians: Floats, output: Output) -> bool:
     return bool(medians[[0, 1, -2, -1]].min() > 2)
 
 
-def _open_points(verdict: Verdict, sample: Sample, signature: Signature | None) -> Iterator[str]:
+def _open_points(verdict: Verdict, sample: Sample, clues: Clues) -> Iterator[str]:
     """Yield what only the experiment can settle about a reading."""
     reading = verdict.reading
     output = reading.output
+    signature = clues.signature
     if signature is not None and "extra" not in verdict.reasons:
         for port in signature.other_inputs:
             if len(port.shape) in (1, 2) and port.shape != (1,):
@@ -206,14 +207,24 @@ def _open_points(verdict: Verdict, sample: Sample, signature: Signature | None) 
         could_be_boxes = shape[-2:] in ((reading.rows, 4), (4, reading.rows))
         if name not in reading.claimed and ((could_be_boxes and not verdict.is_named) or not verdict.traits):
             yield f"the output {name} would be left unread"
-    # A raw head with anchors can have any width, so the width alone does not show where the boxes end.
-    shows_split = verdict.reasons.keys() & {"metadata", "stated_classes", "classes", "one_class"}
-    if output.levels and len(output.tensors) == 1 and not shows_split and "bins" not in verdict.findings.marks:
+    if output.levels and len(output.tensors) == 1 and not _shows_split(verdict, clues.origins):
         yield "nothing shows where the boxes end and the scores begin"
     if output.coding in ("cxcywh", "xywh") and reading.family.table.get("output", {}).get("coding") == "xyxy":
         yield "any positive values could be sizes"
     if output.activation == "percent":
         yield "any values up to 100 could be percentages"
+
+
+def _shows_split(verdict: Verdict, origins: Origins) -> bool:
+    """Return whether anything shows where a raw head's boxes end. With anchors, it can have any width."""
+    reading = verdict.reading
+    output = reading.output
+    if verdict.reasons.keys() & {"metadata", "stated_classes", "classes", "one_class", "points"}:
+        return True
+    if reading.assumes_anchors:  # a model with classes of its own mostly has anchors of its own, so it must be tested
+        return False
+    has_no_spare_column = reading.classes == 1 and "A" in output.tensors[0].axes
+    return has_no_spare_column or "bins" in verdict.findings.marks or has_softmax_on_classes(output, origins)
 
 
 def _from_names(reading: Reading, clues: Clues) -> dict[str, str]:

@@ -89,6 +89,7 @@ class Trial:
     strength: float = 0.0  # the summed scores of the best boxes that the mirrored view confirms
     responds: bool = True  # the boxes depend on the image at all
     wrong_units: bool = False  # several boxes miss the image's move by the same share
+    is_near_miss: bool = False  # it failed only by a mirror in which the boxes still overlap, as false ones may
     repeats: bool = False  # the strong boxes repeat one another, so they need NMS
     objects: ScoredBoxes | None = None  # one box for each object in the base view
     labels: tuple[tuple[str, int], ...] = ()  # the known objects that were found, each with the model's class id
@@ -96,7 +97,8 @@ class Trial:
     @property
     def decisive(self) -> bool:
         """Whether the reading failed on known objects or in its units, so that no other image can change the result."""
-        return self.status == "failed" and self.high_scores and (bool(self.labels) or self.wrong_units)
+        is_clear = self.status == "failed" and self.high_scores and not self.is_near_miss
+        return is_clear and (bool(self.labels) or self.wrong_units)
 
     @property
     def moved(self) -> bool:
@@ -277,7 +279,8 @@ def _judged(
     telling_iou = mirror_iou if on_grid else float(in_mirror.max())
     failure = _failure(trial, widening, consensus, telling_iou, sized, base.image.name)
     if failure is not None:
-        return replace(trial, status="failed", reason=failure)
+        is_near_miss = telling_iou >= BAD_IOU and not _failure(trial, widening, consensus, 1, sized, base.image.name)
+        return replace(trial, status="failed", reason=failure, is_near_miss=is_near_miss)
 
     keeps_shape = widening <= _SWAPPED
     views_agree = keeps_shape and min(fit, mirror_iou) >= FAIR_IOU

@@ -96,7 +96,7 @@ class SizeFit:
     def contradicts(self) -> bool:
         """Whether it shows given anchors to be wrong. The common scale is rough, so only a large error counts."""
         follows_zoom = self.scatter < _SCATTER  # or else sizes are no ruler
-        return follows_zoom and (self.mismatch >= _MISMATCH or abs(self.scale or 0) >= 2 * _SCALE_ERROR)
+        return follows_zoom and (self.mismatch >= _MISMATCH or abs(self.scale or 0) >= 1.5 * _SCALE_ERROR)
 
     @property
     def shows_sizes(self) -> bool:

@@ -33,6 +33,7 @@ _BOX_KEYS = (
     "cell_offset",
     "even_cells",
     "y_first",
+    "bins",
 )
 _CLASSIFIER = Notice("classifier", "this model is a classifier, not a detector: it gives no boxes")
 _MAPS = Notice(
@@ -179,6 +180,8 @@ def _objection(verdict: Verdict, given_layout: str | None) -> Notice:
     objections = [*map(str, findings.impossible), findings.contradiction, *findings.objections, *findings.unproven]
     objection = next(filter(None, objections), "nothing but the shapes speaks for it")
     fix = "set output.coding, units, activation and any prior_sizes in a card" if findings.impossible else _CARD_HINT
+    if objection in findings.unproven:
+        fix = f"pass images that show its objects, or {fix}"
     if given_layout:
         return Notice("wrong-layout", f"the outputs do not fit the layout: read as {given_layout}, {objection}; {fix}")
     return Notice("unknown-layout", f"{_NO_LAYOUT}: read as {_name_of(verdict)}, {objection}; {fix}")
@@ -211,9 +214,10 @@ def _draft_card(subject: Subject, reading: Reading | None, nearest: Proposal | N
     unknown = "  # UNKNOWN"
     boxes_moved = nearest is not None and (nearest.trial.fit or 0) >= _TELLING_FIT
     yield "draft card, to save beside the model as MODEL.toml once the lines marked UNKNOWN are right:"
-    if nearest is not None and boxes_moved:
+    if reading is not None:  # a card that lists its tensors takes nothing from a family
         yield "[input]"
-        tried = usual_resizing(nearest.reading, subject.clues.operators) | nearest.input
+        usual = {"resize": "letterbox", "color": "rgb", "divide": 255} | reading.family.table.get("input", {})
+        tried = usual | usual_resizing(reading, subject.clues.operators) | (nearest.input if nearest else {})
         for key in ("resize", "color", "divide", "mean", "std"):
             if key in tried:
                 yield f"{key} = {json.dumps(tried[key])}{unknown}"

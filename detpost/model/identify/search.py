@@ -93,7 +93,12 @@ def _allowed(verdicts: list[Verdict], forced: bool) -> list[Verdict]:
     allowed = [verdict for verdict in verdicts if verdict.is_allowed]
     if forced and not allowed:
         return [verdict for verdict in verdicts if not verdict.findings.impossible]
-    return allowed
+    # Read as class logits, the offsets of keypoints give boxes that pass every test, even where the model sees nothing.
+    with_points = [
+        verdict.reading for verdict in allowed if "points" in verdict.reasons and verdict.reading.output.strides
+    ]
+    taken = {name for reading in with_points for name in reading.claimed}
+    return [verdict for verdict in allowed if verdict.reading.output.skip or taken.isdisjoint(verdict.reading.claimed)]
 
 
 def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:

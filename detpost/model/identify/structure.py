@@ -128,6 +128,17 @@ def _against_rows(
     return None
 
 
+def has_softmax_on_classes(output: Output, origins: Origins) -> bool:
+    """Return whether the graph applies a softmax to just those columns that a reading takes for classes."""
+    try:
+        forms = columns_by_role(output, origins.forms) if origins.forms else {}
+    except ModelError:
+        return False
+    return bool(forms) and all(
+        ((table == ValueForm.SOFTMAX) == (role == "scores")).all() for role, table in forms.items()
+    )
+
+
 def lies_on_grid(output: Output, origins: Origins, sample: Sample) -> bool | None:
     """Return whether the boxes that the graph has decoded lie at their cells, in this reading's units and order.
 
