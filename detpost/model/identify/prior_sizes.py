@@ -34,7 +34,7 @@ _OUTLIERS = 0.05  # the share of the evidence that is ignored: an anchor far fro
 # In log size. Measured on real heads, the right anchors are off by less, and those of another set by more.
 _MISMATCH = 0.15
 _SCALE_ERROR = 0.2
-_SCATTER = 0.12  # the most by which one object's log size may typically vary between zooms, or between cuts
+_SCATTER = 0.12  # the most by which one object's log size may typically vary between cuts
 
 
 class ZoomScene(NamedTuple):
@@ -95,7 +95,7 @@ class SizeFit:
     @property
     def contradicts(self) -> bool:
         """Whether it shows given anchors to be wrong. The common scale is rough, so only a large error counts."""
-        follows_zoom = self.scatter < _SCATTER  # or else sizes are no ruler
+        follows_zoom = self.scatter < _SCALE_ERROR  # or else sizes are no ruler
         return follows_zoom and (self.mismatch >= _MISMATCH or abs(self.scale or 0) >= 1.5 * _SCALE_ERROR)
 
     @property
