@@ -358,3 +358,52 @@ def test_anchors_far_larger_than_the_input_are_not_assumed_for_a_model_that_find
     except ModelError:
         status = "refused"
     assert status == ("assumed" if is_assumed else "refused")
+
+
+def plate_head(score):
+    """Return a head with the corners of plates and two classes, of which the first has this logit."""
+
+    def head(boxes):
+        levels = raw_yolov5(YOLOV5_ANCHORS)(boxes)
+        for level in levels:
+            level[..., 5:15] = [-2, -1, 2, -1, 2, 1, -2, 1, score, -6]
+        return [level[..., :15] for level in levels]
+
+    return head
+
+
+def test_corners_are_not_taken_for_classes_where_the_real_classes_score_low():
+    identity = identified(plate_head(-2), known_objects=False, output={"anchors": YOLOV5_ANCHORS})
+    assert (identity.card.output.skip, identity.classes) == (8, 2)
+
+
+def blind_head(classes):
+    def head(boxes):
+        levels = raw_yolov5(YOLOV5_ANCHORS)(boxes)
+        for level in levels:
+            level[..., 4] -= 12
+            level[..., 5:] = -1
+        return [level[..., : 5 + classes] for level in levels]
+
+    return head
+
+
+def test_a_one_class_head_that_sees_nothing_is_read_only_with_its_anchors():
+    assert identified(blind_head(1), output={"anchors": YOLOV5_ANCHORS}).card.layout == "yolov5-raw"
+    with pytest.raises(ModelError, match="pass images that show its objects") as refusal:
+        identified(blind_head(1))
+    assert '[input]\n  resize = "letterbox"  # UNKNOWN' in str(refusal.value)
+
+
+def test_anchors_from_the_probe_are_also_measured_on_the_users_image():
+    probe, own = probe_image(known_objects=True), probe_image(known_objects=False)
+    checked = []
+
+    def run(view, spec):
+        checked.append(view.image is own and view.window is not None)
+        levels = raw_yolov5(UNUSUAL_ANCHORS)(find_rectangles(view.render()))
+        return Sample({f"out{i}": level.astype("float32") for i, level in enumerate(levels)}, view.size_wh, 1)
+
+    layers = [Layer({"input": {"size": 320, "divide": 255}}, "the card")]
+    identity = identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter([probe, own]))
+    assert identity.measured == ("output.anchors",) and any(checked)

@@ -419,6 +419,23 @@ def test_one_bad_view_does_not_refuse_a_correct_model():
     assert identified(head, known_objects=False).status == "passed"
 
 
+def test_a_near_miss_in_the_probes_mirror_leaves_the_decision_to_the_users_image():
+    probe, own = probe_image(known_objects=True), probe_image(known_objects=False)
+
+    def run(view, spec):
+        head = yolov8(moved_right(0 if view.image is own else 10))
+        return Sample({"out": head(find_rectangles(view.render()))[0].astype("float32")}, view.size_wh, 1)
+
+    def identified_on(*images):
+        layers = [Layer({"input": {"size": 320}}, "the card")]
+        return identify(Clues(), layers, Experiment(run, strongest_rows), lambda: iter(images))
+
+    with pytest.raises(ModelError, match="mirrored"):
+        identified_on(probe)
+    identity = identified_on(probe, own)
+    assert (identity.card.layout, identity.status) == ("yolov8", "passed")
+
+
 def with_trials(trials):
     reading = Reading(catalog.family("yolox"), Output(), 0, 2100, 1)
     return Proposal(Verdict(reading, Findings(), {}, 0), {}, trials={probe_image(False): each for each in trials})
