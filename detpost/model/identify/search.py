@@ -5,6 +5,7 @@ that are put together from parts. If the model finds no object at all, its weak 
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -125,10 +126,14 @@ def _ways_to_feed(verdict: Verdict, subject: Subject) -> list[Proposal]:
 
 
 def _test_families(proposals: list[Proposal], subject: Subject) -> None:
+    """Test on the first few images, and if those confirm nothing, on the clearest of the others."""
     _test_on_images(proposals, subject)
     undecided = _undecided(proposals)
-    if undecided and not _any_confirmed(proposals) and subject.pick_clearer_images(undecided[0]):
-        _test_on_images(proposals, subject)
+    if not undecided or _any_confirmed(proposals):
+        return
+    with suppress(ModelError):  # the outputs do not fit the reading, as its trials already say
+        if subject.pick_clearer_images(undecided[0]):
+            _test_on_images(proposals, subject)
 
 
 def _test_the_rest(proposals: list[Proposal], subject: Subject, given: Table, forced: bool) -> None:
