@@ -26,6 +26,11 @@ def test_one_record_does_not_stand_for_two_images_of_its_name(write_image):
         references_for(paths, results_of(Record("a.png", 128, 96, DOG)))
 
 
+def test_the_record_of_an_image_of_another_size_is_refused(write_image):
+    with pytest.raises(UsageError, match=r"a\.png is 128x96, but a\.png is 96x128 in results"):
+        references_for([write_image("a.png")], results_of(Record("a.png", 96, 128, DOG)))
+
+
 def test_an_image_with_two_records_is_refused(write_image):
     twice = results_of(Record("a.png", 128, 96), Record("a.png", 128, 96, DOG))
     with pytest.raises(UsageError, match=r"a\.png more than once"):

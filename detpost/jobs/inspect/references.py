@@ -94,16 +94,27 @@ def _check_record(results: Dataset, record: Record, path: Path) -> None:
         gap = results.coverage.known_source_gap(record.image, path)
         if gap is not None and gap.code == Gap.SOURCE_CHANGED:
             raise UsageError(f"{path}: {gap}; leave it out of --try", code=gap.code)
+    if record.width and not results.fractions:
+        width, height = _size_of(path)
+        if (width, height) != (record.width, record.height):
+            raise UsageError(
+                f"{path} is {width}x{height}, but {record.title} is {record.width}x{record.height} in {results.path}; "
+                "give --try the images of that run"
+            )
     gap = results.coverage.record_gap(record)
     if gap is not None:
         warn(Notice(gap.code, f"agreement on {record.title} may be too low, since in {results.path} {gap}"))
 
 
-def _in_pixels(record: Record, path: Path) -> Record:
+def _size_of(path: Path) -> tuple[int, int]:
     try:
-        size = image_size(path)
+        return image_size(path)
     except ImageError as error:
         raise UsageError(f"{path}: {error}; leave it out of --try") from error
+
+
+def _in_pixels(record: Record, path: Path) -> Record:
+    size = _size_of(path)
     return replace(record, detections=record.detections.with_boxes(record.detections.boxes * (size * 2)))
 
 
