@@ -109,9 +109,13 @@ def test_the_probe_drops_what_falls_short_and_adopts_nothing_without_a_backing()
 BACKED = structs.replace(ASSUMED, alternatives=(ALTERNATIVES[1], Alternative("color", {"color": "bgr"}, "it is so")))
 
 
-@pytest.mark.parametrize(("lead", "color"), [(0.01, "bgr"), (-0.01, "rgb")])
-def test_with_a_backing_one_image_decides(lead, color):
-    identity = measurement(prefers(lambda spec: spec.color == "bgr", lead, 0), images=1).applied_to(BACKED)
+@pytest.mark.parametrize(
+    ("layout", "images", "lead", "color"),
+    [("custom", 1, 0.01, "bgr"), ("custom", 1, -0.01, "rgb"), ("yolov8", 1, 0.4, "rgb"), ("yolov8", 2, 0.01, "bgr")],
+)
+def test_with_a_backing_two_images_decide_and_one_if_no_order_is_usual(layout, images, lead, color):
+    backed = structs.replace(BACKED, card=structs.replace(BACKED.card, layout=layout))
+    identity = measurement(prefers(lambda spec: spec.color == "bgr", lead, 0), images=images).applied_to(backed)
     assert identity.card.input.color == color
 
 

@@ -216,6 +216,8 @@ def _is_adopted(result: InputComparison, other: Alternative, identity: Identity)
     results = [earlier for earlier in identity.comparisons if earlier.alternative == result.alternative]
     if result.question == "range" and all(each.errors < 1 for each in results):  # one image may favour any range
         return False
+    if sum(each.images for each in results) < 2 and identity.card.layout != CUSTOM.name:
+        return False  # one image is too little against a family's usual order
     gain = np.average([each.gain for each in results], weights=[each.images for each in results])
     return bool(gain > _BACKED_GAIN[result.question])
 
