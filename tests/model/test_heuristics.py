@@ -393,12 +393,18 @@ def test_an_anchor_that_finds_nothing_is_scaled_like_its_neighbours():
     assert fit.applied_to((((5, 5), (10, 10), (20, 20), (40, 40)),)) == (((10, 10), (20, 20), (80, 80), (320, 320)),)
 
 
+@pytest.mark.parametrize(("height", "are_priors", "expected"), [(23, True, 20), (30, True, 30), (23, False, 23)])
+def test_nearly_square_priors_get_their_smaller_side(height, are_priors, expected):
+    fit = SizeFit(np.zeros((1, 2)), np.ones(1), 0)
+    assert fit.applied_to((((20, height),),), are_priors) == (((20, expected),),)
+
+
 def test_fitted_anchors_that_fail_on_other_views_are_refused(monkeypatch):
     anchors = np.array(YOLOV5_ANCHORS) * [[[1.5, 1.2]], [[0.7, 1.3]], [[1.1, 0.6]]]
     right = SizeFit.applied_to
 
-    def a_fifth_too_large(fit, given):
-        return right(SizeFit(fit.ratios, fit.weights, (fit.scale or 0) + 0.22), given)
+    def a_fifth_too_large(fit, given, are_priors):
+        return right(SizeFit(fit.ratios, fit.weights, (fit.scale or 0) + 0.22), given, are_priors)
 
     monkeypatch.setattr(SizeFit, "applied_to", a_fifth_too_large)
     with pytest.raises(ModelError, match="anchors are not in the file") as refusal:

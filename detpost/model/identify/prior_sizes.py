@@ -112,7 +112,7 @@ class SizeFit:
         """Return the fit with these log scales of the widths and of the heights."""
         return replace(self, ratios=self.ratios + scales_xy - scales_xy.mean(), scale=float(scales_xy.mean()))
 
-    def applied_to(self, anchors: Anchors) -> Anchors:
+    def applied_to(self, anchors: Anchors, are_priors: bool = False) -> Anchors:
         """Return the corrected anchors. One that found nothing is scaled like those nearest to it in area."""
         given = np.concatenate(anchors)
         log_areas = np.log(given).sum(axis=1)
@@ -120,16 +120,18 @@ class SizeFit:
         seen = seen[np.argsort(log_areas[seen])]
         guesses = np.interp(log_areas, log_areas[seen], self.ratios[seen].mean(axis=1))
         factors = np.where(np.isnan(self.ratios), guesses[:, None], self.ratios)
-        oblong = np.sqrt(np.average((factors[:, 0] - factors[:, 1]) ** 2, weights=self.weights))
-        if (given[:, 0] == given[:, 1]).all() and oblong < _SCALE_ERROR:
-            factors = factors.mean(axis=1, keepdims=True)  # square priors stay square
-        sizes = iter((given * np.exp(factors + (self.scale or 0))).clip(0.1, 1e5).round(1).tolist())
+        logs = np.log(given) + factors + (self.scale or 0)
+        oblong = np.sqrt(np.average((logs[:, 0] - logs[:, 1]) ** 2, weights=self.weights))
+        if are_priors and oblong < _SCALE_ERROR:
+            # They are square. Offsets that fall short inflate a side, so the smaller one is nearer to the truth.
+            logs[:] = logs[:, [np.average(logs, axis=0, weights=self.weights).argmin()]]
+        sizes = iter(np.exp(logs).clip(0.1, 1e5).round(1).tolist())
         return tuple(tuple(tuple(next(sizes)) for _ in level) for level in anchors)
 
 
 def with_fitted_anchors(proposal: Proposal, fit: SizeFit, how: str) -> Proposal:
     output = proposal.reading.output
-    anchors = fit.applied_to(anchors_of(output))
+    anchors = fit.applied_to(anchors_of(output), are_priors=output.coding == "prior")
     reading = replace(
         proposal.reading, output=structs.replace(output, anchors=anchors, prior_sizes=()), assumes_anchors=True
     )
