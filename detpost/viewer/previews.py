@@ -4,7 +4,6 @@ A page draws on these copies and not on the sources, since a browser cannot tell
 """
 
 import base64
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -173,7 +172,7 @@ class Previews:
         """A single file is written unattended and passed on, so it follows no link to a file that no run has read."""
         if not isinstance(self.store, EmbeddedStore) or source.is_verified:
             return
-        if not real_path(source.path).is_relative_to(os.path.realpath(source.folder)):
+        if not real_path(source.path).is_relative_to(real_path(source.folder)):
             raise ImageError("the file lies outside the images' folder")
 
     def _name(self, entry: ImageResults, content_id: str | None) -> str:

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 from msgspec import structs
 
+from detpost.core.boxes import centres_of
 from detpost.model.card import Table
 from detpost.model.identify.evidence import judge
 from detpost.model.identify.prior_sizes import (
@@ -143,7 +144,7 @@ def _scene_of_guessed_anchors(
         total += len(best)
         for row in best:
             if not fit.weights[numbers[rows[row]]]:
-                guessed.append((scores[row], ZoomScene(image, (boxes[row, :2] + boxes[row, 2:]) / 2)))
+                guessed.append((scores[row], ZoomScene(image, centres_of(boxes[row]))))
     if len(guessed) <= _MOST_GUESSED * total:
         return None
     # A box or two that no other scale of their image shows again are false ones.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detpost.arrays import Bools, Floats, Ints
-from detpost.core.boxes import box_iou
+from detpost.core.boxes import box_iou, centres_of
 from detpost.model.identify.views import SQUEEZE_XY
 from detpost.ops.cpu_nms import suppress
 
@@ -31,8 +31,7 @@ class ScoredBoxes(NamedTuple):
 
     @property
     def centres(self) -> Floats:
-        centres: Floats = (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
-        return centres
+        return centres_of(self.boxes)
 
     @property
     def sides(self) -> Floats:
